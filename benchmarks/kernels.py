@@ -19,7 +19,7 @@ from skdiffusion import (
     GMMDensity,
     HMMDensity,
 )
-from skdiffusion._core.lanes import WIDTH, lane_sum, splat
+from skdiffusion._core.runtime.simd import WIDTH, lane_sum, splat
 
 EXP, DIVISION, D = 25, 8, 13
 FIXED = {"max_iter": 5, "tol": 0, "random_state": 0}

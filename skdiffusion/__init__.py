@@ -1,12 +1,12 @@
 """Probability distributions over sequences, for scikit-learn."""
 
-from ._bank import LikelihoodBankClassifier
-from ._categorical import CategoricalDensity
-from ._custom import FrameDensity
-from ._hmm import HMMDensity
-from ._mixture import DiagonalGMMDensity, GMMDensity
-from ._network import DiffusionNetworkDensity
-from ._online import OnlineFilter
+from skdiffusion._bank.classifier import LikelihoodBankClassifier
+from skdiffusion._densities.categorical import CategoricalDensity
+from skdiffusion._densities.custom import FrameDensity
+from skdiffusion._densities.hmm import HMMDensity
+from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
+from skdiffusion._densities.network import DiffusionNetworkDensity
+from skdiffusion._densities.online import OnlineFilter
 
 __version__ = "0.1.0"
 

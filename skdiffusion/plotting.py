@@ -18,11 +18,11 @@ from scipy.special import ndtri
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from ._arguments import check_integer, check_number
-from ._base import BaseDensity
-from ._columns import column_indices
-from ._core.sequences import Array
-from ._validation import is_pandas
+from skdiffusion._core.arrays import Array
+from skdiffusion._densities.base import BaseDensity
+from skdiffusion._input.arguments import check_integer, check_number
+from skdiffusion._input.columns import column_indices
+from skdiffusion._input.validation import is_pandas
 
 __all__ = [
     "EvidenceDisplay",

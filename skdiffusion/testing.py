@@ -14,13 +14,13 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import get_tags
 
-from ._bank import LikelihoodBankClassifier
-from ._base import draw_seed
-from ._core.model import Attributes
-from ._core.sequences import Array
-from ._custom import FrameDensity
-from ._hmm import HMMDensity
-from ._validation import check_sequences
+from skdiffusion._bank.classifier import LikelihoodBankClassifier
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.model import Attributes
+from skdiffusion._densities.base import draw_seed
+from skdiffusion._densities.custom import FrameDensity
+from skdiffusion._densities.hmm import HMMDensity
+from skdiffusion._input.validation import check_sequences
 
 __all__ = ["check_density"]
 

@@ -17,10 +17,10 @@ PACKAGE = Path(skdiffusion.__file__).parent
 MODULES = ["", ".datasets", ".plotting", ".preprocessing", ".testing"]
 LAYERS = [
     "_core",
-    "_arguments _bags _columns _docstrings _persistence _validation preprocessing",
-    "_solvers _training",
-    "_base _categorical _custom _emission _hmm _mixture _network _online _temporal",
-    "_bank _discriminative _members _recipe",
+    "_input _persistence preprocessing",
+    "_training",
+    "_densities",
+    "_bank",
     "__init__ datasets plotting testing",
 ]
 LAYER_OF = {name: n for n, layer in enumerate(LAYERS) for name in layer.split()}

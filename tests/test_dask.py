@@ -81,7 +81,7 @@ def test_an_alphabet_and_an_empty_partition(client):
 
 
 def test_a_start_from_a_sample_of_the_bag(client, monkeypatch):
-    monkeypatch.setattr("skdiffusion._core.hmm._START_FRAMES", 100)
+    monkeypatch.setattr("skdiffusion._core.hmm.model._START_FRAMES", 100)
     assert_same_fit(densities()["ergodic"], X, bag_of(X))
 
 

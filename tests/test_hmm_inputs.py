@@ -194,7 +194,7 @@ def test_weights_and_order(name, init):
 
 @pytest.mark.parametrize("name", ["diagonal", "categorical", "correlated"])
 def test_seeds_threads_and_batches(name, monkeypatch):
-    monkeypatch.setattr("skdiffusion._core.hmm._CHUNK_VALUES", 1)
+    monkeypatch.setattr("skdiffusion._core.hmm.model._CHUNK_VALUES", 1)
     X = sequences(name, [200, 300, 100, 250], missing=True)
     one, two = (fit(hmm_of(name, max_iter=1, n_jobs=n), X) for n in (1, 2))
     assert_array_equal(attributes(one), attributes(two))

@@ -11,11 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ragged import ESTIMATORS, TRANSFORMERS, outputs, strokes
 from sklearn.base import clone, is_classifier
 
-from skdiffusion import (
-    DiffusionNetworkDensity,
-    HMMDensity,
-    LikelihoodBankClassifier,
-)
+from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClassifier
 
 X, y, _ = strokes(12)
 CODES = [np.floor(2 * np.abs(x)) for x in X]  # legal for every estimator

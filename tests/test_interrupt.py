@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 from ragged import ESTIMATORS, outputs, strokes
 from sklearn.base import clone
 
+from skdiffusion._core.runtime.threads import map_chunks
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.threads import map_chunks
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 

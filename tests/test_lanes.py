@@ -6,8 +6,9 @@ import pytest
 from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
 
-from skdiffusion._core import gaussian, lanes, products
-from skdiffusion._core.lanes import WIDTH
+from skdiffusion._core.numerics import gaussian, products
+from skdiffusion._core.runtime import simd
+from skdiffusion._core.runtime.simd import WIDTH
 
 SIZES = [1, WIDTH - 1, WIDTH, 2 * WIDTH + 3]
 
@@ -15,14 +16,14 @@ SIZES = [1, WIDTH - 1, WIDTH, 2 * WIDTH + 3]
 @njit
 def exponentials(x, result):
     for first in range(0, len(x), WIDTH):
-        lanes.store(result, first, lanes.exp(lanes.load(x, first)))
+        simd.store(result, first, simd.exp(simd.load(x, first)))
 
 
 @njit
 def there_and_back(source, starts, stops, tile, target):
-    block = lanes.zeros(np.int64(2 * WIDTH))
-    lanes.to_lanes(source, starts, stops[0] - starts[0], tile, np.int64(2), block)
-    lanes.from_lanes(tile, np.int64(2), target, starts, stops, block)
+    block = simd.zeros(np.int64(2 * WIDTH))
+    simd.to_lanes(source, starts, stops[0] - starts[0], tile, np.int64(2), block)
+    simd.from_lanes(tile, np.int64(2), target, starts, stops, block)
 
 
 @pytest.mark.parametrize("n", [*SIZES, 1001])

@@ -6,9 +6,9 @@ from emissions import assert_mean
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import paths
 
-from skdiffusion._core import markov
-from skdiffusion._core.lanes import WIDTH
-from skdiffusion._core.topology import stationary
+from skdiffusion._core.hmm import markov
+from skdiffusion._core.hmm.topology import stationary
+from skdiffusion._core.runtime.simd import WIDTH
 
 LENGTHS = [1, 5, 2, 6]
 OFFSETS = np.cumsum([0, *LENGTHS])

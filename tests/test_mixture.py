@@ -235,7 +235,7 @@ def test_far_frames(kind):
 
 @pytest.mark.parametrize("name", FRAME_DENSITIES)
 def test_weights_order_seeds_and_threads(name, monkeypatch):
-    monkeypatch.setattr("skdiffusion._core.hmm._CHUNK_VALUES", 1)
+    monkeypatch.setattr("skdiffusion._core.hmm.model._CHUNK_VALUES", 1)
     X = sequences(name, [200, 300, 100, 250])
     template = density_of(name, max_iter=2, tol=0)
     weighted = fit(clone(template), X, sample_weight=[2, 0, 1, 1])

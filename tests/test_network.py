@@ -11,7 +11,7 @@ from scipy.special import expit
 
 from skdiffusion import DiffusionNetworkDensity
 from skdiffusion._core.model import add
-from skdiffusion._core.optimise import flatten
+from skdiffusion._core.numerics.optimise import flatten
 
 ACTIVATIONS, COVARIANCES, DTS = ("logistic", "linear"), ("diag", "full"), (0.4, "index")
 every_kind = pytest.mark.parametrize(
@@ -157,8 +157,8 @@ def test_the_density_integrates_to_one(n_hidden, activation):
 @every_kind
 @pytest.mark.parametrize("n_hidden", [0, 2])
 def test_the_gradient_vanishes_where_the_m_step_ends(kind, n_hidden, monkeypatch):
-    monkeypatch.setattr("skdiffusion._core.regression._MAX_SWEEPS", 60)
-    monkeypatch.setattr("skdiffusion._core.regression._SWEEP_GAIN", 0.0)
+    monkeypatch.setattr("skdiffusion._core.sde.regression._MAX_SWEEPS", 60)
+    monkeypatch.setattr("skdiffusion._core.sde.regression._SWEEP_GAIN", 0.0)
     net = random_network(n_hidden, n_inputs=1, **kind)
     X = draw_many(net, np.random.default_rng(0), [25] * 8, missing=0.1)
     model, params, data = core(net, X)

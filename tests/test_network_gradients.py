@@ -6,7 +6,7 @@ from networks import changed, core, draw, draw_many, random_network
 from numpy.testing import assert_allclose
 from oracles import network as oracle
 
-from skdiffusion._core.optimise import flatten, unflatten
+from skdiffusion._core.numerics.optimise import flatten, unflatten
 
 DRIFT = ("weights", "biases", "leak", "input_gains")
 MASK = np.array([[1, 0, 1, 0], [1, 0, 0, 1], [0, 1, 1, 1], [1, 1, 0, 0]])

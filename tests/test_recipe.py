@@ -16,8 +16,8 @@ from skdiffusion import (
     DiffusionNetworkDensity,
     HMMDensity,
     LikelihoodBankClassifier,
-    _discriminative,
 )
+from skdiffusion._bank import mmi
 from skdiffusion.datasets import load_japanese_vowels
 
 X, y, _ = strokes()
@@ -77,14 +77,14 @@ def test_discriminative_training_raises_the_right_posterior(name):
 
 @pytest.mark.parametrize("name", ["hmm", "switching", "observed"])
 def test_the_discriminative_gradient_is_the_slope_of_its_loss(name, monkeypatch):
-    losses, minimize = [], _discriminative.minimize
+    losses, minimize = [], mmi.minimize
 
     def spy(loss, start, **options):
         losses.append((loss, start))
         return minimize(loss, start, **options)
 
-    monkeypatch.setattr(_discriminative, "minimize", spy)
-    monkeypatch.setattr(_discriminative, "_LEAST_ERROR", 0.0)
+    monkeypatch.setattr(mmi, "minimize", spy)
+    monkeypatch.setattr(mmi, "_LEAST_ERROR", 0.0)
     LikelihoodBankClassifier(densities()[name], discriminative=True).fit(noisy(), y)
     ((loss, start),) = losses
     value, gradient = loss(start)

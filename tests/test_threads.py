@@ -10,7 +10,7 @@ from ragged import densities, strokes
 from sklearn.model_selection import cross_validate
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
-from skdiffusion._core.threads import map_threads, n_threads
+from skdiffusion._core.runtime.threads import map_threads, n_threads
 
 
 def test_results_keep_their_order_and_two_threads_work_at_once():

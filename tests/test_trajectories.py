@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ragged import strokes
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from skdiffusion._core import trajectories
+from skdiffusion._core.features import trajectories
 from skdiffusion._core.sequences import Sequences
 from skdiffusion.preprocessing import ClockFeatures, TrajectoryFeatures
 

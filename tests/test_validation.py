@@ -5,15 +5,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.base import BaseEstimator
 
-from skdiffusion._arguments import (
+from skdiffusion._input.arguments import (
     check_integer,
     check_number,
     check_option,
     check_probabilities,
     check_values,
 )
-from skdiffusion._columns import column_indices
-from skdiffusion._validation import check_sequences, check_weights, is_table, weighted
+from skdiffusion._input.columns import column_indices
+from skdiffusion._input.validation import (
+    check_sequences,
+    check_weights,
+    is_table,
+    weighted,
+)
 
 
 def validate(X, **kwargs):

@@ -22,7 +22,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from .sequences import Array, Sequences
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sequences import Sequences
 
 Result = TypeVar("Result")
 Statistics = dict[Any, Any]

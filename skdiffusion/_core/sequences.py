@@ -13,11 +13,10 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from .threads import map_threads
-
-Array = NDArray[Any]
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.threads import map_threads
 
 _CHUNK_FRAMES = 1 << 12
 

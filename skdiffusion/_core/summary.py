@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compiled import kernel, plain
-from .lanes import WIDTH, if_above, load, maximum, splat, store
-from .sequences import Array, Sequences
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.compiled import kernel, plain
+from skdiffusion._core.runtime.simd import WIDTH, if_above, load, maximum, splat, store
+from skdiffusion._core.sequences import Sequences
 
 # Values that differ by less than this share of their size differ by rounding alone.
 _ROUNDING = 8 * np.finfo(np.float64).eps

@@ -7,7 +7,7 @@ from importlib.resources import files
 import numpy as np
 from sklearn.utils import Bunch
 
-from .._core.sequences import Array
+from skdiffusion._core.arrays import Array
 
 __all__ = ["load_japanese_vowels", "load_shoulder_exercises"]
 

@@ -6,12 +6,12 @@ or a Series becomes a DataFrame with the same index, and a 2-D array for a plain
 so gives arrays.
 """
 
-from ._clock import ClockFeatures
-from ._deltas import DeltaFeatures
-from ._framewise import Framewise
-from ._scaler import SequenceScaler
-from ._split import split_frames, split_table
-from ._trajectory import TrajectoryFeatures
+from skdiffusion.preprocessing._clock import ClockFeatures
+from skdiffusion.preprocessing._deltas import DeltaFeatures
+from skdiffusion.preprocessing._framewise import Framewise
+from skdiffusion.preprocessing._scaler import SequenceScaler
+from skdiffusion.preprocessing._split import split_frames, split_table
+from skdiffusion.preprocessing._trajectory import TrajectoryFeatures
 
 __all__ = [
     "ClockFeatures",

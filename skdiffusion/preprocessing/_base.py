@@ -14,9 +14,10 @@ from sklearn.base import (
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from .._core.sequences import Array, Sequences
-from .._persistence import StoredEstimator
-from .._validation import check_sequences, is_pandas, is_table
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.validation import check_sequences, is_pandas, is_table
+from skdiffusion._persistence import StoredEstimator
 
 
 class TableOutput(OneToOneFeatureMixin, TransformerMixin, StoredEstimator):

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 
-from .._arguments import check_dt, check_integer
-from .._core.memory import require_memory
-from .._core.sequences import Array, Sequences
-from .._core.trajectories import progress
-from .._persistence import draft_of
-from .._validation import check_sequences
-from ._base import SequenceOutput, TableOutput
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.trajectories import progress
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.arguments import check_dt, check_integer
+from skdiffusion._input.validation import check_sequences
+from skdiffusion._persistence import draft_of
+from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
 
 class ClockFeatures(SequenceOutput, TableOutput):

@@ -7,12 +7,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arguments import check_dt, check_integer, check_option
-from .._core.deltas import METHODS, append_deltas
-from .._core.sequences import Array, Sequences
-from .._persistence import draft_of
-from .._validation import check_sequences
-from ._base import SequenceOutput, TableOutput
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.deltas import METHODS, append_deltas
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.arguments import check_dt, check_integer, check_option
+from skdiffusion._input.validation import check_sequences
+from skdiffusion._persistence import draft_of
+from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
 
 class DeltaFeatures(SequenceOutput, TableOutput):

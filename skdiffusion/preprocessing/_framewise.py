@@ -23,10 +23,16 @@ from sklearn.utils.metadata_routing import (
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from .._core.sequences import Array, Sequences
-from .._persistence import draft_of
-from .._validation import check_sequences, check_weights
-from ._base import SequenceOutput, TableOutput, check_transformed, like
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.validation import check_sequences, check_weights
+from skdiffusion._persistence import draft_of
+from skdiffusion.preprocessing._base import (
+    SequenceOutput,
+    TableOutput,
+    check_transformed,
+    like,
+)
 
 
 def _can_invert(framewise: Framewise) -> bool:

@@ -7,11 +7,17 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from .._core.sequences import Array, Sequences
-from .._core.summary import column_moments
-from .._persistence import draft_of
-from .._validation import check_sequences, weighted
-from ._base import SequenceOutput, TableOutput, check_transformed, like
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import column_moments
+from skdiffusion._input.validation import check_sequences, weighted
+from skdiffusion._persistence import draft_of
+from skdiffusion.preprocessing._base import (
+    SequenceOutput,
+    TableOutput,
+    check_transformed,
+    like,
+)
 
 
 class SequenceScaler(SequenceOutput, TableOutput):

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import Bunch
 
-from .._core.sequences import Array
-from .._validation import is_pandas
+from skdiffusion._core.arrays import Array
+from skdiffusion._input.validation import is_pandas
 
 _ROW_NUMBERS = r"Unnamed: \d+|index|level_\d+"  # from read_csv and reset_index
 

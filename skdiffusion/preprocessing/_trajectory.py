@@ -9,19 +9,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.multiclass import type_of_target
 
-from .._arguments import check_dt
-from .._core import trajectories
-from .._core.sequences import Array, Sequences
-from .._core.summary import column_moments, weighted_quantile
-from .._persistence import draft_of
-from .._validation import (
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features import trajectories
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import column_moments, weighted_quantile
+from skdiffusion._input.arguments import check_dt
+from skdiffusion._input.validation import (
     check_constant,
     check_labels,
     check_observed,
     check_sequences,
     weighted,
 )
-from ._base import SequenceOutput, TableOutput
+from skdiffusion._persistence import draft_of
+from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
 # Stored models depend on these rules, and on those in `trajectories`.
 _LEAST_ALIGNMENT = 0.08  # repeated movements reach 0.06, and the vaguest words 0.11

@@ -1,0 +1,1 @@
+"""The classifier, and the parts that it is made of."""

@@ -1,0 +1,1 @@
+"""The densities of one frame, for all states at once: one family a file."""

@@ -1,0 +1,197 @@
+"""Tables of probabilities under a Dirichlet prior, and frames that are symbols.
+
+A table is any array whose last axis sums to one: an HMM's transitions, a mixture's
+weights, the probabilities of symbols.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import xlogy
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.model import (
+    Attributes,
+    Before,
+    Evaluation,
+    Statistics,
+    stack,
+    unstack,
+)
+from skdiffusion._core.sequences import Sequences
+
+
+def log(probabilities: Array) -> Array:
+    """Take logarithms, where minus infinity is the right answer for zero."""
+    with np.errstate(divide="ignore"):
+        return np.log(probabilities)
+
+
+def normalise(counts: Array) -> Array:
+    """Scale the last axis to sum to one."""
+    return counts / counts.sum(axis=-1, keepdims=True)
+
+
+def choose(probabilities: Array, rng: np.random.Generator) -> Array:
+    """Draw one index from each row."""
+    cumulated = probabilities.cumsum(axis=1)
+    thresholds = rng.random((len(cumulated), 1)) * cumulated[:, -1:]
+    return (cumulated <= thresholds).sum(axis=1)
+
+
+def indicators(labels: Array, n_labels: int) -> Array:
+    """Return the boolean matrix with one row a label and one column an item."""
+    return labels == np.arange(n_labels)[:, None]
+
+
+@dataclass(frozen=True)
+class Table:
+    """How a table is learned: `alpha` counts are added to each allowed entry."""
+
+    allowed: Array
+    alpha: float
+    frozen: bool = False
+
+    def maximise(self, table: Array, counts: Array) -> Array:
+        """Return the posterior mode. A row without any count stays as it is."""
+        if self.frozen:
+            return table
+        counts = (counts + self.alpha) * self.allowed
+        totals = counts.sum(axis=-1, keepdims=True)
+        return np.divide(counts, totals, out=table.copy(), where=totals > 0)
+
+    def log_prior(self, table: Array) -> float:
+        """Return the log probability of the added counts."""
+        if self.frozen:
+            return 0.0
+        # A warm start may bring zeros from a fit without a prior.
+        return float(xlogy(self.alpha * self.allowed, np.maximum(table, 1e-300)).sum())
+
+    def gradient(self, table: Array, counts: Array) -> Array:
+        """Differentiate with respect to the logits."""
+        counts = (counts + self.alpha) * (self.allowed & (not self.frozen))
+        return counts - table * counts.sum(axis=-1, keepdims=True)
+
+    def move(self, table: Array, step: Array) -> Array:
+        """Add a step to the logits."""
+        return table if self.frozen else normalise(table * np.exp(step))
+
+    def n_parameters(self) -> int:
+        """Count the allowed entries, less one a row."""
+        return 0 if self.frozen else int((self.allowed.sum(axis=-1) - 1).sum())
+
+
+@dataclass(frozen=True)
+class Categoricals:
+    """A distribution over symbols for each state and feature, as one table.
+
+    Attributes
+    ----------
+    table : Table
+        Of shape (n_states, n_features, n_symbols).
+    is_open : bool
+        Whether the last symbol stands for every code from there on.
+    given : ndarray of shape (n_features, n_symbols) or None
+        Start values.
+    """
+
+    table: Table
+    is_open: bool
+    given: Array | None
+    has_memory = False
+
+    @property
+    def n_states(self) -> int:
+        """The number of distributions."""
+        return len(self.table.allowed)
+
+    @property
+    def width(self) -> int:
+        """About how many working values one frame takes."""
+        n_states, n_features, _ = self.table.allowed.shape
+        return int((n_states + 1) * n_features)
+
+    def initialise(
+        self, data: Sequences, labels: Array, rng: np.random.Generator
+    ) -> Array:
+        """Count each state's symbols, and blend in a noisy share of the others'."""
+        if self.given is not None:
+            return np.tile(self.given, (self.n_states, 1, 1))
+        uniform = normalise(self.table.allowed)
+        weights = indicators(labels, self.n_states) * data.per_frame(data.weights)
+        counts = self.evaluate(uniform, data, False).accumulate(weights)["count"]
+        own = Table(self.table.allowed, self.table.alpha).maximise(uniform, counts)
+        if self.n_states == 1:
+            return own
+        # EM cannot leave a zero, nor tell identical states apart.
+        return normalise(own + (own.mean(0) + uniform) * rng.random(own.shape) / 2)
+
+    def evaluate(self, params: Array, data: Sequences, hard: bool) -> Evaluation:
+        """Look the symbols up; a missing one has probability one."""
+        n_states, n_features, n_symbols = params.shape
+        codes = np.minimum(data.frames, n_symbols - 1) if self.is_open else data.frames
+        # Each feature gets one more cell, for NaN, in one flat table a state.
+        cells = np.nan_to_num(codes, nan=n_symbols).astype(np.intp).T
+        cells = cells + (n_symbols + 1) * np.arange(n_features)[:, None]
+        log_table = np.pad(log(params), [(0, 0), (0, 0), (0, 1)]).reshape(n_states, -1)
+
+        def accumulate(weights: Array) -> Statistics:
+            counts = [
+                np.bincount(cells.ravel(), row, log_table.shape[1])
+                for row in np.tile(weights, n_features)
+            ]
+            return {"count": np.reshape(counts, (n_states, n_features, -1))[..., :-1]}
+
+        return Evaluation(log_table.take(cells, axis=1).sum(axis=1), accumulate)
+
+    def maximise(self, params: Array, statistics: Statistics) -> Array:
+        """Return the posterior mode."""
+        return self.table.maximise(params, statistics["count"])
+
+    def log_prior(self, params: Array) -> float:
+        """Return the log of the Dirichlet prior."""
+        return self.table.log_prior(params)
+
+    def gradient(self, params: Array, statistics: Statistics) -> list[Array]:
+        """Differentiate with respect to the logits."""
+        return [self.table.gradient(params, statistics["count"])]
+
+    def move(self, params: Array, steps: Iterator[Array]) -> Array:
+        """Add a step to the logits."""
+        return self.table.move(params, next(steps))
+
+    def n_parameters(self, params: Array) -> int:
+        """Count the free probabilities."""
+        return self.table.n_parameters()
+
+    def symbols(self, params: Array) -> Array:
+        """Return the table."""
+        return params
+
+    def moments(self, params: Array, data: Sequences) -> tuple[Array, Array]:
+        """Return the mean and variance of the code, taken as a number."""
+        codes = np.arange(params.shape[-1])
+        mean = params @ codes
+        variance = (params * (codes - mean[..., None]) ** 2).sum(axis=-1)
+        return mean[:, None], variance[:, None]
+
+    def draw(
+        self, params: Array, states: Array, before: Before, rng: np.random.Generator
+    ) -> Array:
+        """Draw one frame of codes from each of `states`."""
+        codes = np.empty((len(states), params.shape[1]))
+        for state, feature in np.ndindex(params.shape[:2]):
+            own, row = states == state, params[state, feature]
+            codes[own, feature] = rng.choice(len(row), own.sum(), p=row)
+        return codes
+
+    def to_attributes(self, params: Array) -> list[Attributes]:
+        """Name each state's row."""
+        return unstack({"probabilities": params})
+
+    def from_attributes(self, states: Sequence[Attributes]) -> Array:
+        """Stack the states' rows."""
+        return stack(states, "probabilities")

@@ -1,0 +1,125 @@
+"""The components of a mixture in standardised units, with diagonal or full noise.
+
+A diagonal Gaussian is stored as ``n_features`` independent blocks of size one, and a
+full one as a single block. Means have shape ``(n_gaussians, n_blocks, size)`` and
+covariances ``(n_gaussians, n_blocks, size, size)``. Only the two classes here, which
+touch the frames, need to tell the cases apart. They take frames, and give densities, in
+the units of the data.
+
+The statistics are ``moments`` of shape ``(n_gaussians, n_blocks, size + 1, size + 1)``:
+the weighted outer products of each block of a frame with a one appended.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.numerics import gaussian, products
+from skdiffusion._core.runtime.compiled import plain
+
+
+class Scored(NamedTuple):
+    """Some frames, as the components see them.
+
+    Attributes
+    ----------
+    log_density : ndarray of shape (n_gaussians, n_frames)
+    accumulate : callable
+        Turns weights of that shape into moments.
+    has_missing : bool
+    """
+
+    log_density: Array
+    accumulate: Callable[[Array], Array]
+    has_missing: bool
+
+
+class DiagonalComponents:
+    """Scores by one product with the frames' squares, values and a one."""
+
+    def __init__(
+        self, means: Array, covariances: Array, center: Array, scale: Array
+    ) -> None:
+        self.means, self.variances = means, variances = (
+            means[..., 0],
+            covariances[..., 0, 0],
+        )
+        constants = -(means**2 / variances + np.log(variances) + gaussian.LOG_2PI) / 2
+        constants -= np.log(scale)
+        self.coefficients = np.hstack([-0.5 / variances, means / variances, constants])
+        self.totals, self.units = constants.sum(axis=1), np.array([center, 1 / scale])
+
+    def __call__(self, frames: Array) -> Scored:
+        """Score the frames."""
+        (n_gaussians, n), frames = self.means.shape, plain(frames)
+        log_density = np.empty((n_gaussians, len(frames)))
+        has_missing = products.diagonal_logs(
+            self.coefficients, self.totals, self.units, frames, log_density
+        )
+
+        def accumulate(weights: Array) -> Array:
+            # The last columns count: one for all features, or one each if some miss.
+            sums = np.zeros(
+                (n_gaussians, 3 * n if has_missing else min(2 * n + 1, 3 * n))
+            )
+            products.add_powers(plain(weights), self.units, frames, sums)
+            squares, values, count = sums[:, :n], sums[:, n : 2 * n], sums[:, 2 * n :]
+            if has_missing:  # such an entry enters with its expected value and square
+                absent = weights.sum(axis=1, keepdims=True) - count
+                squares += absent * (self.means**2 + self.variances)
+                values += absent * self.means
+                count += absent
+            moments = np.empty((n_gaussians, n, 2, 2))
+            moments[..., 0, 0], moments[..., 1, 1] = squares, count
+            moments[..., 0, 1] = moments[..., 1, 0] = values
+            return moments
+
+        return Scored(log_density, accumulate, has_missing)
+
+
+class FullComponents:
+    """Scores by one product with the whitening maps; incomplete frames go apart."""
+
+    def __init__(
+        self, means: Array, covariances: Array, center: Array, scale: Array
+    ) -> None:
+        self.means, self.covariances = means[:, 0], covariances[:, 0]
+        self.center, self.scale = center, scale
+        identity = np.broadcast_to(np.eye(len(scale)), self.covariances.shape)
+        self.whitened = gaussian.Whitened.of(
+            np.dstack([identity, -self.means]), self.covariances, np.log(scale).sum()
+        )
+
+    def __call__(self, frames: Array) -> Scored:
+        """Score the frames."""
+        means, n = self.means, len(self.scale)
+        frames, missing = (frames - self.center) / self.scale, np.isnan(frames)
+        rows = np.column_stack([frames, np.ones(len(frames))])
+        if not missing.any():
+            return Scored(
+                self.whitened.log_density(rows),
+                lambda weights: gaussian.grams(rows, weights)[:, None],
+                has_missing=False,
+            )
+        partial = missing.any(axis=1)
+        rows[partial] = 0.0
+        residuals = frames[partial] - means[:, None]
+        completion = gaussian.complete(residuals, missing[partial], self.covariances)
+        log_density = self.whitened.log_density(rows)
+        log_units = ~missing[partial] @ np.log(self.scale)
+        log_density[:, partial] = completion.log_density - log_units
+
+        def accumulate(weights: Array) -> Array:
+            own = weights[:, partial]
+            filled = completion.residuals + means[:, None]
+            filled = np.dstack([filled, np.ones(own.shape)])
+            moments = gaussian.grams(rows, weights)
+            moments += gaussian.transpose(filled * own[..., None]) @ filled
+            moments[:, :n, :n] += completion.covariance(own)
+            return moments[:, None]
+
+        return Scored(log_density, accumulate, has_missing=True)

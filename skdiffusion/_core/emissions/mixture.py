@@ -1,0 +1,352 @@
+"""A Gaussian mixture for each state (eq. 1-2 of Bengio, 2002).
+
+Parameters are in standardised units, with the ``n_states * n_components`` Gaussians
+on one axis, in the blocks that `components` describes.
+
+The prior gives every component `alpha` imagined frames that have the mean and the
+variances of all the data, and no correlation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.categorical import Table, choose, indicators, log
+from skdiffusion._core.emissions.components import DiagonalComponents, FullComponents
+from skdiffusion._core.model import (
+    Attributes,
+    Before,
+    Evaluation,
+    Statistics,
+    remembered,
+    stack,
+    unstack,
+)
+from skdiffusion._core.numerics import gaussian, products
+from skdiffusion._core.numerics.gaussian import outer, transpose
+from skdiffusion._core.numerics.kmeans import kmeans, nearest
+from skdiffusion._core.sequences import Sequences
+
+RELATIVE_FLOOR = 1e-6
+"""The default floor on a variance, as a share of the variance of all the data."""
+
+_CERTAIN = np.ones((1, 1, 1))  # the odds of a sole component
+
+
+class MixtureParams(NamedTuple):
+    """Weights of shape (n_states, n_components); means and covariances in blocks."""
+
+    weights: Array
+    means: Array
+    covariances: Array
+
+
+@dataclass(frozen=True)
+class Mixtures:
+    """The family of Gaussian mixtures.
+
+    Attributes
+    ----------
+    center, scale, varies : ndarray of shape (n_features,)
+        As in `Summary`.
+    covariance_type : {"diag", "full", "tied"}
+        "tied" is one full covariance for all components of all states.
+    floor : ndarray of shape (n_features,) or None
+        The least variance, in the data's units.
+    given : dict
+        One state's start values, as attributes.
+    frozen : frozenset
+        Names of attributes that are not learned.
+    """
+
+    n_states: int
+    n_components: int
+    center: Array
+    scale: Array
+    varies: Array
+    covariance_type: str
+    alpha: float
+    floor: Array | None = None
+    given: Attributes = field(default_factory=dict)
+    frozen: frozenset[str] = frozenset()
+    has_memory = False
+
+    @property
+    def width(self) -> int:
+        """About how many working values one frame takes."""
+        n_gaussians = self.n_states * self.n_components
+        return 3 * self._blocks[1] + n_gaussians * (1 + (self.n_components > 1))
+
+    def initialise(
+        self, data: Sequences, labels: Array, rng: np.random.Generator
+    ) -> MixtureParams:
+        """Cluster each state's frames, and fit a Gaussian to each cluster."""
+        start = self.start()
+        points = np.nan_to_num(self._standardise(data.frames))[:, self.varies]
+        centers = self._by_state(start.means.reshape(len(start.means), -1))
+        weights = data.per_frame(data.weights) * ~np.isnan(data.frames).all(axis=1)
+        members = np.full(len(labels), -1)
+        for state in range(self.n_states):
+            own = (labels == state) & (weights > 0)
+            members[own] = state * self.n_components + (
+                nearest(points[own], centers[state][:, self.varies])
+                if "means" in self.given
+                else kmeans(points[own], weights[own], self.n_components, rng)
+            )
+        accumulate = self._components(start)(data.frames).accumulate
+        moments = accumulate(indicators(members, len(start.means)) * weights)
+        unknown = replace(self, frozen=frozenset(self.given))
+        return unknown.maximise(start, {"moments": moments})
+
+    def start(self) -> MixtureParams:
+        """Return the given values, and the centre of the prior for the rest."""
+        n_gaussians = self.n_states * self.n_components
+        pooled = MixtureParams(
+            np.full((self.n_states, self.n_components), 1 / self.n_components),
+            np.zeros((n_gaussians, *self._blocks)),
+            np.tile(self._prior[:, :-1, :-1], (n_gaussians, 1, 1, 1)),
+        )
+        states = [state | self.given for state in self.to_attributes(pooled)]
+        start = self.from_attributes(states)
+        if self._noise_name in self.given and self._noise_name in self.frozen:
+            return start
+        return start._replace(covariances=self._floored(start.covariances))
+
+    def score_components(self, params: MixtureParams, frames: Array) -> Array:
+        """Return ``log p(frame | component)``, of shape (n_gaussians, n_frames)."""
+        return self._components(params)(frames).log_density
+
+    def evaluate(
+        self, params: MixtureParams, data: Sequences, hard: bool
+    ) -> Evaluation:
+        """Sum over the components or, if `hard`, keep the best."""
+        return self.evaluate_frames(params, data.frames, hard)
+
+    def evaluate_frames(
+        self, params: MixtureParams, frames: Array, hard: bool = False
+    ) -> Evaluation:
+        """Do what `evaluate` does, on bare frames."""
+        scored = self._components(params)(frames)
+        log_density, odds, total = self._mix(params, scored.log_density, hard)
+        if scored.has_missing:
+            is_seen = ~np.isnan(frames).all(axis=1)
+            log_density[:, ~is_seen] = 0.0
+
+        def accumulate(weights: Array) -> Statistics:
+            if scored.has_missing:
+                weights = weights * is_seen
+            if self.n_components > 1:
+                weights = np.multiply(odds, (weights / total)[:, None], out=odds)
+            shape = scored.log_density.shape
+            return {"moments": scored.accumulate(weights.reshape(shape))}
+
+        return Evaluation(log_density, accumulate)
+
+    def maximise(self, params: MixtureParams, statistics: Statistics) -> MixtureParams:
+        """Return the posterior mode, with the covariances above the floor."""
+        weights = self._table.maximise(params.weights, self._counts(statistics))
+        moments = statistics["moments"] + self.alpha * self._prior
+        means, covariances = params.means, params.covariances
+        if "means" not in self.frozen:
+            means = _mean(moments[..., :-1, -1], moments[..., -1:, -1], means)
+        if self._noise_name not in self.frozen:
+            scatter, count = self._tied(*_scatter(moments, means))
+            covariances = self._floored(
+                _mean(scatter, count[..., None, None], covariances)
+            )
+        return MixtureParams(weights, means, covariances)
+
+    def log_prior(self, params: MixtureParams) -> float:
+        """Return the expected log density of the imagined frames."""
+        scatter, count = _scatter(self.alpha * self._prior, params.means)
+        frames = gaussian.expected_log_density(params.covariances, scatter, count)
+        return frames + self._table.log_prior(params.weights)
+
+    def gradient(self, params: MixtureParams, statistics: Statistics) -> list[Array]:
+        """Differentiate for the logits, the whitened means and the covariances."""
+        moments = statistics["moments"] + self.alpha * self._prior
+        offset = moments[..., :-1, -1] - moments[..., -1:, -1] * params.means
+        whiten, _ = gaussian.whitener(params.covariances)
+        scatter, count = self._tied(*_scatter(moments, params.means))
+        covariances = params.covariances[: len(scatter)]
+        noise = gaussian.covariance_gradient(covariances, scatter, count)
+        free_means, free_noise = self._free
+        return [
+            self._table.gradient(params.weights, self._counts(statistics)),
+            (whiten @ offset[..., None])[..., 0] * free_means,
+            noise * free_noise,
+        ]
+
+    def move(self, params: MixtureParams, steps: Iterator[Array]) -> MixtureParams:
+        """Step along the coordinates of `gradient`."""
+        free_means, free_noise = self._free
+        weights = self._table.move(params.weights, next(steps))
+        factor = np.linalg.cholesky(params.covariances)
+        means = params.means + (factor @ (next(steps) * free_means)[..., None])[..., 0]
+        covariances, step = params.covariances, next(steps) * free_noise
+        if free_noise.any():
+            covariances = self._floored(gaussian.move_covariance(covariances, step))
+        return MixtureParams(weights, means, covariances)
+
+    def n_parameters(self, params: MixtureParams) -> int:
+        """Count the weights, means and covariances that are learned."""
+        free_means, free_noise = self._free
+        n_gaussians = self.n_states * self.n_components
+        n_covariances = 1 if self.covariance_type == "tied" else n_gaussians
+        return int(
+            self._table.n_parameters()
+            + n_gaussians * free_means.sum()
+            + n_covariances * np.tril(free_noise).sum()
+        )
+
+    def symbols(self, params: MixtureParams) -> None:
+        """Tell that frames are numbers."""
+
+    def moments(self, params: MixtureParams, data: Sequences) -> tuple[Array, Array]:
+        """Return each state's mean and variance of the missing entries."""
+        _, odds, _ = self._mix(
+            params, self.score_components(params, data.frames), False
+        )
+        shares = odds / odds.sum(axis=1, keepdims=True)
+        means = params.means.reshape(len(params.means), 1, -1)
+        variances = gaussian.diagonal(params.covariances).reshape(means.shape)
+        if self.covariance_type != "diag":
+            residuals = self._standardise(data.frames) - means
+            missing, covariances = np.isnan(data.frames), params.covariances[:, 0]
+            completion = gaussian.complete(residuals, missing, covariances)
+            means, variances = means + completion.residuals, completion.variances()
+        means, variances = self._by_state(means), self._by_state(variances)
+        mean = (shares[..., None] * means).sum(axis=1)
+        spread = variances + (means - mean[:, None]) ** 2
+        variance = (shares[..., None] * spread).sum(axis=1)
+        return self.center + self.scale * mean, self.scale**2 * variance
+
+    def draw(
+        self,
+        params: MixtureParams,
+        states: Array,
+        before: Before,
+        rng: np.random.Generator,
+    ) -> Array:
+        """Draw a component from each of `states`, and a frame from it."""
+        chosen = states * self.n_components + choose(params.weights[states], rng)
+        frames = rng.standard_normal((len(states), *self._blocks))
+        for index, factor in enumerate(np.linalg.cholesky(params.covariances)):
+            own = chosen == index
+            noise = np.einsum("bij,tbj->tbi", factor, frames[own])
+            frames[own] = params.means[index] + noise
+        return self.center + self.scale * frames.reshape(len(states), len(self.scale))
+
+    def to_attributes(self, params: MixtureParams) -> list[Attributes]:
+        """Express each state's mixture in the data's units."""
+        n, shape = len(self.scale), params.weights.shape
+        noise_shape = (n,) if self.covariance_type == "diag" else (n, n)
+        noise = (params.covariances * self._noise_units).reshape(*shape, *noise_shape)
+        means = self.center + self.scale * params.means.reshape(*shape, n)
+        return unstack(
+            {"weights": params.weights, "means": means, self._noise_name: noise}
+        )
+
+    def from_attributes(self, states: Sequence[Attributes]) -> MixtureParams:
+        """Invert `to_attributes`."""
+        n_gaussians = self.n_states * self.n_components
+        rows = stack(states, "means").reshape(n_gaussians, len(self.scale))
+        means = self._standardise(rows).reshape(n_gaussians, *self._blocks)
+        noise = stack(states, self._noise_name)
+        noise = noise.reshape(n_gaussians, *self._noise_units.shape) / self._noise_units
+        return MixtureParams(stack(states, "weights"), means, noise)
+
+    @cached_property
+    def _blocks(self) -> tuple[int, int]:
+        n = len(self.scale)
+        return (n, 1) if self.covariance_type == "diag" else (1, n)
+
+    @cached_property
+    def _noise_name(self) -> str:
+        return "variances" if self.covariance_type == "diag" else "covariances"
+
+    @cached_property
+    def _noise_units(self) -> Array:
+        return outer(self.scale.reshape(self._blocks), self.scale.reshape(self._blocks))
+
+    @cached_property
+    def _table(self) -> Table:
+        allowed = np.ones((self.n_states, self.n_components), dtype=bool)
+        allowed &= self.given.get("weights", 1.0) > 0
+        return Table(allowed, self.alpha, "weights" in self.frozen)
+
+    @cached_property
+    def _prior(self) -> Array:
+        """The moments of one imagined frame."""
+        varies = self.varies.reshape(self._blocks)
+        return gaussian.diagonal_matrix(np.column_stack([varies, np.ones(len(varies))]))
+
+    @cached_property
+    def _free(self) -> tuple[Array, Array]:
+        """Which entries a gradient may move. A constant feature must stay neutral."""
+        varies = self.varies.reshape(self._blocks)
+        return (
+            varies & ("means" not in self.frozen),
+            outer(varies, varies) & (self._noise_name not in self.frozen),
+        )
+
+    def _standardise(self, frames: Array) -> Array:
+        return (frames - self.center) / self.scale
+
+    def _by_state(self, values: Array) -> Array:
+        return values.reshape(self.n_states, self.n_components, *values.shape[1:])
+
+    def _counts(self, statistics: Statistics) -> Array:
+        # Every block has the same count, and a network without hidden units has none.
+        return self._by_state(statistics["moments"][:, :1, -1, -1].sum(axis=1))
+
+    def _floored(self, covariances: Array) -> Array:
+        floor = RELATIVE_FLOOR if self.floor is None else self.floor / self.scale**2
+        blocks = np.broadcast_to(floor, self.scale.shape).reshape(self._blocks)
+        return gaussian.floored(covariances, blocks)
+
+    def _tied(self, scatter: Array, count: Array) -> tuple[Array, Array]:
+        if self.covariance_type != "tied":
+            return scatter, count
+        return scatter.sum(axis=0, keepdims=True), count.sum(axis=0, keepdims=True)
+
+    @remembered
+    def _components(self, params: MixtureParams) -> DiagonalComponents | FullComponents:
+        kind = DiagonalComponents if self.covariance_type == "diag" else FullComponents
+        return kind(params.means, params.covariances, self.center, self.scale)
+
+    def _mix(
+        self, params: MixtureParams, log_components: Array, hard: bool
+    ) -> tuple[Array, Array, Array | float]:
+        """Return each state's log density, its components' odds, and their total.
+
+        The odds overwrite `log_components`.
+        """
+        if self.n_components == 1:
+            return log_components, _CERTAIN, 1.0
+        logs, log_weights = self._by_state(log_components), log(params.weights)
+        if hard:
+            joint = logs + log_weights[..., None]
+            winner = joint.argmax(axis=1)[:, None]
+            odds = 1.0 * (winner == np.arange(self.n_components)[:, None])
+            return joint.max(axis=1), odds, 1.0
+        top, total = np.empty((2, *logs[:, 0].shape))
+        products.to_odds(logs, log_weights, top, total)
+        return top + np.log(total), logs, total
+
+
+def _scatter(moments: Array, means: Array) -> tuple[Array, Array]:
+    """Return the sum of outer products about the means, and the number of frames."""
+    count = np.broadcast_to(moments[..., -1, -1], means.shape[:-1])
+    cross = outer(moments[..., :-1, -1] - count[..., None] * means / 2, means)
+    return moments[..., :-1, :-1] - cross - transpose(cross), count
+
+
+def _mean(total: Array, count: Array, otherwise: Array) -> Array:
+    return np.divide(total, count, out=otherwise.copy(), where=count > 1e-12)

@@ -1,0 +1,181 @@
+"""Operations on the shape of a path: filling it in, coarsening it, and its motion."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sde.pooling import N_SLICES
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import gaps, usual_gap, weighted_quantile
+
+_RARE_FRAMES, _RARE_SEQUENCES = 0.005, 0.05
+_MARGIN = 0.5  # of the usual range, on each side; about 5 deviations of a Gaussian
+_RANGE_FRAMES = 20_000
+_LONGEST_GAP = 20.0  # in steps; a longer pause would swamp the frames that were seen
+_STILL = 0.05  # of the usual speed; the direction of a slower motion is noise
+_SMOOTH = 1e-4  # of the variance; less within a block counts as none
+
+
+def limits(data: Sequences) -> Array:
+    """Return the lowest and highest value of each feature that is not a glitch.
+
+    The usual range holds all but the rarest frames, and the extremes of all but a few
+    sequences, so events that are brief but common stay. The limits lie beyond it.
+    """
+    sample, total = data.thin(_RANGE_FRAMES), data.weights.sum()
+    weights = sample.per_frame(sample.weights)
+    share = max(1 - max(_RARE_SEQUENCES, 1 / total), 0.5) - 1e-9
+
+    def usual_top(sign: int) -> Array:
+        extreme = np.fmax if sign > 0 else np.fmin
+        peaks = sign * extreme.reduceat(data.frames, data.starts)
+        tops = [
+            np.fmax(
+                weighted_quantile(sign * column, weights, 1 - _RARE_FRAMES),
+                weighted_quantile(own, data.weights, share),
+            )
+            for column, own in zip(sample.frames.T, peaks.T, strict=True)
+        ]
+        return np.array(tops)
+
+    low, high = -usual_top(-1), usual_top(1)
+    return np.array([low - _MARGIN * (high - low), high + _MARGIN * (high - low)])
+
+
+def grid_step(data: Sequences) -> float:
+    """Return the median gap or, if frames come in packets, a step that spans those."""
+    return max(usual_gap(data), usual_gap(data, 0.95) / _LONGEST_GAP)
+
+
+def interpolated(data: Sequences) -> Sequences:
+    """Fill in missing entries linearly in time, and by the nearest one at the ends.
+
+    A feature that a sequence never shows stays missing.
+    """
+    missing = np.isnan(data.frames)
+    if not missing.any():
+        return data
+    frames, clock = data.frames.copy(), data.clock
+    first, stop = data.per_frame(data.starts), data.per_frame(data.offsets[1:])
+    for column, unseen in zip(frames.T, missing.T, strict=True):
+        holes = np.flatnonzero(unseen)
+        seen = np.concatenate([[-1], np.flatnonzero(~unseen), [len(frames)]])
+        place = np.searchsorted(seen, holes)
+        before, after = seen[place - 1], seen[place]
+        before = np.where(before >= first[holes], before, after)
+        before = np.where(before < stop[holes], before, holes)
+        after = np.where(after < stop[holes], after, before)
+        span = np.where(after > before, clock[after] - clock[before], np.inf)
+        share = (clock[holes] - clock[before]) / span
+        column[holes] = column[before] + share * (column[after] - column[before])
+    return replace(data, frames=frames)
+
+
+def on_grid(data: Sequences, step: float) -> Sequences:
+    """Resample timed sequences at even times, about one `step` apart."""
+    elapsed = np.minimum(gaps(data, step), _LONGEST_GAP).cumsum()
+    first, last = elapsed[data.starts], elapsed[data.offsets[1:] - 1]
+    lengths = np.ceil(last - first - 1e-6).astype(np.int64) + 1
+    grid = data.with_lengths(lengths)
+    spacing = (last - first) / np.maximum(lengths - 1, 1)
+    times = grid.per_frame(first) + grid.positions * grid.per_frame(spacing)
+    return replace(grid, frames=_at(data, grid, np.interp(times, elapsed, _rows(data))))
+
+
+def coarsened(data: Sequences, size: int) -> tuple[Sequences, Array]:
+    """Average blocks of about `size` frames; also return what that hides.
+
+    The texture, of shape (n_blocks, 2, n_features), is the logarithm of the variance
+    within a block and of its mean squared increment.
+    """
+    coarse = data.with_lengths(-(-data.lengths // size))
+    spans = coarse.per_frame(data.lengths) * coarse.positions
+    edges = coarse.per_frame(data.starts) + spans // coarse.per_frame(coarse.lengths)
+    counts = np.diff(edges, append=len(data.frames))[:, None]
+
+    def mean(values: Array) -> Array:
+        return np.add.reduceat(values, edges) / counts
+
+    increments = np.diff(data.frames, axis=0, prepend=0.0)
+    increments[data.starts] = 0.0
+    means = mean(data.frames)
+    powers = np.stack([mean(data.frames**2) - means**2, mean(increments**2)], axis=1)
+    return replace(coarse, frames=means), np.log(np.abs(powers) + _SMOOTH)
+
+
+def displacement(data: Sequences, lags: Array) -> Array:
+    """Return the way from each frame to that `lags` later, one lag a sequence."""
+    return _at(data, data, _rows(data) + data.per_frame(lags)) - data.frames
+
+
+def velocity(data: Sequences) -> Array:
+    """Return central differences, which are one-sided at the ends."""
+    rows, last = np.arange(len(data.frames)), data.per_frame(data.offsets[1:] - 1)
+    before = np.maximum(rows - 1, data.per_frame(data.starts))
+    after = np.minimum(rows + 1, last)
+    change = data.frames[after] - data.frames[before]
+    return change / np.maximum(after - before, 1)[:, None]
+
+
+def usual_size(data: Sequences, motion: Array) -> Array:
+    """Return the root mean square of each column, or one if it is always still."""
+    weights = data.per_frame(data.weights)
+    size = np.sqrt(weights @ np.nan_to_num(motion**2) / weights.sum())
+    return np.where(size > 1e-9, size, 1.0)
+
+
+def compressed(motion: Array) -> Array:
+    """Keep each frame's direction, and take the square root of its speed."""
+    power = np.nan_to_num(motion**2).mean(axis=1, keepdims=True)
+    return motion / np.sqrt(np.sqrt(power + _STILL**2))
+
+
+def progress(data: Sequences) -> Array:
+    """Return the share of its sequence's duration that has passed at each frame."""
+    clock = data.clock
+    duration = data.per_frame(clock[data.offsets[1:] - 1])
+    return clock / np.where(duration > 0, duration, 1.0)
+
+
+def alignment(data: Sequences, codes: Array) -> float:
+    """Return the mean correlation between the outlines of two sequences of one class.
+
+    An outline is the mean of each slice of time, less the sequence's own mean. Without
+    any two different outlines in a class, the result is one.
+    """
+    grid = data.with_lengths(np.full(len(data), N_SLICES))
+    edges = grid.per_frame(data.lengths) * grid.positions // N_SLICES
+    edges += grid.per_frame(data.starts)
+    counts = np.maximum(np.diff(edges, append=len(data.frames)), 1)[:, None]
+    outlines = np.add.reduceat(np.nan_to_num(data.frames), edges) / counts
+    outlines = outlines.reshape(len(data), N_SLICES, -1)
+    outlines = (outlines - outlines.mean(axis=1, keepdims=True)).reshape(len(data), -1)
+    # A sequence that is there twice agrees with itself, which shows nothing.
+    rows, which = np.unique(
+        np.column_stack([codes, outlines]), axis=0, return_inverse=True
+    )
+    weights = np.bincount(which.ravel(), data.weights)
+    sizes = np.linalg.norm(rows[:, 1:], axis=1)
+    weights = weights * (sizes > 1e-9)
+    units = rows[:, 1:] * (weights / np.maximum(sizes, 1e-9))[:, None]
+    starts = np.flatnonzero(np.diff(rows[:, 0], prepend=-1))
+    own = weights @ weights
+    agreement = (np.add.reduceat(units, starts) ** 2).sum() - own
+    n_pairs = (np.add.reduceat(weights, starts) ** 2).sum() - own
+    return float(agreement / n_pairs) if n_pairs > 1e-9 * own else 1.0
+
+
+def _rows(data: Sequences) -> Array:
+    return np.arange(len(data.frames), dtype=np.float64)
+
+
+def _at(data: Sequences, target: Sequences, rows: Array) -> Array:
+    """Interpolate at fractional rows, one a frame of `target`, within each sequence."""
+    last = target.per_frame(data.offsets[1:] - 1)
+    below, share = np.divmod(np.clip(rows, target.per_frame(data.starts), last), 1)
+    below = below.astype(np.intp)
+    low, high = data.frames[below], data.frames[np.minimum(below + 1, last)]
+    return low + share[:, None] * (high - low)

@@ -1,0 +1,1 @@
+"""The hidden Markov model: its transitions, its starts and its recursions."""

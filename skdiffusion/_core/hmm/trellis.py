@@ -1,0 +1,311 @@
+"""The fast recursions over a Markov chain, with one sequence in each lane.
+
+Sequences of similar length form a batch, and advance together. A lane whose sequence
+has ended keeps its values. The *trellis* of a batch has one row for each position and
+state, and one column a sequence.
+
+The forward pass works with scaled probabilities. It raises that of a reachable state to
+`TINY` rather than let it underflow, which can only overstate the likelihood. Beside it
+runs a second pass that drops such states, which can only understate it. A sequence on
+which the two disagree is marked *inexact*, and `markov` does it again in logarithms.
+Arcs below `LEAST_ARC` are raised and dropped in the same way.
+
+Posteriors come from the filtered probabilities alone, by
+
+    smoothed[t, i] = filtered[t, i] * sum_j A[i, j] smoothed[t+1, j] / predicted[t+1, j]
+
+which, unlike the usual backward variable, cannot overflow.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.compiled import helper, kernel
+from skdiffusion._core.runtime.simd import (
+    WIDTH,
+    Lanes,
+    aligned,
+    binary_scale,
+    exp,
+    from_lanes,
+    if_above,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+    to_lanes,
+    zeros,
+)
+
+TINY = 1e-200
+LEAST_ARC = 1e-100  # its product with TINY is still a normal number
+NEGLIGIBLE = 1e-14  # as a posterior probability
+
+_LOG_CUTOFF = float(np.log(TINY)) - 1
+_AGREEMENT = 1 - 1e-12
+_SLACK = 256  # frames by which a sequence may fall short of half its batch's longest
+
+
+class Arcs(NamedTuple):
+    """The arcs of a chain, grouped by the state at one of their ends.
+
+    Attributes
+    ----------
+    edges : ndarray of shape (n_states + 1,)
+        Where each state's arcs start.
+    other : ndarray of shape (n_arcs,)
+        The state at the other end.
+    value : ndarray of shape (n_arcs,)
+        The probability, or its logarithm.
+    """
+
+    edges: Array
+    other: Array
+    value: Array
+
+
+@kernel
+def sum_paths(
+    start: Array,
+    incoming: Arcs,
+    outgoing: Arcs,
+    end: Array,
+    log_density: Array,
+    offsets: Array,
+    order: Array,
+    weights: Array,
+    log_likelihood: Array,
+    states: Array,
+    arcs: Array,
+) -> None:
+    """Write the log-likelihoods, or NaN where inexact; `order` is longest first.
+
+    If `states` has rows, also write the exact sequences' weighted posteriors, and add
+    their expected arcs in the order of `outgoing`.
+    """
+    n_states, done = len(start), 0
+    scratch, taken, block = zeros(4 * n_states + 3), zeros(len(arcs)), zeros(2 * WIDTH)
+    while done < len(order):
+        batch, starts, stops, lengths = next_batch(offsets, order[done:])
+        joint = _gather(log_density, starts, stops, block)
+        predicted = aligned(len(joint) if len(states) else 0, len(batch))
+        _filter(start, incoming, end, lengths, joint, predicted, scratch)
+        for lane, sequence in enumerate(batch):
+            log_likelihood[sequence] = score = _outcome(scratch, lane)
+            scratch[-2, lane] = 0.0 if np.isnan(score) else weights[sequence]
+        if len(states):
+            _smooth(outgoing, end, lengths, joint, predicted, scratch, taken)
+            for j in range(n_states):
+                from_lanes(joint[j:], n_states, states[j], starts, stops, block)
+        done += len(batch)
+    for arc in range(len(arcs)):
+        arcs[arc] += outgoing.value[arc] * lane_sum(load(taken, (arc, 0)))
+
+
+@kernel
+def sum_chains(
+    start: Array, incoming: Arcs, end: Array, log_density: Array, log_likelihood: Array
+) -> None:
+    """Do the same for one sequence, with one of up to `WIDTH` chains in each lane.
+
+    The probabilities have a column for each chain, and the chains' log densities follow
+    each other as those of sequences would.
+    """
+    order = np.arange(len(log_likelihood))
+    offsets = np.arange(len(order) + 1) * (log_density.shape[1] // len(order))
+    _, starts, stops, lengths = next_batch(offsets, order)
+    scratch, block = zeros(4 * len(start) + 3), zeros(2 * WIDTH)
+    joint = _gather(log_density, starts, stops, block)
+    _filter(start, incoming, end, lengths, joint, joint[:0], scratch)
+    for lane in order:
+        log_likelihood[lane] = _outcome(scratch, lane)
+
+
+@kernel
+def best_paths(
+    log_start: Array,
+    incoming: Arcs,
+    log_end: Array,
+    log_density: Array,
+    offsets: Array,
+    order: Array,
+    scores: Array,
+    path: Array,
+) -> None:
+    """Write each sequence's best joint log density, and each frame's state in it."""
+    n_states, done = len(log_start), 0
+    edges, sources, log_chances = incoming
+    best, arriving = aligned(n_states, WIDTH), aligned(n_states, WIDTH)
+    current, block = np.empty(WIDTH, dtype=np.int64), zeros(2 * WIDTH)
+    while done < len(order):
+        batch, starts, stops, lengths = next_batch(offsets, order[done:])
+        trellis = _gather(log_density, starts, stops, block)
+        longest, length = len(trellis) // n_states, load(lengths, 0)
+        for j in range(n_states):
+            store(best, (j, 0), log_start[j] + load(trellis, (j, 0)))
+        for t in range(1, longest):
+            for j in range(n_states):
+                top, source = splat(-np.inf), splat(0.0)
+                for arc in range(edges[j], edges[j + 1]):
+                    score = load(best, (sources[arc], 0)) + log_chances[arc]
+                    source = if_above(score, top, np.int64(sources[arc]), source)
+                    top = maximum(score, top)
+                top += load(trellis, (t * n_states + j, 0))
+                store(arriving, (j, 0), if_above(length, t, top, load(best, (j, 0))))
+                store(trellis, (t * n_states + j, 0), source)
+            for j in range(n_states):
+                store(best, (j, 0), load(arriving, (j, 0)))
+        for lane, sequence in enumerate(batch):
+            state = 0
+            for j in range(n_states):
+                if best[j, lane] + log_end[j] > best[state, lane] + log_end[state]:
+                    state = j
+            scores[sequence], current[lane] = best[state, lane] + log_end[state], state
+        for t in range(longest - 1, -1, -1):
+            for lane in range(len(batch)):
+                if starts[lane] + t < stops[lane]:
+                    state = current[lane]
+                    path[np.uint64(starts[lane] + t)] = state
+                    current[lane] = trellis[np.uint64(t * n_states + state), lane]
+        done += len(batch)
+
+
+@kernel
+def next_batch(offsets: Array, order: Array) -> tuple[Array, Array, Array, Array]:
+    """Return the first sequences of `order`, their starts and their stops.
+
+    Last comes the length in each of the `WIDTH` lanes, which is zero in a spare one.
+    """
+    starts, stops = np.empty(WIDTH, np.int64), np.empty(WIDTH, np.int64)
+    lengths, n = np.empty(WIDTH), 0
+    store(lengths, 0, splat(0.0))
+    for sequence in order[:WIDTH]:
+        starts[n], stops[n] = offsets[sequence], offsets[sequence + 1]
+        if stops[n] - starts[n] + _SLACK >= (stops[0] - starts[0]) // 2:
+            lengths[n] = stops[n] - starts[n]
+            n += 1
+    return order[:n], starts[:n], stops[:n], lengths
+
+
+@kernel
+def _gather(log_density: Array, starts: Array, stops: Array, block: Array) -> Array:
+    """Return the trellis of log densities. Past a sequence's end, they mean nothing."""
+    n_states, longest = len(log_density), stops[0] - starts[0]
+    trellis = aligned(longest * n_states, len(starts))
+    for j in range(n_states):
+        to_lanes(log_density[j], starts, longest, trellis[j:], n_states, block)
+    return trellis
+
+
+@helper
+def _entry(probabilities: Array, index: int) -> Lanes:
+    """Return a probability that all lanes share, or a row with one for each."""
+    if probabilities.ndim == 1:
+        return splat(probabilities[index])
+    return load(probabilities, (index, 0))
+
+
+@helper
+def _outcome(scratch: Array, lane: int) -> float:
+    """Return the log-likelihood that `_filter` found, or NaN if it is inexact."""
+    total, clean = scratch[-1, lane], scratch[-2, lane]
+    is_exact = clean > max(_AGREEMENT * total, TINY * LEAST_ARC)
+    return np.log(total) + scratch[-3, lane] if is_exact else np.nan
+
+
+@helper
+def _filter(
+    start: Array,
+    incoming: Arcs,
+    end: Array,
+    lengths: Array,
+    joint: Array,
+    predicted: Array,
+    scratch: Array,
+) -> None:
+    """Turn a trellis of log densities into the filter, before it is normalised.
+
+    `scratch` holds both passes' values at two positions in turn. It ends with the last
+    filter in its first rows. Its last three are the logarithm of the scale, and the
+    understated and overstated likelihood.
+    """
+    n, (edges, sources, chances), length = len(start), incoming, load(lengths, 0)
+    inverse, log_scale, before, now = splat(1.0), splat(0.0), 2 * n, 0
+    power = splat(0.0)
+    for t in range(len(joint) // n):
+        before, now = now, before
+        top, total = splat(-1e300), splat(0.0)
+        for j in range(n):
+            top = maximum(load(joint, (t * n + j, 0)), top)
+        for j in range(n):
+            flow = clean = splat(0.0) if t else _entry(start, j)
+            for arc in range(edges[j], edges[j + 1] if t else edges[j]):
+                chance, row = _entry(chances, arc), before + np.int64(sources[arc])
+                flow += chance * load(scratch, (row, 0))
+                more = clean + chance * load(scratch, (row + n, 0))
+                clean = if_above(chance, LEAST_ARC, more, clean)
+            density = exp(maximum(load(joint, (t * n + j, 0)) - top, _LOG_CUTOFF))
+            value = if_above(flow, 0.0, maximum(flow * inverse * density, TINY), 0.0)
+            clean = clean * inverse * density
+            clean = if_above(clean, TINY, clean, 0.0)
+            value = if_above(length, t, value, load(scratch, (before + j, 0)))
+            clean = if_above(length, t, clean, load(scratch, (before + n + j, 0)))
+            store(scratch, (now + j, 0), value)
+            store(scratch, (now + n + j, 0), clean)
+            total += value
+            if len(predicted):
+                store(joint, (t * n + j, 0), value)
+                store(predicted, (t * n + j, 0), flow)
+        log_scale += if_above(length, t, top + power * np.log(2.0), 0.0)
+        power, inverse = binary_scale(maximum(total, TINY))
+    total = clean = splat(0.0)
+    for j in range(n):
+        value = load(scratch, (now + j, 0))
+        total += _entry(end, j) * value
+        clean += _entry(end, j) * load(scratch, (now + n + j, 0))
+        store(scratch, (j, 0), value)
+    store(scratch, (4 * n, 0), log_scale)
+    store(scratch, (4 * n + 1, 0), clean)
+    store(scratch, (4 * n + 2, 0), total)
+
+
+@helper
+def _smooth(
+    outgoing: Arcs,
+    end: Array,
+    lengths: Array,
+    joint: Array,
+    predicted: Array,
+    scratch: Array,
+    taken: Array,
+) -> None:
+    """Turn the filter into weighted posteriors; its scale cancels with `predicted`.
+
+    `scratch` is as `_filter` leaves it, but with the weights in its last row but one.
+    `taken` gains each arc's expected count, divided by its probability.
+    """
+    n, (edges, targets, chances), length = len(end), outgoing, load(lengths, 0)
+    weight = if_above(length, 0.0, load(scratch, (4 * n + 1, 0)), 0.0)
+    total = maximum(load(scratch, (4 * n + 2, 0)), 1e-305)
+    for j in range(n):
+        store(scratch, (j, 0), load(scratch, (j, 0)) * end[j] / total)
+    for t in range(len(joint) // n - 1, -1, -1):
+        for j in range(n):
+            share = load(scratch, (j, 0))
+            share = if_above(length, t, if_above(share, NEGLIGIBLE, share, 0.0), 0.0)
+            flow = maximum(load(predicted, (t * n + j, 0)), 1e-305)
+            store(scratch, (n + j, 0), share / flow)
+            store(joint, (t * n + j, 0), share * weight)
+        for i in range(n if t else 0):
+            own, onward = load(joint, (t * n - n + i, 0)), splat(0.0)
+            for arc in range(edges[i], edges[i + 1]):
+                ratio = load(scratch, (n + np.int64(targets[arc]), 0))
+                onward += chances[arc] * ratio
+                store(taken, (arc, 0), load(taken, (arc, 0)) + own * weight * ratio)
+            kept = load(scratch, (i, 0))
+            store(scratch, (i, 0), if_above(length, t, own * onward, kept))

@@ -1,0 +1,1 @@
+"""The diffusion network, and its ways to infer what is not observed."""

@@ -1,0 +1,525 @@
+"""The particle filter of a diffusion network, compiled.
+
+This is teacher forcing (eq. 32-34, 56): observed entries are clamped, the *latent*
+ones, hidden or missing, are simulated, and each particle is weighted by the density of
+the observed increments. That weight depends only on where a particle was, so particles
+are resampled before they move, and each moves by the exact conditional law.
+
+A missing entry that is simulated blindly seldom lands where the next observation of its
+unit wants it, and the paths then overstate the noise. Whole paths are therefore drawn
+with *guides*: Gaussian guesses of that observation's density. A guide joins the weights
+and the move at its frame, and is divided out at the next, so the estimate stays
+unbiased however poor the guess.
+
+Arrays of particles have the particle as their last axis, which is the one that the
+vector unit runs along. A *slot* is a row of such an array for one unit that is latent
+somewhere in the chunk.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.numerics.gaussian import LOG_2PI
+from skdiffusion._core.runtime.compiled import kernel, vector_exp
+
+
+class Law(NamedTuple):
+    """One network, in internal units.
+
+    Attributes
+    ----------
+    rates : ndarray of shape (n_units,)
+    weights : ndarray of shape (n_units, n_units)
+        The part of the drive that multiplies the activations.
+    noise : ndarray of shape (n_units, n_units)
+        The covariance of one step; it may have zeros on its diagonal.
+    first_mean, first_covariance : ndarray
+        Of all units at the first frame.
+    is_linear, offset, gain
+        The activation.
+    """
+
+    rates: Array
+    weights: Array
+    noise: Array
+    first_mean: Array
+    first_covariance: Array
+    is_linear: bool
+    offset: float
+    gain: float
+
+    @property
+    def is_random(self) -> Array:
+        """Which units have any noise, in a step or at the first frame."""
+        return np.diag(self.noise) + np.diag(self.first_covariance) > 0
+
+
+class Evidence(NamedTuple):
+    """A chunk of sequences, and the random numbers that go with it.
+
+    Attributes
+    ----------
+    frames : ndarray of shape (n_frames, n_units)
+        NaN where latent.
+    pushes : ndarray of shape (n_frames, n_units)
+        The share of the drive that comes from the observed entries, the inputs and the
+        biases. It is the same for every particle.
+    gaps : ndarray of shape (n_frames,)
+    offsets : ndarray of shape (n_sequences + 1,)
+    slots : ndarray of shape (n_units,)
+        Each unit's slot, or -1.
+    normals : ndarray
+        A pool of standard normal numbers.
+    picks : ndarray of shape (n_frames, n_slots)
+        Where in the pool the particles' noise starts, for each frame and slot.
+    uniforms : ndarray of shape (n_frames,)
+        For resampling.
+    guides : ndarray of shape (n_frames, n_observed, 2), or with no rows
+        The target and the slope of ``exp(-(target - slope * x)**2 / 2)``. With guides,
+        `log_frames` are right only in their sum over a sequence.
+    """
+
+    frames: Array
+    pushes: Array
+    gaps: Array
+    offsets: Array
+    slots: Array
+    normals: Array
+    picks: Array
+    uniforms: Array
+    guides: Array
+
+
+class Cloud(NamedTuple):
+    """The particles, of shape (n_slots, n_particles), and their log weights."""
+
+    values: Array
+    log_weights: Array
+
+
+class Record(NamedTuple):
+    """What the filter writes down. It skips the arrays that have no rows.
+
+    Attributes
+    ----------
+    log_frames : ndarray of shape (n_frames,)
+        The estimate of ``log p(frame | those before)``.
+    sample_sizes : ndarray of shape (n_frames,)
+        The effective sample size, before resampling.
+    moments : ndarray of shape (n_frames, 3, n_units)
+        The predicted mean, the filtered mean and the filtered variance.
+    values : ndarray of shape (n_frames, n_slots, n_particles)
+        The particles.
+    ancestors : ndarray of shape (n_frames, n_particles)
+        Which particle of the frame before each one moved on from.
+    log_weights : ndarray of shape (n_frames, n_particles)
+        The weights of the particles of the frame before, given this frame.
+    centers : ndarray of shape (n_frames, n_slots, n_particles)
+        The mean that each of those would move to, whitened by the noise of the move.
+    final : ndarray of shape (n_sequences, n_particles)
+        The log weights at each sequence's end.
+    """
+
+    log_frames: Array
+    sample_sizes: Array
+    moments: Array
+    values: Array
+    ancestors: Array
+    log_weights: Array
+    centers: Array
+    final: Array
+
+
+@kernel
+def run_filter(
+    law: Law,
+    evidence: Evidence,
+    cloud: Cloud,
+    record: Record,
+    threshold: float,
+    resume: bool,
+) -> None:
+    """Filter each sequence, resampling below a `threshold` share of the particles.
+
+    With `resume`, `cloud` already describes the first frame. It ends as the last one.
+    """
+    frames, slots, offsets = evidence.frames, evidence.slots, evidence.offsets
+    values, log_weights = cloud
+    n_units, n_particles = len(slots), len(log_weights)
+    order, factor = np.arange(n_units), np.zeros((n_units, n_units))
+    block, guided = np.zeros((n_units, n_units)), np.zeros((n_units, n_units))
+    means, white = np.empty((n_units, n_particles)), np.empty((n_units, n_particles))
+    activations, weights = np.empty(values.shape), np.empty(n_particles)
+    ancestors = np.empty(n_particles, dtype=np.uint32)
+    keep, gain, std = np.ones(n_units), np.ones(n_units), np.ones(n_units)
+    zero: Any = np.int64(0)  # a literal would have `_cholesky` compiled twice
+
+    for sequence in range(len(offsets) - 1):
+        first, gap = offsets[sequence], -1.0
+        for p in range(0 if resume else n_particles):
+            log_weights[p] = -np.log(n_particles)
+        for t in range(first + resume, offsets[sequence + 1]):
+            n_seen, reordered = _observed_first(frames, t, order)
+            if t == first:
+                _cholesky(law.first_covariance, order, factor, zero, n_units)
+                for i in range(n_units):
+                    std[i] = 1.0
+                    for p in range(n_particles):
+                        means[i, p] = law.first_mean[i]
+            else:
+                if reordered or t == first + 1:
+                    _cholesky(law.noise, order, factor, zero, n_units)
+                if evidence.gaps[t] != gap:
+                    gap = evidence.gaps[t]
+                    span(law.rates, gap, keep, gain, std)
+                predict(law, evidence, t - 1, values, keep, gain, activations, means)
+            if len(record.moments):
+                _normalise(log_weights, weights)
+                for i in range(n_units):
+                    record.moments[t, 0, i] = _average(means, i, weights)
+
+            constant = _weigh(
+                frames, t, order, n_seen, factor, std, means, white, log_weights
+            )
+            noise = factor
+            if len(evidence.guides):
+                noise = guided
+                if t > first:
+                    _release(evidence, t - 1, values, log_weights)
+                stop = evidence.guides.shape[1]
+                _latent_noise(order, n_seen, stop, factor, block, noise)
+                constant += _guide(
+                    evidence, t, order[n_seen:stop], std, block, means, log_weights
+                )
+                _cholesky(block, order, noise, n_seen, stop)
+            log_total, sample_size = _normalise(log_weights, weights)
+            record.log_frames[t] = constant + log_total
+            record.sample_sizes[t] = sample_size
+            if len(record.moments):
+                _describe(frames, t, order, factor, std, means, weights, record.moments)
+            if len(record.centers):
+                _center(t, order, n_seen, slots, noise, std, means, record.centers)
+                for p in range(n_particles):
+                    record.log_weights[t, p] = log_weights[p]
+
+            resample = sample_size < threshold * n_particles
+            _choose(resample, weights, evidence.uniforms[t], ancestors, log_weights)
+            _move(evidence, t, order, n_seen, noise, std, means, ancestors, values)
+            if len(record.values):
+                for slot in range(len(values)):
+                    for p in range(n_particles):
+                        record.values[t, slot, p] = values[slot, p]
+                for p in range(n_particles):
+                    record.ancestors[t, p] = ancestors[p]
+        for p in range(n_particles):
+            record.final[sequence, p] = log_weights[p]
+
+
+@kernel
+def _observed_first(frames: Array, t: int, order: Array) -> tuple[int, bool]:
+    """Sort the units; return how many are observed, and whether the order changed."""
+    place, n_seen, changed = 0, 0, False
+    for latent in (False, True):
+        n_seen = place
+        for unit in range(len(order)):
+            if np.isnan(frames[t, unit]) == latent:
+                changed |= order[place] != unit
+                order[place] = unit
+                place += 1
+    return n_seen, changed
+
+
+@kernel
+def _cholesky(
+    covariance: Array, order: Array, factor: Array, start: int, stop: int
+) -> None:
+    """Factor the covariance of ``order[start:stop]``; zero variances are allowed."""
+    for a in range(start, stop):
+        for b in range(start, a + 1):
+            rest = covariance[order[a], order[b]]
+            for c in range(start, b):
+                rest -= factor[a, c] * factor[b, c]
+            if a == b:
+                factor[a, a] = np.sqrt(max(rest, 0.0))
+            else:
+                factor[a, b] = rest / factor[b, b] if factor[b, b] > 0.0 else 0.0
+
+
+@kernel
+def span(rates: Array, gap: float, keep: Array, gain: Array, std: Array) -> None:
+    """Scale the decay, the drive and the noise of one step to a gap."""
+    for i in range(len(rates)):
+        rate = max(rates[i], 1e-100)
+        keep[i] = np.exp(-rate * gap)
+        gain[i] = np.expm1(-rate * gap) / np.expm1(-rate)
+        std[i] = np.sqrt(np.expm1(-2 * rate * gap) / np.expm1(-2 * rate))
+
+
+@kernel
+def predict(
+    law: Law,
+    evidence: Evidence,
+    t: int,
+    values: Array,
+    keep: Array,
+    gain: Array,
+    activations: Array,
+    means: Array,
+) -> None:
+    """Write where each particle's step from frame t leads, before noise."""
+    frames, slots = evidence.frames, evidence.slots
+    n_units, n_particles = means.shape
+    for i in range(n_units):
+        push, slot = gain[i] * evidence.pushes[t, i], slots[i]
+        if np.isnan(frames[t, i]):
+            for p in range(n_particles):
+                means[i, p] = push + keep[i] * values[slot, p]
+            for p in range(0 if law.is_linear else n_particles):
+                activations[slot, p] = law.offset + law.gain / (
+                    1 + vector_exp(-values[slot, p])
+                )
+        else:
+            push += keep[i] * frames[t, i]
+            for p in range(n_particles):
+                means[i, p] = push
+    sources = values if law.is_linear else activations
+    for j in range(n_units):
+        slot = slots[j]
+        for i in range(n_units if np.isnan(frames[t, j]) else 0):
+            weight = gain[i] * law.weights[i, j]
+            for p in range(n_particles):
+                means[i, p] += weight * sources[slot, p]
+
+
+@kernel
+def _weigh(
+    frames: Array,
+    t: int,
+    order: Array,
+    n_seen: int,
+    factor: Array,
+    std: Array,
+    means: Array,
+    white: Array,
+    log_weights: Array,
+) -> float:
+    """Condition the weights (eq. 34) and the latent means on the observed entries.
+
+    Returns the part of the log density that all particles share.
+    """
+    n_particles = len(log_weights)
+    log_volume, volume = 0.0, 1.0
+    for a in range(n_seen):
+        i = order[a]
+        width = std[i] * factor[a, a]
+        value, inverse = frames[t, i], 1.0 / width
+        for p in range(n_particles):
+            white[a, p] = (value - means[i, p]) * inverse
+            log_weights[p] -= 0.5 * white[a, p] * white[a, p]
+        for b in range(a + 1, len(order)):
+            j, slope = order[b], std[order[b]] * factor[b, a]
+            for p in range(n_particles if slope != 0.0 else 0):
+                means[j, p] += slope * white[a, p]
+        volume *= width
+        if not 1e-100 < volume < 1e100:
+            log_volume, volume = log_volume + np.log(volume), 1.0
+    return -n_seen * LOG_2PI / 2 - log_volume - np.log(volume)
+
+
+@kernel
+def _release(evidence: Evidence, t: int, values: Array, log_weights: Array) -> None:
+    """Divide the weights by the guides of frame t."""
+    for i in range(evidence.guides.shape[1]):
+        target, slope = evidence.guides[t, i, 0], evidence.guides[t, i, 1]
+        for p in range(len(log_weights) if slope > 0.0 else 0):
+            log_weights[p] += 0.5 * (target - slope * values[evidence.slots[i], p]) ** 2
+
+
+@kernel
+def _latent_noise(
+    order: Array,
+    n_seen: int,
+    n_observed: int,
+    factor: Array,
+    block: Array,
+    copy: Array,
+) -> None:
+    """Write the covariance of the missing entries, given the observed ones, to `block`.
+
+    The latent part of `factor` goes to `copy`. No hidden unit shares their noise.
+    """
+    for a in range(n_seen, len(order)):
+        for b in range(n_seen, a + 1):
+            copy[a, b], total = factor[a, b], 0.0
+            for c in range(n_seen, b + 1 if a < n_observed else 0):
+                total += factor[a, c] * factor[b, c]
+            block[order[a], order[b]], block[order[b], order[a]] = total, total
+
+
+@kernel
+def _guide(
+    evidence: Evidence,
+    t: int,
+    units: Array,
+    std: Array,
+    block: Array,
+    means: Array,
+    log_weights: Array,
+) -> float:
+    """Condition the weights, the means and `block` on the guides of missing `units`.
+
+    Returns the part of the log weight that all particles share.
+    """
+    n_particles, constant = len(log_weights), 0.0
+    for i in units:
+        target, slope = evidence.guides[t, i, 0], evidence.guides[t, i, 1]
+        if not slope > 0.0:
+            continue
+        reach = slope * std[i]
+        shrink = 1 / (1 + reach**2 * block[i, i])
+        constant += np.log(shrink) / 2
+        for j in units:
+            if j != i and block[i, j] != 0.0:
+                share = block[i, j] * reach * shrink
+                for p in range(n_particles):
+                    means[j, p] += std[j] * share * (target - slope * means[i, p])
+                for k in units:
+                    block[j, k] -= share * reach * block[i, k] * (k != i)
+        for p in range(n_particles):
+            miss = target - slope * means[i, p]
+            log_weights[p] -= 0.5 * shrink * miss**2
+            means[i, p] += std[i] * block[i, i] * reach * shrink * miss
+        for j in units:
+            block[i, j] *= shrink
+            block[j, i] = block[i, j]
+    return constant
+
+
+@kernel
+def _normalise(log_weights: Array, weights: Array) -> tuple[float, float]:
+    """Make the weights sum to one; return their log total and the sample size."""
+    top = -np.inf
+    for p in range(len(weights)):
+        top = max(top, log_weights[p])
+    total = squares = 0.0
+    for p in range(len(weights)):
+        weights[p] = vector_exp(log_weights[p] - top)
+        total += weights[p]
+        squares += weights[p] * weights[p]
+    log_total, inverse = top + np.log(total), 1.0 / total
+    if not log_total > -np.inf:  # an overflow has left no particle possible
+        for p in range(len(weights)):
+            weights[p], log_weights[p] = 1 / len(weights), -np.log(len(weights))
+        return -np.inf, 1.0
+    for p in range(len(weights)):
+        weights[p] *= inverse
+        log_weights[p] -= log_total
+    return log_total, total * total / squares
+
+
+@kernel
+def _choose(
+    resample: bool, weights: Array, uniform: float, ancestors: Array, log_weights: Array
+) -> None:
+    """Choose the ancestors by systematic resampling, or let each be its own."""
+    n_particles = len(weights)
+    if not resample:
+        for p in range(n_particles):
+            ancestors[p] = p
+        return
+    parent, cumulated, even = 0, weights[0] * n_particles, -np.log(n_particles)
+    for p in range(n_particles):
+        while cumulated < p + uniform and parent < n_particles - 1:
+            parent += 1
+            cumulated += weights[parent] * n_particles
+        ancestors[p], log_weights[p] = parent, even
+
+
+@kernel
+def _move(
+    evidence: Evidence,
+    t: int,
+    order: Array,
+    n_seen: int,
+    factor: Array,
+    std: Array,
+    means: Array,
+    ancestors: Array,
+    values: Array,
+) -> None:
+    """Draw the latent entries of frame t, and copy observed ones that have a slot."""
+    slots, normals, n_particles = evidence.slots, evidence.normals, len(ancestors)
+    for a in range(len(order)):
+        i, slot = order[a], slots[order[a]]
+        if a < n_seen:
+            for p in range(n_particles if slot >= 0 else 0):
+                values[slot, p] = evidence.frames[t, i]
+            continue
+        for p in range(n_particles):
+            values[slot, p] = means[i, ancestors[p]]
+        for b in range(n_seen, a + 1):
+            size = std[i] * factor[a, b]
+            pick = np.uint64(evidence.picks[t, slots[order[b]]])
+            for p in range(n_particles if size != 0.0 else 0):
+                values[slot, p] += size * normals[pick + np.uint64(p)]
+
+
+@kernel
+def _average(values: Array, row: int, weights: Array) -> float:
+    total = 0.0
+    for p in range(len(weights)):
+        total += weights[p] * values[row, p]
+    return total
+
+
+@kernel
+def _describe(
+    frames: Array,
+    t: int,
+    order: Array,
+    factor: Array,
+    std: Array,
+    means: Array,
+    weights: Array,
+    moments: Array,
+) -> None:
+    """Write the filter's moments, with the noise of the last move taken exactly."""
+    for a in range(len(order)):
+        i = order[a]
+        mean, variance = frames[t, i], 0.0
+        if np.isnan(mean):
+            mean = _average(means, i, weights)
+            for p in range(len(weights)):
+                variance += weights[p] * (means[i, p] - mean) ** 2
+            for b in range(a + 1):
+                if np.isnan(frames[t, order[b]]):
+                    variance += (std[i] * factor[a, b]) ** 2
+        moments[t, 1, i], moments[t, 2, i] = mean, variance
+
+
+@kernel
+def _center(
+    t: int,
+    order: Array,
+    n_seen: int,
+    slots: Array,
+    factor: Array,
+    std: Array,
+    means: Array,
+    centers: Array,
+) -> None:
+    """Whiten the latent means by the noise of the move. Other slots stay zero."""
+    n_particles = means.shape[1]
+    for a in range(n_seen, len(order)):
+        i, slot = order[a], slots[order[a]]
+        inverse = 1.0 / (std[i] * factor[a, a])
+        for p in range(n_particles):
+            centers[t, slot, p] = means[i, p] * inverse
+        for b in range(n_seen, a):
+            other, slope = slots[order[b]], factor[a, b] / factor[a, a]
+            for p in range(n_particles if factor[a, b] != 0.0 else 0):
+                centers[t, slot, p] -= slope * centers[t, other, p]

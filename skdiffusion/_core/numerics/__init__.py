@@ -1,0 +1,1 @@
+"""Mathematics that knows no model: Gaussians, products, k-means and optimisers."""

@@ -1,0 +1,73 @@
+"""Random numbers that are a function of where they are used.
+
+Each frame and unit reads its particles' noise from a pool, at a place that a hash
+picks. So a score cannot depend on the batch, the chunks or the threads, and the noise
+costs no more than a load from memory.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.compiled import kernel
+from skdiffusion._core.sequences import Sequences
+
+LOW_BITS = 2.0**20  # the fraction of a uniform number times this is another one
+GOLDEN = 0.6180339887498949  # steps of it, in a circle, stay uniform and spread evenly
+
+_LEAST_POOL = 1 << 16
+_ONE = np.uint64(1)
+_ROUNDS = np.array([[30, 0xBF58476D1CE4E5B9], [27, 0x94D049BB133111EB]], np.uint64)
+
+
+def hashed(key: Array | int, value: Array | int) -> Array:
+    """Mix two integers into 64 bits that look independent (SplitMix64's finaliser)."""
+    key, value = np.asarray(key).astype(np.uint64), np.array(value, ndmin=1)
+    bits = key + (value.astype(np.uint64) + _ONE) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in _ROUNDS:
+        bits ^= bits >> shift
+        bits *= factor
+    return bits ^ (bits >> np.uint64(31))
+
+
+def frame_keys(data: Sequences, seed: int, draw: int | None) -> Array:
+    """Key each frame by its position; for a training `draw`, by its sequence too."""
+    key = hashed(0, seed)
+    if draw is not None:
+        key = data.per_frame(hashed(hashed(~key, draw), data.ids))
+    return hashed(key, data.positions)
+
+
+def turns(seed: int, draw: int | None, n_positions: int, n_particles: int) -> Array:
+    """Return a random particle for each position, the same for all sequences."""
+    keys = hashed(hashed(hashed(1, seed), draw or 0), np.arange(n_positions))
+    return (keys % np.uint64(n_particles)).astype(np.int64)
+
+
+def keyed_noise(
+    seed: int, keys: Array, units: Array, n_particles: int
+) -> tuple[Array, Array, Array]:
+    """Return the `normals`, `picks` and `uniforms` of an `Evidence`."""
+    size = max(_LEAST_POOL, 32 * n_particles)
+    picks = np.empty((len(keys), len(units)), dtype=np.int64)
+    _write_picks(keys, hashed(0, units), size - n_particles, picks)
+    return _pool(seed, size), picks, (keys >> np.uint64(11)) * 2.0**-53
+
+
+@kernel
+def _write_picks(keys: Array, salts: Array, n_places: int, picks: Array) -> None:
+    for t in range(len(keys)):
+        for unit in range(len(salts)):
+            bits = (keys[t] ^ salts[unit]) * _ROUNDS[0, 1]
+            bits = (bits ^ (bits >> np.uint64(32))) * _ROUNDS[1, 1]
+            picks[t, unit] = np.int64(bits >> np.uint64(11)) * 2.0**-53 * n_places
+
+
+@lru_cache(maxsize=4)
+def _pool(seed: int, size: int) -> Array:
+    """Draw normals whose mean and variance are exact, so the pool adds no bias."""
+    normals = np.random.default_rng(seed).standard_normal(size)
+    return (normals - normals.mean()) / normals.std()

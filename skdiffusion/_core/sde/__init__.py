@@ -1,0 +1,1 @@
+"""One step of a diffusion, which networks and switching diffusions share."""

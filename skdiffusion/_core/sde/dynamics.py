@@ -1,0 +1,294 @@
+"""Learning the drift and the noise of a network from the statistics of its steps.
+
+The statistics are eq. 46-47, or with hidden units eq. 51-52, as `step` stores them.
+It makes no difference here whether their weights are those of particles or of an HMM's
+states.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.model import Statistics, add
+from skdiffusion._core.numerics import gaussian
+from skdiffusion._core.numerics.gaussian import (
+    diagonal,
+    diagonal_matrix,
+    outer,
+    transpose,
+)
+from skdiffusion._core.sde.circuit import Circuit
+from skdiffusion._core.sde.step import (
+    MAX_RATE,
+    Grams,
+    StepParams,
+    gap_factors,
+    log_retained_slope,
+    retained,
+)
+
+
+class Prior(NamedTuple):
+    """The prior on one step, in internal units.
+
+    Attributes
+    ----------
+    precision : ndarray of shape (n_units,)
+        Of the Gaussian (eq. 57) on the coefficients that drive each unit.
+    memory : float
+        Its centre, for the share of a unit's own value that survives the step. All
+        other coefficients are centred on zero.
+    n_steps, scatter : ndarray of shape (n_units,)
+        The number of imagined steps in the prior on the noise, and the squared
+        residuals of those that `gram` does not hold.
+    floor : ndarray of shape (n_units,)
+        The least variance.
+    gram : ndarray of shape (row_size, row_size) or None
+        Of the imagined steps whose residuals depend on the drift; see `pooling`.
+    """
+
+    precision: Array
+    memory: float
+    n_steps: Array
+    scatter: Array
+    floor: Array
+    gram: Array | None
+
+
+class Freedom(NamedTuple):
+    """Which parameters are learned.
+
+    Attributes
+    ----------
+    rates, noise : ndarray of shape (n_units,)
+    drive : ndarray of shape (n_units, n_regressors)
+    correlated : ndarray of shape (n_units,)
+        The units whose noise is learned as one full covariance.
+    """
+
+    rates: Array
+    drive: Array
+    noise: Array
+    correlated: Array
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """The learnable step of a network.
+
+    What is held is held in the data's units: a held weight or dispersion keeps its
+    value in eq. 1 and 4 while the leak, and with it the step, changes.
+
+    A linear unit's leak and its weight onto itself are one quantity at regular times.
+    The leak takes as much of it as it can, since only the leak is integrated exactly.
+    """
+
+    circuit: Circuit
+    prior: Prior
+    free: Freedom
+
+    def log_prior(self, params: StepParams) -> float:
+        """Return minus the penalty of eq. 57, plus the imagined steps' log density."""
+        value = self._log_prior_without_gram(params)
+        if self.prior.gram is None:
+            return value
+        maps = self.residual_maps(params, np.ones(1))[:, 0]
+        white = gaussian.whitener(params.noise)[0] @ maps
+        return value - float((white @ self.prior.gram * white).sum()) / 2
+
+    def _log_prior_without_gram(self, params: StepParams) -> float:
+        drive, decay = self.deviations(params)
+        penalty = (self.prior.precision * ((drive**2).sum(-1) + decay**2)).sum() / 2
+        whiten, _ = gaussian.whitener(params.noise)
+        squares = (whiten**2).sum(axis=-2) * self.prior.scatter / 2
+        noise = self.prior.n_steps * np.log(diagonal(whiten)) - squares
+        return float((noise * self.free.noise).sum() - penalty)
+
+    def gradient(self, params: StepParams, statistics: Statistics) -> list[Array]:
+        """Differentiate (eq. 45, 50) for the decay, the drive and the noise."""
+        grams, units = self.grams(statistics), np.arange(self.circuit.n_units)
+        by_rates, by_drive, by_log_std = self.likelihood_gradient(params, grams)
+        drive, decay = self.deviations(params)
+        by_drive = by_drive - self.prior.precision[:, None] * drive
+        by_rates = by_rates + self.through_held(
+            params, by_drive * ~self.free.drive, by_log_std * ~self.free.noise
+        )
+        own = diagonal(drive) if self.circuit.is_linear else decay
+        by_decay = -by_rates * np.exp(np.minimum(params.rates, MAX_RATE))
+        by_decay = by_decay - self.prior.precision * own
+
+        by_self = by_drive[:, units, units]
+        by_self = np.where(
+            self.merged & (diagonal(params.drive) == 0), by_decay, by_self
+        )
+        by_drive[:, units, units] = by_self
+        blocked = np.where(by_decay > 0, params.rates <= 0, params.rates >= MAX_RATE)
+        factor = np.linalg.cholesky(params.noise)
+        scatter, count = self._noise_statistics(params, grams)
+        # Only the diagonal of the gradient holds the count, which differs by unit.
+        by_noise = gaussian.covariance_gradient(params.noise, scatter, np.zeros(1))
+        return [
+            by_decay * self._std(params) * (self.free.rates & ~self.merged & ~blocked),
+            transpose(factor) @ (by_drive * self.free.drive),
+            (by_noise - diagonal_matrix(count)) * self._noise_pattern,
+        ]
+
+    def move(self, params: StepParams, steps: Iterator[Array]) -> StepParams:
+        """Step along the coordinates of `gradient`."""
+        decay = np.exp(-params.rates) + next(steps) * self._std(params)
+        decay = np.clip(decay, np.exp(-MAX_RATE), 1.0)
+        rates = np.where(self.free.rates & ~self.merged, -np.log(decay), params.rates)
+        change = np.linalg.cholesky(params.noise) @ next(steps)
+        drive = params.drive + change * self.free.drive
+        noise = gaussian.move_covariance(
+            params.noise, next(steps) * self._noise_pattern
+        )
+        moved = StepParams(params.rates, drive, self._floored(noise, params.noise))
+        return self.favour_leak(self.with_rates(moved, rates))
+
+    def n_parameters(self, params: StepParams) -> int:
+        """Count the free parameters of one network."""
+        own = (self.free.rates & ~self.merged).sum()
+        return int(own + self.free.drive.sum() + np.tril(self._noise_pattern).sum())
+
+    @cached_property
+    def merged(self) -> Array:
+        """The units whose leak and self-weight are learned as one."""
+        return self.circuit.is_linear & self.free.rates & diagonal(self.free.drive)
+
+    def favour_leak(self, params: StepParams) -> StepParams:
+        """Move what can be moved from the self-weights of linear units to the leak."""
+        if not self.merged.any():
+            return params
+        total = np.exp(-params.rates) + diagonal(params.drive)
+        decay = np.clip(total, np.exp(-MAX_RATE), 1.0)
+        params = self.with_rates(
+            params, np.where(self.merged, -np.log(decay), params.rates)
+        )
+        units = np.flatnonzero(self.merged)
+        params.drive[:, units, units] = (total - decay)[:, units]
+        return params
+
+    def with_rates(self, params: StepParams, rates: Array) -> StepParams:
+        """Change the leak, and with it the share of what is held in one step."""
+        gain = retained(rates) / retained(params.rates)
+        std = np.sqrt(retained(2 * rates) / retained(2 * params.rates))
+        std = np.where(self.free.noise | self.circuit.quiet, 1.0, std)
+        drive = params.drive * np.where(self.free.drive, 1.0, gain[..., None])
+        return StepParams(rates, drive, params.noise * outer(std, std))
+
+    def through_held(
+        self, params: StepParams, by_drive: Array, by_log_std: Array
+    ) -> Array:
+        """Return what held parameters add to the derivative for the rates."""
+        drive = log_retained_slope(params.rates) * (by_drive * params.drive).sum(-1)
+        return drive + log_retained_slope(2 * params.rates) * by_log_std
+
+    def deviations(self, params: StepParams) -> tuple[Array, Array]:
+        """Return how far the drive and the decay are from the centre of the prior."""
+        decay = (np.exp(-params.rates) - self.prior.memory) * self.free.rates
+        if not self.circuit.is_linear:
+            return params.drive, decay
+        own = decay[..., None] * np.eye(*params.drive.shape[1:])
+        return params.drive + own, np.zeros(decay.shape)
+
+    def grams(self, statistics: Statistics, *, imagined: bool = True) -> Grams:
+        """Stack the statistics, by default with the prior's steps among them."""
+        if imagined and self.prior.gram is not None:
+            statistics = add(statistics, {0: self.prior.gram})
+        return Grams.from_statistics(statistics, self.circuit.z_columns.stop - 1)
+
+    def residual_maps(self, params: StepParams, gaps: Array) -> Array:
+        """Return, by state and gap, the matrix from a row to its noise of one step."""
+        gain, spread = gap_factors(params.rates[:, None], gaps[:, None])
+        drift = self.circuit.drift_map(params)[:, None]
+        return (np.eye(*drift.shape[2:]) - gain[..., None] * drift) / spread[..., None]
+
+    def likelihood_gradient(
+        self, params: StepParams, grams: Grams
+    ) -> tuple[Array, Array, Array]:
+        """Differentiate for the rates, the drive, and each unit's log noise level."""
+        circuit, rates, gaps = self.circuit, params.rates[:, None], grams.gaps[:, None]
+        gain, spread = gap_factors(rates, gaps)
+        maps = self.residual_maps(params, grams.gaps)
+        pull = np.linalg.inv(params.noise)[:, None] @ maps @ grams.matrices
+        by_log_spread = (pull * maps).sum(axis=-1) - grams.counts[..., None]
+        by_log_spread = by_log_spread * ~circuit.quiet
+        by_drift = (gain / spread)[..., None] * pull
+        by_log_gain = (by_drift * circuit.drift_map(params)[:, None]).sum(axis=-1)
+        by_drift = by_drift.sum(axis=1)
+
+        def slope(rates: Array) -> Array:
+            return gaps * log_retained_slope(rates * gaps) - log_retained_slope(rates)
+
+        by_rates = by_log_gain * slope(rates) + by_log_spread * slope(2 * rates)
+        by_decay = by_drift[:, np.arange(circuit.n_units), circuit.x_columns]
+        return (
+            by_rates.sum(axis=1) - np.exp(-params.rates) * by_decay,
+            by_drift[..., circuit.z_columns],
+            by_log_spread.sum(axis=1),
+        )
+
+    @cached_property
+    def _noise_pattern(self) -> Array:
+        correlated = outer(self.free.correlated, self.free.correlated)
+        return correlated | np.diag(self.free.noise)
+
+    @cached_property
+    def is_plain_regression(self) -> bool:
+        """Whether each live unit is regressed on all that is live, and on no more."""
+        live = self.free.rates
+        columns = np.ones(self.circuit.n_regressors, dtype=bool)
+        columns[: len(live)] = live
+        return bool(
+            self.circuit.is_linear
+            and np.array_equal(self.free.drive, outer(live, columns))
+            and np.array_equal(self.free.noise, live)
+            and np.ptp(self.prior.precision) == 0
+        )
+
+    def _std(self, params: StepParams) -> Array:
+        return np.sqrt(diagonal(params.noise))
+
+    def _scatter(self, params: StepParams, grams: Grams) -> Array:
+        maps = self.residual_maps(params, grams.gaps)
+        return (maps @ grams.matrices @ transpose(maps)).sum(axis=1)
+
+    def _noise_statistics(
+        self, params: StepParams, grams: Grams
+    ) -> tuple[Array, Array]:
+        """Return the residuals' scatter and each unit's count, prior included."""
+        scatter = self._scatter(params, grams)
+        count = grams.counts.sum(axis=1, keepdims=True) + self.prior.n_steps
+        return scatter + np.diag(self.prior.scatter), count
+
+    def update_noise(self, params: StepParams, grams: Grams) -> StepParams:
+        """Return the best noise, given the drift."""
+        scatter, count = self._noise_statistics(params, grams)
+        count = count[..., None]
+        noise = np.divide(scatter, count, out=params.noise.copy(), where=count > 1e-12)
+        return params._replace(noise=self._floored(noise, params.noise))
+
+    def _floored(self, noise: Array, held: Array) -> Array:
+        """Keep the learned entries of `noise`, above the floor, and the rest held."""
+        noise = np.where(self._noise_pattern, noise, held)
+        units = np.flatnonzero(self.free.noise)
+        block = (slice(None), units[:, None], units)
+        if units.size:
+            noise[block] = gaussian.floored(noise[block], self.prior.floor[units])
+        return np.where(self._noise_pattern, noise, held)
+
+    def objective(self, params: StepParams, grams: Grams) -> float:
+        """Return eq. 35 plus the log prior, up to a constant."""
+        _, spread = gap_factors(params.rates[:, None], grams.gaps[:, None])
+        steps = gaussian.expected_log_density(
+            params.noise, self._scatter(params, grams), grams.counts.sum(axis=1)
+        )
+        stretch = (grams.counts * np.log(spread).sum(axis=-1)).sum()
+        return steps - float(stretch) + self._log_prior_without_gram(params)

@@ -1,0 +1,239 @@
+"""The M-step of a network (eq. 48, 53).
+
+Given the leak, the drive solves a ridge regression. The leak joins that regression at
+regular times. At irregular times it is improved by a safeguarded Newton step on the
+profile of the objective, which can never lower it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.model import Statistics
+from skdiffusion._core.numerics.gaussian import (
+    diagonal,
+    diagonal_matrix,
+    outer,
+    transpose,
+)
+from skdiffusion._core.sde.dynamics import Dynamics
+from skdiffusion._core.sde.step import (
+    MAX_RATE,
+    Grams,
+    StepParams,
+    gap_factors,
+    retained,
+)
+
+# A direction that the data leaves open, such as a duplicated column's, stays put.
+_RIDGE = 1e-13
+_TIE = 1e-11
+_MAX_SWEEPS = 5
+_SWEEP_GAIN = 1e-4  # per step; less does not pay for another sweep
+_STEP_FRACTIONS = np.array([0.0, 1.0, 0.3, 0.05])
+
+
+def maximise(
+    dynamics: Dynamics, params: StepParams, statistics: Statistics
+) -> StepParams:
+    """Update the drift given the noise, then the noise given the drift."""
+    grams = dynamics.grams(statistics)
+    if grams.is_regular and dynamics.is_plain_regression:
+        return dynamics.update_noise(_update_together(dynamics, params, grams), grams)
+    value = dynamics.objective(params, grams)
+    for _ in range(_MAX_SWEEPS):
+        params = dynamics.update_noise(_sweep(dynamics, params, grams), grams)
+        value, previous = dynamics.objective(params, grams), value
+        if value - previous <= _SWEEP_GAIN * grams.counts.sum():
+            break
+    return params
+
+
+def _sweep(dynamics: Dynamics, params: StepParams, grams: Grams) -> StepParams:
+    """Update the leak and the drive of one unit after another."""
+    left = dynamics.free.rates | dynamics.free.drive.any(axis=1)
+    if grams.is_regular:
+        params, done = _update_apart(dynamics, params, grams)
+        left &= ~done
+    precision = np.linalg.inv(params.noise)
+    maps = dynamics.residual_maps(params, grams.gaps)
+    z = dynamics.circuit.z_columns
+    z_grams = grams.matrices[..., z, z].reshape(*grams.counts.shape, -1)
+    for unit in np.flatnonzero(left).tolist():
+        # With correlated noise, the other units' residuals predict part of this one's.
+        others = precision[:, unit].copy()
+        others[:, unit] = 0.0
+        coupling = (others[:, None, None] @ maps @ grams.matrices)[:, :, 0]
+        problem = _Unit(
+            dynamics, params, grams, unit, precision[:, unit, unit], coupling, z_grams
+        )
+        rates = params.rates.copy()
+        rates[:, unit], drive = problem.solve()
+        params = dynamics.with_rates(params, rates)
+        params.drive[:, unit] = drive
+        if dynamics.free.correlated[unit]:
+            maps = dynamics.residual_maps(params, grams.gaps)
+    return params
+
+
+def _update_together(
+    dynamics: Dynamics, params: StepParams, grams: Grams
+) -> StepParams:
+    """Solve for all units at once, in the eigenvectors of the noise and of z."""
+    z, precision = dynamics.circuit.z_columns, dynamics.prior.precision[0]
+    gram, maps = grams.matrices[:, 0], dynamics.residual_maps(params, grams.gaps)[:, 0]
+    pull = (
+        maps @ gram[..., z] - precision * params.noise @ dynamics.deviations(params)[0]
+    )
+    variances, left = np.linalg.eigh(params.noise)
+    energies, right = np.linalg.eigh(gram[:, z, z])
+    ridge = _RIDGE * energies[:, -1:] + 1e-100
+    curvature = (np.abs(energies) + ridge)[:, None] + precision * variances[..., None]
+    change = left @ (transpose(left) @ pull @ right / curvature) @ transpose(right)
+    drive = params.drive + change * dynamics.free.drive
+    return dynamics.favour_leak(params._replace(drive=drive))
+
+
+def _update_apart(
+    dynamics: Dynamics, params: StepParams, grams: Grams
+) -> tuple[StepParams, Array]:
+    """Solve at once for the units that are plain regressions; also say which they are.
+
+    They share the matrix of eq. 47. The decay is one more regressor, a different one
+    for each unit, and is eliminated first.
+    """
+    circuit, free, prior = dynamics.circuit, dynamics.free, dynamics.prior
+    used = free.drive.any(axis=0)
+    holds_more = ~free.noise | (params.drive * ~free.drive).any(axis=(0, 2))
+    done = (
+        (free.drive == used).all(axis=1)
+        & (np.count_nonzero(params.noise, axis=-1) == 1).all(axis=0)
+        & ~(free.rates & (holds_more | circuit.is_linear))
+        & used.any()
+    )
+    if not done.any():
+        return params, done
+    units, columns = np.flatnonzero(done), np.flatnonzero(used)
+    z, x = circuit.z_columns.start + columns, circuit.x_columns[units]
+    block, own = np.s_[:, units[:, None], columns], np.arange(len(units))
+    gram = grams.matrices[:, 0]
+    pull = dynamics.residual_maps(params, grams.gaps)[:, 0, units] @ gram
+    penalty = (prior.precision * diagonal(params.noise))[:, units]
+    drive_off, decay_off = dynamics.deviations(params)
+    energies, vectors = np.linalg.eigh(gram[:, z[:, None], z])
+    ridge = _RIDGE * energies[:, -1:] + 1e-100
+    curvature = (np.abs(energies) + ridge)[:, None] + penalty[..., None]
+    by_drive = (pull[..., z] - penalty[..., None] * drive_off[block]) @ vectors
+    cross = gram[:, x[:, None], z] @ vectors
+    slope = pull[:, own, x] - penalty * decay_off[:, units]
+    slope -= (cross * by_drive / curvature).sum(axis=-1)
+    bend = gram[:, x, x] + penalty - (cross**2 / curvature).sum(axis=-1)
+    bend = np.abs(bend) + _RIDGE * gram[:, x, x] + 1e-100
+    rates, drive = params.rates.copy(), params.drive.copy()
+    before = np.exp(-rates[:, units])
+    decay = np.clip(before + slope / bend, np.exp(-MAX_RATE), 1.0)
+    rates[:, units] = np.where(free.rates[units], -np.log(decay), rates[:, units])
+    by_drive -= cross * (np.exp(-rates[:, units]) - before)[..., None]
+    drive[block] += by_drive / curvature @ transpose(vectors)
+    return StepParams(rates, drive, params.noise), done
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """The objective as a function of one unit's leak and drive, for every state."""
+
+    dynamics: Dynamics
+    params: StepParams
+    grams: Grams
+    unit: int
+    precision: Array
+    coupling: Array
+    z_grams: Array
+
+    def solve(self) -> tuple[Array, Array]:
+        """Return the new rate and drive."""
+        rates = self.params.rates[:, self.unit, None]
+        if self.dynamics.free.rates[self.unit]:
+            decay = np.exp(-rates)
+            trials = decay + self._newton_step(decay) * _STEP_FRACTIONS
+            rates = np.minimum(-np.log(np.clip(trials, 1e-100, 1.0)), MAX_RATE)
+        at_bound = (rates <= 1e-12) | (rates >= MAX_RATE - 1e-12)
+        values, drives = self._profile(rates, at_bound)
+        # At a bound, the self-weight can imitate the best leak. That tie is the leak's.
+        values -= _TIE * np.abs(values) * at_bound
+        best = np.arange(len(rates)), values.argmax(axis=1)
+        return rates[best], drives[best]
+
+    def _newton_step(self, decay: Array) -> Array:
+        """Step to the top of a parabola through three values of the decay."""
+        free, unit = self.dynamics.free, self.unit
+        held = self.params.drive[:, unit] * ~free.drive[unit]
+        if self.grams.is_regular and free.noise[unit] and not held.any():
+            # The profile is that parabola, and points far apart keep its digits.
+            middle, width = np.full(decay.shape, 0.5), np.full(decay.shape, 0.4)
+        else:
+            reach = np.maximum(1 - decay, 1 / self.grams.gaps.max())
+            # A width that shrank with the decay would measure nothing but rounding.
+            width = np.minimum(1e-3 * np.minimum(decay + 0.1, reach), decay / 2)
+            middle = decay
+        rates = -np.log(middle + width * np.array([-1.0, 0.0, 1.0]))
+        values, _ = self._profile(rates, np.zeros(rates.shape, dtype=bool))
+        low, mid, high = values.T[..., None]
+        slope, bend = (high - low) / 2, 2 * mid - low - high
+        step = np.divide(slope, bend, out=100 * np.sign(slope), where=bend > 0)
+        return (middle + step * width - decay) * (slope != 0)
+
+    def _profile(self, rates: Array, at_bound: Array) -> tuple[Array, Array]:
+        """Return the best drive, and its objective, for each trial rate of a state."""
+        dynamics, unit = self.dynamics, self.unit
+        value, linear, quadratic = self._quadratic(rates)
+        gain = retained(rates) / retained(self.params.rates[:, unit, None])
+        drive = self.params.drive[:, unit, None] * gain[..., None]
+        free = np.broadcast_to(dynamics.free.drive[unit], drive.shape).copy()
+        if dynamics.merged[unit]:
+            free[..., unit] = at_bound
+            drive[..., unit] = 0.0
+        pull = linear - (quadratic @ drive[..., None])[..., 0]
+        ridge = _RIDGE * np.einsum("...ii->...i", quadratic) + 1e-100
+        system = quadratic * outer(free, free) + diagonal_matrix(np.abs(ridge) + ~free)
+        drive = drive + np.linalg.solve(system, (pull * free)[..., None])[..., 0]
+        pull = linear - (quadratic @ drive[..., None])[..., 0] / 2
+        return value + (pull * drive).sum(axis=-1), drive
+
+    def _quadratic(self, rates: Array) -> tuple[Array, Array, Array]:
+        """Return c, b and A of the objective ``c + b @ w - w @ A @ w / 2``."""
+        dynamics, grams, unit = self.dynamics, self.grams, self.unit
+        x, z = dynamics.circuit.x_columns[unit], dynamics.circuit.z_columns
+        gain, spread = gap_factors(rates[..., None], grams.gaps)
+        if not dynamics.free.noise[unit]:
+            before = retained(2 * self.params.rates[:, unit, None])
+            spread = spread * np.sqrt(retained(2 * rates) / before)[..., None]
+        # The residual is on_step * row[unit] + on_x * row[x] - on_z * (w @ row[z]).
+        on_step, on_z = 1 / spread, gain / spread
+        on_x = -on_z * np.expm1(-rates)[..., None]
+        gram, precision = grams.matrices, self.precision[:, None, None]
+        coupling = self.coupling[:, None]
+        target = precision[..., None] * (
+            on_step[..., None] * gram[:, None, :, unit]
+            + on_x[..., None] * gram[:, None, :, x]
+        )
+        half = target / 2 + coupling
+        value = on_step * half[..., unit] + on_x * half[..., x]
+        value = -(value + grams.counts[:, None] * np.log(spread)).sum(axis=-1)
+        linear = (on_z[..., None] * (target + coupling)[..., z]).sum(axis=-2)
+        size = linear.shape[-1]
+        quadratic = precision * on_z**2 @ self.z_grams
+
+        prior = dynamics.prior
+        decay = (np.exp(-rates) - prior.memory) * dynamics.free.rates[unit]
+        if dynamics.circuit.is_linear:
+            linear[..., unit] -= prior.precision[unit] * decay
+        return (
+            value - prior.precision[unit] * decay**2 / 2,
+            linear,
+            quadratic.reshape(*linear.shape, size)
+            + prior.precision[unit] * np.eye(size),
+        )

@@ -1,0 +1,249 @@
+"""From a network's settings and the scale of the data to its `Dynamics`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.mixture import RELATIVE_FLOOR, Mixtures
+from skdiffusion._core.model import Attributes
+from skdiffusion._core.numerics.gaussian import diagonal_matrix
+from skdiffusion._core.sde import pooling
+from skdiffusion._core.sde.circuit import Circuit
+from skdiffusion._core.sde.dynamics import Dynamics, Freedom, Prior
+from skdiffusion._core.sde.step import MAX_RATE, StepParams
+from skdiffusion._core.summary import Summary
+
+# At the default alpha of 0.1, a standardised coefficient has a standard normal prior.
+_PRECISION_PER_ALPHA = 10.0
+_HIDDEN_VARIANCE = 0.01  # of one step of a logistic hidden unit, a priori
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """The settings of a network, checked; see `DiffusionNetworkDensity`.
+
+    Attributes
+    ----------
+    step : float
+        The length of the reference step, in the data's units of time.
+    share : float or None
+        Of the pooled prior, which an HMM's states divide; None for the weak prior.
+    given : dict
+        Start values: ``weights``, ``biases``, ``leak`` and ``input_gains``;
+        ``dispersion`` of the observable units; ``hidden_dispersion``, ``hidden_mean``
+        and ``hidden_std``.
+    frozen : frozenset
+        Which of those names, or of ``initial`` for the first frame, are not learned.
+    """
+
+    summary: Summary
+    n_hidden: int
+    is_linear: bool
+    offset: float
+    gain: float
+    capacitance: Array
+    connections: Array
+    is_correlated: bool
+    standardise: bool
+    step: float
+    alpha: float
+    share: float | None
+    given: Attributes
+    frozen: frozenset[str]
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether there are hidden units, and no noise drives them."""
+        return self.n_hidden > 0 and not np.any(self.given.get("hidden_dispersion", 1))
+
+    @property
+    def has_exact_start(self) -> bool:
+        """Whether the hidden units start at one point."""
+        return not np.any(self.given.get("hidden_std", not self.is_quiet))
+
+    @cached_property
+    def circuit(self) -> Circuit:
+        """The units of measurement."""
+        summary, unit = self.summary, float(self.standardise)
+        # A bias that is held would not stay so if the origin moved.
+        shift = unit * ("biases" not in self.frozen)
+        # With this scale, a linear hidden unit's dispersion is one inside and out.
+        hidden_scale = np.sqrt(self.step) ** (unit * self.is_linear)
+        return Circuit(
+            n_observed=len(summary.scale),
+            is_linear=self.is_linear,
+            offset=self.offset,
+            gain=self.gain,
+            capacitance=self.capacitance,
+            center=self._by_unit(summary.center * shift, 0.0),
+            scale=self._by_unit(summary.scale**unit, hidden_scale),
+            input_center=summary.input_center * shift,
+            input_scale=summary.input_scale**unit,
+            step=self.step,
+            quiet=self._by_unit(False, self.is_quiet),
+        )
+
+    @cached_property
+    def dynamics(self) -> Dynamics:
+        """The step, with the frozen parameters held."""
+        return self.holding(self.frozen)
+
+    def holding(self, names: frozenset[str]) -> Dynamics:
+        """Return the step with the named parameters held."""
+        circuit, live = self.circuit, self._live
+        n = circuit.n_units
+        drive = np.tile(live[:, None], circuit.n_regressors)
+        drive[:, :n] &= self.connections & live & ("weights" not in names)
+        drive[:, n:-1] &= "input_gains" not in names
+        drive[:, -1] &= "biases" not in names
+        # A linear hidden unit has no scale but that which its noise gives it.
+        fixed = self.is_linear or self.is_quiet or "hidden_dispersion" in names
+        noise = live & self._by_unit("dispersion" not in names, not fixed)
+        correlated = noise & self._by_unit(self.is_correlated, False)
+        rates = live & ("leak" not in names)
+        return Dynamics(circuit, self._prior, Freedom(rates, drive, noise, correlated))
+
+    @cached_property
+    def unknown(self) -> Dynamics:
+        """The step, with what a first fit has to leave as it is given."""
+        # On centred data no internal value stands for a bias; `started` puts it in.
+        later = {"biases"} - self.frozen if self.standardise else set()
+        return self.holding(frozenset(self.given.keys() - later))
+
+    def first_frame(self, n_states: int) -> Mixtures:
+        """Return the family of the first frame's density."""
+        summary, is_pooled = self.summary, self.share is not None
+        return Mixtures(
+            n_states,
+            1,
+            summary.center,
+            summary.scale,
+            summary.varies,
+            "full" if self.is_correlated and not is_pooled else "diag",
+            self.alpha * (pooling.FIRST_FRAMES if is_pooled else 1.0),
+            frozen=frozenset(
+                ("means", "variances", "covariances")
+                if "initial" in self.frozen
+                else ()
+            ),
+        )
+
+    @cached_property
+    def hidden_start(self) -> Mixtures:
+        """The family of the hidden units' first value.
+
+        An exact start is stored with unit variance, which sets the size of its
+        gradient steps. Only back-propagation can move it.
+        """
+        scale = self.circuit.scale[self.circuit.n_observed :]
+        std = scale if self.has_exact_start else self.given.get("hidden_std", scale)
+        mean = self.given.get("hidden_mean", np.zeros(self.n_hidden))
+        stuck = self.has_exact_start and not self.is_quiet
+        held = {
+            "means": stuck or "hidden_mean" in self.frozen,
+            "variances": self.has_exact_start or "hidden_std" in self.frozen,
+        }
+        return Mixtures(
+            1,
+            1,
+            np.zeros(self.n_hidden),
+            scale,
+            np.ones(self.n_hidden, dtype=bool),
+            "diag",
+            0.0 if all(held.values()) else self.alpha,
+            given={"means": mean[None], "variances": std[None] ** 2},
+            frozen=frozenset(name for name in held if held[name]),
+        )
+
+    def blank_step(self, n_states: int) -> StepParams:
+        """Return networks with a middling leak, no drive and the prior's noise."""
+        circuit = self.circuit
+        variance = np.where(self._live, self._variance, self._prior.floor)
+        return StepParams(
+            np.tile(np.where(self._live, 0.5, MAX_RATE), (n_states, 1)),
+            np.zeros((n_states, circuit.n_units, circuit.n_regressors)),
+            np.tile(diagonal_matrix(variance), (n_states, 1, 1)),
+        )
+
+    def with_given(self, params: StepParams) -> StepParams:
+        """Put the start values in their places, and cut the forbidden connections."""
+        d = self.circuit.n_observed
+        attributes = self.circuit.to_attributes(params)
+        if self.is_linear:
+            attributes["dispersion"][:, d:] = 1.0
+        attributes["dispersion"][:, d:] *= not self.is_quiet
+        for name, units in ("dispersion", np.s_[:d]), ("hidden_dispersion", np.s_[d:]):
+            if name in self.given:
+                attributes["dispersion"][:, units] = self.given[name]
+        for name in self.given.keys() & {"weights", "biases", "leak", "input_gains"}:
+            attributes[name][:] = self.given[name]
+        attributes["weights"] = attributes["weights"] * self.connections
+        started = self.circuit.from_attributes(attributes)
+        if "biases" not in self.given:
+            # Internal biases belong to the centred data, whatever else has changed.
+            started.drive[..., -1] = params.drive[..., -1]
+        return started
+
+    def started(self, params: StepParams) -> StepParams:
+        """Return the networks that training starts from, given a first fit."""
+        params = self.with_given(params)
+        if self.given.keys() & {"weights", "leak"}:
+            return params
+        return self.with_given(self.dynamics.favour_leak(params))
+
+    def _by_unit(self, observed: Array | float, hidden: float) -> Array:
+        observed = np.broadcast_to(observed, self.summary.scale.shape)
+        return np.concatenate([observed, np.full(self.n_hidden, hidden)])
+
+    @cached_property
+    def _live(self) -> Array:
+        """The units that take part. A constant feature must favour no model."""
+        return self._by_unit(self.summary.varies | (not self.standardise), True)
+
+    @cached_property
+    def _variance(self) -> Array:
+        """Of one step, a priori."""
+        units = self.summary.scale / self.circuit.scale[: self.circuit.n_observed]
+        return self._by_unit(self.summary.roughness * units**2, _HIDDEN_VARIANCE)
+
+    @cached_property
+    def _prior(self) -> Prior:
+        circuit, gram = self.circuit, None
+        if self.standardise:
+            precision, memory = np.full(circuit.n_units, _PRECISION_PER_ALPHA), 0.0
+        else:
+            precision, memory = (self.capacitance / self.step) ** 2, 1.0
+        # One more imagined step keeps a hidden unit's noise proper at alpha = 0.
+        count = self._by_unit(self.alpha, self.alpha + 1.0)
+        scatter, floor = count * self._variance, RELATIVE_FLOOR * self._variance
+        if self.share is not None:
+            strength = self.alpha * self.share
+            gram, n_steps = pooling.imagined_steps(self.summary, circuit, strength)
+            count = count + self._by_unit(n_steps, 0.0)
+        return Prior(self.alpha * precision, memory, count, scatter, floor, gram)
+
+
+def first_frame_to_attributes(state: Attributes) -> Attributes:
+    """Rename the attributes of a one-component mixture as those of a first frame."""
+    full = "covariances" in state
+    return {
+        "initial_mean": state["means"][0],
+        "initial_covariance": (
+            state["covariances"][0] if full else np.diag(state["variances"][0])
+        ),
+    }
+
+
+def first_frame_from_attributes(state: Attributes) -> Attributes:
+    """Invert `first_frame_to_attributes`."""
+    covariance = np.asarray(state["initial_covariance"])
+    return {
+        "weights": np.ones(1),
+        "means": np.asarray(state["initial_mean"])[None],
+        "covariances": covariance[None],
+        "variances": np.diag(covariance)[None],
+    }

@@ -1,0 +1,242 @@
+"""The base class of a user's own frame density."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.utils import Tags, get_tags
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.heterogeneous import Parallel
+from skdiffusion._core.model import Attributes, Before, Evaluation, Family, Statistics
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.docstrings import with_training_docs
+from skdiffusion._densities.emission import BaseEmission
+
+
+@with_training_docs
+class FrameDensity(BaseEmission):
+    """Base class for a density of independent frames that a user defines.
+
+    A subclass writes four pure functions: `initialize`, `log_density`, `statistics`
+    and `maximize`. It is then an estimator, an HMM's emission and a bank's member.
+    `log_prior`, `draw`, `moments`, `gradient` and `move` are optional, and
+    :func:`skdiffusion.testing.check_density` verifies all that are there.
+
+    Parameters and statistics are dictionaries of arrays, and frames come as they are
+    in X. A parameter ``"rates"`` becomes the fitted attribute ``rates_``. A frame that
+    is all NaN is skipped, and only `moments` ever sees one. A frame with some NaN is
+    refused unless the subclass sets the tag ``input_tags.allow_nan``.
+
+    Parameters
+    ----------
+    frozen : collection of str, default=()
+        The parameters that keep the values that `initialize` gives them.
+    alpha : float, default=None
+        The strength of the subclass's prior. None means an enclosing HMM's value,
+        or 0.1.
+    solver : {"em", "viterbi", "gradient"}, default="em"
+        "gradient" needs `gradient` and `move`.
+    {training_parameters}
+
+    Attributes
+    ----------
+    {training_attributes}
+    """
+
+    @abstractmethod
+    def initialize(
+        self, frames: Array, weights: Array, rng: np.random.Generator
+    ) -> Attributes:
+        """Return parameters to start from.
+
+        Parameters
+        ----------
+        frames : ndarray of shape (n_frames, n_features)
+            The frames.
+        weights : ndarray of shape (n_frames,)
+            How much each belongs to this density. At least one is positive.
+        rng : numpy.random.Generator
+            The only source of randomness to use.
+
+        Returns
+        -------
+        dict of ndarray
+            The parameters.
+        """
+
+    @abstractmethod
+    def log_density(self, params: Attributes, frames: Array) -> Array:
+        """Return the log density of each frame, with shape (n_frames,)."""
+
+    @abstractmethod
+    def statistics(
+        self, params: Attributes, frames: Array, weights: Array
+    ) -> Attributes:
+        """Return sums over the frames, each term times its weight.
+
+        Under a criterion, weights can be negative.
+        """
+
+    @abstractmethod
+    def maximize(
+        self, params: Attributes, statistics: Attributes, alpha: float
+    ) -> Attributes:
+        """Return new parameters that maximise the log-likelihood plus `log_prior`.
+
+        The weights behind the statistics may all have been zero. Frozen parameters are
+        put back afterwards; if the best value of another depends on one, read its name
+        in ``self.frozen`` and its value in `params`.
+        """
+
+    def log_prior(self, params: Attributes, alpha: float) -> float:
+        """Return the log density of the prior, up to a constant; by default zero."""
+        return 0.0
+
+    def draw(
+        self, params: Attributes, n_frames: int, rng: np.random.Generator
+    ) -> Array:
+        """Draw frames, with shape (n_frames, n_features); needed by ``sample``."""
+        raise self._lacks("draw")
+
+    def moments(self, params: Attributes, frames: Array) -> tuple[Array, Array]:
+        """Return the mean and the variance of missing entries, given the others.
+
+        Both must broadcast to the shape of `frames`. ``impute`` and ``forecast``
+        need them.
+        """
+        raise self._lacks("moments")
+
+    def gradient(
+        self, params: Attributes, statistics: Attributes, alpha: float
+    ) -> Attributes:
+        """Differentiate the log-likelihood plus `log_prior` for the step of `move`.
+
+        The result has the keys and shapes of `params`.
+        """
+        raise self._lacks("gradient")
+
+    def move(self, params: Attributes, step: Attributes) -> Attributes:
+        """Return legal parameters after a step; one of size 0.1 should be modest."""
+        raise self._lacks("move")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = False
+        return tags
+
+    def _lacks(self, method: str) -> Exception:
+        return NotImplementedError(
+            f"This needs {type(self).__name__}.{method}, which is not defined."
+        )
+
+    def _check_frames(self, data: Sequences, *, training: bool) -> None:
+        missing = np.isnan(data.frames).any(axis=1) & _seen(data)
+        if missing.any() and not get_tags(self).input_tags.allow_nan:
+            raise ValueError(
+                f"Sequence {data.id_of_frame(int(missing.argmax()))} contains NaN "
+                f"beside other values, and {type(self).__name__} accepts only frames "
+                "that are complete or wholly missing."
+            )
+
+    def _has_scale(self) -> bool:
+        return False
+
+    def _family(self, summary: Summary, n_states: int, alpha: float) -> Family:
+        family = _Adapter(self, alpha, len(summary.scale))
+        return family if n_states == 1 else Parallel([family] * n_states)
+
+
+@dataclass(frozen=True)
+class _Adapter:
+    """A `FrameDensity` as a `Family` of one state, less the blank frames."""
+
+    density: FrameDensity
+    alpha: float
+    width: int
+    n_states = 1
+    has_memory = False
+
+    def initialise(
+        self, data: Sequences, labels: Array, rng: np.random.Generator
+    ) -> Attributes:
+        seen = _seen(data)
+        weights, own = data.per_frame(data.weights)[seen], labels[seen] == 0
+        weights = weights * own if own.any() else weights
+        return self.density.initialize(data.frames[seen], weights, rng)
+
+    def evaluate(self, params: Attributes, data: Sequences, hard: bool) -> Evaluation:
+        seen = _seen(data)
+        frames, log_density = data.frames[seen], np.zeros((1, len(seen)))
+        if seen.any():
+            log_density[0, seen] = self.density.log_density(params, frames)
+        if not (log_density < np.inf).all():
+            sequence = data.id_of_frame(int((log_density < np.inf).argmin()))
+            raise ValueError(
+                f"{type(self.density).__name__}.log_density returned NaN or plus "
+                f"infinity in sequence {sequence}. For a frame that cannot occur, it "
+                "must return minus infinity."
+            )
+        return Evaluation(
+            log_density,
+            lambda weights: self.density.statistics(params, frames, weights[0, seen]),
+        )
+
+    def maximise(self, params: Attributes, statistics: Statistics) -> Attributes:
+        best = self.density.maximize(params, statistics, self.alpha)
+        return best | {name: params[name] for name in self._frozen(params)}
+
+    def log_prior(self, params: Attributes) -> float:
+        return float(self.density.log_prior(params, self.alpha))
+
+    def gradient(self, params: Attributes, statistics: Statistics) -> list[Array]:
+        gradient = self.density.gradient(params, statistics, self.alpha)
+        return [np.asarray(gradient[name]) for name in self._free(params)]
+
+    def move(self, params: Attributes, steps: Iterator[Array]) -> Attributes:
+        step = {name: np.zeros(np.shape(params[name])) for name in params}
+        step |= {name: next(steps) for name in self._free(params)}
+        return self.density.move(params, step)
+
+    def n_parameters(self, params: Attributes) -> int:
+        return sum(np.size(params[name]) for name in self._free(params))
+
+    def symbols(self, params: Attributes) -> None:
+        return None
+
+    def moments(self, params: Attributes, data: Sequences) -> tuple[Array, Array]:
+        mean, variance = (
+            np.broadcast_to(values, (1, *data.frames.shape))
+            for values in self.density.moments(params, data.frames)
+        )
+        return mean, variance
+
+    def draw(
+        self,
+        params: Attributes,
+        states: Array,
+        before: Before,
+        rng: np.random.Generator,
+    ) -> Array:
+        return self.density.draw(params, len(states), rng)
+
+    def to_attributes(self, params: Attributes) -> list[Attributes]:
+        return [params]
+
+    def from_attributes(self, states: Sequence[Attributes]) -> Any:
+        return states[0]
+
+    def _frozen(self, params: Attributes) -> frozenset[str]:
+        return self.density._frozen(tuple(params))
+
+    def _free(self, params: Attributes) -> list[str]:
+        return sorted(params.keys() - self._frozen(params))
+
+
+def _seen(data: Sequences) -> Array:
+    return np.asarray(~np.isnan(data.frames).all(axis=1))

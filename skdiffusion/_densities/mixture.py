@@ -1,0 +1,263 @@
+"""Gaussian mixtures over frames."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.mixture import RELATIVE_FLOOR, Mixtures
+from skdiffusion._core.model import Attributes
+from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.docstrings import with_training_docs
+from skdiffusion._densities.emission import BaseEmission
+from skdiffusion._input.arguments import (
+    check_integer,
+    check_option,
+    check_probabilities,
+    check_values,
+)
+
+# Below this share of the data's variance, rounding swamps a component's.
+_LEAST_FLOOR = 1e-12
+
+
+@dataclass(repr=False, eq=False)
+class _BaseGMM(BaseEmission):
+    n_components: int = 1
+    _: KW_ONLY
+    variance_floor: ArrayLike | None = None
+    weights_init: ArrayLike | None = None
+    means_init: ArrayLike | None = None
+
+    def score_components(self, X: Any) -> list[Array]:
+        """Return each frame's log density under each component.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_components)
+            The weights of the components are not included.
+        """
+        data, model = self._read(X), self._model()
+        params = self._load(model).emission
+        scores = [
+            model.family.score_components(params, chunk.frames).T
+            for chunk in model.chunks(data)
+        ]
+        return data.split(np.vstack(scores))
+
+    @abstractmethod
+    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
+        """Return the covariance type, its attribute's name, and its start value."""
+
+    def _check_model_params(self) -> None:
+        check_integer(self.n_components, "n_components", minimum=1)
+
+    def _family(self, summary: Summary, n_states: int, alpha: float) -> Mixtures:
+        shape = self.n_components, len(summary.scale)
+        require_memory(
+            n_states * shape[0] * (4000.0 + 8 * shape[1]), f"n_components={shape[0]}"
+        )
+        covariance_type, noise_name, noise = self._noise(shape[1])
+        given = {} if noise is None else {noise_name: noise}
+        if self.weights_init is not None:
+            given["weights"] = check_probabilities(
+                self.weights_init, "weights_init", shape[:1]
+            )
+        if self.means_init is not None:
+            given["means"] = check_values(self.means_init, "means_init", shape)
+        return Mixtures(
+            n_states,
+            self.n_components,
+            summary.center,
+            summary.scale,
+            summary.varies,
+            covariance_type,
+            alpha,
+            self._floor(summary),
+            given,
+            self._frozen(("weights", "means", noise_name)),
+        )
+
+    def _floor(self, summary: Summary) -> Array:
+        if self.variance_floor is None:
+            return RELATIVE_FLOOR * summary.scale**2
+        floor = check_values(
+            self.variance_floor, "variance_floor", summary.scale.shape, sign="positive"
+        )
+        return np.maximum(floor, _LEAST_FLOOR * summary.scale**2)
+
+    def _store_state(self, attributes: Attributes) -> None:
+        super()._store_state(attributes)
+        self.variance_floor_ = self._floor(self._summary)
+
+    def _load_state(self) -> Attributes:
+        """Read the attributes, which a user may have set."""
+        state, shape = super()._load_state(), (self.n_components, self.n_features_in_)
+        state["weights"] = check_probabilities(state["weights"], "weights_", shape[:1])
+        state["means"] = check_values(state["means"], "means_", shape)
+        if "variances" in state:
+            state["variances"] = check_values(
+                state["variances"], "variances_", shape, sign="positive"
+            )
+        else:
+            state["covariances"] = _check_covariances(
+                state["covariances"], "covariances_", (*shape, shape[1])
+            )
+        return state
+
+
+@with_training_docs
+@dataclass(kw_only=True, repr=False, eq=False)
+class DiagonalGMMDensity(_BaseGMM):
+    """Independent frames from a mixture of Gaussians with diagonal covariances.
+
+    Training starts from k-means.
+
+    Parameters
+    ----------
+    n_components : int, default=1
+        The number of Gaussians.
+    variance_floor : float or array-like of shape (n_features,), default=None
+        The least variance, in the data's units. None means a millionth of each
+        feature's variance. A floor below 1e-12 of that variance is raised to it.
+    weights_init : array-like of shape (n_components,), default=None
+        Start values.
+    means_init, variances_init : array-like of shape (n_components, n_features), \
+default=None
+        Start values, in the data's units.
+    frozen : collection of {"weights", "means", "variances"}, default=()
+        The parameters that keep their start values.
+    alpha : float, default=None
+        The number of imagined frames that each component gets, with the mean and the
+        variances of all the data. None means an enclosing HMM's value, or 0.1.
+    solver : {"em", "viterbi", "gradient"}, default="em"
+        "viterbi" gives each frame to its best component alone.
+    {training_parameters}
+
+    Attributes
+    ----------
+    weights_ : ndarray of shape (n_components,)
+        The probability of each component.
+    means_, variances_ : ndarray of shape (n_components, n_features)
+        In the data's units.
+    variance_floor_ : ndarray of shape (n_features,)
+        The floor that was used.
+    {training_attributes}
+
+    See Also
+    --------
+    GMMDensity : With correlated features.
+
+    Examples
+    --------
+    >>> from skdiffusion import DiagonalGMMDensity
+    >>> X = [[[0.0], [0.2], [9.8]], [[10.0], [0.1]]]
+    >>> model = DiagonalGMMDensity(2, alpha=0, random_state=0).fit(X)
+    >>> sorted(model.means_.round(1).ravel().tolist())
+    [0.1, 9.9]
+    """
+
+    variances_init: ArrayLike | None = None
+
+    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
+        start, shape = self.variances_init, (self.n_components, n_features)
+        if start is None:
+            return "diag", "variances", None
+        start = check_values(start, "variances_init", shape, sign="positive")
+        return "diag", "variances", start
+
+
+@with_training_docs
+@dataclass(kw_only=True, repr=False, eq=False)
+class GMMDensity(_BaseGMM):
+    """Independent frames from a mixture of Gaussians with full covariances.
+
+    Training starts from k-means.
+
+    Parameters
+    ----------
+    n_components : int, default=1
+        The number of Gaussians.
+    covariance_type : {"full", "tied"}, default="full"
+        "tied" shares one covariance among all components and, as an HMM's emission,
+        among all states.
+    variance_floor : float or array-like of shape (n_features,), default=None
+        In the data's units. Each covariance exceeds this diagonal matrix in every
+        direction. None means a millionth of each feature's variance. A floor below
+        1e-12 of that variance is raised to it.
+    weights_init : array-like of shape (n_components,), default=None
+        Start values.
+    means_init : array-like of shape (n_components, n_features), default=None
+        Start values, in the data's units.
+    covariances_init : array-like of shape ([n_components,] n_features, n_features), \
+default=None
+        Start values, in the data's units.
+    frozen : collection of {"weights", "means", "covariances"}, default=()
+        The parameters that keep their start values.
+    alpha : float, default=None
+        The number of imagined frames that each component gets, with the mean and the
+        variances of all the data and no correlation. None means an enclosing HMM's
+        value, or 0.1.
+    solver : {"em", "viterbi", "gradient"}, default="em"
+        "viterbi" gives each frame to its best component alone.
+    {training_parameters}
+
+    Attributes
+    ----------
+    weights_ : ndarray of shape (n_components,)
+        The probability of each component.
+    means_ : ndarray of shape (n_components, n_features)
+        In the data's units.
+    covariances_ : ndarray of shape (n_components, n_features, n_features)
+        In the data's units; all equal if tied.
+    variance_floor_ : ndarray of shape (n_features,)
+        The floor that was used.
+    {training_attributes}
+
+    See Also
+    --------
+    DiagonalGMMDensity : With independent features.
+    """
+
+    covariance_type: str = "full"
+    covariances_init: ArrayLike | None = None
+
+    def _check_model_params(self) -> None:
+        super()._check_model_params()
+        if self.covariance_type == "diag":
+            raise ValueError('For covariance_type="diag", use DiagonalGMMDensity.')
+        check_option(self.covariance_type, "covariance_type", ("full", "tied"))
+
+    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
+        shape = (self.n_components, n_features, n_features)
+        require_memory(10.0 * np.prod(shape, dtype=float), "Full covariances")
+        if self.covariances_init is None:
+            return self.covariance_type, "covariances", None
+        start = _check_covariances(self.covariances_init, "covariances_init", shape)
+        if self.covariance_type == "tied" and (start != start[0]).any():
+            raise ValueError("A tied covariances_init must be a single matrix.")
+        return self.covariance_type, "covariances", start
+
+
+def _check_covariances(value: Any, name: str, shape: tuple[int, ...]) -> Array:
+    """Judge the correlations, since the features' scales may be far apart."""
+    matrices = check_values(value, name, shape)
+    variances = diagonal(matrices)
+    if (variances > 0).all():
+        correlations = matrices / outer(np.sqrt(variances), np.sqrt(variances))
+        asymmetry = np.abs(correlations - transpose(correlations)).max()
+        if asymmetry < 1e-6 and np.linalg.eigvalsh(correlations).min() > 0:
+            return matrices
+    raise ValueError(f"{name} must be symmetric and positive definite.")

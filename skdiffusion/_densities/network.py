@@ -1,0 +1,505 @@
+"""Diffusion networks: recurrent networks driven by noise, in continuous time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import Bunch
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.switching import Diffusions
+from skdiffusion._core.model import Attributes, add
+from skdiffusion._core.network.model import Network, NetworkParams
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sde.wiring import Wiring
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.docstrings import with_training_docs
+from skdiffusion._densities.emission import BaseEmission
+from skdiffusion._densities.temporal import TemporalDensity
+from skdiffusion._input.arguments import (
+    check_dt,
+    check_integer,
+    check_option,
+    check_values,
+)
+from skdiffusion._input.columns import Columns, column_indices
+
+_TRACKING_PARTICLES = 1000
+
+
+@with_training_docs
+@dataclass(repr=False, eq=False)
+class DiffusionNetworkDensity(TemporalDensity, BaseEmission):
+    """A recurrent network driven by Brownian motion, some of whose units are observed.
+
+    Each feature is an observable unit; hidden units follow them in every array. Unit
+    ``i`` obeys ``dx[i] = drift[i] dt + dispersion[i] dB[i]``, where::
+
+        capacitance[i] * drift[i] = (
+            biases[i] + input_gains[i] @ inputs - leak[i] * x[i]
+            + weights[i] @ activation(x)
+        )
+
+    This is eq. 1-5 of [1]_. The first frame is Gaussian. Hidden units and missing
+    entries are integrated out by a particle filter; without either, scores are exact.
+
+    Parameters
+    ----------
+    n_hidden : int, default=4
+        The number of hidden units. An HMM's emission must have none.
+    n_particles : int, default=20
+        The number of simulated paths for each sequence, in training and in scores.
+    activation : {"logistic", "linear"}, default="logistic"
+        "linear" is ``x`` itself. "logistic" is ``activation_offset + activation_gain
+        * expit((x - activation_center_) / activation_scale_)``.
+    dt : float or "index", default=1.0
+        The time between frames. "index" reads each sequence's times from its pandas
+        index: numbers, or datetimes and timedeltas, which count in seconds.
+    covariance_type : {"diag", "full"}, default="diag"
+        Whether the noise of the observable units is independent or correlated.
+    prior_type : {"weak", "pooled"}, default="weak"
+        "pooled" is for classifying from few sequences. It adds a strong pull towards
+        a process without memory, and towards the noise of all of a bank's classes.
+    resample : bool, default=True
+        Whether particles are resampled when their effective number has halved.
+        Without it, the error of a score grows quickly with the length.
+    n_tracking_particles : int, default=None
+        The number of particles behind means and standard deviations of frames. None
+        means `n_particles`, but at least 1,000.
+    standardize : bool, default=True
+        Whether the activation and the prior see standardised features. False takes
+        the data as it is, and makes the prior that of eq. 57 to the letter.
+    capacitance : float or array-like of shape (n_units,), default=1.0
+        Divides each unit's drift.
+    activation_offset, activation_gain : float, default=-2.0 and 4.0
+        Of the logistic activation. The defaults give it zero value and unit slope at
+        its centre.
+    connections : array-like of bool of shape (n_units, n_units), default=None
+        Whether unit ``i`` receives from unit ``j``. None means all do.
+    input_columns : int, str or list of them, default=None
+        Columns of X that are input currents. They are conditioned on, not modelled.
+    input_function : callable, default=None
+        Gives further input currents: from times since the first frame, of shape
+        (n,), to an array of shape (n,) or (n, n_currents).
+    weights_init : array-like of shape (n_units, n_units), default=None
+        Start values, in the data's units, as all of the following are.
+    biases_init, leak_init : float or array-like of shape (n_units,), default=None
+        Start values.
+    input_gains_init : array-like of shape (n_units, n_inputs), default=None
+        Start values; columns of X come before the currents of `input_function`.
+    dispersion_init : float or array-like of shape (n_features,), default=None
+        Start values for the observable units.
+    hidden_dispersion_init : float or array-like of shape (n_hidden,), default=None
+        Start values for the hidden units. Zero makes them a deterministic recurrent
+        network, which needs a gradient solver. Linear hidden units keep their value,
+        by default one, since it only sets their scale.
+    hidden_mean_init, hidden_std_init : float or array-like of shape (n_hidden,), \
+default=None
+        Start values for the Gaussian of the hidden units at the first frame. A
+        standard deviation of zero stays zero.
+    frozen : collection of str, default=()
+        The parameters that keep their start values: any of "weights", "biases",
+        "leak", "input_gains", "dispersion", "hidden_dispersion", "hidden_mean",
+        "hidden_std", and "initial" for the Gaussian of the first frame.
+    alpha : float, default=None
+        The strength of the prior: a Gaussian on the drift (eq. 57) that is centred on
+        a process without memory, and `alpha` imagined steps for the noise. None means
+        an enclosing HMM's value, or 0.1.
+    solver : {"em", "cg", "gradient"}, default="em"
+        Monte Carlo EM (eq. 53), conjugate gradient on stored paths (eq. 27-29), or
+        stochastic gradient.
+    {training_parameters}
+
+    Attributes
+    ----------
+    weights_ : ndarray of shape (n_units, n_units)
+        From the unit of the column to the unit of the row.
+    biases_, leak_ : ndarray of shape (n_units,)
+        The constant current, and the inverse of the resistance.
+    input_gains_ : ndarray of shape (n_units, n_inputs)
+        The gain of each current at each unit.
+    dispersion_ : ndarray of shape (n_units,)
+        In the data's units per square root of time.
+    correlation_ : ndarray of shape (n_features, n_features)
+        Of the observable units' noise.
+    initial_mean_ : ndarray of shape (n_features,)
+        Of the first frame.
+    initial_covariance_ : ndarray of shape (n_features, n_features)
+        Of the first frame.
+    hidden_mean_, hidden_std_ : ndarray of shape (n_hidden,)
+        Of the hidden units at the first frame.
+    activation_center_, activation_scale_ : ndarray of shape (n_units,)
+        What a logistic activation subtracts and divides by. They are not learned, and
+        are there to be read.
+    {training_attributes}
+
+    References
+    ----------
+    .. [1] J. R. Movellan, P. Mineiro and R. J. Williams, "Modeling path distributions
+       using partially observable diffusion networks: a Monte-Carlo approach",
+       Technical Report 99.01, Machine Perception Laboratory, UC San Diego, 1999.
+    """
+
+    n_hidden: int = 4
+    _: KW_ONLY
+    n_particles: int = 20
+    activation: str = "logistic"
+    dt: float | str = 1.0
+    covariance_type: str = "diag"
+    prior_type: str = "weak"
+    resample: bool = True
+    n_tracking_particles: int | None = None
+    standardize: bool = True
+    capacitance: ArrayLike = 1.0
+    activation_offset: float = -2.0
+    activation_gain: float = 4.0
+    connections: ArrayLike | None = None
+    input_columns: Any = None
+    input_function: Callable[[Array], Any] | None = None
+    weights_init: ArrayLike | None = None
+    biases_init: ArrayLike | None = None
+    leak_init: ArrayLike | None = None
+    input_gains_init: ArrayLike | None = None
+    dispersion_init: ArrayLike | None = None
+    hidden_dispersion_init: ArrayLike | None = None
+    hidden_mean_init: ArrayLike | None = None
+    hidden_std_init: ArrayLike | None = None
+
+    _solvers = ("em", "cg", "gradient")
+
+    @classmethod
+    def from_paper(cls, n_hidden: int = 4, **params: Any) -> Self:
+        """Make a network with the settings of section 4.1 of the paper.
+
+        Those are: unit capacitance and dispersion, no leak, hidden units that start at
+        one, 20 paths without resampling, conjugate gradient, 30 frames a second, and
+        data that is not scaled. The paper does not give the activation's offset and
+        gain; here they are zero and one.
+
+        Parameters
+        ----------
+        n_hidden : int, default=4
+            The number of hidden units.
+        **params
+            Further arguments, which override those settings.
+
+        Returns
+        -------
+        DiffusionNetworkDensity
+            Not yet fitted.
+        """
+        settings: dict[str, Any] = {
+            "dt": 1 / 30,
+            "resample": False,
+            "standardize": False,
+            "activation_offset": 0.0,
+            "activation_gain": 1.0,
+            "leak_init": 0.0,
+            "dispersion_init": 1.0,
+            "hidden_dispersion_init": 1.0,
+            "hidden_mean_init": 1.0,
+            "hidden_std_init": 0.0,
+            "frozen": ("leak", "dispersion", "hidden_dispersion", "hidden_mean"),
+            "solver": "cg",
+        }
+        return cls(n_hidden, **(settings | params))
+
+    def sample(
+        self,
+        n_samples: int = 1,
+        *,
+        n_frames: ArrayLike | None = None,
+        times: ArrayLike | None = None,
+        inputs: ArrayLike | None = None,
+        dispersion: ArrayLike | None = None,
+        random_state: Any = None,
+    ) -> list[Array]:
+        """Let the network run freely.
+
+        Parameters
+        ----------
+        n_samples : int, default=1
+            The number of sequences.
+        n_frames : int or array-like of shape (n_samples,), default=None
+            Their lengths. None means the mean length of the training sequences.
+        times : array-like of shape (n_frames,), default=None
+            Any rising grid of times. None means steps of `dt`, or of the median gap in
+            training.
+        inputs : array-like of shape ([n_samples,] n_frames, n_columns), default=None
+            The values of the `input_columns`.
+        dispersion : float or array-like of shape (n_units,), default=None
+            In place of `dispersion_`. With zero, only the first frame is random.
+        random_state : int, RandomState instance or None, default=None
+            Fixes the draw. None means the estimator's own `random_state`.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_features)
+            The sequences, with all the columns that `fit` saw.
+        """
+        blank = self._blank_sample(n_samples, n_frames, times, inputs)
+        model, columns = self._model(), self._columns()
+        if dispersion is not None:
+            shape = (model.wiring.circuit.n_units,)
+            dispersion = check_values(
+                dispersion, "dispersion", shape, sign="non-negative"
+            )
+        blank.frames[:, columns.features] = model.sample(
+            self._load(model),
+            columns.separate(blank),
+            self._rng(random_state),
+            dispersion,
+        )
+        return blank.split(blank.frames)
+
+    def monte_carlo_error(self, X: Any, *, n_repeats: int = 20) -> Bunch:
+        """Say how good the Monte Carlo scores are.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+        n_repeats : int, default=20
+            How often each is scored, on independent noise.
+
+        Returns
+        -------
+        Bunch
+            Two arrays of shape (n_sequences,). ``standard_error`` is that of
+            `score_samples`, and zero for an exact score. ``effective_sample_size`` is
+            the least over the frames, between 1 and `n_particles`.
+        """
+        check_integer(n_repeats, "n_repeats", minimum=2)
+        errors, sizes = np.hstack(
+            self._map("monte_carlo_error", self._read(X), n_repeats)
+        )
+        return Bunch(standard_error=errors, effective_sample_size=sizes)
+
+    def log_likelihood_ratio(self, X: Any) -> Array:
+        """Return the log density relative to Brownian motion (eq. 10, 16, 27).
+
+        The Brownian motion has the network's dispersion and first frame.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        ndarray of shape (n_sequences,)
+            The log ratios. Unlike scores, they cannot compare networks whose
+            dispersions differ.
+        """
+        return np.concatenate(self._map("log_ratio", self._read(X)))
+
+    def log_likelihood_gradient(self, X: Any) -> Bunch:
+        """Differentiate the summed `log_likelihood_ratio` for the drift (eq. 20, 28).
+
+        It is also the gradient of the summed `score_samples`. The prior is left out.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        Bunch
+            ``weights``, ``biases``, ``leak`` and ``input_gains``, each with the shape
+            of the fitted attribute.
+        """
+        return Bunch(**reduce(add, self._map("drift_gradient", self._read(X))))
+
+    def innovations(self, X: Any) -> list[Array]:
+        """Return the innovation process of eq. 22: the path, less its summed drift.
+
+        With hidden units, the drift is its mean given the past. If the model is
+        right, the result is a Brownian motion with the network's dispersion.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_features)
+            Zero at the first frame, and NaN where X is.
+        """
+        data = self._read(X)
+        return [
+            np.where(np.isnan(surprises), np.nan, np.nancumsum(surprises, axis=0))
+            for surprises in data.split(np.vstack(self._map("innovations", data)))
+        ]
+
+    @property
+    def _is_timed(self) -> bool:
+        return isinstance(self.dt, str)
+
+    @property
+    def _is_pooled(self) -> bool:
+        return self.prior_type == "pooled"
+
+    def _check_model_params(self) -> None:
+        check_integer(self.n_hidden, "n_hidden", minimum=0)
+        check_integer(self.n_particles, "n_particles", minimum=1)
+        require_memory(50.0 * self.n_particles, f"n_particles={self.n_particles}")
+        if self.n_tracking_particles is not None:
+            n_tracking = self.n_tracking_particles
+            check_integer(n_tracking, "n_tracking_particles", minimum=1)
+            require_memory(50.0 * n_tracking, f"n_tracking_particles={n_tracking}")
+        for name in "resample", "standardize":
+            if not isinstance(getattr(self, name), bool | np.bool_):
+                raise TypeError(f"{name} must be True or False.")
+        check_option(self.activation, "activation", ("logistic", "linear"))
+        check_option(self.covariance_type, "covariance_type", ("diag", "full"))
+        check_option(self.prior_type, "prior_type", ("weak", "pooled"))
+        check_dt(self.dt)
+        if not (self.input_function is None or callable(self.input_function)):
+            raise TypeError("input_function must be a function of time, or None.")
+
+    def _check_as_emission(self) -> None:
+        self._check_model_params()
+        if self.n_hidden:
+            raise ValueError(
+                f"An emission cannot have hidden units; set n_hidden=0, not "
+                f"{self.n_hidden}. The HMM's states take their place."
+            )
+
+    def _columns_of(self, labels: list[str | None]) -> Columns:
+        given = () if self.input_columns is None else self.input_columns
+        inputs = column_indices(given, "input_columns", labels)
+        return Columns(
+            features=[index for index in range(len(labels)) if index not in inputs],
+            inputs=inputs,
+            input_function=self.input_function,
+            dt=1.0 if self._is_timed else float(self.dt),
+        )
+
+    def _shapes(
+        self, summary: Summary
+    ) -> dict[str, tuple[tuple[int, ...], str | None]]:
+        """Return the shape and the sign of each start value."""
+        d, h = len(summary.scale), self.n_hidden
+        n = d + h
+        return {
+            "weights": ((n, n), None),
+            "biases": ((n,), None),
+            "leak": ((n,), "non-negative"),
+            "input_gains": ((n, len(summary.input_scale)), None),
+            "dispersion": ((d,), "positive"),
+            "hidden_dispersion": ((h,), "non-negative"),
+            "hidden_mean": ((h,), None),
+            "hidden_std": ((h,), "non-negative"),
+        }
+
+    def _wiring(self, summary: Summary, alpha: float, n_states: int = 1) -> Wiring:
+        d, h = len(summary.scale), self.n_hidden
+        n = d + h
+        require_memory(200.0 * n**2, f"A network with {d} features and n_hidden={h}")
+        for name in "connections", "weights_init":
+            if np.ndim(np.asarray(getattr(self, name), dtype=object)) == 1 and n > 1:
+                raise ValueError(f"{name} must be a matrix, of shape {(n, n)}.")
+        expected = self._shapes(summary)
+        given = {
+            name: check_values(
+                getattr(self, f"{name}_init"), f"{name}_init", shape, sign=sign
+            )
+            for name, (shape, sign) in expected.items()
+            if getattr(self, f"{name}_init") is not None
+        }
+        for name in given.keys() & {"hidden_dispersion", "hidden_std"}:
+            if given[name].any() and not given[name].all():
+                raise ValueError(f"{name}_init must be zero for all units or for none.")
+        connections = True if self.connections is None else self.connections
+        return Wiring(
+            summary=summary,
+            n_hidden=h,
+            is_linear=self.activation == "linear",
+            offset=float(check_values(self.activation_offset, "activation_offset", ())),
+            gain=float(check_values(self.activation_gain, "activation_gain", ())),
+            capacitance=check_values(
+                self.capacitance, "capacitance", (n,), sign="positive"
+            ),
+            connections=check_values(connections, "connections", (n, n)) != 0,
+            is_correlated=self.covariance_type == "full",
+            standardise=bool(self.standardize),
+            step=summary.step if self._is_timed else float(self.dt),
+            alpha=alpha,
+            share=1 / n_states if self._is_pooled else None,
+            given=given,
+            frozen=self._frozen((*expected, "initial")),
+        )
+
+    def _family(self, summary: Summary, n_states: int, alpha: float) -> Diffusions:
+        return Diffusions(n_states, self._wiring(summary, alpha, n_states))
+
+    def _model(self) -> Network:
+        wiring = self._wiring(self._summary, self._alpha())
+        n_tracking = self.n_tracking_particles or max(
+            self.n_particles, _TRACKING_PARTICLES
+        )
+        return Network(
+            wiring, self.n_particles, n_tracking, bool(self.resample), self._seed
+        )
+
+    def _fit(self, data: Sequences, **options: Any) -> bool:
+        if self.solver == "em" and self.max_iter:
+            self._require_noise()
+        return super()._fit(data, **options)
+
+    def _update(self, data: Sequences, past_weight: float) -> None:
+        self._require_noise()
+        super()._update(data, past_weight)
+
+    def _require_noise(self) -> None:
+        start = self.hidden_dispersion_init
+        if self.n_hidden and start is not None and not np.any(start):
+            raise ValueError(
+                "EM cannot move the weights of hidden units that have no noise. Call "
+                'fit with solver="cg" or "gradient", which back-propagate.'
+            )
+
+    def _store(self, model: Network, params: NetworkParams) -> None:
+        self._store_state(model.to_attributes(params))
+
+    def _load(self, model: Network) -> NetworkParams:
+        return model.from_attributes(self._load_state())
+
+    def _load_state(self) -> Attributes:
+        """Read the attributes, which a user may have set."""
+        state, summary = super()._load_state(), self._summary
+        d, n = len(summary.scale), len(summary.scale) + self.n_hidden
+        shapes = self._shapes(summary) | {
+            "dispersion": ((n,), "non-negative"),
+            "correlation": ((d, d), None),
+            "initial_mean": ((d,), None),
+            "initial_covariance": ((d, d), None),
+        }
+        return {
+            name: check_values(
+                values, f"{name}_", shapes[name][0], sign=shapes[name][1]
+            )
+            for name, values in state.items()
+        }
+
+    def _store_state(self, attributes: Attributes) -> None:
+        none = np.zeros(0)
+        super()._store_state({"hidden_mean": none, "hidden_std": none} | attributes)
+        wiring = self._wiring(self._summary, 0.0)
+        circuit, d = wiring.circuit, wiring.circuit.n_observed
+        observed, hidden = np.split(vars(self)["dispersion_"], [d])
+        parts = {"dispersion": observed, "hidden_dispersion": hidden}
+        # A value that was held comes back from internal units with rounding errors.
+        for name, given in wiring.given.items():
+            values = parts[name] if name in parts else getattr(self, f"{name}_")
+            if np.abs(values - given).max(initial=0) <= 1e-12 * np.abs(given).sum():
+                values[:] = given
+        self.activation_center_, self.activation_scale_ = circuit.center, circuit.scale

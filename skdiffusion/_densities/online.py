@@ -1,0 +1,126 @@
+"""Filtering a sequence while it arrives."""
+
+from __future__ import annotations
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import Bunch, check_array
+
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._densities.base import BaseDensity
+from skdiffusion._input.bags import portable
+
+
+class OnlineFilter:
+    """The running filter of one sequence, at a constant cost a frame.
+
+    It is made by the ``online_filter`` method of a fitted HMM or network, and gives
+    the same results as that model's ``filter``.
+
+    Parameters
+    ----------
+    estimator : HMMDensity or DiffusionNetworkDensity
+        The fitted model. A later fit of it does not reach the filter.
+
+    Attributes
+    ----------
+    n_frames : int
+        The number of frames so far.
+    log_likelihood : float
+        Their log density, without an HMM's exit.
+    """
+
+    def __init__(self, estimator: BaseDensity) -> None:
+        self._estimator = copy.deepcopy(portable(estimator))
+        self._state: Any = None
+        self._origin: Any = None
+        self._clock = -np.inf
+        self.n_frames = 0
+        self.log_likelihood = 0.0
+
+    def update(self, frame: ArrayLike, *, time: Any = None) -> Bunch:
+        """Take in the next frame.
+
+        Parameters
+        ----------
+        frame : array-like of shape (n_features,)
+            With NaN where an entry is missing.
+        time : number, datetime or timedelta, default=None
+            Its time. Needed if, and only if, the model has ``dt="index"``.
+
+        Returns
+        -------
+        Bunch
+            One row of what ``filter`` returns, and the frame's ``log_density`` given
+            those before it.
+        """
+        origin = time if self.n_frames == 0 else self._origin
+        clock = self._elapsed(origin, time)
+        data = Sequences.from_lengths(self._check(frame), [1], np.array([clock]))
+        model, params = self._loaded
+        self._state, result = model.advance(
+            params, self._state, self._estimator._separate(data)
+        )
+        self._origin, self._clock = origin, clock
+        self.n_frames += 1
+        self.log_likelihood += float(result["log_density"])
+        return Bunch(**result)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The estimator carries the format number, and gives the model again.
+        return {key: own for key, own in vars(self).items() if key != "_loaded"}
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        return self._estimator._loaded()
+
+    def _check(self, frame: Any) -> Any:
+        estimator = self._estimator
+        names = list(getattr(estimator, "feature_names_in_", ()))
+        if names and hasattr(frame, "keys") and list(frame.keys()) != names:
+            raise ValueError(f"The feature names should be {names}, in that order.")
+        values = np.asarray(frame)
+        if values.size != np.atleast_1d(values).shape[-1]:
+            raise ValueError(f"update takes one frame, got shape {values.shape}.")
+        row = check_array(
+            values.reshape(1, -1),
+            ensure_all_finite="allow-nan",
+            input_name="frame",
+        ).astype(np.float64)
+        if row.shape[1] != estimator.n_features_in_:
+            raise ValueError(
+                f"frame has {row.shape[1]} values, but the model expects "
+                f"{estimator.n_features_in_} features."
+            )
+        return row
+
+    def _elapsed(self, origin: Any, time: Any) -> float:
+        if self._estimator._is_timed == (time is None):
+            raise ValueError('Pass `time` if, and only if, the model has dt="index".')
+        if time is None:
+            return float(self.n_frames)
+        try:
+            elapsed = _signed(time) - _signed(origin)
+        except TypeError as error:
+            raise TypeError(
+                "time must be a number, a datetime or a timedelta, and of the same "
+                f"kind at every frame; got {time!r}."
+            ) from error
+        if isinstance(elapsed, np.timedelta64):
+            elapsed = elapsed / np.timedelta64(1, "s")
+        elif hasattr(elapsed, "total_seconds"):
+            elapsed = elapsed.total_seconds()
+        if not self._clock < elapsed < np.inf:
+            raise ValueError(
+                f"time {time!r} is not finite, or not later than the last frame's."
+            )
+        return float(elapsed)
+
+
+def _signed(time: Any) -> Any:
+    """Keep an unsigned time that goes backwards from wrapping round."""
+    return int(time) if isinstance(time, np.unsignedinteger) else time

@@ -1,0 +1,1 @@
+"""From the user's data and arguments to `Sequences`, once."""

@@ -1,0 +1,206 @@
+"""The one training loop: restarts, stopping, history and progress."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from skdiffusion._core.model import Model
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.arguments import check_integer, check_number
+from skdiffusion._input.bags import Scattered
+from skdiffusion._training.solvers import (
+    Criterion,
+    Iterate,
+    Problem,
+    expectation_maximisation,
+    stochastic_gradient,
+    stored_path_gradient,
+)
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class TrainingSettings:
+    """The arguments that every density takes; `_docstrings` describes them."""
+
+    alpha: float | None = None
+    solver: str = "em"
+    max_iter: int = 100
+    tol: float = 1e-3
+    n_iter_no_change: int = 5
+    n_init: int = 1
+    warm_start: bool = False
+    frozen: Any = ()
+    learning_rate: float = 0.05
+    batch_size: int = 32
+    criterion: Criterion | None = None
+    early_stopping: bool = False
+    validation_fraction: float | None = None
+    callback: Callable[[Any], bool | None] | None = None
+    random_state: Any = None
+    n_jobs: int | None = None
+    verbose: int = 0
+
+
+def check_settings(settings: TrainingSettings) -> None:
+    """Refuse training arguments that are out of range."""
+    check_integer(settings.max_iter, "max_iter", minimum=0)
+    check_number(settings.tol, "tol")
+    check_number(settings.learning_rate, "learning_rate", positive=True)
+    for name in ("n_iter_no_change", "n_init", "batch_size"):
+        check_integer(getattr(settings, name), name, minimum=1)
+    if settings.validation_fraction is not None:
+        check_number(
+            settings.validation_fraction, "validation_fraction", positive=True, below=1
+        )
+    for name in ("criterion", "callback"):
+        if not (getattr(settings, name) is None or callable(getattr(settings, name))):
+            raise TypeError(f"{name} must be a function or None.")
+    if settings.criterion is not None and settings.solver in ("em", "viterbi"):
+        raise ValueError('A criterion needs a gradient: set solver="gradient".')
+
+
+@dataclass
+class Run:
+    """One restart so far.
+
+    Attributes
+    ----------
+    kept : Iterate
+        The latest or, with early stopping, the best on the held-out sequences.
+    history, validation_history : list of float
+        Per sequence, as `score` is.
+    converged, exhausted : bool
+        Whether the stopping rule ended the run, and whether `max_iter` did.
+    """
+
+    kept: Iterate
+    history: list[float] = field(default_factory=list)
+    validation_history: list[float] = field(default_factory=list)
+    converged: bool = False
+    exhausted: bool = False
+
+
+def train(
+    settings: TrainingSettings,
+    model: Model,
+    data: Sequences,
+    seed: int,
+    start: Any,
+    report: Callable[[Run], bool | None],
+) -> Run:
+    """Return the best of the restarts, or the one run from a given `start`.
+
+    `report` is called after each iteration, and ends the run by returning true.
+    """
+    if isinstance(data, Scattered):
+        _require_whole_passes(settings)
+    rng = np.random.default_rng(seed)
+    data, held_out = _hold_out(settings, data, rng)
+    problem = Problem(model, data, settings.n_jobs, settings.criterion)
+    validation = None if held_out is None else Problem(model, held_out, settings.n_jobs)
+    model.chunks(data)  # an oversized problem is refused before any work
+    draws = count(int(rng.integers(2**62)))
+    runs = []
+    for own in rng.spawn(settings.n_init if start is None else 1):
+        params = model.initialise(data, own) if start is None else start
+        run = Run(problem.visit(params, next(draws)))
+        iterates = _iterates(settings, problem, run.kept, draws, own)
+        _follow(settings, problem, validation, iterates, run, report)
+        runs.append(run)
+    if settings.early_stopping and settings.max_iter:
+        return max(runs, key=lambda run: max(run.validation_history))
+    return max(runs, key=lambda run: run.kept.objective)
+
+
+def _require_whole_passes(settings: TrainingSettings) -> None:
+    holds_out = settings.early_stopping or settings.validation_fraction
+    if holds_out or settings.solver not in ("em", "viterbi"):
+        raise ValueError(
+            'A Dask bag is fitted by solver="em" or "viterbi", and without '
+            "early_stopping or validation_fraction. A callback can score a second bag."
+        )
+
+
+def _iterates(
+    settings: TrainingSettings,
+    problem: Problem,
+    start: Iterate,
+    draws: Iterator[int],
+    rng: np.random.Generator,
+) -> Iterator[Iterate]:
+    if settings.solver == "gradient":
+        return stochastic_gradient(
+            problem, start, draws, rng, settings.learning_rate, settings.batch_size
+        )
+    solve = (
+        stored_path_gradient if settings.solver == "cg" else expectation_maximisation
+    )
+    return solve(problem, start, draws)
+
+
+def _follow(
+    settings: TrainingSettings,
+    problem: Problem,
+    validation: Problem | None,
+    iterates: Iterator[Iterate],
+    run: Run,
+    report: Callable[[Run], bool | None],
+) -> None:
+    """Record a solver's iterates in `run` until there is a reason to stop."""
+    data, patience = problem.data, settings.n_iter_no_change
+    is_monotone = settings.solver != "gradient" and problem.model.is_exact(data)
+    window = 1 if is_monotone else patience
+    least_gain = settings.tol * np.average(data.lengths, weights=data.weights)
+    first = run.kept.objective / data.weights.sum()
+    with tqdm(total=settings.max_iter, disable=not settings.verbose) as bar:
+        for iterate in islice(iterates, settings.max_iter):
+            run.history.append(iterate.objective / data.weights.sum())
+            n_since_best = 0
+            if validation is not None:
+                scores = validation.score(iterate.params)
+                mean = np.average(scores, weights=validation.data.weights)
+                run.validation_history.append(float(mean))
+            if settings.early_stopping:
+                best = int(np.argmax(run.validation_history))
+                n_since_best = len(run.history) - 1 - best
+            if n_since_best == 0:
+                run.kept = iterate
+            gain = _gain([first, *run.history[-2 * window :]], window)
+            run.converged = bool(
+                settings.tol > 0 and (gain < least_gain or n_since_best >= patience)
+            )
+            bar.set_postfix(objective=f"{run.history[-1]:.6g}", refresh=False)
+            bar.update()
+            if report(run) or run.converged:
+                return
+    run.exhausted = settings.max_iter > 0
+
+
+def _gain(objectives: list[float], window: int) -> float:
+    """Return the gain per iteration, between the means of the last two windows."""
+    if len(objectives) < 2 * window:
+        return np.inf
+    earlier, later = np.reshape(objectives[-2 * window :], (2, window)).mean(axis=1)
+    return float(later - earlier) / window
+
+
+def _hold_out(
+    settings: TrainingSettings, data: Sequences, rng: np.random.Generator
+) -> tuple[Sequences, Sequences | None]:
+    fraction = settings.validation_fraction or 0.1 * settings.early_stopping
+    if not fraction:
+        return data, None
+    n_held = int(np.ceil(fraction * len(data)))
+    if n_held >= len(data):
+        raise ValueError(
+            f"validation_fraction={fraction} leaves none of the {len(data)} sequences "
+            "to train on."
+        )
+    held, kept = np.split(rng.permutation(len(data)), [n_held])
+    return data.take(np.sort(kept)), data.take(np.sort(held))
