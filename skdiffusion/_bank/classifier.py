@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._bank import members, mmi
 from skdiffusion._bank.recipe import default_member
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.categorical import log, normalise
+from skdiffusion._core.numerics.tables import log, normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import summarise
 from skdiffusion._densities.base import BaseDensity, copy_features, draw_seed, read

@@ -3,10 +3,10 @@
 A model holds settings and no parameters. Its methods are pure functions of immutable
 parameters, so a restart, a rejected step or a failed fit has nothing to undo.
 
-*Statistics* are nested dictionaries of arrays. They are linear in the weights of the
-sequences, which may be negative, and they add across sequences. By Fisher's identity
-the gradient of the log-likelihood is that of EM's auxiliary function, so the same
-statistics serve every solver.
+*Sufficient statistics* are nested dictionaries of arrays. They are linear in the
+weights of the sequences, which may be negative, and they add across sequences. By
+Fisher's identity the gradient of the log-likelihood is that of EM's auxiliary function,
+so the same statistics serve every solver.
 
 *Gradients* are taken in local coordinates: `gradient` is the derivative of the
 objective along the steps of `move`, at a step of zero. The steps are in units of the
@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -26,17 +26,33 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 
 Result = TypeVar("Result")
-Statistics = dict[Any, Any]
+Params = TypeVar("Params")
+Statistics = dict[str | int, "Array | Statistics"]
+"""Sufficient statistics: a tree of arrays, which `leaf` and `branch` read."""
+FilterState = tuple[Any, ...]
+"""What an online filter carries between frames: plain data, in its model's layout."""
 Attributes = dict[str, Array]
 """Parameters in the data's units, under their public names less the underscore."""
+
+
+def leaf(statistics: Statistics, key: str | int) -> Array:
+    """Return an entry that is an array."""
+    return cast(Array, statistics[key])
+
+
+def branch(statistics: Statistics, key: str | int) -> Statistics:
+    """Return an entry that holds the statistics of a part of the model."""
+    return cast(Statistics, statistics[key])
 
 
 def add(left: Statistics, right: Statistics) -> Statistics:
     """Add statistics; an entry that one side lacks counts as zero."""
     total = {**left, **right}
     for key in left.keys() & right.keys():
-        nested = isinstance(left[key], dict)
-        total[key] = add(left[key], right[key]) if nested else left[key] + right[key]
+        if isinstance(left[key], dict):
+            total[key] = add(branch(left, key), branch(right, key))
+        else:
+            total[key] = leaf(left, key) + leaf(right, key)
     return total
 
 
@@ -73,26 +89,26 @@ def stack(states: Sequence[Attributes], name: str) -> Array:
     return np.array([state[name] for state in states], dtype=np.float64)
 
 
-class Learnable(Protocol):
+class Learnable(Protocol[Params]):
     """The part of training that needs no data, only statistics."""
 
-    def maximise(self, params: Any, statistics: Statistics) -> Any:
+    def maximise(self, params: Params, statistics: Statistics) -> Params:
         """Raise EM's auxiliary function plus the log prior, to its top if possible."""
 
-    def log_prior(self, params: Any) -> float:
+    def log_prior(self, params: Params) -> float:
         """Return the log density of the prior, up to a constant."""
 
-    def gradient(self, params: Any, statistics: Statistics) -> list[Array]:
+    def gradient(self, params: Params, statistics: Statistics) -> list[Array]:
         """Differentiate the log-likelihood plus the log prior along `move`."""
 
-    def move(self, params: Any, steps: Iterator[Array]) -> Any:
+    def move(self, params: Params, steps: Iterator[Array]) -> Params:
         """Take one step from `steps` for each array of `gradient`."""
 
-    def n_parameters(self, params: Any) -> int:
+    def n_parameters(self, params: Params) -> int:
         """Count the parameters that are free to be learned."""
 
 
-class Model(Learnable, Protocol):
+class Model(Learnable[Params], Protocol[Params]):
     """A density over sequences."""
 
     @property
@@ -105,38 +121,40 @@ class Model(Learnable, Protocol):
     def is_exact(self, data: Sequences) -> bool:
         """Tell whether `expect` is free of Monte Carlo error on this data."""
 
-    def initialise(self, data: Sequences, rng: np.random.Generator) -> Any:
+    def initialise(self, data: Sequences, rng: np.random.Generator) -> Params:
         """Return parameters to start from."""
 
     def expect(
-        self, params: Any, data: Sequences, draw: int
+        self, params: Params, data: Sequences, draw: int
     ) -> tuple[Array, Statistics]:
         """Return log-likelihoods and weighted statistics; `draw` picks the noise."""
 
-    def score(self, params: Any, data: Sequences) -> Array:
+    def score(self, params: Params, data: Sequences) -> Array:
         """Return the log density of each sequence."""
 
-    def score_frames(self, params: Any, data: Sequences) -> Array:
+    def score_frames(self, params: Params, data: Sequences) -> Array:
         """Return the log density of each frame, given those before it."""
 
-    def filter(self, params: Any, data: Sequences) -> Attributes:
+    def filter(self, params: Params, data: Sequences) -> Attributes:
         """Return ``mean``, ``std`` and more of each frame, given it and its past."""
 
-    def smooth(self, params: Any, data: Sequences) -> Attributes:
+    def smooth(self, params: Params, data: Sequences) -> Attributes:
         """Return the same as `filter`, given the whole sequence."""
 
-    def forecast(self, params: Any, data: Sequences, horizon: int) -> Attributes:
+    def forecast(self, params: Params, data: Sequences, horizon: int) -> Attributes:
         """Return the same as `filter`, where each sequence ends in blank frames."""
 
-    def impute(self, params: Any, data: Sequences) -> Array:
+    def impute(self, params: Params, data: Sequences) -> Array:
         """Return the frames with their missing entries filled in."""
 
     def advance(
-        self, params: Any, state: Any, frame: Sequences
-    ) -> tuple[Any, Attributes]:
+        self, params: Params, state: FilterState | None, frame: Sequences
+    ) -> tuple[FilterState, Attributes]:
         """Filter one more frame; return the new state: plain data, at first None."""
 
-    def sample(self, params: Any, blank: Sequences, rng: np.random.Generator) -> Array:
+    def sample(
+        self, params: Params, blank: Sequences, rng: np.random.Generator
+    ) -> Array:
         """Draw frames at the times, and under the inputs, of `blank`."""
 
 
@@ -156,7 +174,7 @@ class Evaluation(NamedTuple):
     accumulate: Callable[[Array], Statistics]
 
 
-class Family(Learnable, Protocol):
+class Family(Learnable[Params], Protocol[Params]):
     """The frame densities of several states, stacked to share matrix products."""
 
     @property
@@ -173,30 +191,30 @@ class Family(Learnable, Protocol):
 
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator
-    ) -> Any:
+    ) -> Params:
         """Start each state from the frames labelled with it; -1 belongs to none."""
 
-    def evaluate(self, params: Any, data: Sequences, hard: bool) -> Evaluation:
+    def evaluate(self, params: Params, data: Sequences, hard: bool) -> Evaluation:
         """Score the frames; `hard` keeps only the best value of any latent variable."""
 
-    def symbols(self, params: Any) -> Array | None:
+    def symbols(self, params: Params) -> Array | None:
         """Return the probabilities by state, feature and symbol; None for numbers."""
 
-    def moments(self, params: Any, data: Sequences) -> tuple[Array, Array]:
+    def moments(self, params: Params, data: Sequences) -> tuple[Array, Array]:
         """Return the means and variances of missing entries, given the others.
 
         Both broadcast to ``(n_states, n_frames, n_features)``.
         """
 
     def draw(
-        self, params: Any, states: Array, before: Before, rng: np.random.Generator
+        self, params: Params, states: Array, before: Before, rng: np.random.Generator
     ) -> Array:
         """Draw one frame from each of `states`."""
 
-    def to_attributes(self, params: Any) -> list[Attributes]:
+    def to_attributes(self, params: Params) -> list[Attributes]:
         """Express each state's parameters in the data's units."""
 
-    def from_attributes(self, states: Sequence[Attributes]) -> Any:
+    def from_attributes(self, states: Sequence[Attributes]) -> Params:
         """Invert `to_attributes`."""
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 
-from skdiffusion._core.emissions.categorical import Categoricals, Table
+from skdiffusion._core.emissions.categorical import Categoricals
 from skdiffusion._core.model import Attributes
+from skdiffusion._core.numerics.tables import Table
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary

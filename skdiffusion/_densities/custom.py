@@ -11,7 +11,7 @@ import numpy as np
 from sklearn.utils import Tags, get_tags
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.heterogeneous import Parallel
+from skdiffusion._core.emissions.heterogeneous import Heterogeneous
 from skdiffusion._core.model import Attributes, Before, Evaluation, Family, Statistics
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
@@ -149,7 +149,7 @@ class FrameDensity(BaseEmission):
 
     def _family(self, summary: Summary, n_states: int, alpha: float) -> Family:
         family = _Adapter(self, alpha, len(summary.scale))
-        return family if n_states == 1 else Parallel([family] * n_states)
+        return family if n_states == 1 else Heterogeneous([family] * n_states)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.categorical import normalise
-from skdiffusion._core.emissions.heterogeneous import Parallel
+from skdiffusion._core.emissions.heterogeneous import Heterogeneous
 from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.topology import (
     Topology,
@@ -24,6 +23,7 @@ from skdiffusion._core.hmm.topology import (
     stationary,
 )
 from skdiffusion._core.model import Family
+from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.categorical import CategoricalDensity
@@ -390,7 +390,7 @@ n_states), default="left-to-right"
             )
             for own in templates
         ]
-        family: Family = families[0] if len(families) == 1 else Parallel(families)
+        family: Family = families[0] if len(families) == 1 else Heterogeneous(families)
         init = self.init
         if init == "auto":
             init = "linear" if is_ordered(topology.initial["transmat"]) else "kmeans"

@@ -1,8 +1,4 @@
-"""Tables of probabilities under a Dirichlet prior, and frames that are symbols.
-
-A table is any array whose last axis sums to one: an HMM's transitions, a mixture's
-weights, the probabilities of symbols.
-"""
+"""Frames that are symbols: a categorical distribution for each state and feature."""
 
 from __future__ import annotations
 
@@ -10,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import xlogy
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import (
@@ -21,67 +16,8 @@ from skdiffusion._core.model import (
     stack,
     unstack,
 )
+from skdiffusion._core.numerics.tables import Table, indicators, log, normalise
 from skdiffusion._core.sequences import Sequences
-
-
-def log(probabilities: Array) -> Array:
-    """Take logarithms, where minus infinity is the right answer for zero."""
-    with np.errstate(divide="ignore"):
-        return np.log(probabilities)
-
-
-def normalise(counts: Array) -> Array:
-    """Scale the last axis to sum to one."""
-    return counts / counts.sum(axis=-1, keepdims=True)
-
-
-def choose(probabilities: Array, rng: np.random.Generator) -> Array:
-    """Draw one index from each row."""
-    cumulated = probabilities.cumsum(axis=1)
-    thresholds = rng.random((len(cumulated), 1)) * cumulated[:, -1:]
-    return (cumulated <= thresholds).sum(axis=1)
-
-
-def indicators(labels: Array, n_labels: int) -> Array:
-    """Return the boolean matrix with one row a label and one column an item."""
-    return labels == np.arange(n_labels)[:, None]
-
-
-@dataclass(frozen=True)
-class Table:
-    """How a table is learned: `alpha` counts are added to each allowed entry."""
-
-    allowed: Array
-    alpha: float
-    frozen: bool = False
-
-    def maximise(self, table: Array, counts: Array) -> Array:
-        """Return the posterior mode. A row without any count stays as it is."""
-        if self.frozen:
-            return table
-        counts = (counts + self.alpha) * self.allowed
-        totals = counts.sum(axis=-1, keepdims=True)
-        return np.divide(counts, totals, out=table.copy(), where=totals > 0)
-
-    def log_prior(self, table: Array) -> float:
-        """Return the log probability of the added counts."""
-        if self.frozen:
-            return 0.0
-        # A warm start may bring zeros from a fit without a prior.
-        return float(xlogy(self.alpha * self.allowed, np.maximum(table, 1e-300)).sum())
-
-    def gradient(self, table: Array, counts: Array) -> Array:
-        """Differentiate with respect to the logits."""
-        counts = (counts + self.alpha) * (self.allowed & (not self.frozen))
-        return counts - table * counts.sum(axis=-1, keepdims=True)
-
-    def move(self, table: Array, step: Array) -> Array:
-        """Add a step to the logits."""
-        return table if self.frozen else normalise(table * np.exp(step))
-
-    def n_parameters(self) -> int:
-        """Count the allowed entries, less one a row."""
-        return 0 if self.frozen else int((self.allowed.sum(axis=-1) - 1).sum())
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from skdiffusion._core.sequences import Sequences
 
 
 @dataclass(frozen=True)
-class Parallel:
+class Heterogeneous:
     """One single-state family for each state; parameters are a list of theirs."""
 
     families: Sequence[Family]

@@ -17,7 +17,6 @@ from typing import NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.categorical import Table, choose, indicators, log
 from skdiffusion._core.emissions.components import DiagonalComponents, FullComponents
 from skdiffusion._core.model import (
     Attributes,
@@ -31,6 +30,7 @@ from skdiffusion._core.model import (
 from skdiffusion._core.numerics import gaussian, products
 from skdiffusion._core.numerics.gaussian import outer, transpose
 from skdiffusion._core.numerics.kmeans import kmeans, nearest
+from skdiffusion._core.numerics.tables import Table, choose, indicators, log
 from skdiffusion._core.sequences import Sequences
 
 RELATIVE_FLOOR = 1e-6

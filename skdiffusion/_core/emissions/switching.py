@@ -22,7 +22,6 @@ from typing import NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.categorical import indicators
 from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
 from skdiffusion._core.model import (
     Attributes,
@@ -35,6 +34,7 @@ from skdiffusion._core.model import (
     unstack,
 )
 from skdiffusion._core.numerics import gaussian
+from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.sde import regression
 from skdiffusion._core.sde.circuit import STEP_ATTRIBUTES
 from skdiffusion._core.sde.step import (

@@ -15,9 +15,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.categorical import indicators, log, normalise
-from skdiffusion._core.hmm import markov, segmentation
-from skdiffusion._core.hmm.markov import Chain
+from skdiffusion._core.hmm import recursions, segmentation
+from skdiffusion._core.hmm.recursions import Chain
 from skdiffusion._core.hmm.topology import Topology, is_ordered
 from skdiffusion._core.model import (
     Attributes,
@@ -28,6 +27,7 @@ from skdiffusion._core.model import (
     add,
     remembered,
 )
+from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.sequences import Sequences
@@ -116,14 +116,14 @@ class HMM:
         log_density, accumulate = self._evaluate(params, data, self.hard)
         transitions = np.zeros((n_states, n_states))
         if self.hard:
-            scores, path = markov.viterbi(chain, log_density, data.offsets)
+            scores, path = recursions.viterbi(chain, log_density, data.offsets)
             weights = data.per_frame(data.weights)
             states = indicators(path, n_states) * weights
             weights[data.starts] = 0.0
             np.add.at(transitions, (path[:-1], path[1:]), weights[1:])
         else:
-            scores, states, transitions[chain.source, chain.target] = markov.posterior(
-                chain, log_density, data.offsets, data.weights
+            scores, states, transitions[chain.source, chain.target] = (
+                recursions.posterior(chain, log_density, data.offsets, data.weights)
             )
         exits = states[:, data.offsets[1:] - 1].sum(axis=1)
         return scores, {
@@ -172,7 +172,7 @@ class HMM:
     def score(self, params: HMMParams, data: Sequences) -> Array:
         """Sum over all paths."""
         log_density = self._log_density(params, data)
-        return markov.log_likelihood(self._chain(params), log_density, data.offsets)
+        return recursions.log_likelihood(self._chain(params), log_density, data.offsets)
 
     def score_viterbi(self, params: HMMParams, data: Sequences) -> Array:
         """Keep only the best path."""
@@ -215,7 +215,9 @@ class HMM:
             rng = np.random.default_rng(self.seed)
             rows = np.tile(np.arange(stop - horizon - 1, stop), _FORECAST_PATHS)
             tails = data.gather(rows, np.full(_FORECAST_PATHS, horizon + 1))
-            states = markov.sample_paths(chain, log_filtered[rows], tails.offsets, rng)
+            states = recursions.sample_paths(
+                chain, log_filtered[rows], tails.offsets, rng
+            )
             mean, std = result["mean"][rows[0]], result["std"][rows[0]]
             first = rng.normal(mean, std, (_FORECAST_PATHS, len(mean)))
             paths = self._emit(params, tails, states, rng, first)
@@ -273,14 +275,14 @@ class HMM:
         """Return the frames of `sample`, and the states that emitted them."""
         chain = self._chain(params)
         no_evidence = np.zeros((self.family.n_states, len(blank.frames)))
-        log_filtered, _ = markov.forward(chain, no_evidence, blank.offsets)
+        log_filtered, _ = recursions.forward(chain, no_evidence, blank.offsets)
         can_end = np.isfinite(log_filtered[blank.offsets[1:] - 1]) @ chain.end > 0
         if not can_end.all():
             raise ValueError(
                 f"No path reaches the exit in {blank.lengths[can_end.argmin()]} "
                 "frames; ask for another n_frames."
             )
-        states = markov.sample_paths(chain, log_filtered, blank.offsets, rng)
+        states = recursions.sample_paths(chain, log_filtered, blank.offsets, rng)
         return self._emit(params, blank, states, rng), states
 
     def sample_lengths(
@@ -359,16 +361,18 @@ class HMM:
 
     def _forward(self, params: HMMParams, data: Sequences) -> tuple[Array, Array]:
         log_density = self._log_density(params, data)
-        return markov.forward(self._chain(params), log_density, data.offsets)
+        return recursions.forward(self._chain(params), log_density, data.offsets)
 
     def _viterbi(self, params: HMMParams, data: Sequences) -> tuple[Array, Array]:
         log_density = self._log_density(params, data)
-        return markov.viterbi(self._chain(params), log_density, data.offsets)
+        return recursions.viterbi(self._chain(params), log_density, data.offsets)
 
     def _smoothed(self, params: HMMParams, data: Sequences) -> Array:
         log_density, weights = self._log_density(params, data), np.ones(len(data))
         chain = self._chain(params)
-        scores, states, _ = markov.posterior(chain, log_density, data.offsets, weights)
+        scores, states, _ = recursions.posterior(
+            chain, log_density, data.offsets, weights
+        )
         require_possible(scores, data)
         return states.T
 
@@ -419,7 +423,7 @@ def score_together(hmms: Sequence[tuple[HMM, HMMParams]], data: Sequences) -> Ar
         group = hmms[first : first + WIDTH]
         chains = [model._chain(params) for model, params in group]
         log_densities = [model._log_density(params, data) for model, params in group]
-        scores.append(markov.log_likelihoods(chains, log_densities))
+        scores.append(recursions.log_likelihoods(chains, log_densities))
     return np.concatenate(scores)
 
 

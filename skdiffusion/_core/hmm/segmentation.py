@@ -10,8 +10,8 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.categorical import indicators
 from skdiffusion._core.numerics.kmeans import kmeans, random_cells
+from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, gaps
 

@@ -8,8 +8,8 @@ import numpy as np
 from scipy.sparse.csgraph import connected_components, shortest_path
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.categorical import Table, normalise
 from skdiffusion._core.model import Attributes
+from skdiffusion._core.numerics.tables import Table, normalise
 from skdiffusion._core.sequences import Sequences
 
 

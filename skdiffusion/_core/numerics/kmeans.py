@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.categorical import indicators
+from skdiffusion._core.numerics.tables import indicators
 
 _N_CANDIDATES = 8
 _MAX_ITER = 10

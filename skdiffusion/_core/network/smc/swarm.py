@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.hmm.trellis import next_batch
+from skdiffusion._core.hmm.batches import next_batch
 from skdiffusion._core.numerics.products import multiply
 from skdiffusion._core.runtime.compiled import helper, kernel, routine
 from skdiffusion._core.runtime.noise import GOLDEN, LOW_BITS

@@ -7,7 +7,7 @@ state, and one column a sequence.
 The forward pass works with scaled probabilities. It raises that of a reachable state to
 `TINY` rather than let it underflow, which can only overstate the likelihood. Beside it
 runs a second pass that drops such states, which can only understate it. A sequence on
-which the two disagree is marked *inexact*, and `markov` does it again in logarithms.
+which the two disagree is marked *inexact*, and `recursions` does it again in logarithms.
 Arcs below `LEAST_ARC` are raised and dropped in the same way.
 
 Posteriors come from the filtered probabilities alone, by
@@ -24,6 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.batches import gather, next_batch
 from skdiffusion._core.runtime.compiled import helper, kernel
 from skdiffusion._core.runtime.simd import (
     WIDTH,
@@ -38,7 +39,6 @@ from skdiffusion._core.runtime.simd import (
     maximum,
     splat,
     store,
-    to_lanes,
     zeros,
 )
 
@@ -48,7 +48,6 @@ NEGLIGIBLE = 1e-14  # as a posterior probability
 
 _LOG_CUTOFF = float(np.log(TINY)) - 1
 _AGREEMENT = 1 - 1e-12
-_SLACK = 256  # frames by which a sequence may fall short of half its batch's longest
 
 
 class Arcs(NamedTuple):
@@ -92,7 +91,7 @@ def sum_paths(
     scratch, taken, block = zeros(4 * n_states + 3), zeros(len(arcs)), zeros(2 * WIDTH)
     while done < len(order):
         batch, starts, stops, lengths = next_batch(offsets, order[done:])
-        joint = _gather(log_density, starts, stops, block)
+        joint = gather(log_density, starts, stops, block)
         predicted = aligned(len(joint) if len(states) else 0, len(batch))
         _filter(start, incoming, end, lengths, joint, predicted, scratch)
         for lane, sequence in enumerate(batch):
@@ -120,7 +119,7 @@ def sum_chains(
     offsets = np.arange(len(order) + 1) * (log_density.shape[1] // len(order))
     _, starts, stops, lengths = next_batch(offsets, order)
     scratch, block = zeros(4 * len(start) + 3), zeros(2 * WIDTH)
-    joint = _gather(log_density, starts, stops, block)
+    joint = gather(log_density, starts, stops, block)
     _filter(start, incoming, end, lengths, joint, joint[:0], scratch)
     for lane in order:
         log_likelihood[lane] = _outcome(scratch, lane)
@@ -144,7 +143,7 @@ def best_paths(
     current, block = np.empty(WIDTH, dtype=np.int64), zeros(2 * WIDTH)
     while done < len(order):
         batch, starts, stops, lengths = next_batch(offsets, order[done:])
-        trellis = _gather(log_density, starts, stops, block)
+        trellis = gather(log_density, starts, stops, block)
         longest, length = len(trellis) // n_states, load(lengths, 0)
         for j in range(n_states):
             store(best, (j, 0), log_start[j] + load(trellis, (j, 0)))
@@ -173,33 +172,6 @@ def best_paths(
                     path[np.uint64(starts[lane] + t)] = state
                     current[lane] = trellis[np.uint64(t * n_states + state), lane]
         done += len(batch)
-
-
-@kernel
-def next_batch(offsets: Array, order: Array) -> tuple[Array, Array, Array, Array]:
-    """Return the first sequences of `order`, their starts and their stops.
-
-    Last comes the length in each of the `WIDTH` lanes, which is zero in a spare one.
-    """
-    starts, stops = np.empty(WIDTH, np.int64), np.empty(WIDTH, np.int64)
-    lengths, n = np.empty(WIDTH), 0
-    store(lengths, 0, splat(0.0))
-    for sequence in order[:WIDTH]:
-        starts[n], stops[n] = offsets[sequence], offsets[sequence + 1]
-        if stops[n] - starts[n] + _SLACK >= (stops[0] - starts[0]) // 2:
-            lengths[n] = stops[n] - starts[n]
-            n += 1
-    return order[:n], starts[:n], stops[:n], lengths
-
-
-@kernel
-def _gather(log_density: Array, starts: Array, stops: Array, block: Array) -> Array:
-    """Return the trellis of log densities. Past a sequence's end, they mean nothing."""
-    n_states, longest = len(log_density), stops[0] - starts[0]
-    trellis = aligned(longest * n_states, len(starts))
-    for j in range(n_states):
-        to_lanes(log_density[j], starts, longest, trellis[j:], n_states, block)
-    return trellis
 
 
 @helper

@@ -2,7 +2,7 @@
 
 They see a `Chain`, the frames' log densities of shape ``(n_states, n_frames)`` and the
 sequences' offsets. Their cost is proportional to the number of arcs. The fast ones are
-in `trellis`; those here work in logarithms, and are exact however small a probability.
+in `scaled`; those here work in logarithms, and are exact however small a probability.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.categorical import log
-from skdiffusion._core.hmm import trellis
-from skdiffusion._core.hmm.trellis import LEAST_ARC, NEGLIGIBLE, Arcs
+from skdiffusion._core.hmm import scaled
+from skdiffusion._core.hmm.scaled import LEAST_ARC, NEGLIGIBLE, Arcs
+from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.runtime.compiled import kernel, plain
 
 
@@ -122,7 +122,7 @@ def log_likelihoods(chains: Sequence[Chain], log_densities: Sequence[Array]) -> 
         table, (edges, sources, _) = np.array(columns).T.copy(), chains[0].for_sums[1]
         incoming = Arcs(edges, sources, table[2 * n :])
         log_density = np.concatenate(log_densities, axis=1)
-        trellis.sum_chains(table[:n], incoming, table[n : 2 * n], log_density, scores)
+        scaled.sum_chains(table[:n], incoming, table[n : 2 * n], log_density, scores)
     for index in np.isnan(scores).nonzero()[0]:
         own = chains[index], log_densities[index], np.array([0, n_frames])
         (scores[index],) = log_likelihood(*own)
@@ -158,7 +158,7 @@ def viterbi(chain: Chain, log_density: Array, offsets: Array) -> tuple[Array, Ar
     """Return each sequence's best joint log density, and each frame's state in it."""
     scores, path = np.empty(len(offsets) - 1), np.empty(offsets[-1], dtype=np.int64)
     order = _longest_first(offsets)
-    trellis.best_paths(*chain.for_maxima, log_density, offsets, order, scores, path)
+    scaled.best_paths(*chain.for_maxima, log_density, offsets, order, scores, path)
     return scores, path
 
 
@@ -179,7 +179,7 @@ def _sum_paths(
 ) -> Posterior:
     """Fill in `result`: scaled where that is exact, and else in logarithms."""
     order = _longest_first(offsets)
-    trellis.sum_paths(*chain.for_sums, log_density, offsets, order, weights, *result)
+    scaled.sum_paths(*chain.for_sums, log_density, offsets, order, weights, *result)
     (again,) = np.isnan(result.log_likelihood).nonzero()
     if again.size:
         _smooth_in_logs(*chain.in_logs, log_density, offsets, weights, again, *result)

@@ -1,0 +1,44 @@
+"""Batches of sequences that advance together, one in each lane of a SIMD vector."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.compiled import kernel
+from skdiffusion._core.runtime.simd import (
+    WIDTH,
+    aligned,
+    splat,
+    store,
+    to_lanes,
+)
+
+_SLACK = 256  # frames by which a sequence may fall short of half its batch's longest
+
+
+@kernel
+def next_batch(offsets: Array, order: Array) -> tuple[Array, Array, Array, Array]:
+    """Return the first sequences of `order`, their starts and their stops.
+
+    Last comes the length in each of the `WIDTH` lanes, which is zero in a spare one.
+    """
+    starts, stops = np.empty(WIDTH, np.int64), np.empty(WIDTH, np.int64)
+    lengths, n = np.empty(WIDTH), 0
+    store(lengths, 0, splat(0.0))
+    for sequence in order[:WIDTH]:
+        starts[n], stops[n] = offsets[sequence], offsets[sequence + 1]
+        if stops[n] - starts[n] + _SLACK >= (stops[0] - starts[0]) // 2:
+            lengths[n] = stops[n] - starts[n]
+            n += 1
+    return order[:n], starts[:n], stops[:n], lengths
+
+
+@kernel
+def gather(log_density: Array, starts: Array, stops: Array, block: Array) -> Array:
+    """Return the trellis of log densities. Past a sequence's end, they mean nothing."""
+    n_states, longest = len(log_density), stops[0] - starts[0]
+    trellis = aligned(longest * n_states, len(starts))
+    for j in range(n_states):
+        to_lanes(log_density[j], starts, longest, trellis[j:], n_states, block)
+    return trellis
