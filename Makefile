@@ -6,7 +6,7 @@ RUN := $(VENV)/bin/python
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 	VECLIB_MAXIMUM_THREADS=1
 PYTEST := -n 2 --dist loadgroup
-KERNEL_TESTS := lanes markov swarm summary properties network_tracking \
+KERNEL_TESTS := lanes markov network_batched summary properties network_tracking \
 	network_gradients preprocessing online
 
 .PHONY: test test-bounds test-oldest lint demo doc accuracy benchmark

@@ -75,7 +75,7 @@ def jobs(X):
     shared = D * activation + 2 * (D + 4) * (D + 2)
     yield (
         "particle filter",
-        "run_swarm",
+        "run_batched",
         lambda: network.score(X),
         20 * particle + shared,
     )

@@ -157,8 +157,8 @@ def test_the_density_integrates_to_one(n_hidden, activation):
 @every_kind
 @pytest.mark.parametrize("n_hidden", [0, 2])
 def test_the_gradient_vanishes_where_the_m_step_ends(kind, n_hidden, monkeypatch):
-    monkeypatch.setattr("skdiffusion._core.sde.regression._MAX_SWEEPS", 60)
-    monkeypatch.setattr("skdiffusion._core.sde.regression._SWEEP_GAIN", 0.0)
+    monkeypatch.setattr("skdiffusion._core.sde.m_step._MAX_SWEEPS", 60)
+    monkeypatch.setattr("skdiffusion._core.sde.m_step._SWEEP_GAIN", 0.0)
     net = random_network(n_hidden, n_inputs=1, **kind)
     X = draw_many(net, np.random.default_rng(0), [25] * 8, missing=0.1)
     model, params, data = core(net, X)

@@ -45,7 +45,7 @@ def test_the_training_gradient_is_the_slope_along_a_move(settings, activation, d
     )
     net.weights_ *= settings.get("connections", 1)
     model, params, data = core(net, draw_many(net, rng, [9, 1, 6, 2], missing))
-    params = params._replace(step=model.wiring.dynamics.favour_leak(params.step))
+    params = params._replace(step=model.settings.learner.favour_leak(params.step))
     weights, estimate = rng.uniform(-1, 2, 4), model.surrogate(params, data, 0)
     # The gradient must also hold away from where the paths were drawn.
     shapes = model.gradient(params, estimate(params)[1](weights))

@@ -44,7 +44,7 @@ class Summary(NamedTuple):
     n_frames : float
         The summed weight of the frames. A bank's member counts those of its class.
     pairs : ndarray of shape (2 * n_features, 2 * n_features) or None
-        What `pooling.pair_covariance` gives, where a prior needs it.
+        What `hmm.mean_paths.pair_covariance` gives, where a prior needs it.
     """
 
     center: Array

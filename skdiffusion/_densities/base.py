@@ -19,10 +19,10 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.mean_paths import pair_covariance
 from skdiffusion._core.model import Attributes, Model, Statistics, add, scaled
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import map_chunks
-from skdiffusion._core.sde.pooling import pair_covariance
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise
 from skdiffusion._input.arguments import check_integer, check_number, check_option

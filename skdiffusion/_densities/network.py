@@ -16,7 +16,7 @@ from skdiffusion._core.emissions.switching import Diffusions
 from skdiffusion._core.model import Attributes, add
 from skdiffusion._core.network.model import Network, NetworkParams
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.sde.wiring import Wiring
+from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.docstrings import with_training_docs
@@ -246,7 +246,7 @@ default=None
         blank = self._blank_sample(n_samples, n_frames, times, inputs)
         model, columns = self._model(), self._columns()
         if dispersion is not None:
-            shape = (model.wiring.circuit.n_units,)
+            shape = (model.settings.form.n_units,)
             dispersion = check_values(
                 dispersion, "dispersion", shape, sign="non-negative"
             )
@@ -400,7 +400,9 @@ default=None
             "hidden_std": ((h,), "non-negative"),
         }
 
-    def _wiring(self, summary: Summary, alpha: float, n_states: int = 1) -> Wiring:
+    def _settings(
+        self, summary: Summary, alpha: float, n_states: int = 1
+    ) -> NetworkSettings:
         d, h = len(summary.scale), self.n_hidden
         n = d + h
         require_memory(200.0 * n**2, f"A network with {d} features and n_hidden={h}")
@@ -419,7 +421,7 @@ default=None
             if given[name].any() and not given[name].all():
                 raise ValueError(f"{name}_init must be zero for all units or for none.")
         connections = True if self.connections is None else self.connections
-        return Wiring(
+        return NetworkSettings(
             summary=summary,
             n_hidden=h,
             is_linear=self.activation == "linear",
@@ -439,15 +441,15 @@ default=None
         )
 
     def _family(self, summary: Summary, n_states: int, alpha: float) -> Diffusions:
-        return Diffusions(n_states, self._wiring(summary, alpha, n_states))
+        return Diffusions(n_states, self._settings(summary, alpha, n_states))
 
     def _model(self) -> Network:
-        wiring = self._wiring(self._summary, self._alpha())
+        settings = self._settings(self._summary, self._alpha())
         n_tracking = self.n_tracking_particles or max(
             self.n_particles, _TRACKING_PARTICLES
         )
         return Network(
-            wiring, self.n_particles, n_tracking, bool(self.resample), self._seed
+            settings, self.n_particles, n_tracking, bool(self.resample), self._seed
         )
 
     def _fit(self, data: Sequences, **options: Any) -> bool:
@@ -493,13 +495,13 @@ default=None
     def _store_state(self, attributes: Attributes) -> None:
         none = np.zeros(0)
         super()._store_state({"hidden_mean": none, "hidden_std": none} | attributes)
-        wiring = self._wiring(self._summary, 0.0)
-        circuit, d = wiring.circuit, wiring.circuit.n_observed
+        settings = self._settings(self._summary, 0.0)
+        form, d = settings.form, settings.form.n_observed
         observed, hidden = np.split(vars(self)["dispersion_"], [d])
         parts = {"dispersion": observed, "hidden_dispersion": hidden}
         # A value that was held comes back from internal units with rounding errors.
-        for name, given in wiring.given.items():
+        for name, given in settings.given.items():
             values = parts[name] if name in parts else getattr(self, f"{name}_")
             if np.abs(values - given).max(initial=0) <= 1e-12 * np.abs(given).sum():
                 values[:] = given
-        self.activation_center_, self.activation_scale_ = circuit.center, circuit.scale
+        self.activation_center_, self.activation_scale_ = form.center, form.scale

@@ -35,19 +35,19 @@ from skdiffusion._core.model import (
 )
 from skdiffusion._core.numerics import gaussian
 from skdiffusion._core.numerics.tables import indicators
-from skdiffusion._core.sde import regression
-from skdiffusion._core.sde.circuit import STEP_ATTRIBUTES
+from skdiffusion._core.sde import m_step
+from skdiffusion._core.sde.settings import (
+    NetworkSettings,
+    first_frame_from_attributes,
+    first_frame_to_attributes,
+)
+from skdiffusion._core.sde.standard_form import STEP_ATTRIBUTES
 from skdiffusion._core.sde.step import (
     StepParams,
     gap_factors,
     gap_grams,
     in_steps,
     share_among_nodes,
-)
-from skdiffusion._core.sde.wiring import (
-    Wiring,
-    first_frame_from_attributes,
-    first_frame_to_attributes,
 )
 from skdiffusion._core.sequences import Sequences
 
@@ -81,32 +81,32 @@ class Diffusions:
     """The family of fully observed diffusion networks."""
 
     n_states: int
-    wiring: Wiring
+    settings: NetworkSettings
     has_memory = True
 
     @property
     def width(self) -> int:
         """About how many working values one frame takes."""
-        circuit = self.wiring.circuit
-        return 3 * circuit.row_size + self.n_states * circuit.n_units
+        form = self.settings.form
+        return 3 * form.row_size + self.n_states * form.n_units
 
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator
     ) -> DiffusionParams:
         """Regress each state's frames on those before them."""
-        wiring = self.wiring
+        settings = self.settings
         weights = indicators(labels, self.n_states) * data.per_frame(data.weights)
-        step = wiring.with_given(wiring.blank_step(self.n_states))
+        step = settings.with_given(settings.blank_step(self.n_states))
         params = DiffusionParams(self._first.start(), step)
         statistics = self.evaluate(params, data, False).accumulate(weights)
         for _ in range(_START_SWEEPS):
-            step = regression.maximise(wiring.unknown, step, statistics["step"])
+            step = m_step.maximise(settings.unknown, step, statistics["step"])
         first = self._first.initialise(
             data.gather(data.starts, np.ones(len(data), dtype=np.intp)),
             labels[data.starts],
             rng,
         )
-        return DiffusionParams(first, wiring.started(step))
+        return DiffusionParams(first, settings.started(step))
 
     def evaluate(
         self, params: DiffusionParams, data: Sequences, hard: bool
@@ -114,7 +114,7 @@ class Diffusions:
         """Score regular, complete steps by one matrix product, and the others apart."""
         if data.is_regular():
             return self._evaluate_regular(params, data)
-        steps, log_scale = self._steps(data), np.log(self.wiring.circuit.scale)
+        steps, log_scale = self._steps(data), np.log(self.settings.form.scale)
         n_missing = steps.missing.sum(axis=1)
         counted = n_missing < len(log_scale)
         log_density = self._whitened(params).log_density(steps.rows)
@@ -148,27 +148,27 @@ class Diffusions:
         """Update the first frame and the step."""
         return DiffusionParams(
             self._first.maximise(params.first, statistics["first"]),
-            regression.maximise(self.wiring.dynamics, params.step, statistics["step"]),
+            m_step.maximise(self.settings.learner, params.step, statistics["step"]),
         )
 
     def log_prior(self, params: DiffusionParams) -> float:
         """Add the log priors of the first frame and the step."""
-        step = self.wiring.dynamics.log_prior(params.step)
+        step = self.settings.learner.log_prior(params.step)
         return self._first.log_prior(params.first) + step
 
     def gradient(self, params: DiffusionParams, statistics: Statistics) -> list[Array]:
         """Differentiate for the first frame, then for the step."""
-        step = self.wiring.dynamics.gradient(params.step, statistics["step"])
+        step = self.settings.learner.gradient(params.step, statistics["step"])
         return self._first.gradient(params.first, statistics["first"]) + step
 
     def move(self, params: DiffusionParams, steps: Iterator[Array]) -> DiffusionParams:
         """Step along the coordinates of `gradient`."""
         first = self._first.move(params.first, steps)
-        return DiffusionParams(first, self.wiring.dynamics.move(params.step, steps))
+        return DiffusionParams(first, self.settings.learner.move(params.step, steps))
 
     def n_parameters(self, params: DiffusionParams) -> int:
         """Count the parameters of the first frames and the steps."""
-        step = self.n_states * self.wiring.dynamics.n_parameters(params.step)
+        step = self.n_states * self.settings.learner.n_parameters(params.step)
         return self._first.n_parameters(params.first) + step
 
     def symbols(self, params: DiffusionParams) -> None:
@@ -176,16 +176,16 @@ class Diffusions:
 
     def moments(self, params: DiffusionParams, data: Sequences) -> tuple[Array, Array]:
         """Return each state's mean and variance of the missing entries."""
-        circuit, steps = self.wiring.circuit, self._steps(data)
+        form, steps = self.settings.form, self._steps(data)
         every = np.arange(len(data.frames))
         mean, spread, completion = self._complete(params.step, steps, every)
         root = np.sqrt(steps.gaps)[:, None]
         mean = steps.origins + root * (mean + spread * completion.residuals)
-        variance = (root * spread * circuit.scale) ** 2 * completion.variances()
+        variance = (root * spread * form.scale) ** 2 * completion.variances()
         fresh = replace(data, frames=np.where(steps.is_new, data.frames, np.nan))
         first_mean, first_variance = self._first.moments(params.first, fresh)
         return (
-            np.where(steps.is_new, first_mean, circuit.center + circuit.scale * mean),
+            np.where(steps.is_new, first_mean, form.center + form.scale * mean),
             np.where(steps.is_new, first_variance, variance),
         )
 
@@ -199,22 +199,22 @@ class Diffusions:
         """Take one step in each of `states`, or draw first frames."""
         if not before.elapsed.any():
             return self._first.draw(params.first, states, before, rng)
-        circuit, step = self.wiring.circuit, params.step
-        x = circuit.standardise(before.frames)
-        gaps = in_steps(before.elapsed, self.wiring.summary.step)[:, None]
+        form, step = self.settings.form, params.step
+        x = form.standardise(before.frames)
+        gaps = in_steps(before.elapsed, self.settings.summary.step)[:, None]
         gain, spread = gap_factors(step.rates[states], gaps)
-        z, shocks = circuit.regressors(x, before.inputs), rng.standard_normal(x.shape)
+        z, shocks = form.regressors(x, before.inputs), rng.standard_normal(x.shape)
         drift = np.expm1(-step.rates[states]) * x
         for state in np.unique(states):
             own = states == state
             drift[own] += z[own] @ step.drive[state].T
             shocks[own] = shocks[own] @ np.linalg.cholesky(step.noise[state]).T
         x = x + gaps * gain * drift + np.sqrt(gaps) * spread * shocks
-        return circuit.center + circuit.scale * x
+        return form.center + form.scale * x
 
     def to_attributes(self, params: DiffusionParams) -> list[Attributes]:
         """Express each state's network in the data's units."""
-        steps = unstack(self.wiring.circuit.to_attributes(params.step))
+        steps = unstack(self.settings.form.to_attributes(params.step))
         firsts = map(first_frame_to_attributes, self._first.to_attributes(params.first))
         return [step | first for step, first in zip(steps, firsts, strict=True)]
 
@@ -224,25 +224,25 @@ class Diffusions:
         stacked = {name: stack(states, name) for name in STEP_ATTRIBUTES}
         return DiffusionParams(
             self._first.from_attributes(firsts),
-            self.wiring.circuit.from_attributes(stacked),
+            self.settings.form.from_attributes(stacked),
         )
 
     @cached_property
     def _first(self) -> Mixtures:
-        return self.wiring.first_frame(self.n_states)
+        return self.settings.first_frame(self.n_states)
 
     @remembered
     def _whitened(self, params: DiffusionParams) -> gaussian.Whitened:
-        maps = self.wiring.dynamics.residual_maps(params.step, np.ones(1))[:, 0]
-        log_unit = np.log(self.wiring.circuit.scale).sum()
+        maps = self.settings.learner.residual_maps(params.step, np.ones(1))[:, 0]
+        log_unit = np.log(self.settings.form.scale).sum()
         return gaussian.Whitened.of(maps, params.step.noise, log_unit)
 
     def _evaluate_regular(self, params: DiffusionParams, data: Sequences) -> Evaluation:
         """Do what `evaluate` does, in the usual case that needs no bookkeeping."""
-        circuit, starts = self.wiring.circuit, data.starts
-        x, inputs = circuit.standardise(data.frames), data.inputs
+        form, starts = self.settings.form, data.starts
+        x, inputs = form.standardise(data.frames), data.inputs
         before = None if inputs is None else np.roll(inputs, 1, axis=0)
-        rows = circuit.rows(np.roll(x, 1, axis=0), x, before, np.ones(1))
+        rows = form.rows(np.roll(x, 1, axis=0), x, before, np.ones(1))
         rows[starts] = 0.0
         first = self._first.evaluate_frames(params.first, data.frames[starts])
         log_density = self._whitened(params).log_density(rows)
@@ -256,25 +256,25 @@ class Diffusions:
         )
 
     def _steps(self, data: Sequences) -> _Steps:
-        circuit = self.wiring.circuit
-        x = circuit.standardise(data.frames)
+        form = self.settings.form
+        x = form.standardise(data.frames)
         missing, starts = np.isnan(x), data.per_frame(data.starts)
         origin, held = np.arange(len(x)) - 1, x
         is_new = np.zeros(x.shape, dtype=bool)
         if missing.any():
             latest = np.maximum.accumulate(np.where(missing, -1, origin[:, None] + 1))
             unseen = latest < starts[:, None]
-            center = circuit.standardise(self.wiring.summary.center)
+            center = form.standardise(self.settings.summary.center)
             held = np.where(unseen, center, np.take_along_axis(x, latest, axis=0))
             origin[1:], is_new[1:] = latest.max(axis=1)[:-1], unseen[:-1]
         is_new[data.starts] = True
         missing |= is_new
         is_step, clock = origin >= starts, data.clock
-        elapsed = np.where(is_step, clock - clock[origin], self.wiring.summary.step)
-        gaps = in_steps(elapsed, self.wiring.summary.step)
+        elapsed = np.where(is_step, clock - clock[origin], self.settings.summary.step)
+        gaps = in_steps(elapsed, self.settings.summary.step)
         inputs = None if data.inputs is None else data.inputs[origin]
         origins = held[origin]
-        rows = circuit.rows(origins, np.where(missing, origins, x), inputs, gaps)
+        rows = form.rows(origins, np.where(missing, origins, x), inputs, gaps)
         rows[~is_step] = 0.0
         return _Steps(is_new, origins, gaps, rows, missing)
 
@@ -282,12 +282,12 @@ class Diffusions:
         self, params: StepParams, steps: _Steps, frames: Array
     ) -> tuple[Array, Array, gaussian.Completion]:
         """Return the mean and the spread of some rows' increments, and their noise."""
-        circuit, rows = self.wiring.circuit, steps.rows[frames]
+        form, rows = self.settings.form, steps.rows[frames]
         gaps, which = np.unique(steps.gaps[frames], return_inverse=True)
         gain, spread = gap_factors(params.rates[:, None], gaps[:, None])
-        mean = gain[:, which] * (rows @ gaussian.transpose(circuit.drift_map(params)))
+        mean = gain[:, which] * (rows @ gaussian.transpose(form.drift_map(params)))
         spread = spread[:, which]
-        residuals = (rows[:, : circuit.n_units] - mean) / spread
+        residuals = (rows[:, : form.n_units] - mean) / spread
         return (
             mean,
             spread,

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.sde.pooling import N_SLICES
+from skdiffusion._core.hmm.mean_paths import N_SLICES
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import gaps, usual_gap, weighted_quantile
 

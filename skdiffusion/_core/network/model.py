@@ -19,23 +19,23 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
 from skdiffusion._core.model import Attributes, Evaluation, Statistics, remembered
 from skdiffusion._core.network.paths import Paths
-from skdiffusion._core.network.smc.filtering import RESAMPLE_BELOW, Filter
-from skdiffusion._core.network.smc.particles import Cloud, Law
-from skdiffusion._core.network.smc.regular import RegularFilter
-from skdiffusion._core.network.smc.swarm import Noise, Sums
+from skdiffusion._core.network.smc.batched import BatchedFilter
+from skdiffusion._core.network.smc.batched_kernels import Noise, Sums
+from skdiffusion._core.network.smc.general import RESAMPLE_BELOW, GeneralFilter
+from skdiffusion._core.network.smc.general_kernels import Cloud, Law
 from skdiffusion._core.network.start import start_network
 from skdiffusion._core.numerics.gaussian import outer
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.noise import frame_keys, hashed, keyed_noise, turns
 from skdiffusion._core.runtime.simd import WIDTH
-from skdiffusion._core.sde import regression
-from skdiffusion._core.sde.circuit import DRIFT_ATTRIBUTES
-from skdiffusion._core.sde.step import StepParams
-from skdiffusion._core.sde.wiring import (
-    Wiring,
+from skdiffusion._core.sde import m_step
+from skdiffusion._core.sde.settings import (
+    NetworkSettings,
     first_frame_from_attributes,
     first_frame_to_attributes,
 )
+from skdiffusion._core.sde.standard_form import DRIFT_ATTRIBUTES
+from skdiffusion._core.sde.step import StepParams
 from skdiffusion._core.sequences import Sequences
 
 _CHUNK_VALUES = 1 << 17  # particles times hidden units times frames
@@ -61,7 +61,7 @@ class Network:
         For the means and standard deviations of single frames.
     """
 
-    wiring: Wiring
+    settings: NetworkSettings
     n_particles: int
     n_tracking_particles: int
     resample: bool
@@ -70,11 +70,11 @@ class Network:
     @property
     def width(self) -> int:
         """About how many working values one frame takes, particles apart."""
-        return 8 * self.wiring.circuit.n_units
+        return 8 * self.settings.form.n_units
 
     def chunks(self, data: Sequences) -> list[Sequences]:
         """Cut the data into pieces whose particles fit the cache."""
-        n_values = self.n_particles * max(self.wiring.n_hidden, 1)
+        n_values = self.n_particles * max(self.settings.n_hidden, 1)
         n_frames = max(_CHUNK_VALUES // n_values, 1)
         return (
             data.batches(4 * n_frames) if data.is_regular() else data.chunks(n_frames)
@@ -82,20 +82,22 @@ class Network:
 
     def is_exact(self, data: Sequences) -> bool:
         """Tell whether nothing that is latent is also random."""
-        wiring = self.wiring
-        hidden = wiring.n_hidden == 0 or (wiring.is_quiet and wiring.has_exact_start)
+        settings = self.settings
+        hidden = settings.n_hidden == 0 or (
+            settings.is_quiet and settings.has_exact_start
+        )
         return hidden and not data.has_missing()
 
     def initialise(self, data: Sequences, rng: np.random.Generator) -> NetworkParams:
         """Fit the observable units in closed form, and wire hidden units at random."""
-        first, step = start_network(self.wiring, data, rng)
-        return NetworkParams(first, self.wiring.hidden_start.start(), step)
+        first, step = start_network(self.settings, data, rng)
+        return NetworkParams(first, self.settings.hidden_start.start(), step)
 
     def expect(
         self, params: NetworkParams, data: Sequences, draw: int
     ) -> tuple[Array, Statistics]:
         """Return the log of eq. 27, and the statistics of eq. 51-52."""
-        if data.is_regular() and self.resample and not self.wiring.is_quiet:
+        if data.is_regular() and self.resample and not self.settings.is_quiet:
             return self._expect_regular(params, data, draw)
         scores, paths, log_shares = self._draw_paths(params, data, draw)
         return scores, self._statistics(params, paths, log_shares, data.weights)
@@ -112,15 +114,17 @@ class Network:
         run = replace(self._filter(params, data), resample=False)
         scores, values, log_shares = run.paths(self.seed, self.n_particles, draw)
         join = partial(
-            Paths.from_values, run.circuit, data, run.frames, run.gaps, run.units
+            Paths.from_values, run.form, data, run.frames, run.gaps, run.units
         )
         paths = join(values)
         log_importance = scores[:, None] + log_shares - self._log_joint(params, paths)
 
         def estimate(at: NetworkParams) -> tuple[Array, Callable[[Array], Statistics]]:
-            own, wiring = paths, self.wiring
-            if wiring.is_quiet:  # such hidden paths follow from the parameters
-                again = self._filter(at, data).replayed(values, wiring.has_exact_start)
+            own, settings = paths, self.settings
+            if settings.is_quiet:  # such hidden paths follow from the parameters
+                again = self._filter(at, data).replayed(
+                    values, settings.has_exact_start
+                )
                 own = join(again)
             log_weights = log_importance + self._log_joint(at, own)
             scores = logsumexp(log_weights, axis=1)
@@ -131,10 +135,10 @@ class Network:
 
     def require_room_for_paths(self, data: Sequences) -> None:
         """Refuse to hold the paths of more frames than fit the memory limit."""
-        n_latent = self.wiring.n_hidden + np.isnan(data.frames).any(axis=0).sum()
+        n_latent = self.settings.n_hidden + np.isnan(data.frames).any(axis=0).sum()
         n_paths = 1 if self.is_exact(data) else self.n_particles
         require_memory(
-            len(data.frames) * n_paths * (9.0 * n_latent + self.wiring.circuit.n_units),
+            len(data.frames) * n_paths * (9.0 * n_latent + self.settings.form.n_units),
             f"Holding {n_paths} paths through {len(data.frames)} frames",
         )
 
@@ -142,8 +146,8 @@ class Network:
         """Solve eq. 53, and update the noise and the first values."""
         return NetworkParams(
             self._first.maximise(params.first, statistics["first"]),
-            self.wiring.hidden_start.maximise(params.hidden, statistics["hidden"]),
-            regression.maximise(self.wiring.dynamics, params.step, statistics["step"]),
+            self.settings.hidden_start.maximise(params.hidden, statistics["hidden"]),
+            m_step.maximise(self.settings.learner, params.step, statistics["step"]),
         )
 
     def log_prior(self, params: NetworkParams) -> float:
@@ -201,23 +205,23 @@ class Network:
 
     def log_ratio(self, params: NetworkParams, data: Sequences) -> Array:
         """Return eq. 10, 16 or 27: the density relative to that without drift."""
-        circuit = self.wiring.circuit
-        attributes = circuit.to_attributes(params.step)
+        form = self.settings.form
+        attributes = form.to_attributes(params.step)
         for name in DRIFT_ATTRIBUTES:
             attributes[name] = np.zeros_like(attributes[name])
-        brownian = params._replace(step=circuit.from_attributes(attributes))
+        brownian = params._replace(step=form.from_attributes(attributes))
         return self.score(params, data) - self.score(brownian, data)
 
     def drift_gradient(self, params: NetworkParams, data: Sequences) -> Attributes:
         """Return eq. 20 or 28, summed over the sequences, in the data's units."""
-        dynamics, step = self.wiring.dynamics, params.step
+        learner, step = self.settings.learner, params.step
         _, paths, log_shares = self._draw_paths(params, data, None)
         statistics = self._statistics(params, paths, log_shares, data.weights)
-        by_rates, by_drive, by_log_std = dynamics.likelihood_gradient(
-            step, dynamics.grams(statistics["step"], imagined=False)
+        by_rates, by_drive, by_log_std = learner.likelihood_gradient(
+            step, learner.grams(statistics["step"], pseudo_counts=False)
         )
-        by_rates = by_rates + dynamics.through_held(step, by_drive, by_log_std)
-        gradient = dynamics.circuit.gradient_to_attributes(step, by_rates, by_drive)
+        by_rates = by_rates + learner.through_held(step, by_drive, by_log_std)
+        gradient = learner.form.gradient_to_attributes(step, by_rates, by_drive)
         return {name: values[0] for name, values in gradient.items()}
 
     def innovations(self, params: NetworkParams, data: Sequences) -> Array:
@@ -235,7 +239,7 @@ class Network:
     def smooth(self, params: NetworkParams, data: Sequences) -> Attributes:
         """Describe each frame's units, given the whole sequence."""
         n_frames = max(16 * _CHUNK_VALUES // self.n_tracking_particles, 1)
-        n_frames = max(n_frames // self.wiring.circuit.n_units, 1)
+        n_frames = max(n_frames // self.settings.form.n_units, 1)
         means, variances = [], []
         for chunk in data.chunks(n_frames):
             run = self._filter(params, chunk)
@@ -263,7 +267,7 @@ class Network:
         self, params: NetworkParams, state: Any, frame: Sequences
     ) -> tuple[Any, Attributes]:
         """Filter one frame. The state is the cloud, the last frame and its position."""
-        units = np.arange(self.wiring.circuit.n_units)
+        units = np.arange(self.settings.form.n_units)
         n_particles = self.n_tracking_particles
         if state is None:
             run, position = self._filter(params, frame), -1
@@ -289,36 +293,36 @@ class Network:
         dispersion: Array | None = None,
     ) -> Array:
         """Simulate eq. 1-2; with the units' own dispersions unless others are given."""
-        circuit, run = self.wiring.circuit, self._filter(params, blank)
+        form, run = self.settings.form, self._filter(params, blank)
         if dispersion is not None:
-            correlation = circuit.to_attributes(params.step)["correlation"]
-            (noise,) = circuit.noise(params.step.rates, dispersion, correlation)
+            correlation = form.to_attributes(params.step)["correlation"]
+            (noise,) = form.noise(params.step.rates, dispersion, correlation)
             run = replace(run, law=run.law._replace(noise=noise))
-        values = circuit.center + circuit.scale * run.simulate(rng)
-        return values[:, : circuit.n_observed]
+        values = form.center + form.scale * run.simulate(rng)
+        return values[:, : form.n_observed]
 
     def to_attributes(self, params: NetworkParams) -> Attributes:
         """Express the network in the data's units."""
-        wiring = self.wiring
-        step = wiring.circuit.to_attributes(params.step)
-        (hidden,) = wiring.hidden_start.to_attributes(params.hidden)
+        settings = self.settings
+        step = settings.form.to_attributes(params.step)
+        (hidden,) = settings.hidden_start.to_attributes(params.hidden)
         return {
             **{name: values[0] for name, values in step.items()},
             **first_frame_to_attributes(self._first.to_attributes(params.first)[0]),
             "hidden_mean": hidden["means"][0],
             "hidden_std": np.sqrt(hidden["variances"][0])
-            * (not wiring.has_exact_start),
+            * (not settings.has_exact_start),
         }
 
     def from_attributes(self, attributes: Attributes) -> NetworkParams:
         """Invert `to_attributes`."""
-        wiring = self.wiring
+        settings = self.settings
         hidden = {
             "weights": np.ones(1),
             "means": attributes["hidden_mean"],
             "variances": (
-                wiring.hidden_start.scale
-                if wiring.has_exact_start
+                settings.hidden_start.scale
+                if settings.has_exact_start
                 else attributes["hidden_std"]
             )
             ** 2,
@@ -326,24 +330,24 @@ class Network:
         stacked = {name: values[None] for name, values in attributes.items()}
         return NetworkParams(
             self._first.from_attributes([first_frame_from_attributes(attributes)]),
-            wiring.hidden_start.from_attributes([hidden]),
-            wiring.circuit.from_attributes(stacked),
+            settings.hidden_start.from_attributes([hidden]),
+            settings.form.from_attributes(stacked),
         )
 
     @cached_property
     def _first(self) -> Mixtures:
-        return self.wiring.first_frame(1)
+        return self.settings.first_frame(1)
 
     def _parts(self, params: NetworkParams) -> Iterator[tuple[str, Any, Any]]:
-        parts = self._first, self.wiring.hidden_start, self.wiring.dynamics
+        parts = self._first, self.settings.hidden_start, self.settings.learner
         return zip(params._fields, parts, params, strict=True)
 
     def _run_regular(
         self, params: NetworkParams, data: Sequences, draw: int | None
     ) -> tuple[Array, Sums, Evaluation]:
         """Filter on noise that sequences share, or for a `draw` of training paths."""
-        h, is_shared, longest = self.wiring.n_hidden, draw is None, data.lengths.max()
-        is_random = self._law(params).is_random[self.wiring.circuit.n_observed :].any()
+        h, is_shared, longest = self.settings.n_hidden, draw is None, data.lengths.max()
+        is_random = self._law(params).is_random[self.settings.form.n_observed :].any()
         n_particles = self.n_particles if is_random else 1
         require_memory(
             n_particles
@@ -372,11 +376,11 @@ class Network:
     def _expect_regular(
         self, params: NetworkParams, data: Sequences, draw: int
     ) -> tuple[Array, Statistics]:
-        circuit = self.wiring.circuit
+        form = self.settings.form
         log_frames, sums, first = self._run_regular(params, data, draw)
         starts = sums.first.reshape(-1, sums.first.shape[-1])
-        values = circuit.scale[circuit.n_observed :] * starts[:, :-1]
-        hidden = self.wiring.hidden_start.evaluate_frames(params.hidden, values)
+        values = form.scale[form.n_observed :] * starts[:, :-1]
+        hidden = self.settings.hidden_start.evaluate_frames(params.hidden, values)
         shares = starts[:, -1] * data.weights.repeat(sums.first.shape[1])
         return data.sum(log_frames), {
             "first": first.accumulate(data.weights[None]),
@@ -385,33 +389,33 @@ class Network:
         }
 
     @remembered
-    def _regular(self, params: NetworkParams) -> RegularFilter:
-        return RegularFilter(self.wiring.circuit, params.step, self._law(params))
+    def _regular(self, params: NetworkParams) -> BatchedFilter:
+        return BatchedFilter(self.settings.form, params.step, self._law(params))
 
-    def _filter(self, params: NetworkParams, data: Sequences) -> Filter:
-        wiring, law, drive = self.wiring, self._law(params), params.step.drive[0]
-        step = wiring.summary.step
-        return Filter(wiring.circuit, law, drive, data, step, self.resample)
+    def _filter(self, params: NetworkParams, data: Sequences) -> GeneralFilter:
+        settings, law, drive = self.settings, self._law(params), params.step.drive[0]
+        step = settings.summary.step
+        return GeneralFilter(settings.form, law, drive, data, step, self.resample)
 
     @remembered
     def _law(self, params: NetworkParams) -> Law:
-        wiring, circuit, step = self.wiring, self.wiring.circuit, params.step
-        n, d = circuit.n_units, circuit.n_observed
+        settings, form, step = self.settings, self.settings.form, params.step
+        n, d = form.n_units, form.n_observed
         first = first_frame_to_attributes(self._first.to_attributes(params.first)[0])
         covariance = np.zeros((n, n))
         covariance[:d, :d] = first["initial_covariance"]
-        covariance /= outer(circuit.scale, circuit.scale)
-        if not wiring.has_exact_start:
+        covariance /= outer(form.scale, form.scale)
+        if not settings.has_exact_start:
             covariance[d:, d:] = np.diag(params.hidden.covariances.ravel())
         return Law(
             step.rates[0].copy(),
             step.drive[0, :, :n].copy(),
-            step.noise[0] * ~circuit.quiet,
-            np.append(circuit.standardise(first["initial_mean"]), params.hidden.means),
+            step.noise[0] * ~form.quiet,
+            np.append(form.standardise(first["initial_mean"]), params.hidden.means),
             covariance,
-            circuit.is_linear,
-            circuit.offset,
-            circuit.gain,
+            form.is_linear,
+            form.offset,
+            form.gain,
         )
 
     def _draw_paths(
@@ -421,19 +425,17 @@ class Network:
         self.require_room_for_paths(data)
         scores, values, log_shares = run.paths(self.seed, self.n_particles, draw)
         paths = Paths.from_values(
-            run.circuit, data, run.frames, run.gaps, run.units, values
+            run.form, data, run.frames, run.gaps, run.units, values
         )
         return scores, paths, log_shares
 
     def _first_values(self, params: NetworkParams, paths: Paths) -> tuple[Any, Any]:
         """Evaluate the paths' first frames and their hidden units' first values."""
-        circuit, d = self.wiring.circuit, self.wiring.circuit.n_observed
-        values = circuit.center + circuit.scale * paths.first.reshape(
-            -1, circuit.n_units
-        )
+        form, d = self.settings.form, self.settings.form.n_observed
+        values = form.center + form.scale * paths.first.reshape(-1, form.n_units)
         return (
             self._first.evaluate_frames(params.first, values[:, :d]),
-            self.wiring.hidden_start.evaluate_frames(params.hidden, values[:, d:]),
+            self.settings.hidden_start.evaluate_frames(params.hidden, values[:, d:]),
         )
 
     def _log_joint(self, params: NetworkParams, paths: Paths) -> Array:
@@ -444,8 +446,8 @@ class Network:
     def _statistics(
         self, params: NetworkParams, paths: Paths, log_shares: Array, weights: Array
     ) -> Statistics:
-        if self.wiring.is_quiet:
-            paths = paths.with_adjoint(params.step, self.wiring.has_exact_start)
+        if self.settings.is_quiet:
+            paths = paths.with_adjoint(params.step, self.settings.has_exact_start)
         shares = np.exp(log_shares)
         first, hidden = self._first_values(params, paths)
         own = (shares * weights[:, None]).reshape(1, -1)
@@ -463,9 +465,9 @@ class Network:
         self, mean: Array, variance: Array, frames: Array | float = np.nan
     ) -> Attributes:
         """Take moments to the data's units, where observed entries stay as they are."""
-        circuit, d = self.wiring.circuit, self.wiring.circuit.n_observed
-        mean = circuit.center + circuit.scale * mean
-        std, missing = circuit.scale * np.sqrt(variance), np.isnan(frames)
+        form, d = self.settings.form, self.settings.form.n_observed
+        mean = form.center + form.scale * mean
+        std, missing = form.scale * np.sqrt(variance), np.isnan(frames)
         return {
             "mean": np.where(missing, mean[..., :d], frames),
             "std": std[..., :d] * missing,

@@ -14,7 +14,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Statistics
 from skdiffusion._core.network.smc.passes import back_propagate
 from skdiffusion._core.numerics import gaussian
-from skdiffusion._core.sde.circuit import Circuit
+from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import StepParams, gap_factors, gap_grams
 from skdiffusion._core.sequences import Sequences
 
@@ -37,7 +37,7 @@ class Paths:
         Each step's length, and its sequence.
     """
 
-    circuit: Circuit
+    form: StandardForm
     first: Array
     shared: Array
     latent: Array
@@ -48,7 +48,7 @@ class Paths:
     @classmethod
     def from_values(
         cls,
-        circuit: Circuit,
+        form: StandardForm,
         data: Sequences,
         frames: Array,
         gaps: Array,
@@ -58,20 +58,20 @@ class Paths:
         """Join the frames with the `values` that `trace_back` gives for `units`."""
         later = np.flatnonzero(data.positions)
         inputs = None if data.inputs is None else data.inputs[later - 1]
-        shared = circuit.rows(frames[later - 1], frames[later], inputs, gaps[later])
+        shared = form.rows(frames[later - 1], frames[later], inputs, gaps[later])
         before, root = values[later - 1], np.sqrt(gaps[later])[:, None, None]
-        parts = [(values[later] - before) / root, circuit.activate(before) * root]
-        columns = [units, circuit.z_columns.start + units]
-        if not circuit.is_linear:
+        parts = [(values[later] - before) / root, form.activate(before) * root]
+        columns = [units, form.z_columns.start + units]
+        if not form.is_linear:
             parts.append(before * root)
-            columns.append(circuit.x_columns[units])
+            columns.append(form.x_columns[units])
         shared[:, np.concatenate(columns)] = 0.0
         first = np.repeat(frames[data.starts, None], values.shape[1], axis=1)
         first[..., units] = values[data.starts]
         owners = data.per_frame(np.arange(len(data)))[later]
         latent = np.concatenate(parts, axis=-1)
         return cls(
-            circuit, first, shared, latent, np.concatenate(columns), gaps[later], owners
+            form, first, shared, latent, np.concatenate(columns), gaps[later], owners
         )
 
     def log_density(self, params: StepParams) -> Array:
@@ -83,7 +83,7 @@ class Paths:
         whiten, log_peak = gaussian.whitener(params.noise[0])
         white = residuals.reshape(-1, len(whiten)) @ whiten.T
         squares = np.einsum("ti,ti->t", white, white).reshape(residuals.shape[:2])
-        stretch = np.log(spread) @ ~self.circuit.quiet
+        stretch = np.log(spread) @ ~self.form.quiet
         steps = log_peak - stretch[:, None] - squares / 2
         total = np.zeros(self.first.shape[:2])
         np.add.at(total, self.owners, steps)
@@ -114,8 +114,8 @@ class Paths:
         With the derivative of the log-likelihood in place of a residual, the same
         statistics give the true gradient.
         """
-        circuit, d = self.circuit, self.circuit.n_observed
-        n_hidden = circuit.n_units - d
+        form, d = self.form, self.form.n_observed
+        n_hidden = form.n_units - d
         residuals, gain, spread = self._residuals(params)
         root, drive = np.sqrt(self.gaps)[:, None], params.drive[0, :, d : d + n_hidden]
         pull = residuals[..., :d] @ np.linalg.inv(params.noise[0, :d, :d])
@@ -123,7 +123,7 @@ class Paths:
         last = np.diff(self.owners, append=-1) != 0
         adjoint = back_propagate(
             direct,
-            circuit.slope(self.latent[..., -n_hidden:] / root[:, None]),
+            form.slope(self.latent[..., -n_hidden:] / root[:, None]),
             np.exp(-params.rates[0, d:] * self.gaps[:, None]),
             self.gaps[:, None] * gain[:, d:],
             np.ascontiguousarray(drive[d:]),
@@ -140,7 +140,7 @@ class Paths:
 
     def _residuals(self, params: StepParams) -> tuple[Array, Array, Array]:
         """Return each path's noise, scaled to one step; and the gain and the spread."""
-        n, drift = self.circuit.n_units, self.circuit.drift_map(params)[0]
+        n, drift = self.form.n_units, self.form.drift_map(params)[0]
         n_steps, n_paths, n_columns = self.latent.shape
         gain, spread = gap_factors(params.rates, self.gaps[:, None])
         flat = self.latent.reshape(n_steps * n_paths, n_columns)

@@ -20,8 +20,8 @@ import numpy as np
 from skdiffusion._core.emissions.mixture import MixtureParams
 from skdiffusion._core.emissions.switching import Diffusions
 from skdiffusion._core.numerics.gaussian import diagonal
+from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.step import StepParams
-from skdiffusion._core.sde.wiring import Wiring
 from skdiffusion._core.sequences import Sequences
 
 _START_FRAMES = 100_000
@@ -33,47 +33,47 @@ _OUTPUT_SHARE = 0.1  # of an observable unit's noise
 
 
 def start_network(
-    wiring: Wiring, data: Sequences, rng: np.random.Generator
+    settings: NetworkSettings, data: Sequences, rng: np.random.Generator
 ) -> tuple[MixtureParams, StepParams]:
     """Return the density of the first frame, and the step."""
     data = data.thin(_START_FRAMES)
     labels = np.zeros(len(data.frames), dtype=np.intp)
-    first, seen = Diffusions(1, _observable(wiring)).initialise(data, labels, rng)
-    if wiring.n_hidden == 0:
+    first, seen = Diffusions(1, _observable(settings)).initialise(data, labels, rng)
+    if settings.n_hidden == 0:
         return first, seen
-    d, n = wiring.circuit.n_observed, wiring.circuit.n_units
-    step = wiring.blank_step(1)
+    d, n = settings.form.n_observed, settings.form.n_units
+    step = settings.blank_step(1)
     rates, drive, noise = (values[0] for values in step)
     rates[:d], noise[:d, :d] = seen.rates[0], seen.noise[0]
     drive[:d, :d], drive[:d, n:] = seen.drive[0, :, :d], seen.drive[0, :, d:]
 
     # Constant features take no random numbers, so they change no other unit's start.
-    live = np.flatnonzero(wiring.summary.varies)
-    inward, outward = rng.standard_normal((2, wiring.n_hidden, len(live)))
-    slowest = min(2 / wiring.summary.length, 0.5)
-    rates[d:] = np.geomspace(_FASTEST_RATE, slowest, wiring.n_hidden, endpoint=False)
+    live = np.flatnonzero(settings.summary.varies)
+    inward, outward = rng.standard_normal((2, settings.n_hidden, len(live)))
+    slowest = min(2 / settings.summary.length, 0.5)
+    rates[d:] = np.geomspace(_FASTEST_RATE, slowest, settings.n_hidden, endpoint=False)
     leaked = -np.expm1(-rates[d:, None])
-    gains = _LINEAR_GAINS if wiring.is_linear else _LOGISTIC_GAINS
+    gains = _LINEAR_GAINS if settings.is_linear else _LOGISTIC_GAINS
     gain = np.resize(gains, leaked.shape)
     inward /= np.linalg.norm(inward, axis=1, keepdims=True)
     drive[d:, live] = gain * leaked * inward
-    std = np.sqrt(diagonal(noise)[live] * leaked / wiring.n_hidden)
+    std = np.sqrt(diagonal(noise)[live] * leaked / settings.n_hidden)
     drive[live, d:n] = (_OUTPUT_SHARE / gain * std * outward).T
-    return first, wiring.started(step)
+    return first, settings.started(step)
 
 
-def _observable(wiring: Wiring) -> Wiring:
+def _observable(settings: NetworkSettings) -> NetworkSettings:
     """Return the network that is left without its hidden units."""
-    d = wiring.circuit.n_observed
+    d = settings.form.n_observed
     given = {
         name: values[:d, :d] if name == "weights" else values[:d]
-        for name, values in wiring.given.items()
+        for name, values in settings.given.items()
         if not name.startswith("hidden")
     }
     return replace(
-        wiring,
+        settings,
         n_hidden=0,
-        capacitance=wiring.capacitance[:d],
-        connections=wiring.connections[:d, :d],
+        capacitance=settings.capacitance[:d],
+        connections=settings.connections[:d, :d],
         given=given,
     )

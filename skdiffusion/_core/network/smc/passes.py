@@ -5,7 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.network.smc.particles import Evidence, Law, Record, predict, span
+from skdiffusion._core.network.smc.general_kernels import (
+    Evidence,
+    Law,
+    Record,
+    predict,
+    span,
+)
 from skdiffusion._core.runtime.compiled import kernel, vector_exp
 from skdiffusion._core.runtime.noise import GOLDEN, LOW_BITS
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.network.smc.particles import (
+from skdiffusion._core.network.smc.general_kernels import (
     Cloud,
     Evidence,
     Law,
@@ -18,7 +18,7 @@ from skdiffusion._core.network.smc.particles import (
 from skdiffusion._core.network.smc.passes import look_ahead, replay, trace_back
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.noise import frame_keys, hashed, keyed_noise, turns
-from skdiffusion._core.sde.circuit import Circuit
+from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import in_steps
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import gaps
@@ -27,7 +27,7 @@ RESAMPLE_BELOW = 0.5  # of the particles, as the effective sample size
 
 
 @dataclass(frozen=True)
-class Filter:
+class GeneralFilter:
     """One network and one chunk of sequences.
 
     Attributes
@@ -39,7 +39,7 @@ class Filter:
         False gives the plain importance sampling of eq. 27.
     """
 
-    circuit: Circuit
+    form: StandardForm
     law: Law
     drive: Array
     data: Sequences
@@ -49,10 +49,8 @@ class Filter:
     @cached_property
     def frames(self) -> Array:
         """The frames in internal units, with a column of NaN for each hidden unit."""
-        frames = np.full((len(self.data.frames), self.circuit.n_units), np.nan)
-        frames[:, : self.circuit.n_observed] = self.circuit.standardise(
-            self.data.frames
-        )
+        frames = np.full((len(self.data.frames), self.form.n_units), np.nan)
+        frames[:, : self.form.n_observed] = self.form.standardise(self.data.frames)
         return frames
 
     @cached_property
@@ -71,7 +69,7 @@ class Filter:
 
     def require_room(self, n_particles: int) -> None:
         """Refuse a cloud that does not fit the memory limit."""
-        n_values = n_particles * (4.0 * self.circuit.n_units + 40)
+        n_values = n_particles * (4.0 * self.form.n_units + 40)
         require_memory(n_values, f"A filter with n_particles={n_particles}")
 
     def keys(self, seed: int, draw: int | None = None) -> Array:
@@ -82,13 +80,13 @@ class Filter:
         self, seed: int, keys: Array, n_particles: int, units: Array | None = None
     ) -> Evidence:
         """Gather what the kernel reads, with slots for `units` or the latent ones."""
-        circuit, units = self.circuit, self.units if units is None else units
+        form, units = self.form, self.units if units is None else units
         self.require_room(n_particles)
-        z = np.nan_to_num(circuit.regressors(self.frames, self.data.inputs), copy=False)
-        slots = np.full(circuit.n_units, -1)
+        z = np.nan_to_num(form.regressors(self.frames, self.data.inputs), copy=False)
+        slots = np.full(form.n_units, -1)
         slots[units] = np.arange(len(units))
         # Hidden units are numbered apart, so that one more feature does not move them.
-        names = np.where(units < circuit.n_observed, ~units, units - circuit.n_observed)
+        names = np.where(units < form.n_observed, ~units, units - form.n_observed)
         noise = keyed_noise(seed, keys, names, n_particles)
         pushes, guides = z @ self.drive.T, np.zeros((0, 0, 2))
         return Evidence(
@@ -110,11 +108,11 @@ class Filter:
             cloud = Cloud(np.zeros((n_slots, cloud)), np.zeros(cloud))
         n_particles = len(cloud.log_weights)
         # A unit without noise has one possible ancestor, its own.
-        mixes = history and self.resample and not self.circuit.quiet.any()
+        mixes = history and self.resample and not self.form.quiet.any()
         record = Record(
             log_frames=np.zeros(n_frames),
             sample_sizes=np.empty(n_frames),
-            moments=np.empty((n_frames * moments, 3, self.circuit.n_units)),
+            moments=np.empty((n_frames * moments, 3, self.form.n_units)),
             values=np.empty((n_frames * history, n_slots, n_particles)),
             ancestors=np.empty((n_frames * history, n_particles), dtype=np.uint32),
             log_weights=np.empty((n_frames * mixes, n_particles)),
@@ -123,7 +121,7 @@ class Filter:
         )
         threshold = RESAMPLE_BELOW * self.resample
         run_filter(self.law, evidence, cloud, record, threshold, resume)
-        log_scale = np.log(self.circuit.scale[: self.circuit.n_observed])
+        log_scale = np.log(self.form.scale[: self.form.n_observed])
         record.log_frames[:] -= ~np.isnan(self.data.frames) @ log_scale
         return record
 
@@ -145,7 +143,7 @@ class Filter:
         self._require_room_for_history(n_particles)
         keys = self.keys(seed, draw)
         evidence = self.evidence(seed, keys, n_particles)
-        if (self.units < self.circuit.n_observed).any():
+        if (self.units < self.form.n_observed).any():
             pilot = self.evidence(seed, hashed(keys, 0), n_particles)
             evidence = evidence._replace(guides=self._guides(pilot, n_particles))
         record = self.run(evidence, n_particles, history=True)
@@ -155,7 +153,7 @@ class Filter:
 
     def replayed(self, values: Array, has_exact_start: bool) -> Array:
         """Return paths whose hidden units, which have no noise, follow this network."""
-        n_hidden = self.circuit.n_units - self.circuit.n_observed
+        n_hidden = self.form.n_units - self.form.n_observed
         values = values.copy()
         if has_exact_start:
             values[self.data.starts, :, -n_hidden:] = self.law.first_mean[-n_hidden:]
@@ -179,11 +177,11 @@ class Filter:
 
     def _guides(self, pilot: Evidence, n_particles: int) -> Array:
         """Guess the drive of missing entries from a blind run on other noise."""
-        circuit, d = self.circuit, self.circuit.n_observed
+        form, d = self.form, self.form.n_observed
         moments = self.run(pilot, n_particles, moments=True).moments
-        pushes = circuit.regressors(moments[:, 1], self.data.inputs) @ self.drive[:d].T
+        pushes = form.regressors(moments[:, 1], self.data.inputs) @ self.drive[:d].T
         variances = moments[:, 2]
-        if not circuit.is_linear:
-            variances = (circuit.gain / 4) ** 2 * np.minimum(variances, 4.0)
+        if not form.is_linear:
+            variances = (form.gain / 4) ** 2 * np.minimum(variances, 4.0)
         doubts = np.sqrt(variances @ self.law.weights[:d].T ** 2)
         return look_ahead(self.law, pilot, pushes, doubts)

@@ -25,7 +25,7 @@ STEP_ATTRIBUTES = (*DRIFT_ATTRIBUTES, "dispersion", "correlation")
 
 
 @dataclass(frozen=True)
-class Circuit:
+class StandardForm:
     """All that is given about a network and its units of measurement.
 
     Attributes

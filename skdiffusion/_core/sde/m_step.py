@@ -19,7 +19,7 @@ from skdiffusion._core.numerics.gaussian import (
     outer,
     transpose,
 )
-from skdiffusion._core.sde.dynamics import Dynamics
+from skdiffusion._core.sde.learner import StepLearner
 from skdiffusion._core.sde.step import (
     MAX_RATE,
     Grams,
@@ -37,30 +37,30 @@ _STEP_FRACTIONS = np.array([0.0, 1.0, 0.3, 0.05])
 
 
 def maximise(
-    dynamics: Dynamics, params: StepParams, statistics: Statistics
+    learner: StepLearner, params: StepParams, statistics: Statistics
 ) -> StepParams:
     """Update the drift given the noise, then the noise given the drift."""
-    grams = dynamics.grams(statistics)
-    if grams.is_regular and dynamics.is_plain_regression:
-        return dynamics.update_noise(_update_together(dynamics, params, grams), grams)
-    value = dynamics.objective(params, grams)
+    grams = learner.grams(statistics)
+    if grams.is_regular and learner.is_plain_regression:
+        return learner.update_noise(_update_together(learner, params, grams), grams)
+    value = learner.objective(params, grams)
     for _ in range(_MAX_SWEEPS):
-        params = dynamics.update_noise(_sweep(dynamics, params, grams), grams)
-        value, previous = dynamics.objective(params, grams), value
+        params = learner.update_noise(_sweep(learner, params, grams), grams)
+        value, previous = learner.objective(params, grams), value
         if value - previous <= _SWEEP_GAIN * grams.counts.sum():
             break
     return params
 
 
-def _sweep(dynamics: Dynamics, params: StepParams, grams: Grams) -> StepParams:
+def _sweep(learner: StepLearner, params: StepParams, grams: Grams) -> StepParams:
     """Update the leak and the drive of one unit after another."""
-    left = dynamics.free.rates | dynamics.free.drive.any(axis=1)
+    left = learner.free.rates | learner.free.drive.any(axis=1)
     if grams.is_regular:
-        params, done = _update_apart(dynamics, params, grams)
+        params, done = _update_apart(learner, params, grams)
         left &= ~done
     precision = np.linalg.inv(params.noise)
-    maps = dynamics.residual_maps(params, grams.gaps)
-    z = dynamics.circuit.z_columns
+    maps = learner.residual_maps(params, grams.gaps)
+    z = learner.form.z_columns
     z_grams = grams.matrices[..., z, z].reshape(*grams.counts.shape, -1)
     for unit in np.flatnonzero(left).tolist():
         # With correlated noise, the other units' residuals predict part of this one's.
@@ -68,61 +68,61 @@ def _sweep(dynamics: Dynamics, params: StepParams, grams: Grams) -> StepParams:
         others[:, unit] = 0.0
         coupling = (others[:, None, None] @ maps @ grams.matrices)[:, :, 0]
         problem = _Unit(
-            dynamics, params, grams, unit, precision[:, unit, unit], coupling, z_grams
+            learner, params, grams, unit, precision[:, unit, unit], coupling, z_grams
         )
         rates = params.rates.copy()
         rates[:, unit], drive = problem.solve()
-        params = dynamics.with_rates(params, rates)
+        params = learner.with_rates(params, rates)
         params.drive[:, unit] = drive
-        if dynamics.free.correlated[unit]:
-            maps = dynamics.residual_maps(params, grams.gaps)
+        if learner.free.correlated[unit]:
+            maps = learner.residual_maps(params, grams.gaps)
     return params
 
 
 def _update_together(
-    dynamics: Dynamics, params: StepParams, grams: Grams
+    learner: StepLearner, params: StepParams, grams: Grams
 ) -> StepParams:
     """Solve for all units at once, in the eigenvectors of the noise and of z."""
-    z, precision = dynamics.circuit.z_columns, dynamics.prior.precision[0]
-    gram, maps = grams.matrices[:, 0], dynamics.residual_maps(params, grams.gaps)[:, 0]
+    z, precision = learner.form.z_columns, learner.prior.precision[0]
+    gram, maps = grams.matrices[:, 0], learner.residual_maps(params, grams.gaps)[:, 0]
     pull = (
-        maps @ gram[..., z] - precision * params.noise @ dynamics.deviations(params)[0]
+        maps @ gram[..., z] - precision * params.noise @ learner.deviations(params)[0]
     )
     variances, left = np.linalg.eigh(params.noise)
     energies, right = np.linalg.eigh(gram[:, z, z])
     ridge = _RIDGE * energies[:, -1:] + 1e-100
     curvature = (np.abs(energies) + ridge)[:, None] + precision * variances[..., None]
     change = left @ (transpose(left) @ pull @ right / curvature) @ transpose(right)
-    drive = params.drive + change * dynamics.free.drive
-    return dynamics.favour_leak(params._replace(drive=drive))
+    drive = params.drive + change * learner.free.drive
+    return learner.favour_leak(params._replace(drive=drive))
 
 
 def _update_apart(
-    dynamics: Dynamics, params: StepParams, grams: Grams
+    learner: StepLearner, params: StepParams, grams: Grams
 ) -> tuple[StepParams, Array]:
     """Solve at once for the units that are plain regressions; also say which they are.
 
     They share the matrix of eq. 47. The decay is one more regressor, a different one
     for each unit, and is eliminated first.
     """
-    circuit, free, prior = dynamics.circuit, dynamics.free, dynamics.prior
+    form, free, prior = learner.form, learner.free, learner.prior
     used = free.drive.any(axis=0)
     holds_more = ~free.noise | (params.drive * ~free.drive).any(axis=(0, 2))
     done = (
         (free.drive == used).all(axis=1)
         & (np.count_nonzero(params.noise, axis=-1) == 1).all(axis=0)
-        & ~(free.rates & (holds_more | circuit.is_linear))
+        & ~(free.rates & (holds_more | form.is_linear))
         & used.any()
     )
     if not done.any():
         return params, done
     units, columns = np.flatnonzero(done), np.flatnonzero(used)
-    z, x = circuit.z_columns.start + columns, circuit.x_columns[units]
+    z, x = form.z_columns.start + columns, form.x_columns[units]
     block, own = np.s_[:, units[:, None], columns], np.arange(len(units))
     gram = grams.matrices[:, 0]
-    pull = dynamics.residual_maps(params, grams.gaps)[:, 0, units] @ gram
+    pull = learner.residual_maps(params, grams.gaps)[:, 0, units] @ gram
     penalty = (prior.precision * diagonal(params.noise))[:, units]
-    drive_off, decay_off = dynamics.deviations(params)
+    drive_off, decay_off = learner.deviations(params)
     energies, vectors = np.linalg.eigh(gram[:, z[:, None], z])
     ridge = _RIDGE * energies[:, -1:] + 1e-100
     curvature = (np.abs(energies) + ridge)[:, None] + penalty[..., None]
@@ -145,7 +145,7 @@ def _update_apart(
 class _Unit:
     """The objective as a function of one unit's leak and drive, for every state."""
 
-    dynamics: Dynamics
+    learner: StepLearner
     params: StepParams
     grams: Grams
     unit: int
@@ -156,7 +156,7 @@ class _Unit:
     def solve(self) -> tuple[Array, Array]:
         """Return the new rate and drive."""
         rates = self.params.rates[:, self.unit, None]
-        if self.dynamics.free.rates[self.unit]:
+        if self.learner.free.rates[self.unit]:
             decay = np.exp(-rates)
             trials = decay + self._newton_step(decay) * _STEP_FRACTIONS
             rates = np.minimum(-np.log(np.clip(trials, 1e-100, 1.0)), MAX_RATE)
@@ -169,7 +169,7 @@ class _Unit:
 
     def _newton_step(self, decay: Array) -> Array:
         """Step to the top of a parabola through three values of the decay."""
-        free, unit = self.dynamics.free, self.unit
+        free, unit = self.learner.free, self.unit
         held = self.params.drive[:, unit] * ~free.drive[unit]
         if self.grams.is_regular and free.noise[unit] and not held.any():
             # The profile is that parabola, and points far apart keep its digits.
@@ -188,12 +188,12 @@ class _Unit:
 
     def _profile(self, rates: Array, at_bound: Array) -> tuple[Array, Array]:
         """Return the best drive, and its objective, for each trial rate of a state."""
-        dynamics, unit = self.dynamics, self.unit
+        learner, unit = self.learner, self.unit
         value, linear, quadratic = self._quadratic(rates)
         gain = retained(rates) / retained(self.params.rates[:, unit, None])
         drive = self.params.drive[:, unit, None] * gain[..., None]
-        free = np.broadcast_to(dynamics.free.drive[unit], drive.shape).copy()
-        if dynamics.merged[unit]:
+        free = np.broadcast_to(learner.free.drive[unit], drive.shape).copy()
+        if learner.merged[unit]:
             free[..., unit] = at_bound
             drive[..., unit] = 0.0
         pull = linear - (quadratic @ drive[..., None])[..., 0]
@@ -205,10 +205,10 @@ class _Unit:
 
     def _quadratic(self, rates: Array) -> tuple[Array, Array, Array]:
         """Return c, b and A of the objective ``c + b @ w - w @ A @ w / 2``."""
-        dynamics, grams, unit = self.dynamics, self.grams, self.unit
-        x, z = dynamics.circuit.x_columns[unit], dynamics.circuit.z_columns
+        learner, grams, unit = self.learner, self.grams, self.unit
+        x, z = learner.form.x_columns[unit], learner.form.z_columns
         gain, spread = gap_factors(rates[..., None], grams.gaps)
-        if not dynamics.free.noise[unit]:
+        if not learner.free.noise[unit]:
             before = retained(2 * self.params.rates[:, unit, None])
             spread = spread * np.sqrt(retained(2 * rates) / before)[..., None]
         # The residual is on_step * row[unit] + on_x * row[x] - on_z * (w @ row[z]).
@@ -227,9 +227,9 @@ class _Unit:
         size = linear.shape[-1]
         quadratic = precision * on_z**2 @ self.z_grams
 
-        prior = dynamics.prior
-        decay = (np.exp(-rates) - prior.memory) * dynamics.free.rates[unit]
-        if dynamics.circuit.is_linear:
+        prior = learner.prior
+        decay = (np.exp(-rates) - prior.memory) * learner.free.rates[unit]
+        if learner.form.is_linear:
             linear[..., unit] -= prior.precision[unit] * decay
         return (
             value - prior.precision[unit] * decay**2 / 2,

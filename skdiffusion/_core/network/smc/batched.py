@@ -5,20 +5,26 @@ from __future__ import annotations
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.network.smc.particles import Law
-from skdiffusion._core.network.smc.swarm import IMPOSSIBLE, Noise, Step, Sums, run_swarm
+from skdiffusion._core.network.smc.batched_kernels import (
+    IMPOSSIBLE,
+    Noise,
+    Step,
+    Sums,
+    run_batched,
+)
+from skdiffusion._core.network.smc.general_kernels import Law
 from skdiffusion._core.numerics import gaussian
 from skdiffusion._core.runtime.compiled import plain
-from skdiffusion._core.sde.circuit import Circuit
+from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import StepParams
 from skdiffusion._core.sequences import Sequences
 
 
-class RegularFilter:
+class BatchedFilter:
     """One network, ready for complete frames that are one step apart."""
 
-    def __init__(self, circuit: Circuit, params: StepParams, law: Law) -> None:
-        d, n = circuit.n_observed, circuit.n_units
+    def __init__(self, form: StandardForm, params: StepParams, law: Law) -> None:
+        d, n = form.n_observed, form.n_units
         drive, h = params.drive[0], n - d
         whiten, log_peak = gaussian.whitener(law.noise[:d, :d])
         rotation, triangle = np.linalg.qr(whiten @ drive[:d, d:n], mode="complete")
@@ -27,10 +33,10 @@ class RegularFilter:
         drift = np.hstack([drift, drive[:, n:]])
         residuals = rotation.T @ whiten @ (np.eye(d, drift.shape[1]) - drift[:d])
         noise, first = (np.diag(c)[d:] for c in (law.noise, law.first_covariance))
-        self.circuit = circuit
-        self.constant = log_peak - np.log(circuit.scale[:d]).sum()
+        self.form = form
+        self.constant = log_peak - np.log(form.scale[:d]).sum()
         self.step = Step(
-            units=np.array([circuit.center[:d], 1 / circuit.scale[:d]]),
+            units=np.array([form.center[:d], 1 / form.scale[:d]]),
             activation=np.array([] if law.is_linear else [law.offset, law.gain]),
             shared=plain(np.vstack([drift[d:], residuals])),
             coupling=plain(np.vstack([drive[d:, d:n], -triangle[:h]])),
@@ -49,18 +55,18 @@ class RegularFilter:
         paths: bool = False,
     ) -> tuple[Array, Sums]:
         """Return the log density of each step, zero for first frames, and the sums."""
-        circuit, n_frames = self.circuit, len(data.frames)
+        form, n_frames = self.form, len(data.frames)
         h = self.step.hidden.shape[1]
         inputs = np.empty((n_frames, 0))
         if data.inputs is not None:
-            inputs = plain((data.inputs - circuit.input_center) / circuit.input_scale)
+            inputs = plain((data.inputs - form.input_center) / form.input_scale)
         sums = Sums(
             np.zeros((n_frames * paths, self.step.shared.shape[1] + 3 * h)),
             np.zeros((3 * h * paths, 3 * h * paths)),
             np.empty((len(data) * paths, n_particles, h + 1)),
         )
         log_frames, order = np.zeros(n_frames), (-data.lengths).argsort(kind="stable")
-        run_swarm(
+        run_batched(
             self.step, noise, plain(data.frames), inputs, data.offsets, order,
             plain(data.weights), n_particles, threshold, log_frames, sums,
         )  # fmt: skip
@@ -71,7 +77,7 @@ class RegularFilter:
 
     def gram(self, data: Sequences, sums: Sums) -> Array:
         """Return eq. 51-52, for rows as `step` defines them."""
-        d, n_shared = self.circuit.n_observed, self.step.shared.shape[1]
+        d, n_shared = self.form.n_observed, self.step.shared.shape[1]
         grams = gaussian.grams(sums.rows, data.per_frame(data.weights)[None])
         grams[0, n_shared:, n_shared:] = sums.scatter
         observed = np.arange(3 * d).reshape(3, d)
@@ -80,5 +86,5 @@ class RegularFilter:
         order = np.concatenate(
             [increments, activations, range(3 * d, n_shared), values]
         )
-        order = order[: self.circuit.row_size]
+        order = order[: self.form.row_size]
         return grams[:, order[:, None], order]

@@ -72,7 +72,7 @@ class Step(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """The random numbers, as `particles.Evidence` and `passes.trace_back` take them.
+    """The random numbers, as the general filter takes them.
 
     If `is_shared`, `picks` and `uniforms` have one row a position, not one a frame.
     """
@@ -103,7 +103,7 @@ class Sums(NamedTuple):
 
 
 @kernel
-def run_swarm(
+def run_batched(
     step: Step,
     noise: Noise,
     frames: Array,

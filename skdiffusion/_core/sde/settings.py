@@ -1,4 +1,4 @@
-"""From a network's settings and the scale of the data to its `Dynamics`."""
+"""From a network's settings and the scale of the data to its `StepLearner`."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from skdiffusion._core.emissions.mixture import RELATIVE_FLOOR, Mixtures
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal_matrix
 from skdiffusion._core.sde import pooling
-from skdiffusion._core.sde.circuit import Circuit
-from skdiffusion._core.sde.dynamics import Dynamics, Freedom, Prior
+from skdiffusion._core.sde.learner import Freedom, Prior, StepLearner
+from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import MAX_RATE, StepParams
 from skdiffusion._core.summary import Summary
 
@@ -23,7 +23,7 @@ _HIDDEN_VARIANCE = 0.01  # of one step of a logistic hidden unit, a priori
 
 
 @dataclass(frozen=True)
-class Wiring:
+class NetworkSettings:
     """The settings of a network, checked; see `DiffusionNetworkDensity`.
 
     Attributes
@@ -66,14 +66,14 @@ class Wiring:
         return not np.any(self.given.get("hidden_std", not self.is_quiet))
 
     @cached_property
-    def circuit(self) -> Circuit:
+    def form(self) -> StandardForm:
         """The units of measurement."""
         summary, unit = self.summary, float(self.standardise)
         # A bias that is held would not stay so if the origin moved.
         shift = unit * ("biases" not in self.frozen)
         # With this scale, a linear hidden unit's dispersion is one inside and out.
         hidden_scale = np.sqrt(self.step) ** (unit * self.is_linear)
-        return Circuit(
+        return StandardForm(
             n_observed=len(summary.scale),
             is_linear=self.is_linear,
             offset=self.offset,
@@ -88,15 +88,15 @@ class Wiring:
         )
 
     @cached_property
-    def dynamics(self) -> Dynamics:
+    def learner(self) -> StepLearner:
         """The step, with the frozen parameters held."""
         return self.holding(self.frozen)
 
-    def holding(self, names: frozenset[str]) -> Dynamics:
+    def holding(self, names: frozenset[str]) -> StepLearner:
         """Return the step with the named parameters held."""
-        circuit, live = self.circuit, self._live
-        n = circuit.n_units
-        drive = np.tile(live[:, None], circuit.n_regressors)
+        form, live = self.form, self._live
+        n = form.n_units
+        drive = np.tile(live[:, None], form.n_regressors)
         drive[:, :n] &= self.connections & live & ("weights" not in names)
         drive[:, n:-1] &= "input_gains" not in names
         drive[:, -1] &= "biases" not in names
@@ -105,10 +105,10 @@ class Wiring:
         noise = live & self._by_unit("dispersion" not in names, not fixed)
         correlated = noise & self._by_unit(self.is_correlated, False)
         rates = live & ("leak" not in names)
-        return Dynamics(circuit, self._prior, Freedom(rates, drive, noise, correlated))
+        return StepLearner(form, self._prior, Freedom(rates, drive, noise, correlated))
 
     @cached_property
-    def unknown(self) -> Dynamics:
+    def unknown(self) -> StepLearner:
         """The step, with what a first fit has to leave as it is given."""
         # On centred data no internal value stands for a bias; `started` puts it in.
         later = {"biases"} - self.frozen if self.standardise else set()
@@ -139,7 +139,7 @@ class Wiring:
         An exact start is stored with unit variance, which sets the size of its
         gradient steps. Only back-propagation can move it.
         """
-        scale = self.circuit.scale[self.circuit.n_observed :]
+        scale = self.form.scale[self.form.n_observed :]
         std = scale if self.has_exact_start else self.given.get("hidden_std", scale)
         mean = self.given.get("hidden_mean", np.zeros(self.n_hidden))
         stuck = self.has_exact_start and not self.is_quiet
@@ -161,18 +161,18 @@ class Wiring:
 
     def blank_step(self, n_states: int) -> StepParams:
         """Return networks with a middling leak, no drive and the prior's noise."""
-        circuit = self.circuit
+        form = self.form
         variance = np.where(self._live, self._variance, self._prior.floor)
         return StepParams(
             np.tile(np.where(self._live, 0.5, MAX_RATE), (n_states, 1)),
-            np.zeros((n_states, circuit.n_units, circuit.n_regressors)),
+            np.zeros((n_states, form.n_units, form.n_regressors)),
             np.tile(diagonal_matrix(variance), (n_states, 1, 1)),
         )
 
     def with_given(self, params: StepParams) -> StepParams:
         """Put the start values in their places, and cut the forbidden connections."""
-        d = self.circuit.n_observed
-        attributes = self.circuit.to_attributes(params)
+        d = self.form.n_observed
+        attributes = self.form.to_attributes(params)
         if self.is_linear:
             attributes["dispersion"][:, d:] = 1.0
         attributes["dispersion"][:, d:] *= not self.is_quiet
@@ -182,7 +182,7 @@ class Wiring:
         for name in self.given.keys() & {"weights", "biases", "leak", "input_gains"}:
             attributes[name][:] = self.given[name]
         attributes["weights"] = attributes["weights"] * self.connections
-        started = self.circuit.from_attributes(attributes)
+        started = self.form.from_attributes(attributes)
         if "biases" not in self.given:
             # Internal biases belong to the centred data, whatever else has changed.
             started.drive[..., -1] = params.drive[..., -1]
@@ -193,7 +193,7 @@ class Wiring:
         params = self.with_given(params)
         if self.given.keys() & {"weights", "leak"}:
             return params
-        return self.with_given(self.dynamics.favour_leak(params))
+        return self.with_given(self.learner.favour_leak(params))
 
     def _by_unit(self, observed: Array | float, hidden: float) -> Array:
         observed = np.broadcast_to(observed, self.summary.scale.shape)
@@ -207,14 +207,14 @@ class Wiring:
     @cached_property
     def _variance(self) -> Array:
         """Of one step, a priori."""
-        units = self.summary.scale / self.circuit.scale[: self.circuit.n_observed]
+        units = self.summary.scale / self.form.scale[: self.form.n_observed]
         return self._by_unit(self.summary.roughness * units**2, _HIDDEN_VARIANCE)
 
     @cached_property
     def _prior(self) -> Prior:
-        circuit, gram = self.circuit, None
+        form, gram = self.form, None
         if self.standardise:
-            precision, memory = np.full(circuit.n_units, _PRECISION_PER_ALPHA), 0.0
+            precision, memory = np.full(form.n_units, _PRECISION_PER_ALPHA), 0.0
         else:
             precision, memory = (self.capacitance / self.step) ** 2, 1.0
         # One more imagined step keeps a hidden unit's noise proper at alpha = 0.
@@ -222,7 +222,7 @@ class Wiring:
         scatter, floor = count * self._variance, RELATIVE_FLOOR * self._variance
         if self.share is not None:
             strength = self.alpha * self.share
-            gram, n_steps = pooling.imagined_steps(self.summary, circuit, strength)
+            gram, n_steps = pooling.pseudo_counts(self.summary, form, strength)
             count = count + self._by_unit(n_steps, 0.0)
         return Prior(self.alpha * precision, memory, count, scatter, floor, gram)
 

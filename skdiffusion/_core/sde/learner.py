@@ -23,7 +23,7 @@ from skdiffusion._core.numerics.gaussian import (
     outer,
     transpose,
 )
-from skdiffusion._core.sde.circuit import Circuit
+from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import (
     MAX_RATE,
     Grams,
@@ -79,7 +79,7 @@ class Freedom(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dynamics:
+class StepLearner:
     """The learnable step of a network.
 
     What is held is held in the data's units: a held weight or dispersion keeps its
@@ -89,7 +89,7 @@ class Dynamics:
     The leak takes as much of it as it can, since only the leak is integrated exactly.
     """
 
-    circuit: Circuit
+    form: StandardForm
     prior: Prior
     free: Freedom
 
@@ -112,14 +112,14 @@ class Dynamics:
 
     def gradient(self, params: StepParams, statistics: Statistics) -> list[Array]:
         """Differentiate (eq. 45, 50) for the decay, the drive and the noise."""
-        grams, units = self.grams(statistics), np.arange(self.circuit.n_units)
+        grams, units = self.grams(statistics), np.arange(self.form.n_units)
         by_rates, by_drive, by_log_std = self.likelihood_gradient(params, grams)
         drive, decay = self.deviations(params)
         by_drive = by_drive - self.prior.precision[:, None] * drive
         by_rates = by_rates + self.through_held(
             params, by_drive * ~self.free.drive, by_log_std * ~self.free.noise
         )
-        own = diagonal(drive) if self.circuit.is_linear else decay
+        own = diagonal(drive) if self.form.is_linear else decay
         by_decay = -by_rates * np.exp(np.minimum(params.rates, MAX_RATE))
         by_decay = by_decay - self.prior.precision * own
 
@@ -160,7 +160,7 @@ class Dynamics:
     @cached_property
     def merged(self) -> Array:
         """The units whose leak and self-weight are learned as one."""
-        return self.circuit.is_linear & self.free.rates & diagonal(self.free.drive)
+        return self.form.is_linear & self.free.rates & diagonal(self.free.drive)
 
     def favour_leak(self, params: StepParams) -> StepParams:
         """Move what can be moved from the self-weights of linear units to the leak."""
@@ -179,7 +179,7 @@ class Dynamics:
         """Change the leak, and with it the share of what is held in one step."""
         gain = retained(rates) / retained(params.rates)
         std = np.sqrt(retained(2 * rates) / retained(2 * params.rates))
-        std = np.where(self.free.noise | self.circuit.quiet, 1.0, std)
+        std = np.where(self.free.noise | self.form.quiet, 1.0, std)
         drive = params.drive * np.where(self.free.drive, 1.0, gain[..., None])
         return StepParams(rates, drive, params.noise * outer(std, std))
 
@@ -193,45 +193,45 @@ class Dynamics:
     def deviations(self, params: StepParams) -> tuple[Array, Array]:
         """Return how far the drive and the decay are from the centre of the prior."""
         decay = (np.exp(-params.rates) - self.prior.memory) * self.free.rates
-        if not self.circuit.is_linear:
+        if not self.form.is_linear:
             return params.drive, decay
         own = decay[..., None] * np.eye(*params.drive.shape[1:])
         return params.drive + own, np.zeros(decay.shape)
 
-    def grams(self, statistics: Statistics, *, imagined: bool = True) -> Grams:
+    def grams(self, statistics: Statistics, *, pseudo_counts: bool = True) -> Grams:
         """Stack the statistics, by default with the prior's steps among them."""
-        if imagined and self.prior.gram is not None:
+        if pseudo_counts and self.prior.gram is not None:
             statistics = add(statistics, {0: self.prior.gram})
-        return Grams.from_statistics(statistics, self.circuit.z_columns.stop - 1)
+        return Grams.from_statistics(statistics, self.form.z_columns.stop - 1)
 
     def residual_maps(self, params: StepParams, gaps: Array) -> Array:
         """Return, by state and gap, the matrix from a row to its noise of one step."""
         gain, spread = gap_factors(params.rates[:, None], gaps[:, None])
-        drift = self.circuit.drift_map(params)[:, None]
+        drift = self.form.drift_map(params)[:, None]
         return (np.eye(*drift.shape[2:]) - gain[..., None] * drift) / spread[..., None]
 
     def likelihood_gradient(
         self, params: StepParams, grams: Grams
     ) -> tuple[Array, Array, Array]:
         """Differentiate for the rates, the drive, and each unit's log noise level."""
-        circuit, rates, gaps = self.circuit, params.rates[:, None], grams.gaps[:, None]
+        form, rates, gaps = self.form, params.rates[:, None], grams.gaps[:, None]
         gain, spread = gap_factors(rates, gaps)
         maps = self.residual_maps(params, grams.gaps)
         pull = np.linalg.inv(params.noise)[:, None] @ maps @ grams.matrices
         by_log_spread = (pull * maps).sum(axis=-1) - grams.counts[..., None]
-        by_log_spread = by_log_spread * ~circuit.quiet
+        by_log_spread = by_log_spread * ~form.quiet
         by_drift = (gain / spread)[..., None] * pull
-        by_log_gain = (by_drift * circuit.drift_map(params)[:, None]).sum(axis=-1)
+        by_log_gain = (by_drift * form.drift_map(params)[:, None]).sum(axis=-1)
         by_drift = by_drift.sum(axis=1)
 
         def slope(rates: Array) -> Array:
             return gaps * log_retained_slope(rates * gaps) - log_retained_slope(rates)
 
         by_rates = by_log_gain * slope(rates) + by_log_spread * slope(2 * rates)
-        by_decay = by_drift[:, np.arange(circuit.n_units), circuit.x_columns]
+        by_decay = by_drift[:, np.arange(form.n_units), form.x_columns]
         return (
             by_rates.sum(axis=1) - np.exp(-params.rates) * by_decay,
-            by_drift[..., circuit.z_columns],
+            by_drift[..., form.z_columns],
             by_log_spread.sum(axis=1),
         )
 
@@ -244,10 +244,10 @@ class Dynamics:
     def is_plain_regression(self) -> bool:
         """Whether each live unit is regressed on all that is live, and on no more."""
         live = self.free.rates
-        columns = np.ones(self.circuit.n_regressors, dtype=bool)
+        columns = np.ones(self.form.n_regressors, dtype=bool)
         columns[: len(live)] = live
         return bool(
-            self.circuit.is_linear
+            self.form.is_linear
             and np.array_equal(self.free.drive, outer(live, columns))
             and np.array_equal(self.free.noise, live)
             and np.ptp(self.prior.precision) == 0
