@@ -6,7 +6,8 @@ from emissions import assert_mean
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import paths
 
-from skdiffusion._core.hmm import recursions
+from skdiffusion._core.hmm.chain import Chain
+from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
 from skdiffusion._core.hmm.topology import stationary
 from skdiffusion._core.runtime.simd import WIDTH
 
@@ -25,15 +26,13 @@ def random_tables(rng, has_exit):
 
 def chain_of(start, transitions, exits):
     if exits is None:
-        return recursions.Chain.from_matrix(start, transitions, np.ones(len(start)))
-    return recursions.Chain.from_matrix(
-        start, transitions * (1 - exits)[:, None], exits
-    )
+        return Chain.from_matrix(start, transitions, np.ones(len(start)))
+    return Chain.from_matrix(start, transitions * (1 - exits)[:, None], exits)
 
 
 def assert_posterior(tables, log_density, offsets, weights):
     chain = chain_of(*tables)
-    got = recursions.posterior(chain, log_density.T.copy(), offsets, weights)
+    got = forward_backward.posterior(chain, log_density.T.copy(), offsets, weights)
     truth = [
         paths.enumerated(*tables, own) for own in np.split(log_density, offsets[1:-1])
     ]
@@ -57,7 +56,7 @@ def test_recursions_equal_enumeration(has_exit, spread, impossible):
         log_density[rng.random(log_density.shape) < impossible] = -np.inf
         weights = np.array([1.0, 2.5, -0.5, 1.0])
         truth = assert_posterior(tables, log_density, OFFSETS, weights)
-        scores, path = recursions.viterbi(
+        scores, path = viterbi.best_paths(
             chain_of(*tables), log_density.T.copy(), OFFSETS
         )
         assert_allclose(scores, [own.best_score for own in truth], rtol=1e-12)
@@ -70,7 +69,7 @@ def test_recursions_equal_enumeration(has_exit, spread, impossible):
 def test_filter_equals_enumeration(has_exit):
     rng = np.random.default_rng(0)
     tables, log_density = random_tables(rng, has_exit), 3 * rng.normal(size=(6, 3))
-    log_filtered, log_frames = recursions.forward(
+    log_filtered, log_frames = log_space.forward(
         chain_of(*tables), log_density.T.copy(), np.array([0, 6])
     )
     probabilities, expected = paths.filtered(*tables, log_density)
@@ -101,13 +100,13 @@ def test_the_rarest_arcs_starts_and_exits_count(rare, depth):
 
 
 def test_logarithms_are_used_only_where_needed(monkeypatch):
-    redone, in_logs = [], recursions._smooth_in_logs
+    redone, in_logs = [], log_space.sum_paths
 
     def spy(*arguments):
         redone.extend(arguments[8])
         in_logs(*arguments)
 
-    monkeypatch.setattr(recursions, "_smooth_in_logs", spy)
+    monkeypatch.setattr(log_space, "sum_paths", spy)
     tables = np.array([1.0, 0.0]), np.array([[0.5, 0.5], [0, 1]]), None
     # Sequence 0 is sure of its path. Sequence 1 starts with a frame of a later state.
     log_density = np.array([[0, -2e3], [-2e3, 0], [-2e3, 0], [0, -1]])
@@ -120,8 +119,8 @@ def test_sampled_paths_follow_the_posterior(has_exit):
     rng, n = np.random.default_rng(1), 20_000
     tables, log_density = random_tables(rng, has_exit), rng.normal(size=(3, 3))
     chain, offsets = chain_of(*tables), 3 * np.arange(n + 1)
-    log_filtered, _ = recursions.forward(chain, np.tile(log_density.T, n), offsets)
-    drawn = recursions.sample_paths(chain, log_filtered, offsets, rng).reshape(n, 3)
+    log_filtered, _ = log_space.forward(chain, np.tile(log_density.T, n), offsets)
+    drawn = log_space.sample_paths(chain, log_filtered, offsets, rng).reshape(n, 3)
     truth = paths.enumerated(*tables, log_density)
     hits = (drawn[:, None] == truth.paths).all(axis=2)
     common = truth.shares > 1e-3
@@ -165,7 +164,9 @@ def test_chains_side_by_side_equal_enumeration(same_arcs, spread, n_chains):
             transitions /= transitions.sum(axis=1, keepdims=True)
         tables.append((start, transitions, exits))
     log_densities = spread * rng.normal(size=(n_chains, 3, 6))
-    got = recursions.log_likelihoods([chain_of(*own) for own in tables], log_densities)
+    got = forward_backward.log_likelihoods(
+        [chain_of(*own) for own in tables], log_densities
+    )
     truth = [
         paths.enumerated(*own, log_density.T).log_likelihood
         for own, log_density in zip(tables, log_densities, strict=True)

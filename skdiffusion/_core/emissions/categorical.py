@@ -1,4 +1,10 @@
-"""Frames that are symbols: a categorical distribution for each state and feature."""
+"""Frames that are symbols: a categorical distribution for each state and feature.
+
+    p(x | state) = prod_i table[state, i, x[i]]
+
+The parameters are that table, of shape ``(n_states, n_features, n_symbols)``. The
+sufficient statistics are the weighted ``count`` of each of its entries.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +19,7 @@ from skdiffusion._core.model import (
     Before,
     Evaluation,
     Statistics,
+    leaf,
     stack,
     unstack,
 )
@@ -58,12 +65,13 @@ class Categoricals:
             return np.tile(self.given, (self.n_states, 1, 1))
         uniform = normalise(self.table.allowed)
         weights = indicators(labels, self.n_states) * data.per_frame(data.weights)
-        counts = self.evaluate(uniform, data, False).accumulate(weights)["count"]
-        own = Table(self.table.allowed, self.table.alpha).maximise(uniform, counts)
+        counts = leaf(self.evaluate(uniform, data, False).accumulate(weights), "count")
+        mode = Table(self.table.allowed, self.table.alpha).maximise(uniform, counts)
         if self.n_states == 1:
-            return own
+            return mode
         # EM cannot leave a zero, nor tell identical states apart.
-        return normalise(own + (own.mean(0) + uniform) * rng.random(own.shape) / 2)
+        blend = (mode.mean(0) + uniform) * rng.random(mode.shape) / 2
+        return normalise(mode + blend)
 
     def evaluate(self, params: Array, data: Sequences, hard: bool) -> Evaluation:
         """Look the symbols up; a missing one has probability one."""
@@ -85,7 +93,7 @@ class Categoricals:
 
     def maximise(self, params: Array, statistics: Statistics) -> Array:
         """Return the posterior mode."""
-        return self.table.maximise(params, statistics["count"])
+        return self.table.maximise(params, leaf(statistics, "count"))
 
     def log_prior(self, params: Array) -> float:
         """Return the log of the Dirichlet prior."""
@@ -93,7 +101,7 @@ class Categoricals:
 
     def gradient(self, params: Array, statistics: Statistics) -> list[Array]:
         """Differentiate with respect to the logits."""
-        return [self.table.gradient(params, statistics["count"])]
+        return [self.table.gradient(params, leaf(statistics, "count"))]
 
     def move(self, params: Array, steps: Iterator[Array]) -> Array:
         """Add a step to the logits."""
@@ -120,8 +128,8 @@ class Categoricals:
         """Draw one frame of codes from each of `states`."""
         codes = np.empty((len(states), params.shape[1]))
         for state, feature in np.ndindex(params.shape[:2]):
-            own, row = states == state, params[state, feature]
-            codes[own, feature] = rng.choice(len(row), own.sum(), p=row)
+            chosen, row = states == state, params[state, feature]
+            codes[chosen, feature] = rng.choice(len(row), chosen.sum(), p=row)
         return codes
 
     def to_attributes(self, params: Array) -> list[Attributes]:

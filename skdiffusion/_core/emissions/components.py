@@ -6,8 +6,8 @@ covariances ``(n_gaussians, n_blocks, size, size)``. Only the two classes here, 
 touch the frames, need to tell the cases apart. They take frames, and give densities, in
 the units of the data.
 
-The statistics are ``moments`` of shape ``(n_gaussians, n_blocks, size + 1, size + 1)``:
-the weighted outer products of each block of a frame with a one appended.
+The sufficient statistics are ``moments``: the weighted outer products of each block of
+a frame with a one appended, of shape ``(n_gaussians, n_blocks, size + 1, size + 1)``.
 """
 
 from __future__ import annotations
@@ -114,12 +114,15 @@ class FullComponents:
         log_density[:, partial] = completion.log_density - log_units
 
         def accumulate(weights: Array) -> Array:
-            own = weights[:, partial]
+            shares = weights[:, partial]
             filled = completion.residuals + means[:, None]
-            filled = np.dstack([filled, np.ones(own.shape)])
+            filled = np.dstack([filled, np.ones(shares.shape)])
             moments = gaussian.grams(rows, weights)
-            moments += gaussian.transpose(filled * own[..., None]) @ filled
-            moments[:, :n, :n] += completion.covariance(own)
+            moments += gaussian.transpose(filled * shares[..., None]) @ filled
+            moments[:, :n, :n] += completion.covariance(shares)
             return moments[:, None]
 
         return Scored(log_density, accumulate, has_missing=True)
+
+
+Components = DiagonalComponents | FullComponents

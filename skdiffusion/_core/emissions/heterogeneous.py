@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Attributes, Before, Evaluation, Family, Statistics
+from skdiffusion._core.model import (
+    Attributes,
+    Before,
+    Evaluation,
+    Family,
+    Params,
+    Statistics,
+    branch,
+)
 from skdiffusion._core.sequences import Sequences
 
 
 @dataclass(frozen=True)
-class Heterogeneous:
+class Heterogeneous(Generic[Params]):
     """One single-state family for each state; parameters are a list of theirs."""
 
-    families: Sequence[Family]
+    families: Sequence[Family[Params]]
 
     @property
     def n_states(self) -> int:
@@ -36,54 +44,56 @@ class Heterogeneous:
 
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator
-    ) -> list[Any]:
-        """Start each family from its own frames."""
+    ) -> list[Params]:
+        """Start each family from its state's frames."""
         return [
             family.initialise(data, np.where(labels == state, 0, -1), rng)
             for state, family in enumerate(self.families)
         ]
 
-    def evaluate(self, params: list[Any], data: Sequences, hard: bool) -> Evaluation:
+    def evaluate(self, params: list[Params], data: Sequences, hard: bool) -> Evaluation:
         """Stack the families' densities."""
-        parts = [family.evaluate(own, data, hard) for family, own in self._each(params)]
+        views = [
+            family.evaluate(part, data, hard) for family, part in self._each(params)
+        ]
         return Evaluation(
-            np.vstack([part.log_density for part in parts]),
+            np.vstack([view.log_density for view in views]),
             lambda weights: {
-                state: part.accumulate(weights[state : state + 1])
-                for state, part in enumerate(parts)
+                state: view.accumulate(weights[state : state + 1])
+                for state, view in enumerate(views)
             },
         )
 
-    def maximise(self, params: list[Any], statistics: Statistics) -> list[Any]:
+    def maximise(self, params: list[Params], statistics: Statistics) -> list[Params]:
         """Update each family."""
         return [
-            family.maximise(own, statistics[state])
-            for state, (family, own) in enumerate(self._each(params))
+            family.maximise(part, branch(statistics, state))
+            for state, (family, part) in enumerate(self._each(params))
         ]
 
-    def log_prior(self, params: list[Any]) -> float:
+    def log_prior(self, params: list[Params]) -> float:
         """Add the families' log priors."""
-        return sum(family.log_prior(own) for family, own in self._each(params))
+        return sum(family.log_prior(part) for family, part in self._each(params))
 
-    def gradient(self, params: list[Any], statistics: Statistics) -> list[Array]:
+    def gradient(self, params: list[Params], statistics: Statistics) -> list[Array]:
         """Join the families' gradients."""
         return [
-            part
-            for state, (family, own) in enumerate(self._each(params))
-            for part in family.gradient(own, statistics[state])
+            array
+            for state, (family, part) in enumerate(self._each(params))
+            for array in family.gradient(part, branch(statistics, state))
         ]
 
-    def move(self, params: list[Any], steps: Iterator[Array]) -> list[Any]:
+    def move(self, params: list[Params], steps: Iterator[Array]) -> list[Params]:
         """Let each family take its steps."""
-        return [family.move(own, steps) for family, own in self._each(params)]
+        return [family.move(part, steps) for family, part in self._each(params)]
 
-    def n_parameters(self, params: list[Any]) -> int:
+    def n_parameters(self, params: list[Params]) -> int:
         """Add the families' counts."""
-        return sum(family.n_parameters(own) for family, own in self._each(params))
+        return sum(family.n_parameters(part) for family, part in self._each(params))
 
-    def symbols(self, params: list[Any]) -> Array | None:
+    def symbols(self, params: list[Params]) -> Array | None:
         """Stack the families' tables, if all emit symbols."""
-        tables = [family.symbols(own) for family, own in self._each(params)]
+        tables = [family.symbols(part) for family, part in self._each(params)]
         known = [table for table in tables if table is not None]
         if len(known) < len(tables):
             return None
@@ -92,34 +102,39 @@ class Heterogeneous:
             row[:, : table.shape[1]] = table
         return stacked
 
-    def moments(self, params: list[Any], data: Sequences) -> tuple[Array, Array]:
+    def moments(self, params: list[Params], data: Sequences) -> tuple[Array, Array]:
         """Stack the families' moments."""
         shape = (1, *data.frames.shape)
-        parts = [family.moments(own, data) for family, own in self._each(params)]
+        moments = [family.moments(part, data) for family, part in self._each(params)]
         mean, variance = (
-            np.concatenate([np.broadcast_to(part, shape) for part in column])
-            for column in zip(*parts, strict=True)
+            np.concatenate([np.broadcast_to(row, shape) for row in column])
+            for column in zip(*moments, strict=True)
         )
         return mean, variance
 
     def draw(
-        self, params: list[Any], states: Array, before: Before, rng: np.random.Generator
+        self,
+        params: list[Params],
+        states: Array,
+        before: Before,
+        rng: np.random.Generator,
     ) -> Array:
         """Let each family draw the frames of its state."""
         frames = np.empty(before.frames.shape)
-        for state, (family, own) in enumerate(self._each(params)):
+        for state, (family, part) in enumerate(self._each(params)):
             rows = np.flatnonzero(states == state)
             past = Before(*(column[rows] for column in before))
-            frames[rows] = family.draw(own, np.zeros_like(rows), past, rng)
+            frames[rows] = family.draw(part, np.zeros_like(rows), past, rng)
         return frames
 
-    def to_attributes(self, params: list[Any]) -> list[Attributes]:
+    def to_attributes(self, params: list[Params]) -> list[Attributes]:
         """Express each state in the data's units."""
-        return [family.to_attributes(own)[0] for family, own in self._each(params)]
+        return [family.to_attributes(part)[0] for family, part in self._each(params)]
 
-    def from_attributes(self, states: Sequence[Attributes]) -> list[Any]:
+    def from_attributes(self, states: Sequence[Attributes]) -> list[Params]:
         """Invert `to_attributes`."""
-        return [family.from_attributes([own]) for family, own in self._each(states)]
+        pairs = zip(self.families, states, strict=True)
+        return [family.from_attributes([state]) for family, state in pairs]
 
-    def _each(self, values: Sequence[Any]) -> Iterator[tuple[Family, Any]]:
-        return zip(self.families, values, strict=True)
+    def _each(self, params: list[Params]) -> Iterator[tuple[Family[Params], Params]]:
+        return zip(self.families, params, strict=True)

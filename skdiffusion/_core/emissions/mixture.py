@@ -1,29 +1,35 @@
 """A Gaussian mixture for each state (eq. 1-2 of Bengio, 2002).
 
+    p(x | state) = sum_k weights[state, k] N(x; means[state, k], covariances[state, k])
+
 Parameters are in standardised units, with the ``n_states * n_components`` Gaussians
 on one axis, in the blocks that `components` describes.
 
-The prior gives every component `alpha` imagined frames that have the mean and the
+The prior gives every component `alpha` pseudo-counts: frames that have the mean and the
 variances of all the data, and no correlation.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.components import DiagonalComponents, FullComponents
+from skdiffusion._core.emissions.components import (
+    Components,
+    DiagonalComponents,
+    FullComponents,
+)
 from skdiffusion._core.model import (
     Attributes,
     Before,
     Evaluation,
     Statistics,
-    remembered,
+    leaf,
     stack,
     unstack,
 )
@@ -37,14 +43,47 @@ RELATIVE_FLOOR = 1e-6
 """The default floor on a variance, as a share of the variance of all the data."""
 
 _CERTAIN = np.ones((1, 1, 1))  # the odds of a sole component
+_LEAST_COUNT = 1e-12  # a component with less weight than this keeps its values
 
 
-class MixtureParams(NamedTuple):
-    """Weights of shape (n_states, n_components); means and covariances in blocks."""
+class _CovarianceType(NamedTuple):
+    """What scores the frames, the public name of the noise, and its form."""
+
+    components: type[Components]
+    noise_name: str
+    is_diagonal: bool
+    is_tied: bool
+
+
+_COVARIANCE_TYPES = {
+    "diag": _CovarianceType(DiagonalComponents, "variances", True, False),
+    "full": _CovarianceType(FullComponents, "covariances", False, False),
+    "tied": _CovarianceType(FullComponents, "covariances", False, True),
+}
+
+
+@dataclass(frozen=True)
+class MixtureParams:
+    """The parameters of `Mixtures`, in standardised units.
+
+    Attributes
+    ----------
+    weights : ndarray of shape (n_states, n_components)
+    means : ndarray of shape (n_gaussians, n_blocks, size)
+    covariances : ndarray of shape (n_gaussians, n_blocks, size, size)
+    to_components : callable
+        From those means and covariances to Gaussians in the data's units.
+    """
 
     weights: Array
     means: Array
     covariances: Array
+    to_components: Callable[[Array, Array], Components]
+
+    @cached_property
+    def components(self) -> Components:
+        """The Gaussians, ready to score frames."""
+        return self.to_components(self.means, self.covariances)
 
 
 @dataclass(frozen=True)
@@ -93,13 +132,13 @@ class Mixtures:
         weights = data.per_frame(data.weights) * ~np.isnan(data.frames).all(axis=1)
         members = np.full(len(labels), -1)
         for state in range(self.n_states):
-            own = (labels == state) & (weights > 0)
-            members[own] = state * self.n_components + (
-                nearest(points[own], centers[state][:, self.varies])
+            rows = (labels == state) & (weights > 0)
+            members[rows] = state * self.n_components + (
+                nearest(points[rows], centers[state][:, self.varies])
                 if "means" in self.given
-                else kmeans(points[own], weights[own], self.n_components, rng)
+                else kmeans(points[rows], weights[rows], self.n_components, rng)
             )
-        accumulate = self._components(start)(data.frames).accumulate
+        accumulate = start.components(data.frames).accumulate
         moments = accumulate(indicators(members, len(start.means)) * weights)
         unknown = replace(self, frozen=frozenset(self.given))
         return unknown.maximise(start, {"moments": moments})
@@ -107,20 +146,20 @@ class Mixtures:
     def start(self) -> MixtureParams:
         """Return the given values, and the centre of the prior for the rest."""
         n_gaussians = self.n_states * self.n_components
-        pooled = MixtureParams(
+        pooled = self._params(
             np.full((self.n_states, self.n_components), 1 / self.n_components),
             np.zeros((n_gaussians, *self._blocks)),
             np.tile(self._prior[:, :-1, :-1], (n_gaussians, 1, 1, 1)),
         )
         states = [state | self.given for state in self.to_attributes(pooled)]
         start = self.from_attributes(states)
-        if self._noise_name in self.given and self._noise_name in self.frozen:
+        if self._type.noise_name in self.given and self._type.noise_name in self.frozen:
             return start
-        return start._replace(covariances=self._floored(start.covariances))
+        return replace(start, covariances=self._floored(start.covariances))
 
     def score_components(self, params: MixtureParams, frames: Array) -> Array:
         """Return ``log p(frame | component)``, of shape (n_gaussians, n_frames)."""
-        return self._components(params)(frames).log_density
+        return params.components(frames).log_density
 
     def evaluate(
         self, params: MixtureParams, data: Sequences, hard: bool
@@ -132,7 +171,7 @@ class Mixtures:
         self, params: MixtureParams, frames: Array, hard: bool = False
     ) -> Evaluation:
         """Do what `evaluate` does, on bare frames."""
-        scored = self._components(params)(frames)
+        scored = params.components(frames)
         log_density, odds, total = self._mix(params, scored.log_density, hard)
         if scored.has_missing:
             is_seen = ~np.isnan(frames).all(axis=1)
@@ -151,26 +190,26 @@ class Mixtures:
     def maximise(self, params: MixtureParams, statistics: Statistics) -> MixtureParams:
         """Return the posterior mode, with the covariances above the floor."""
         weights = self._table.maximise(params.weights, self._counts(statistics))
-        moments = statistics["moments"] + self.alpha * self._prior
+        moments = leaf(statistics, "moments") + self.alpha * self._prior
         means, covariances = params.means, params.covariances
         if "means" not in self.frozen:
             means = _mean(moments[..., :-1, -1], moments[..., -1:, -1], means)
-        if self._noise_name not in self.frozen:
+        if self._type.noise_name not in self.frozen:
             scatter, count = self._tied(*_scatter(moments, means))
             covariances = self._floored(
                 _mean(scatter, count[..., None, None], covariances)
             )
-        return MixtureParams(weights, means, covariances)
+        return self._params(weights, means, covariances)
 
     def log_prior(self, params: MixtureParams) -> float:
-        """Return the expected log density of the imagined frames."""
+        """Return the expected log density of the pseudo-counts."""
         scatter, count = _scatter(self.alpha * self._prior, params.means)
         frames = gaussian.expected_log_density(params.covariances, scatter, count)
         return frames + self._table.log_prior(params.weights)
 
     def gradient(self, params: MixtureParams, statistics: Statistics) -> list[Array]:
         """Differentiate for the logits, the whitened means and the covariances."""
-        moments = statistics["moments"] + self.alpha * self._prior
+        moments = leaf(statistics, "moments") + self.alpha * self._prior
         offset = moments[..., :-1, -1] - moments[..., -1:, -1] * params.means
         whiten, _ = gaussian.whitener(params.covariances)
         scatter, count = self._tied(*_scatter(moments, params.means))
@@ -192,13 +231,13 @@ class Mixtures:
         covariances, step = params.covariances, next(steps) * free_noise
         if free_noise.any():
             covariances = self._floored(gaussian.move_covariance(covariances, step))
-        return MixtureParams(weights, means, covariances)
+        return self._params(weights, means, covariances)
 
     def n_parameters(self, params: MixtureParams) -> int:
         """Count the weights, means and covariances that are learned."""
         free_means, free_noise = self._free
         n_gaussians = self.n_states * self.n_components
-        n_covariances = 1 if self.covariance_type == "tied" else n_gaussians
+        n_covariances = 1 if self._type.is_tied else n_gaussians
         return int(
             self._table.n_parameters()
             + n_gaussians * free_means.sum()
@@ -216,7 +255,7 @@ class Mixtures:
         shares = odds / odds.sum(axis=1, keepdims=True)
         means = params.means.reshape(len(params.means), 1, -1)
         variances = gaussian.diagonal(params.covariances).reshape(means.shape)
-        if self.covariance_type != "diag":
+        if not self._type.is_diagonal:
             residuals = self._standardise(data.frames) - means
             missing, covariances = np.isnan(data.frames), params.covariances[:, 0]
             completion = gaussian.complete(residuals, missing, covariances)
@@ -238,19 +277,19 @@ class Mixtures:
         chosen = states * self.n_components + choose(params.weights[states], rng)
         frames = rng.standard_normal((len(states), *self._blocks))
         for index, factor in enumerate(np.linalg.cholesky(params.covariances)):
-            own = chosen == index
-            noise = np.einsum("bij,tbj->tbi", factor, frames[own])
-            frames[own] = params.means[index] + noise
+            rows = chosen == index
+            noise = np.einsum("bij,tbj->tbi", factor, frames[rows])
+            frames[rows] = params.means[index] + noise
         return self.center + self.scale * frames.reshape(len(states), len(self.scale))
 
     def to_attributes(self, params: MixtureParams) -> list[Attributes]:
         """Express each state's mixture in the data's units."""
         n, shape = len(self.scale), params.weights.shape
-        noise_shape = (n,) if self.covariance_type == "diag" else (n, n)
+        noise_shape = (n,) if self._type.is_diagonal else (n, n)
         noise = (params.covariances * self._noise_units).reshape(*shape, *noise_shape)
         means = self.center + self.scale * params.means.reshape(*shape, n)
         return unstack(
-            {"weights": params.weights, "means": means, self._noise_name: noise}
+            {"weights": params.weights, "means": means, self._type.noise_name: noise}
         )
 
     def from_attributes(self, states: Sequence[Attributes]) -> MixtureParams:
@@ -258,18 +297,18 @@ class Mixtures:
         n_gaussians = self.n_states * self.n_components
         rows = stack(states, "means").reshape(n_gaussians, len(self.scale))
         means = self._standardise(rows).reshape(n_gaussians, *self._blocks)
-        noise = stack(states, self._noise_name)
+        noise = stack(states, self._type.noise_name)
         noise = noise.reshape(n_gaussians, *self._noise_units.shape) / self._noise_units
-        return MixtureParams(stack(states, "weights"), means, noise)
+        return self._params(stack(states, "weights"), means, noise)
 
     @cached_property
     def _blocks(self) -> tuple[int, int]:
         n = len(self.scale)
-        return (n, 1) if self.covariance_type == "diag" else (1, n)
+        return (n, 1) if self._type.is_diagonal else (1, n)
 
     @cached_property
-    def _noise_name(self) -> str:
-        return "variances" if self.covariance_type == "diag" else "covariances"
+    def _type(self) -> _CovarianceType:
+        return _COVARIANCE_TYPES[self.covariance_type]
 
     @cached_property
     def _noise_units(self) -> Array:
@@ -283,7 +322,7 @@ class Mixtures:
 
     @cached_property
     def _prior(self) -> Array:
-        """The moments of one imagined frame."""
+        """The moments of one pseudo-count."""
         varies = self.varies.reshape(self._blocks)
         return gaussian.diagonal_matrix(np.column_stack([varies, np.ones(len(varies))]))
 
@@ -293,7 +332,7 @@ class Mixtures:
         varies = self.varies.reshape(self._blocks)
         return (
             varies & ("means" not in self.frozen),
-            outer(varies, varies) & (self._noise_name not in self.frozen),
+            outer(varies, varies) & (self._type.noise_name not in self.frozen),
         )
 
     def _standardise(self, frames: Array) -> Array:
@@ -304,7 +343,7 @@ class Mixtures:
 
     def _counts(self, statistics: Statistics) -> Array:
         # Every block has the same count, and a network without hidden units has none.
-        return self._by_state(statistics["moments"][:, :1, -1, -1].sum(axis=1))
+        return self._by_state(leaf(statistics, "moments")[:, :1, -1, -1].sum(axis=1))
 
     def _floored(self, covariances: Array) -> Array:
         floor = RELATIVE_FLOOR if self.floor is None else self.floor / self.scale**2
@@ -312,14 +351,15 @@ class Mixtures:
         return gaussian.floored(covariances, blocks)
 
     def _tied(self, scatter: Array, count: Array) -> tuple[Array, Array]:
-        if self.covariance_type != "tied":
+        if not self._type.is_tied:
             return scatter, count
         return scatter.sum(axis=0, keepdims=True), count.sum(axis=0, keepdims=True)
 
-    @remembered
-    def _components(self, params: MixtureParams) -> DiagonalComponents | FullComponents:
-        kind = DiagonalComponents if self.covariance_type == "diag" else FullComponents
-        return kind(params.means, params.covariances, self.center, self.scale)
+    def _params(
+        self, weights: Array, means: Array, covariances: Array
+    ) -> MixtureParams:
+        in_units = partial(self._type.components, center=self.center, scale=self.scale)
+        return MixtureParams(weights, means, covariances, in_units)
 
     def _mix(
         self, params: MixtureParams, log_components: Array, hard: bool
@@ -349,4 +389,4 @@ def _scatter(moments: Array, means: Array) -> tuple[Array, Array]:
 
 
 def _mean(total: Array, count: Array, otherwise: Array) -> Array:
-    return np.divide(total, count, out=otherwise.copy(), where=count > 1e-12)
+    return np.divide(total, count, out=otherwise.copy(), where=count > _LEAST_COUNT)

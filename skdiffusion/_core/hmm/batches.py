@@ -1,4 +1,8 @@
-"""Batches of sequences that advance together, one in each lane of a SIMD vector."""
+"""Batches of sequences that advance together, one in each lane of a SIMD vector.
+
+A batch holds up to `WIDTH` sequences of similar length. Its *trellis* has shape
+``(longest * n_states, n_sequences)``: a row for each position and state.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,11 @@ from skdiffusion._core.runtime.simd import (
 )
 
 _SLACK = 256  # frames by which a sequence may fall short of half its batch's longest
+
+
+def longest_first(offsets: Array) -> Array:
+    """Return the order in which `next_batch` takes the sequences."""
+    return (offsets[:-1] - offsets[1:]).argsort(kind="stable")
 
 
 @kernel

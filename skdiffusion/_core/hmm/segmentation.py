@@ -17,6 +17,10 @@ from skdiffusion._core.summary import Summary, gaps
 
 _REACH = 6  # frames on either side, in a local average
 _SYMBOL_SIZE = 32  # a larger alphabet is projected onto this many directions
+_EVENNESS = 4.0  # Dirichlet concentration: slices vary by about half their length
+_LEAST_ROUGHNESS = 0.01  # so that a smooth feature counts at most ten times
+_LEAST_WEIGHT = 1e-300  # keeps a term that is never seen from giving 0 / 0
+_LEAST_SPREAD = 1e-6  # a term that varies by rounding alone is not blown up
 
 
 def slices(data: Sequences, n_states: int, rng: np.random.Generator | None) -> Array:
@@ -25,7 +29,7 @@ def slices(data: Sequences, n_states: int, rng: np.random.Generator | None) -> A
     spans = data.per_frame(np.maximum(data.lengths, n_states))
     labels = data.positions * n_states // spans
     if rng is not None:
-        cuts = rng.dirichlet(np.full(n_states, 4.0)).cumsum()[:-1]
+        cuts = rng.dirichlet(np.full(n_states, _EVENNESS)).cumsum()[:-1]
         labels = np.searchsorted(cuts, (data.positions + 0.5) / spans)
         labels = np.minimum(labels, data.positions)
     return labels if data.states is None else _overruled(labels, data.states)
@@ -55,7 +59,7 @@ def clusters(
 
 def levels(data: Sequences, summary: Summary) -> Array:
     """Return the frames in units of their noise, which the increments show."""
-    noise = summary.scale * np.sqrt(np.maximum(summary.roughness, 0.01))
+    noise = summary.scale * np.sqrt(np.maximum(summary.roughness, _LEAST_ROUGHNESS))
     return np.nan_to_num((data.frames - summary.center) / noise)[:, summary.varies]
 
 
@@ -79,9 +83,9 @@ def motions(data: Sequences, summary: Summary) -> Array:
     feedback = np.sign(products) * np.sqrt(np.abs(products))
     terms = np.hstack([x, change, np.abs(change), feedback])
     weights = data.per_frame(data.weights)[:, None] * ~np.isnan(terms)
-    weights /= np.maximum(weights.sum(axis=0), 1e-300)
+    weights /= np.maximum(weights.sum(axis=0), _LEAST_WEIGHT)
     terms = np.nan_to_num(terms - np.nansum(weights * terms, axis=0))
-    return terms / np.maximum(np.sqrt((weights * terms**2).sum(axis=0)), 1e-6)
+    return terms / np.maximum(np.sqrt((weights * terms**2).sum(axis=0)), _LEAST_SPREAD)
 
 
 def local_average(data: Sequences, points: Array) -> Array:

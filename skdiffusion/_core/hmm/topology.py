@@ -1,21 +1,25 @@
-"""Which paths a Markov chain allows, and where its tables start."""
+"""Transitions as one matrix: which paths it allows, and how it is learned."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components, shortest_path
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Attributes
+from skdiffusion._core.hmm.chain import Chain
+from skdiffusion._core.hmm.transitions import Counts
+from skdiffusion._core.model import Attributes, Statistics, leaf
 from skdiffusion._core.numerics.tables import Table, normalise
 from skdiffusion._core.sequences import Sequences
 
 
 @dataclass(frozen=True)
 class Topology:
-    """The tables of a chain, by the names of their attributes.
+    """The `Transitions` of a plain HMM, as tables with the names of its attributes.
 
     ``startprob`` is the row of the non-emitting entry state. ``transmat`` is
     conditional on going on. ``exitprob``, which only a chain with an exit state has,
@@ -25,6 +29,8 @@ class Topology:
     ----------
     initial : dict of ndarray
         Start values. Their zeros are forbidden for good.
+    alpha : float
+        The pseudo-count of each allowed entry.
     frozen : frozenset
         Names of the tables that are not learned.
     masks : frozenset
@@ -42,6 +48,11 @@ class Topology:
         return cls({"startprob": np.ones(1), "transmat": np.ones((1, 1))})
 
     @property
+    def is_ordered(self) -> bool:
+        """Whether no arc leads back to an earlier state."""
+        return is_ordered(self.initial["transmat"])
+
+    @cached_property
     def tables(self) -> dict[str, Table]:
         """How each table is learned."""
         return {
@@ -66,6 +77,51 @@ class Topology:
             name: normalise((counts[name] + 1) * (self.initial[name] > 0))
             for name in self.masks - self.frozen
         }
+
+    @staticmethod
+    def chain(tables: Attributes) -> Chain:
+        """Return the arcs whose probability is not zero."""
+        start, transitions = tables["startprob"], tables["transmat"]
+        go_on, leave = tables.get("exitprob", np.ones((len(start), 2))).T
+        return Chain.from_matrix(start, transitions * go_on[:, None], leave)
+
+    def statistics(self, chain: Chain, counts: Counts) -> Statistics:
+        """Lay the expected counts out like the tables."""
+        transitions = chain.matrix(counts.arcs)
+        return {
+            "startprob": counts.start,
+            "transmat": transitions,
+            "exitprob": np.column_stack([transitions.sum(axis=1), counts.end]),
+        }
+
+    def maximise(self, params: Attributes, statistics: Statistics) -> Attributes:
+        """Normalise the expected counts plus the pseudo-counts, as in Baum-Welch."""
+        return {
+            name: table.maximise(params[name], leaf(statistics, name))
+            for name, table in self.tables.items()
+        }
+
+    def log_prior(self, params: Attributes) -> float:
+        """Add the tables' log priors."""
+        return sum(table.log_prior(params[name]) for name, table in self.tables.items())
+
+    def gradient(self, params: Attributes, statistics: Statistics) -> list[Array]:
+        """Differentiate with respect to each table's logits."""
+        return [
+            table.gradient(params[name], leaf(statistics, name))
+            for name, table in self.tables.items()
+        ]
+
+    def move(self, params: Attributes, steps: Iterator[Array]) -> Attributes:
+        """Add a step to each table's logits."""
+        return {
+            name: table.move(params[name], next(steps))
+            for name, table in self.tables.items()
+        }
+
+    def n_parameters(self, params: Attributes) -> int:
+        """Count the free probabilities."""
+        return sum(table.n_parameters() for table in self.tables.values())
 
     def shortest_length(self) -> float:
         """Return the fewest frames in which the exit can be reached."""
@@ -95,13 +151,15 @@ def stationary(start: Array, transitions: Array) -> Array:
     _, classes = connected_components(transitions > 0, connection="strong")
     source, target = np.nonzero(transitions)
     transient = np.isin(classes, classes[source[classes[source] != classes[target]]])
+    # Find how much of the start ends up in each closed class of states.
     stay = transitions[np.ix_(transient, transient)]
     visits = np.linalg.solve(np.eye(len(stay)) - stay.T, start[transient])
     arrivals = start + visits @ transitions[transient]
     shares = np.zeros(len(start))
     for label in np.unique(classes[~transient]):
-        own = classes == label
+        members = np.flatnonzero(classes == label)
         # Adding a one to every entry makes the solution sum to one.
-        balance = np.eye(own.sum()) - transitions[np.ix_(own, own)].T + 1
-        shares[own] = np.linalg.solve(balance, np.full(own.sum(), arrivals[own].sum()))
+        balance = np.eye(len(members)) - transitions[np.ix_(members, members)].T + 1
+        mass = np.full(len(members), arrivals[members].sum())
+        shares[members] = np.linalg.solve(balance, mass)
     return shares

@@ -1,14 +1,12 @@
-"""The fast recursions over a Markov chain, with one sequence in each lane.
+"""The scaled forward-backward algorithm, with one sequence in each SIMD lane.
 
-Sequences of similar length form a batch, and advance together. A lane whose sequence
-has ended keeps its values. The *trellis* of a batch has one row for each position and
-state, and one column a sequence.
+The frames of a batch come as a *trellis*, which `batches` describes.
 
-The forward pass works with scaled probabilities. It raises that of a reachable state to
-`TINY` rather than let it underflow, which can only overstate the likelihood. Beside it
-runs a second pass that drops such states, which can only understate it. A sequence on
-which the two disagree is marked *inexact*, and `recursions` does it again in logarithms.
-Arcs below `LEAST_ARC` are raised and dropped in the same way.
+The forward pass works with scaled probabilities, and runs twice side by side. The upper
+pass raises the probability of a reachable state to `TINY` rather than let it underflow,
+which can only overstate the likelihood. The lower one drops such states, which can only
+understate it. Arcs below `LEAST_ARC` are raised and dropped in the same way. A sequence
+on which the two disagree is marked *inexact*, and is done again in `log_space`.
 
 Posteriors come from the filtered probabilities alone, by
 
@@ -19,12 +17,11 @@ which, unlike the usual backward variable, cannot overflow.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.batches import gather, next_batch
+from skdiffusion._core.hmm.chain import LEAST_ARC, Arcs
 from skdiffusion._core.runtime.compiled import helper, kernel
 from skdiffusion._core.runtime.simd import (
     WIDTH,
@@ -42,30 +39,13 @@ from skdiffusion._core.runtime.simd import (
     zeros,
 )
 
-TINY = 1e-200
-LEAST_ARC = 1e-100  # its product with TINY is still a normal number
-NEGLIGIBLE = 1e-14  # as a posterior probability
+TINY = 1e-200  # its product with LEAST_ARC is still a normal number
+NEGLIGIBLE = 1e-14  # a lesser posterior counts as zero, and costs no further work
 
-_LOG_CUTOFF = float(np.log(TINY)) - 1
-_AGREEMENT = 1 - 1e-12
-
-
-class Arcs(NamedTuple):
-    """The arcs of a chain, grouped by the state at one of their ends.
-
-    Attributes
-    ----------
-    edges : ndarray of shape (n_states + 1,)
-        Where each state's arcs start.
-    other : ndarray of shape (n_arcs,)
-        The state at the other end.
-    value : ndarray of shape (n_arcs,)
-        The probability, or its logarithm.
-    """
-
-    edges: Array
-    other: Array
-    value: Array
+_LOG_CUTOFF = float(np.log(TINY)) - 1  # lesser densities are raised or dropped anyway
+_AGREEMENT = 1 - 1e-12  # of the two passes, which rounding alone does not break
+_LOG_NOTHING = -1e300  # minus infinity would give NaN when it is subtracted
+_LEAST_DIVISOR = 1e-305  # below every real value, so it only turns 0 / 0 into 0
 
 
 @kernel
@@ -94,6 +74,7 @@ def sum_paths(
         joint = gather(log_density, starts, stops, block)
         predicted = aligned(len(joint) if len(states) else 0, len(batch))
         _filter(start, incoming, end, lengths, joint, predicted, scratch)
+        # An inexact sequence gets no weight here, since it is done again.
         for lane, sequence in enumerate(batch):
             log_likelihood[sequence] = score = _outcome(scratch, lane)
             scratch[-2, lane] = 0.0 if np.isnan(score) else weights[sequence]
@@ -125,55 +106,6 @@ def sum_chains(
         log_likelihood[lane] = _outcome(scratch, lane)
 
 
-@kernel
-def best_paths(
-    log_start: Array,
-    incoming: Arcs,
-    log_end: Array,
-    log_density: Array,
-    offsets: Array,
-    order: Array,
-    scores: Array,
-    path: Array,
-) -> None:
-    """Write each sequence's best joint log density, and each frame's state in it."""
-    n_states, done = len(log_start), 0
-    edges, sources, log_chances = incoming
-    best, arriving = aligned(n_states, WIDTH), aligned(n_states, WIDTH)
-    current, block = np.empty(WIDTH, dtype=np.int64), zeros(2 * WIDTH)
-    while done < len(order):
-        batch, starts, stops, lengths = next_batch(offsets, order[done:])
-        trellis = gather(log_density, starts, stops, block)
-        longest, length = len(trellis) // n_states, load(lengths, 0)
-        for j in range(n_states):
-            store(best, (j, 0), log_start[j] + load(trellis, (j, 0)))
-        for t in range(1, longest):
-            for j in range(n_states):
-                top, source = splat(-np.inf), splat(0.0)
-                for arc in range(edges[j], edges[j + 1]):
-                    score = load(best, (sources[arc], 0)) + log_chances[arc]
-                    source = if_above(score, top, np.int64(sources[arc]), source)
-                    top = maximum(score, top)
-                top += load(trellis, (t * n_states + j, 0))
-                store(arriving, (j, 0), if_above(length, t, top, load(best, (j, 0))))
-                store(trellis, (t * n_states + j, 0), source)
-            for j in range(n_states):
-                store(best, (j, 0), load(arriving, (j, 0)))
-        for lane, sequence in enumerate(batch):
-            state = 0
-            for j in range(n_states):
-                if best[j, lane] + log_end[j] > best[state, lane] + log_end[state]:
-                    state = j
-            scores[sequence], current[lane] = best[state, lane] + log_end[state], state
-        for t in range(longest - 1, -1, -1):
-            for lane in range(len(batch)):
-                if starts[lane] + t < stops[lane]:
-                    state = current[lane]
-                    path[np.uint64(starts[lane] + t)] = state
-                    current[lane] = trellis[np.uint64(t * n_states + state), lane]
-        done += len(batch)
-
-
 @helper
 def _entry(probabilities: Array, index: int) -> Lanes:
     """Return a probability that all lanes share, or a row with one for each."""
@@ -185,8 +117,8 @@ def _entry(probabilities: Array, index: int) -> Lanes:
 @helper
 def _outcome(scratch: Array, lane: int) -> float:
     """Return the log-likelihood that `_filter` found, or NaN if it is inexact."""
-    total, clean = scratch[-1, lane], scratch[-2, lane]
-    is_exact = clean > max(_AGREEMENT * total, TINY * LEAST_ARC)
+    total, lower = scratch[-1, lane], scratch[-2, lane]
+    is_exact = lower > max(_AGREEMENT * total, TINY * LEAST_ARC)
     return np.log(total) + scratch[-3, lane] if is_exact else np.nan
 
 
@@ -211,38 +143,45 @@ def _filter(
     power = splat(0.0)
     for t in range(len(joint) // n):
         before, now = now, before
-        top, total = splat(-1e300), splat(0.0)
+        # Densities are taken relative to the largest, which goes into the scale.
+        top, total = splat(_LOG_NOTHING), splat(0.0)
         for j in range(n):
             top = maximum(load(joint, (t * n + j, 0)), top)
         for j in range(n):
-            flow = clean = splat(0.0) if t else _entry(start, j)
+            # Predict, in both passes. The lower one leaves out arcs that were raised.
+            flow = lower = splat(0.0) if t else _entry(start, j)
             for arc in range(edges[j], edges[j + 1] if t else edges[j]):
                 chance, row = _entry(chances, arc), before + np.int64(sources[arc])
                 flow += chance * load(scratch, (row, 0))
-                more = clean + chance * load(scratch, (row + n, 0))
-                clean = if_above(chance, LEAST_ARC, more, clean)
+                more = lower + chance * load(scratch, (row + n, 0))
+                lower = if_above(chance, LEAST_ARC, more, lower)
+            # Update, and undo the scale of the position before. What would underflow is
+            # raised in the upper pass, and dropped in the lower.
             density = exp(maximum(load(joint, (t * n + j, 0)) - top, _LOG_CUTOFF))
             value = if_above(flow, 0.0, maximum(flow * inverse * density, TINY), 0.0)
-            clean = clean * inverse * density
-            clean = if_above(clean, TINY, clean, 0.0)
+            lower = lower * inverse * density
+            lower = if_above(lower, TINY, lower, 0.0)
+            # A lane whose sequence has ended keeps its values.
             value = if_above(length, t, value, load(scratch, (before + j, 0)))
-            clean = if_above(length, t, clean, load(scratch, (before + n + j, 0)))
+            lower = if_above(length, t, lower, load(scratch, (before + n + j, 0)))
             store(scratch, (now + j, 0), value)
-            store(scratch, (now + n + j, 0), clean)
+            store(scratch, (now + n + j, 0), lower)
             total += value
             if len(predicted):
                 store(joint, (t * n + j, 0), value)
                 store(predicted, (t * n + j, 0), flow)
+        # Scale by a power of two, which is exact and takes no logarithm.
         log_scale += if_above(length, t, top + power * np.log(2.0), 0.0)
         power, inverse = binary_scale(maximum(total, TINY))
-    total = clean = splat(0.0)
+    # Leave the chain, and hand over the results.
+    total = lower = splat(0.0)
     for j in range(n):
         value = load(scratch, (now + j, 0))
         total += _entry(end, j) * value
-        clean += _entry(end, j) * load(scratch, (now + n + j, 0))
+        lower += _entry(end, j) * load(scratch, (now + n + j, 0))
         store(scratch, (j, 0), value)
     store(scratch, (4 * n, 0), log_scale)
-    store(scratch, (4 * n + 1, 0), clean)
+    store(scratch, (4 * n + 1, 0), lower)
     store(scratch, (4 * n + 2, 0), total)
 
 
@@ -262,22 +201,27 @@ def _smooth(
     `taken` gains each arc's expected count, divided by its probability.
     """
     n, (edges, targets, chances), length = len(end), outgoing, load(lengths, 0)
+    # The last posterior is the last filter times the exit.
     weight = if_above(length, 0.0, load(scratch, (4 * n + 1, 0)), 0.0)
-    total = maximum(load(scratch, (4 * n + 2, 0)), 1e-305)
+    total = maximum(load(scratch, (4 * n + 2, 0)), _LEAST_DIVISOR)
     for j in range(n):
         store(scratch, (j, 0), load(scratch, (j, 0)) * end[j] / total)
     for t in range(len(joint) // n - 1, -1, -1):
         for j in range(n):
+            # Keep the ratio smoothed / predicted, and write the weighted posterior.
             share = load(scratch, (j, 0))
             share = if_above(length, t, if_above(share, NEGLIGIBLE, share, 0.0), 0.0)
-            flow = maximum(load(predicted, (t * n + j, 0)), 1e-305)
+            flow = maximum(load(predicted, (t * n + j, 0)), _LEAST_DIVISOR)
             store(scratch, (n + j, 0), share / flow)
             store(joint, (t * n + j, 0), share * weight)
         for i in range(n if t else 0):
-            own, onward = load(joint, (t * n - n + i, 0)), splat(0.0)
+            # Pass the ratios back along the arcs, and count the use of each.
+            filtered, onward = load(joint, (t * n - n + i, 0)), splat(0.0)
             for arc in range(edges[i], edges[i + 1]):
                 ratio = load(scratch, (n + np.int64(targets[arc]), 0))
                 onward += chances[arc] * ratio
-                store(taken, (arc, 0), load(taken, (arc, 0)) + own * weight * ratio)
+                store(
+                    taken, (arc, 0), load(taken, (arc, 0)) + filtered * weight * ratio
+                )
             kept = load(scratch, (i, 0))
-            store(scratch, (i, 0), if_above(length, t, own * onward, kept))
+            store(scratch, (i, 0), if_above(length, t, filtered * onward, kept))

@@ -1,0 +1,91 @@
+"""Sums over all paths: the likelihood, and the posteriors of states and arcs.
+
+The scaled pass does every sequence, and marks those on which it may have lost digits.
+The log-space pass does those again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.batches import longest_first
+from skdiffusion._core.hmm.chain import Arcs, Chain
+from skdiffusion._core.hmm.recursions import log_space, scaled
+from skdiffusion._core.runtime.compiled import plain
+
+
+class Posterior(NamedTuple):
+    """What the frames say of the states.
+
+    Attributes
+    ----------
+    log_likelihood : ndarray of shape (n_sequences,)
+        ``log p(frames)``.
+    states : ndarray of shape (n_states, n_frames)
+        ``P(state | frames)``, times the sequence's weight.
+    arcs : ndarray of shape (n_arcs,)
+        The expected number of times that each arc is taken, weighted alike.
+    """
+
+    log_likelihood: Array
+    states: Array
+    arcs: Array
+
+
+def log_likelihood(chain: Chain, log_density: Array, offsets: Array) -> Array:
+    """Return ``log p(frames)`` for each sequence, by the forward pass alone."""
+    if chain.is_trivial:
+        return np.add.reduceat(log_density[0], offsets[:-1])
+    weights = np.zeros(len(offsets) - 1)
+    result = Posterior(np.empty(len(weights)), np.empty((0, 0)), np.empty(0))
+    return _sum_paths(chain, log_density, offsets, weights, result).log_likelihood
+
+
+def log_likelihoods(chains: Sequence[Chain], log_densities: Sequence[Array]) -> Array:
+    """Score one sequence under up to `WIDTH` chains: at once, if they share arcs."""
+    patterns, columns = zip(*(chain.for_stacking for chain in chains), strict=True)
+    (n, n_frames), scores = log_densities[0].shape, np.full(len(chains), np.nan)
+    if len(set(patterns)) == 1:
+        table, (edges, sources, _) = np.array(columns).T.copy(), chains[0].for_sums[1]
+        incoming = Arcs(edges, sources, table[2 * n :])
+        log_density = np.concatenate(log_densities, axis=1)
+        scaled.sum_chains(table[:n], incoming, table[n : 2 * n], log_density, scores)
+    for index in np.isnan(scores).nonzero()[0]:
+        offsets = np.array([0, n_frames])
+        (scores[index],) = log_likelihood(chains[index], log_densities[index], offsets)
+    return scores
+
+
+def posterior(
+    chain: Chain, log_density: Array, offsets: Array, weights: Array
+) -> Posterior:
+    """Run the forward-backward algorithm, which is the E-step of Baum-Welch."""
+    if chain.is_trivial:
+        lengths = offsets[1:] - offsets[:-1]
+        return Posterior(
+            log_likelihood(chain, log_density, offsets),
+            np.repeat(weights, lengths)[None],
+            np.array([weights @ (lengths - 1)]),
+        )
+    result = Posterior(
+        np.empty(len(weights)), np.empty(log_density.shape), np.zeros(len(chain.source))
+    )
+    return _sum_paths(chain, log_density, offsets, plain(weights), result)
+
+
+def _sum_paths(
+    chain: Chain, log_density: Array, offsets: Array, weights: Array, result: Posterior
+) -> Posterior:
+    """Fill in `result`: scaled where that is exact, and else in logarithms."""
+    order = longest_first(offsets)
+    scaled.sum_paths(*chain.for_sums, log_density, offsets, order, weights, *result)
+    (again,) = np.isnan(result.log_likelihood).nonzero()
+    if again.size:
+        log_space.sum_paths(
+            *chain.in_logs, log_density, offsets, weights, again, *result
+        )
+    return result

@@ -1,0 +1,101 @@
+"""The Viterbi algorithm, with one sequence in each lane of a SIMD vector.
+
+With the arcs' probabilities A and the frames' densities b,
+
+    best[t, j] = max_i (best[t-1, i] + log A[i, j]) + log b[j, t].
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.batches import gather, longest_first, next_batch
+from skdiffusion._core.hmm.chain import Arcs, Chain
+from skdiffusion._core.hmm.recursions.forward_backward import Posterior
+from skdiffusion._core.numerics.tables import indicators
+from skdiffusion._core.runtime.compiled import kernel
+from skdiffusion._core.runtime.simd import (
+    WIDTH,
+    aligned,
+    if_above,
+    load,
+    maximum,
+    splat,
+    store,
+    zeros,
+)
+
+
+def best_paths(chain: Chain, log_density: Array, offsets: Array) -> tuple[Array, Array]:
+    """Return each sequence's best joint log density, and each frame's state in it."""
+    scores, path = np.empty(len(offsets) - 1), np.empty(offsets[-1], dtype=np.int64)
+    order = longest_first(offsets)
+    _best_paths(*chain.for_maxima, log_density, offsets, order, scores, path)
+    return scores, path
+
+
+def posterior(
+    chain: Chain, log_density: Array, offsets: Array, weights: Array
+) -> Posterior:
+    """Give the best path all the probability, as Viterbi training does."""
+    scores, path = best_paths(chain, log_density, offsets)
+    n_states, frame_weights = len(chain.start), np.repeat(weights, np.diff(offsets))
+    states = indicators(path, n_states) * frame_weights
+    frame_weights[offsets[:-1]] = 0.0  # no arc leads to a first frame
+    transitions = np.zeros((n_states, n_states))
+    np.add.at(transitions, (path[:-1], path[1:]), frame_weights[1:])
+    return Posterior(scores, states, transitions[chain.source, chain.target])
+
+
+@kernel
+def _best_paths(
+    log_start: Array,
+    incoming: Arcs,
+    log_end: Array,
+    log_density: Array,
+    offsets: Array,
+    order: Array,
+    scores: Array,
+    path: Array,
+) -> None:
+    """Write each sequence's best joint log density, and each frame's state in it."""
+    n_states, done = len(log_start), 0
+    edges, sources, log_chances = incoming
+    best, arriving = aligned(n_states, WIDTH), aligned(n_states, WIDTH)
+    current, block = np.empty(WIDTH, dtype=np.int64), zeros(2 * WIDTH)
+    while done < len(order):
+        batch, starts, stops, lengths = next_batch(offsets, order[done:])
+        trellis = gather(log_density, starts, stops, block)
+        longest, length = len(trellis) // n_states, load(lengths, 0)
+        for j in range(n_states):
+            store(best, (j, 0), log_start[j] + load(trellis, (j, 0)))
+        for t in range(1, longest):
+            for j in range(n_states):
+                top, source = splat(-np.inf), splat(0.0)
+                for arc in range(edges[j], edges[j + 1]):
+                    score = load(best, (sources[arc], 0)) + log_chances[arc]
+                    source = if_above(score, top, np.int64(sources[arc]), source)
+                    top = maximum(score, top)
+                # A lane whose sequence has ended keeps its scores. The log density is
+                # used up, so its place in the trellis takes the back-pointer.
+                top += load(trellis, (t * n_states + j, 0))
+                store(arriving, (j, 0), if_above(length, t, top, load(best, (j, 0))))
+                store(trellis, (t * n_states + j, 0), source)
+            for j in range(n_states):
+                store(best, (j, 0), load(arriving, (j, 0)))
+        # Choose the best last state, with its exit.
+        for lane, sequence in enumerate(batch):
+            state = 0
+            for j in range(n_states):
+                if best[j, lane] + log_end[j] > best[state, lane] + log_end[state]:
+                    state = j
+            scores[sequence], current[lane] = best[state, lane] + log_end[state], state
+        # Follow the back-pointers, in all lanes in turn.
+        for t in range(longest - 1, -1, -1):
+            for lane in range(len(batch)):
+                if starts[lane] + t < stops[lane]:
+                    state = current[lane]
+                    path[np.uint64(starts[lane] + t)] = state
+                    current[lane] = trellis[np.uint64(t * n_states + state), lane]
+        done += len(batch)

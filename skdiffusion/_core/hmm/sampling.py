@@ -1,0 +1,114 @@
+"""Drawing from an HMM: lengths, paths, frames, and simulated forecasts."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.chain import Chain
+from skdiffusion._core.hmm.recursions import log_space
+from skdiffusion._core.model import (
+    Attributes,
+    Before,
+    Family,
+    Params,
+)
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sequences import Sequences
+
+_FORECAST_PATHS = 1000  # the mean is then right to 3% of a standard deviation
+
+
+def sample_lengths(chain: Chain, n_samples: int, rng: np.random.Generator) -> Array:
+    """Draw how many frames pass before the exit, by inverting their survival."""
+    step = chain.matrix(chain.probability)
+    uniforms = rng.random(n_samples)
+    # Binary search over the powers step**(2**k) finds each length at once.
+    powers = [step]
+    while (chain.start @ powers[-1]).sum() > uniforms.min():
+        require_memory(2.0 ** len(powers), "A sequence that hardly ever exits")
+        powers.append(powers[-1] @ powers[-1])
+    alive = np.tile(chain.start, (n_samples, 1))
+    lengths = np.ones(n_samples, dtype=np.int64)
+    for exponent, power in reversed(list(enumerate(powers))):
+        later = alive @ power
+        survives = later.sum(axis=1) > uniforms
+        alive[survives] = later[survives]
+        lengths += survives * 2**exponent
+    return lengths
+
+
+def sample_states(chain: Chain, blank: Sequences, rng: np.random.Generator) -> Array:
+    """Draw the emission's state at each frame, given the sequences' lengths."""
+    no_evidence = np.zeros((len(chain.start), len(blank.frames)))
+    log_filtered, _ = log_space.forward(chain, no_evidence, blank.offsets)
+    can_end = np.isfinite(log_filtered[blank.offsets[1:] - 1]) @ chain.end > 0
+    if not can_end.all():
+        raise ValueError(
+            f"No path reaches the exit in {blank.lengths[can_end.argmin()]} "
+            "frames; ask for another n_frames."
+        )
+    path = log_space.sample_paths(chain, log_filtered, blank.offsets, rng)
+    return chain.emitters_of(path)
+
+
+def emit(
+    family: Family[Params],
+    params: Params,
+    blank: Sequences,
+    states: Array,
+    rng: np.random.Generator,
+    first: Array | None = None,
+) -> Array:
+    """Draw the frames of given states: all at once, or one position at a time.
+
+    `first` holds the first frame of each sequence, if that is given.
+    """
+    frames, positions = np.zeros(blank.frames.shape), blank.positions
+    inputs = frames[:, :0] if blank.inputs is None else blank.inputs
+    elapsed = np.diff(blank.clock, prepend=0.0) * (positions > 0)
+    order = np.argsort(positions, kind="stable")
+    edges = np.bincount(positions).cumsum()[:-1] if family.has_memory else 1
+    for rows in np.split(order, edges):
+        if first is not None and positions[rows[0]] == 0:
+            frames[rows] = first
+            continue
+        before = Before(frames[rows - 1], inputs[rows - 1], elapsed[rows])
+        frames[rows] = family.draw(params, states[rows], before, rng)
+    return frames
+
+
+def simulate_forecast(
+    family: Family[Params],
+    params: Params,
+    chain: Chain,
+    data: Sequences,
+    horizon: int,
+    log_filtered: Array,
+    filtered: Attributes,
+    seed: int,
+) -> Attributes:
+    """Return `filtered`, with the moments of simulated paths in its last frames.
+
+    Each sequence ends in `horizon` blank frames. Where a frame depends on the one
+    before, their moments are those of a mixture that grows with every step.
+    """
+    n_values = data.frames.shape[1] + len(chain.start)
+    require_memory(3.0 * _FORECAST_PATHS * horizon * n_values, "This forecast")
+    chain = replace(chain, end=np.ones(len(chain.start)))
+    mean, std = filtered["mean"].copy(), filtered["std"].copy()
+    for stop in data.offsets[1:]:
+        rng, last = np.random.default_rng(seed), stop - horizon - 1
+        rows = np.tile(np.arange(last, stop), _FORECAST_PATHS)
+        tails = data.gather(rows, np.full(_FORECAST_PATHS, horizon + 1))
+        path = log_space.sample_paths(chain, log_filtered[rows], tails.offsets, rng)
+        first = rng.normal(mean[last], std[last], (_FORECAST_PATHS, mean.shape[1]))
+        frames = emit(family, params, tails, chain.emitters_of(path), rng, first)
+        # One step from a complete frame is exact as it stands.
+        skip = 1 if std[last].any() else 2
+        frames = frames.reshape(_FORECAST_PATHS, horizon + 1, -1)[:, skip:]
+        mean[last + skip : stop] = frames.mean(axis=0)
+        std[last + skip : stop] = frames.std(axis=0)
+    return filtered | {"mean": mean, "std": std}

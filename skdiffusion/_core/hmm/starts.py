@@ -1,0 +1,121 @@
+"""Where training starts: guesses at the frames' states, and the choice among them.
+
+`GUESSES` has one entry for each value of an HMM's ``init``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm import segmentation
+from skdiffusion._core.model import (
+    Model,
+    Params,
+    add,
+)
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import Summary
+
+_TRIAL_STEPS = 4  # of EM, before two starts are compared
+_LEAST_LEAD = 1e-6  # in log-likelihood a frame, so that rounding never picks the start
+
+
+class Setting(NamedTuple):
+    """What a guess may know of the model.
+
+    Attributes
+    ----------
+    summary : Summary
+    n_states : int
+    is_ordered : bool
+        Whether paths pass through the states in order.
+    is_symbolic : bool
+        Whether frames are codes.
+    has_memory : bool
+        Whether a frame depends on the one before it.
+    """
+
+    summary: Summary
+    n_states: int
+    is_ordered: bool
+    is_symbolic: bool
+    has_memory: bool
+
+
+Guess = Callable[[Sequences, Setting, np.random.Generator], list[Array]]
+"""Returns one or more candidates, each with a state for every frame."""
+
+
+def _equal_slices(
+    data: Sequences, setting: Setting, rng: np.random.Generator
+) -> list[Array]:
+    return [segmentation.slices(data, setting.n_states, None)]
+
+
+def _clusters(
+    data: Sequences,
+    setting: Setting,
+    rng: np.random.Generator,
+    *,
+    at_random: bool = False,
+) -> list[Array]:
+    # One frame may say little of a state that emits symbols, or steps.
+    if setting.is_symbolic:
+        points = segmentation.symbol_points(data, setting.summary, rng)
+        views = [points, segmentation.local_average(data, points)]
+    else:
+        views = [segmentation.levels(data, setting.summary)]
+    if setting.has_memory:
+        motions = segmentation.motions(data, setting.summary)
+        views.append(segmentation.local_average(data, motions))
+    return [
+        segmentation.clusters(data, points, setting.n_states, rng, at_random=at_random)
+        for points in views
+    ]
+
+
+def _random(data: Sequences, setting: Setting, rng: np.random.Generator) -> list[Array]:
+    if setting.is_ordered:
+        return [segmentation.slices(data, setting.n_states, rng)]
+    return _clusters(data, setting, rng, at_random=True)
+
+
+GUESSES: dict[str, Guess] = {
+    "linear": _equal_slices,
+    "kmeans": _clusters,
+    "random": _random,
+}
+
+
+def guess_states(
+    init: str, data: Sequences, setting: Setting, rng: np.random.Generator
+) -> list[Array]:
+    """Return the candidates of one of the `GUESSES`; a single state needs none."""
+    guess = GUESSES[init] if setting.n_states > 1 else _equal_slices
+    return guess(data, setting, rng)
+
+
+def most_promising(
+    model: Model[Params], candidates: Sequence[Params], data: Sequences
+) -> Params:
+    """Return the start that a few steps of EM take furthest; the first of equals."""
+    best, *others = candidates
+    for other in others:
+        if _promise(model, other, data) > _promise(model, best, data) + _LEAST_LEAD:
+            best = other
+    return best
+
+
+def _promise(model: Model[Params], params: Params, data: Sequences) -> float:
+    """Return the log-likelihood per frame that a few steps of EM reach."""
+    chunks = model.chunks(data)
+    for _ in range(_TRIAL_STEPS):
+        parts = (model.expect(params, chunk, 0)[1] for chunk in chunks)
+        params = model.maximise(params, reduce(add, parts))
+    total = sum(chunk.weights @ model.score(params, chunk) for chunk in chunks)
+    return float(total / (data.weights @ data.lengths))

@@ -1,0 +1,92 @@
+"""What the probabilities of an HMM's states say of the frames, and the online filter.
+
+``probabilities`` have shape ``(n_frames, n_states)``, in the states of the emission.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.special import logsumexp
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.chain import Chain
+from skdiffusion._core.model import (
+    Attributes,
+    Family,
+    FilterState,
+    Params,
+)
+from skdiffusion._core.numerics.tables import normalise
+from skdiffusion._core.sequences import Sequences
+
+
+def filter_probabilities(chain: Chain, log_filtered: Array, data: Sequences) -> Array:
+    """Return the filter's probabilities, given that the chain has not yet left."""
+    top = log_filtered.max(axis=1, keepdims=True)
+    if np.isneginf(top).any():
+        raise ValueError(
+            f"Sequence {data.id_of_frame(int(top.argmin()))}, with any forecast, is "
+            "longer than every path through the chain."
+        )
+    return chain.collapse(normalise(np.exp(log_filtered - top)).T).T
+
+
+def describe(
+    family: Family[Params], params: Params, data: Sequences, probabilities: Array
+) -> Attributes:
+    """Mix the states' views of the missing entries; observed ones are certain."""
+    mean, variance = data.frames.copy(), np.zeros(data.frames.shape)
+    missing = np.isnan(data.frames)
+    if missing.any():
+        means, variances = family.moments(params, data)
+        shares = probabilities.T[..., None]
+        # Working about one state's mean keeps the digits of data far from zero.
+        offsets = means - means[0]
+        offset = (shares * offsets).sum(axis=0)
+        spread = (shares * (variances + (offsets - offset) ** 2)).sum(axis=0)
+        np.copyto(mean, means[0] + offset, where=missing)
+        np.copyto(variance, spread, where=missing)
+    return {"mean": mean, "std": np.sqrt(variance), "probabilities": probabilities}
+
+
+def likeliest_symbols(symbols: Array, frames: Array, probabilities: Array) -> Array:
+    """Return the frames, with the likeliest code in each missing entry."""
+    frames = frames.copy()
+    for column, table in zip(frames.T, symbols.swapaxes(0, 1), strict=True):
+        missing = np.isnan(column)
+        column[missing] = (probabilities[missing] @ table).argmax(axis=1)
+    return frames
+
+
+def advance(
+    family: Family[Params],
+    params: Params,
+    chain: Chain,
+    score: Callable[[Sequences], Array],
+    state: FilterState | None,
+    frame: Sequences,
+) -> tuple[FilterState, Attributes]:
+    """Take one step of the forward algorithm; `score` gives the chain's log densities.
+
+    The state holds the log filter, and the fields of a `Sequences` of one frame with
+    the latest values seen, on which a family with memory conditions the next frame.
+    """
+    log_predicted, source, target, log_chances, _ = chain.in_logs
+    log_filtered, seen = state or (None, None)
+    if log_filtered is not None:
+        log_predicted = np.full(len(log_filtered), -np.inf)
+        np.logaddexp.at(log_predicted, target, log_filtered[source] + log_chances)
+    window = frame if seen is None else Sequences(**seen).followed_by(frame)
+    log_joint = log_predicted + score(window)[:, -1]
+    log_density = logsumexp(log_joint)
+    log_filtered = log_joint - log_density if log_density > -np.inf else log_predicted
+    probabilities = filter_probabilities(chain, log_filtered[None], frame)
+    probabilities = np.tile(probabilities, (len(window.frames), 1))
+    result = describe(family, params, window, probabilities)
+    if not np.isnan(frame.frames).all():
+        held = np.where(np.isnan(frame.frames), window.frames[:1], frame.frames)
+        seen = vars(frame) | {"frames": held}
+    latest = {name: values[-1] for name, values in result.items()}
+    return (log_filtered, seen), latest | {"log_density": log_density}
