@@ -1,12 +1,20 @@
 """Stored models: by every tool today, and from every earlier format.
 
-Run this file to write the models of a new format. Those of older ones never change.
+Run this file at a release, to write the models of a new format. Those of older ones
+never change. `formatN.gz` has one fitted model of each kind. `formatN.xz` has the
+scenarios of `stored/scenarios.py`, by pickle and by skops, with their answers.
+
+Write them with the lowest scikit-learn and skops, as `make test-oldest` installs them.
+Later versions open what those wrote, and skops cannot store the metadata requests of
+scikit-learn 1.9, which refer back to their estimator.
 """
 
 import gzip
 import io
+import lzma
 import pickle
 import pickletools
+from functools import cache
 from pathlib import Path
 
 import joblib
@@ -17,6 +25,7 @@ import skops.io
 from numpy.testing import assert_allclose, assert_array_equal
 from ragged import ESTIMATORS, TRANSFORMERS, densities, outputs, strokes
 from sklearn.base import clone
+from stored.scenarios import SCENARIOS
 
 from skdiffusion import (
     DiagonalGMMDensity,
@@ -94,9 +103,17 @@ def test_a_model_that_is_mapped_from_its_file_scores(tmp_path):
     assert_array_equal(mapped.predict_proba(X), bank.predict_proba(X))
 
 
-@pytest.mark.parametrize("number", range(1, _persistence.FORMAT + 1))
-def test_the_models_of_each_format_open(number):
-    stored = pickle.loads(gzip.decompress((STORED / f"format{number}.gz").read_bytes()))
+def test_every_earlier_format_has_its_models():
+    for number in {1, *range(1, _persistence.FORMAT)}:
+        assert (STORED / f"format{number}.gz").exists()
+        assert len(scenarios_in(STORED / f"format{number}.xz")) >= 21
+
+
+@pytest.mark.parametrize(
+    "path", sorted(STORED.glob("*.gz")), ids=lambda path: path.stem
+)
+def test_the_models_of_each_format_open(path):
+    stored = pickle.loads(gzip.decompress(path.read_bytes()))
     assert len(stored) >= 20
     for name, (model, frames, times, expected) in stored.items():
         data = frames
@@ -107,6 +124,44 @@ def test_the_models_of_each_format_open(number):
         clone(model)
 
 
+@cache
+def files_in(path):
+    """Return each file's bytes. They are compressed together, since they share much."""
+    return pickle.loads(lzma.decompress(path.read_bytes()))
+
+
+def scenarios_in(path):
+    names = files_in(path)
+    return [name.removesuffix(".skops") for name in names if name.endswith(".skops")]
+
+
+def from_skops(stored):
+    return skops.io.loads(stored, trusted=skops.io.get_untrusted_types(data=stored))
+
+
+# Only the pipeline warns. It is scikit-learn's, which makes no promise about it.
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("tool", ["pickle", "skops"])
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [(p.name, name) for p in sorted(STORED.glob("*.xz")) for name in scenarios_in(p)],
+)
+def test_stored_work_goes_on_as_it_would_have(file, name, tool):
+    form, _, ask = SCENARIOS[name]
+    files = files_in(STORED / file)
+    frames, labels = pickle.loads(files["data"])
+    expected = pickle.loads(files[f"{name}.answers"])
+    model = (pickle.loads if tool == "pickle" else from_skops)(files[f"{name}.{tool}"])
+    answers = dict(ask(model, form(frames), labels))
+    for question, answer in expected.items():
+        if answer.dtype.kind == "f":
+            assert_allclose(
+                answers[question], answer, rtol=1e-6, atol=1e-6, err_msg=question
+            )
+        else:
+            assert_array_equal(answers[question], answer, err_msg=question)
+
+
 def test_a_newer_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(_persistence, "FORMAT", _persistence.FORMAT + 1)
@@ -115,7 +170,7 @@ def test_a_newer_format_is_refused(monkeypatch):
         pickle.loads(stored)
 
 
-def write_this_format():
+def write_models(path):
     stored = {}
     # scikit-learn and pandas make no promise about their own pickles.
     for name in sorted(EVERY.keys() - {"framewise"}):
@@ -124,9 +179,27 @@ def write_this_format():
         expected = results(pickle.loads(pickle.dumps(model)), data)
         times = [x.index.to_numpy() for x in data] if "timed" in name else None
         stored[name] = model, [np.array(x) for x in data], times, expected
-    with open(STORED / f"format{_persistence.FORMAT}.gz", "xb") as file:
+    with open(path, "xb") as file:
         file.write(gzip.compress(pickle.dumps(stored, protocol=4), mtime=0))
 
 
+def write_scenarios(path):
+    # The noise makes the classes overlap, or discriminative training would not move.
+    rng = np.random.default_rng(0)
+    frames, labels, _ = strokes(48)
+    frames = [x + 3.0 * rng.standard_normal(x.shape) for x in frames]
+    files = {"data": pickle.dumps((frames, labels), protocol=4)}
+    for name, (form, make, ask) in SCENARIOS.items():
+        model = make(form(frames), labels)
+        files[f"{name}.pickle"] = pickle.dumps(model, protocol=4)
+        files[f"{name}.skops"] = skops.io.dumps(model)
+        answers = dict(ask(model, form(frames), labels))
+        files[f"{name}.answers"] = pickle.dumps(answers, protocol=4)
+    path.write_bytes(lzma.compress(pickle.dumps(files, protocol=4)))
+
+
 if __name__ == "__main__":
-    write_this_format()
+    for suffix, write in ("gz", write_models), ("xz", write_scenarios):
+        path = STORED / f"format{_persistence.FORMAT}.{suffix}"
+        if not path.exists():
+            write(path)
