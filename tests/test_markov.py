@@ -1,15 +1,23 @@
 """The compiled recursions, against every path."""
 
+from dataclasses import replace
+from itertools import groupby, product
+
 import numpy as np
 import pytest
 from emissions import assert_mean
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import paths
 
+from skdiffusion._core.emissions.categorical import Categoricals
 from skdiffusion._core.hmm.chain import Chain
+from skdiffusion._core.hmm.model import HMM
 from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
-from skdiffusion._core.hmm.topology import stationary
+from skdiffusion._core.hmm.topology import Topology, stationary
+from skdiffusion._core.numerics.tables import Table
 from skdiffusion._core.runtime.simd import WIDTH
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import summarise
 
 LENGTHS = [1, 5, 2, 6]
 OFFSETS = np.cumsum([0, *LENGTHS])
@@ -34,13 +42,13 @@ def assert_posterior(tables, log_density, offsets, weights):
     chain = chain_of(*tables)
     got = forward_backward.posterior(chain, log_density.T.copy(), offsets, weights)
     truth = [
-        paths.enumerated(*tables, own) for own in np.split(log_density, offsets[1:-1])
+        paths.enumerated(*tables, part) for part in np.split(log_density, offsets[1:-1])
     ]
     pairs = list(zip(weights, truth, strict=True))
     assert_allclose(got.log_likelihood, [t.log_likelihood for t in truth], rtol=1e-12)
-    states = np.vstack([weight * own.states for weight, own in pairs])
+    states = np.vstack([weight * exact.states for weight, exact in pairs])
     assert_allclose(got.states.T, states, atol=1e-9)
-    arcs = sum(weight * own.arcs for weight, own in pairs)
+    arcs = sum(weight * exact.arcs for weight, exact in pairs)
     assert_allclose(got.arcs, arcs[chain.source, chain.target], atol=1e-9)
     return truth
 
@@ -59,10 +67,10 @@ def test_recursions_equal_enumeration(has_exit, spread, impossible):
         scores, path = viterbi.best_paths(
             chain_of(*tables), log_density.T.copy(), OFFSETS
         )
-        assert_allclose(scores, [own.best_score for own in truth], rtol=1e-12)
-        for got, own in zip(np.split(path, OFFSETS[1:-1]), truth, strict=True):
-            if own.best_score > -np.inf:
-                assert_array_equal(got, own.best_path)
+        assert_allclose(scores, [exact.best_score for exact in truth], rtol=1e-12)
+        for got, exact in zip(np.split(path, OFFSETS[1:-1]), truth, strict=True):
+            if exact.best_score > -np.inf:
+                assert_array_equal(got, exact.best_path)
 
 
 @pytest.mark.parametrize("has_exit", [False, True])
@@ -165,10 +173,68 @@ def test_chains_side_by_side_equal_enumeration(same_arcs, spread, n_chains):
         tables.append((start, transitions, exits))
     log_densities = spread * rng.normal(size=(n_chains, 3, 6))
     got = forward_backward.log_likelihoods(
-        [chain_of(*own) for own in tables], log_densities
+        [chain_of(*each) for each in tables], log_densities
     )
     truth = [
-        paths.enumerated(*own, log_density.T).log_likelihood
-        for own, log_density in zip(tables, log_densities, strict=True)
+        paths.enumerated(*each, log_density.T).log_likelihood
+        for each, log_density in zip(tables, log_densities, strict=True)
     ]
     assert_allclose(got, truth, rtol=1e-12)
+
+
+class TwoFramesAtLeast(Topology):
+    """Two states, each as one that must move on and one that may stay or end."""
+
+    @staticmethod
+    def chain(tables):
+        start, arcs = np.zeros(4), np.zeros((4, 4))
+        start[::2], arcs[[0, 2], [1, 3]] = tables["startprob"], 1.0
+        arcs[np.ix_([1], [1, 2])], arcs[np.ix_([3], [0, 3])] = tables["transmat"]
+        return Chain.from_matrix(start, arcs, np.tile([0.0, 1], 2), np.arange(4) // 2)
+
+    def statistics(self, chain, counts):
+        arcs = chain.matrix(counts.arcs)[1::2].reshape(2, 2, 2).sum(axis=2)
+        return {"startprob": counts.start[::2], "transmat": arcs}
+
+
+def test_another_strategy_for_the_transitions_equals_enumeration():
+    rng, codes = np.random.default_rng(0), np.array([0, 0, 1, 2, 2, 0, 1])
+    start, transitions = np.array([0.3, 0.7]), np.array([[0.6, 0.4], [0.2, 0.8]])
+    symbols = rng.dirichlet(np.ones(3), size=(2, 1))
+    data = Sequences.from_lengths(codes[:, None] * 1.0, [len(codes)])
+    topology = TwoFramesAtLeast({"startprob": start, "transmat": transitions})
+    family = Categoricals(Table(symbols > 0, 0.0), False, None)
+    model = HMM(family, topology, summarise(data), "linear", False, 0)
+    params = model.assemble(topology.initial, symbols)
+
+    def lasts(path):
+        return min(len(list(run)) for _, run in groupby(path)) >= 2
+
+    allowed = np.array(list(filter(lasts, product(range(2), repeat=len(codes)))))
+    # The step after a state is entered is forced, and every other is a choice.
+    is_choice = np.diff(allowed, prepend=-1)[:, :-1] == 0
+    steps = np.where(is_choice, transitions[allowed[:, :-1], allowed[:, 1:]], 1)
+    joint = start[allowed[:, 0]] * steps.prod(1) * symbols[allowed, 0, codes].prod(1)
+    shares, visits = joint / joint.sum(), np.eye(2)[allowed]
+    states = np.einsum("p,pts->ts", shares, visits)
+    arcs = np.einsum(
+        "p,pt,pti,ptj->ij", shares, is_choice, visits[:, :-1], visits[:, 1:]
+    )
+
+    scores, statistics = model.expect(params, data, 0)
+    assert_allclose(scores, np.log(joint.sum()), rtol=1e-12)
+    assert_allclose(model.score_frames(params, data).sum(), scores, rtol=1e-12)
+    assert_allclose(statistics["transmat"], arcs, atol=1e-12)
+    counts = statistics["emission"]["count"][:, 0]
+    assert_allclose(counts, states.T @ np.eye(3)[codes], atol=1e-12)
+    assert_allclose(model.smooth(params, data)["probabilities"], states, atol=1e-12)
+    assert_array_equal(model.decode(params, data), allowed[joint.argmax()])
+    assert model.score(model.maximise(params, statistics), data) > scores
+    best, _ = replace(model, hard=True).expect(params, data, 0)
+    assert_allclose(best, np.log(joint.max()), rtol=1e-12)
+    assert lasts(model.sample_with_states(params, data, rng)[1])
+    state = None
+    for t, expected in enumerate(model.filter(params, data)["probabilities"]):
+        frame = Sequences.from_lengths(data.frames[t : t + 1], [1])
+        state, latest = model.advance(params, state, frame)
+        assert_allclose(latest["probabilities"], expected, atol=1e-12)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +18,11 @@ from numpy.typing import ArrayLike
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.threads import map_threads
 
-_CHUNK_FRAMES = 1 << 12
+Result = TypeVar("Result")
+
+_CHUNK_FRAMES = 1 << 12  # enough to hide the cost of a call, and few for the cache
+_BATCH_SEQUENCES = 64  # among this many, those that share a SIMD vector are alike
+_BATCH_GROWTH = 8  # beyond this factor, leaving the cache costs more than idle lanes
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Sequences:
     @classmethod
     def joined(cls, parts: list[Sequences]) -> Sequences:
         """Put several sets of sequences one after the other."""
-        columns: dict[str, Any] = {
+        columns = {
             name: np.concatenate([getattr(part, name) for part in parts])
             for name in ("frames", "weights", "ids", "times", "inputs", "states")
             if getattr(parts[0], name) is not None
@@ -148,8 +152,8 @@ class Sequences:
         return replace(both, offsets=offsets, weights=self.weights, ids=self.ids)
 
     def map(
-        self, function: Callable[[Sequences], Any], n_jobs: int | None = 1
-    ) -> Iterable[Any]:
+        self, function: Callable[[Sequences], Result], n_jobs: int | None = 1
+    ) -> Iterable[Result]:
         """Apply a function to one chunk after another, so that it needs little room."""
         return map_threads(function, self.chunks(_CHUNK_FRAMES), n_jobs)
 
@@ -169,9 +173,9 @@ class Sequences:
         ]
 
     def batches(self, n_frames: int) -> list[Sequences]:
-        """Return `chunks`, up to 8 times as large where that fills the vector lanes."""
-        filling = 64 * len(self.frames) // len(self)
-        return self.chunks(min(max(filling, n_frames), 8 * n_frames))
+        """Return `chunks`, made larger where that fills the SIMD vectors."""
+        filling = _BATCH_SEQUENCES * len(self.frames) // len(self)
+        return self.chunks(min(max(filling, n_frames), _BATCH_GROWTH * n_frames))
 
     def thin(self, n_frames: int) -> Sequences:
         """Keep evenly spaced sequences with about `n_frames` frames in all."""

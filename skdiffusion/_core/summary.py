@@ -19,7 +19,7 @@ from skdiffusion._core.sequences import Sequences
 
 # Values that differ by less than this share of their size differ by rounding alone.
 _ROUNDING = 8 * np.finfo(np.float64).eps
-_MEDIAN_FRAMES = 100_000
+_MEDIAN_FRAMES = 100_000  # a sample of this size fixes a quantile well enough
 
 
 class Summary(NamedTuple):
@@ -164,6 +164,7 @@ def _averages(
 
 @kernel
 def _write_range(values: Array, result: Array) -> None:
+    """Write each column's least and largest value; NaN wins no comparison."""
     for i in range(0, values.shape[1], WIDTH):
         low, high = splat(np.inf), splat(-np.inf)
         for t in range(len(values)):
@@ -177,10 +178,12 @@ def _write_range(values: Array, result: Array) -> None:
 def _write_sums(
     values: Array, weights: Array, origin: Array, unit: Array, result: Array
 ) -> None:
+    """Write the weighted sums of 1, x and x**2, with one column in each SIMD lane."""
     for i in range(0, values.shape[1], WIDTH):
         count = total = squares = splat(0.0)
         for t in range(len(values)):
             x = (load(values, (t, i)) - load(origin, i)) / load(unit, i)
+            # Only NaN fails this comparison, so a missing entry adds nothing.
             weight = if_above(x * x, -1.0, weights[t], 0.0)
             x = if_above(x * x, -1.0, x, 0.0)
             count += weight

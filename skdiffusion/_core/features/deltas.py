@@ -14,13 +14,20 @@ would have to invent times for the copies.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 
-METHODS = ("regression", "backward")
-_CHUNK_FRAMES = 1 << 11
+# From a width to the number of frames before and after each entry.
+_WINDOWS: dict[str, Callable[[int], tuple[int, int]]] = {
+    "regression": lambda width: (width, width),
+    "backward": lambda width: (1, 0),
+}
+METHODS = tuple(_WINDOWS)
+_CHUNK_FRAMES = 1 << 11  # so that the running sums stay in the cache
 
 
 def append_deltas(
@@ -55,7 +62,7 @@ def append_deltas(
     ndarray of shape (n_frames, (order + 1) * n_features)
         Contiguous, in the rows of ``data.frames``.
     """
-    before, after = (1, 0) if method == "backward" else (width, width)
+    before, after = _WINDOWS[method](width)
     unit = dt if data.times is None else 1.0
     parts = []
     for chunk in data.chunks(_CHUNK_FRAMES):

@@ -11,12 +11,15 @@ from skdiffusion._core.hmm.mean_paths import N_SLICES
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import gaps, usual_gap, weighted_quantile
 
-_RARE_FRAMES, _RARE_SEQUENCES = 0.005, 0.05
+_RARE_FRAMES, _RARE_SEQUENCES = 0.005, 0.05  # shares that glitches may take up
 _MARGIN = 0.5  # of the usual range, on each side; about 5 deviations of a Gaussian
-_RANGE_FRAMES = 20_000
+_RANGE_FRAMES = 20_000  # a sample that leaves a hundred rare frames
 _LONGEST_GAP = 20.0  # in steps; a longer pause would swamp the frames that were seen
 _STILL = 0.05  # of the usual speed; the direction of a slower motion is noise
 _SMOOTH = 1e-4  # of the variance; less within a block counts as none
+_BETWEEN_PACKETS = 0.95  # the quantile of the gaps that stands for the long ones
+_ROUNDING = 1e-9  # of standardised values and of shares; less counts as zero
+_ON_GRID = 1e-6  # in steps; a duration that is over by less gets no further frame
 
 
 def limits(data: Sequences) -> Array:
@@ -27,7 +30,7 @@ def limits(data: Sequences) -> Array:
     """
     sample, total = data.thin(_RANGE_FRAMES), data.weights.sum()
     weights = sample.per_frame(sample.weights)
-    share = max(1 - max(_RARE_SEQUENCES, 1 / total), 0.5) - 1e-9
+    share = max(1 - max(_RARE_SEQUENCES, 1 / total), 0.5) - _ROUNDING
 
     def usual_top(sign: int) -> Array:
         extreme = np.fmax if sign > 0 else np.fmin
@@ -35,9 +38,9 @@ def limits(data: Sequences) -> Array:
         tops = [
             np.fmax(
                 weighted_quantile(sign * column, weights, 1 - _RARE_FRAMES),
-                weighted_quantile(own, data.weights, share),
+                weighted_quantile(peak, data.weights, share),
             )
-            for column, own in zip(sample.frames.T, peaks.T, strict=True)
+            for column, peak in zip(sample.frames.T, peaks.T, strict=True)
         ]
         return np.array(tops)
 
@@ -47,7 +50,7 @@ def limits(data: Sequences) -> Array:
 
 def grid_step(data: Sequences) -> float:
     """Return the median gap or, if frames come in packets, a step that spans those."""
-    return max(usual_gap(data), usual_gap(data, 0.95) / _LONGEST_GAP)
+    return max(usual_gap(data), usual_gap(data, _BETWEEN_PACKETS) / _LONGEST_GAP)
 
 
 def interpolated(data: Sequences) -> Sequences:
@@ -63,6 +66,8 @@ def interpolated(data: Sequences) -> Sequences:
     for column, unseen in zip(frames.T, missing.T, strict=True):
         holes = np.flatnonzero(unseen)
         seen = np.concatenate([[-1], np.flatnonzero(~unseen), [len(frames)]])
+        # Find the seen rows on either side of each hole. Where one lies in another
+        # sequence the other stands in, and where both do, the hole itself.
         place = np.searchsorted(seen, holes)
         before, after = seen[place - 1], seen[place]
         before = np.where(before >= first[holes], before, after)
@@ -78,7 +83,7 @@ def on_grid(data: Sequences, step: float) -> Sequences:
     """Resample timed sequences at even times, about one `step` apart."""
     elapsed = np.minimum(gaps(data, step), _LONGEST_GAP).cumsum()
     first, last = elapsed[data.starts], elapsed[data.offsets[1:] - 1]
-    lengths = np.ceil(last - first - 1e-6).astype(np.int64) + 1
+    lengths = np.ceil(last - first - _ON_GRID).astype(np.int64) + 1
     grid = data.with_lengths(lengths)
     spacing = (last - first) / np.maximum(lengths - 1, 1)
     times = grid.per_frame(first) + grid.positions * grid.per_frame(spacing)
@@ -124,7 +129,7 @@ def usual_size(data: Sequences, motion: Array) -> Array:
     """Return the root mean square of each column, or one if it is always still."""
     weights = data.per_frame(data.weights)
     size = np.sqrt(weights @ np.nan_to_num(motion**2) / weights.sum())
-    return np.where(size > 1e-9, size, 1.0)
+    return np.where(size > _ROUNDING, size, 1.0)
 
 
 def compressed(motion: Array) -> Array:
@@ -159,13 +164,14 @@ def alignment(data: Sequences, codes: Array) -> float:
     )
     weights = np.bincount(which.ravel(), data.weights)
     sizes = np.linalg.norm(rows[:, 1:], axis=1)
-    weights = weights * (sizes > 1e-9)
-    units = rows[:, 1:] * (weights / np.maximum(sizes, 1e-9))[:, None]
+    weights = weights * (sizes > _ROUNDING)
+    units = rows[:, 1:] * (weights / np.maximum(sizes, _ROUNDING))[:, None]
     starts = np.flatnonzero(np.diff(rows[:, 0], prepend=-1))
-    own = weights @ weights
-    agreement = (np.add.reduceat(units, starts) ** 2).sum() - own
-    n_pairs = (np.add.reduceat(weights, starts) ** 2).sum() - own
-    return float(agreement / n_pairs) if n_pairs > 1e-9 * own else 1.0
+    # The square of a class's sum holds every pair, and each outline with itself.
+    self_pairs = weights @ weights
+    agreement = (np.add.reduceat(units, starts) ** 2).sum() - self_pairs
+    n_pairs = (np.add.reduceat(weights, starts) ** 2).sum() - self_pairs
+    return float(agreement / n_pairs) if n_pairs > _ROUNDING * self_pairs else 1.0
 
 
 def _rows(data: Sequences) -> Array:

@@ -94,6 +94,7 @@ def floored(covariances: Array, floor: Array) -> Array:
     try:
         np.linalg.cholesky(covariances - diagonal_matrix(floor))
     except np.linalg.LinAlgError:
+        # In units of the floor, raise every eigenvalue to at least one.
         units = outer(np.sqrt(floor), np.sqrt(floor))
         values, vectors = np.linalg.eigh(covariances / units)
         lack = (vectors * np.maximum(1 - values, 0)[..., None, :]) @ transpose(vectors)
@@ -146,8 +147,9 @@ class Completion(NamedTuple):
         scales = np.broadcast_to(scales, self.residuals.shape)
         total = np.zeros(n_gaussians * n * n)
         for rows, columns, covariances in self.groups:
-            own = scales[:, rows[:, None], columns]
-            terms = covariances * outer(own, own) * weights[:, rows, None, None]
+            chosen = scales[:, rows[:, None], columns]
+            terms = covariances * outer(chosen, chosen) * weights[:, rows, None, None]
+            # Scatter each row's block into the cells of the full matrix.
             cells = columns[:, :, None] * n + columns[:, None, :]
             cells = np.arange(n_gaussians)[:, None] * n * n + cells.ravel()
             total += np.bincount(cells.ravel(), terms.ravel(), total.size)
@@ -162,6 +164,7 @@ def complete(residuals: Array, missing: Array, covariances: Array) -> Completion
     """
     whiten, log_peak = whitener(covariances)
     precision = transpose(whiten) @ whiten
+    # First take the joint density with the missing entries at zero.
     residuals = np.where(missing, 0.0, residuals)
     pull = residuals @ precision
     log_density = log_peak[:, None] - (pull * residuals).sum(axis=-1) / 2
@@ -172,10 +175,12 @@ def complete(residuals: Array, missing: Array, covariances: Array) -> Completion
         columns = np.nonzero(missing[rows])[1].reshape(-1, size)
         block = precision[:, columns[:, :, None], columns[:, None, :]]
         covariance = np.linalg.inv(block)
-        own = pull[:, rows[:, None], columns]
-        mean = -(covariance @ own[..., None])[..., 0]
+        # Their conditional mean is -inv(P[m, m]) @ P[m, observed] @ residuals.
+        missing_pull = pull[:, rows[:, None], columns]
+        mean = -(covariance @ missing_pull[..., None])[..., 0]
         residuals[:, rows[:, None], columns] = mean
+        # Integrating them out completes the square, and adds their volume.
         log_volume = size * LOG_2PI - np.linalg.slogdet(block)[1]
-        log_density[:, rows] += (log_volume - (mean * own).sum(axis=-1)) / 2
+        log_density[:, rows] += (log_volume - (mean * missing_pull).sum(axis=-1)) / 2
         groups.append((rows, columns, covariance))
     return Completion(log_density, residuals, groups)

@@ -1,4 +1,8 @@
-"""Weighted k-means whose result ignores the order and the duplication of points."""
+"""Weighted k-means whose result ignores the order and the duplication of points.
+
+It lowers ``sum_i weights[i] * |points[i] - centers[labels[i]]|**2``, for points of
+shape ``(n_points, n_features)``.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,10 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import indicators
 
-_N_CANDIDATES = 8
-_MAX_ITER = 10
+_N_CANDIDATES = 8  # for each centre; the best of several seldom splits a true cluster
+_MAX_ITER = 10  # this is only a start, which EM refines
+_TIE = 1e-6  # costs that are closer than this count as equal
+_SAME_POINT = 1e-10  # a lesser squared distance is rounding
 
 
 def kmeans(
@@ -46,7 +52,7 @@ def nearest(points: Array, centers: Array) -> Array:
 def _lowest(costs: Array) -> Array:
     """Find the first of the lowest costs, so that rounding never breaks a tie."""
     lowest = costs.min(axis=-1, keepdims=True)
-    return (costs <= lowest + 1e-6 * (1 + np.abs(lowest))).argmax(axis=-1)
+    return (costs <= lowest + _TIE * (1 + np.abs(lowest))).argmax(axis=-1)
 
 
 def _seed(
@@ -67,11 +73,13 @@ def _seed(
     centers = np.empty((n_clusters, points.shape[1]))
     distances, mass = np.full(len(points), np.inf), weights
     for cluster in range(n_clusters):
+        # Draw candidates by weight times squared distance to the nearest centre.
         cumulated = mass.cumsum()
         thresholds = rng.random(n_candidates if cluster else 1) * cumulated[-1]
         picks = np.searchsorted(cumulated, thresholds)
         squares = norms - 2 * points[picks] @ points.T + norms[picks, None]
-        trials = np.minimum(distances, np.where(squares > 1e-10, squares, 0.0))
+        trials = np.minimum(distances, np.where(squares > _SAME_POINT, squares, 0.0))
+        # Keep the one that leaves the least total.
         best = _lowest(trials @ weights)
         centers[cluster], distances = points[picks[best]], trials[best]
         mass = weights * distances

@@ -8,17 +8,22 @@ unchanged, which is accurate for the small steps taken here.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.model import Params
 
-Objective = Callable[[Any], tuple[float, Callable[[], list[Array]]]]
+Objective = Callable[[Params], tuple[float, Callable[[], list[Array]]]]
 """From parameters to a value, and a function that computes the gradient there."""
 
-_MAX_BACKTRACKS = 20
-_LONGEST_STEP = 3.0  # in any one coordinate
+# Lengths are those of the largest coordinate, in units of the model's noise.
+_FIRST_STEP = 0.1  # short enough for a parabola to fit
+_LONGEST_STEP = 3.0  # beyond it, local coordinates mean little
+_TRUST = 10  # the factor by which one parabola may change the length
+_NEAR_TOP = 0.1  # a length within this share of the top needs no second trial
+_MAX_BACKTRACKS = 20  # each at least halves the length
+_LEAST_SIZE = 1e-6  # of a gradient's entry, absolutely and beside the largest
 
 
 def flatten(arrays: list[Array]) -> Array:
@@ -51,26 +56,26 @@ class Adam:
         mean = self.mean / (1 - 0.9**self.n_steps)
         size = np.sqrt(self.square / (1 - 0.999**self.n_steps))
         # Entries that are zero but for rounding must not be blown up to full steps.
-        return unflatten(
-            learning_rate * mean / (size + 1e-6 * size.max(initial=0) + 1e-6), gradient
-        )
+        size = size + _LEAST_SIZE * size.max(initial=0) + _LEAST_SIZE
+        return unflatten(learning_rate * mean / size, gradient)
 
 
 def conjugate_gradient(
-    objective: Objective,
-    move: Callable[[Any, Iterator[Array]], Any],
-    params: Any,
+    objective: Objective[Params],
+    move: Callable[[Params, Iterator[Array]], Params],
+    params: Params,
     n_steps: int,
-) -> Any:
+) -> Params:
     """Take Polak-Ribiere steps, each to the top of a parabola. None goes down."""
     # A start value may lie outside what `move` reaches, and no short step would gain.
     params = move(params, map(np.zeros_like, objective(params)[1]()))
     value, differentiate = objective(params)
     direction = previous = None
-    length = 0.1
+    length = _FIRST_STEP
     for _ in range(n_steps):
         shapes = differentiate()
         gradient = flatten(shapes)
+        # Turn the old direction towards the gradient; restart if it leads down.
         if direction is not None and previous is not None:
             turn = max(gradient @ (gradient - previous) / (previous @ previous), 0.0)
             direction = gradient + turn * direction
@@ -86,10 +91,11 @@ def conjugate_gradient(
             trial_value, trial_gradient = objective(trial)
             if trial_value > value:
                 params, value, differentiate = trial, trial_value, trial_gradient
+            # The parabola has the value and slope at the start, and the trial's value.
             shortfall = slope * tried - (trial_value - start_value)
             top = slope * tried**2 / (2 * shortfall) if shortfall > 0 else np.inf
-            length = min(np.clip(top, tried / 10, tried * 10), _LONGEST_STEP)
-            if value > start_value and (attempt or abs(length / tried - 1) < 0.1):
+            length = min(np.clip(top, tried / _TRUST, tried * _TRUST), _LONGEST_STEP)
+            if value > start_value and (attempt or abs(length / tried - 1) < _NEAR_TOP):
                 break
         if value == start_value:
             break

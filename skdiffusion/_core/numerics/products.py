@@ -3,11 +3,12 @@
 They are thin, which BLAS does poorly, and each is fused here with the work before and
 after it, so that a tile of frames stays in the first-level cache. Results have one row
 a Gaussian and one column a frame.
+
+Rows are multiplied four at a time, so that each SIMD vector that is loaded feeds four
+independent sums, which stay in registers.
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,8 @@ from skdiffusion._core.runtime.simd import (
 
 _BLOCK = 64  # frames in a tile of a sum over frames
 _LOG_NEGLIGIBLE = -200.0  # lesser odds would underflow in products, which is slow
+_LOG_NOTHING = -1e300  # minus infinity would give NaN when it is subtracted
+_ROUNDING = 1e-17  # a weight below this share of the largest is lost in a sum
 
 
 @helper
@@ -65,7 +68,9 @@ def multiply(matrix: Array, tile: Array, result: Array) -> None:
 
 
 @helper
-def _transpose(frames: Array, first: int, tile: Array, scratch: Any) -> None:
+def _transpose(
+    frames: Array, first: int, tile: Array, scratch: tuple[Array, Array, Array]
+) -> None:
     """Copy `WIDTH` frames into the columns of a tile; the last one fills it up."""
     flat, starts, block = scratch
     for lane in range(WIDTH):
@@ -99,6 +104,7 @@ def diagonal_logs(
     scratch = frames.ravel(), np.empty(WIDTH, np.int64), zeros(2 * WIDTH)
     for t in range(0, len(frames), WIDTH):
         _transpose(frames, t, tile, scratch)
+        # Standardise the tile, and stack its squares, values and ones.
         n_seen = splat(0.0)
         for i in range(n):
             square, x, one = _powers((load(tile, (i, 0)) - units[0, i]) * units[1, i])
@@ -106,6 +112,7 @@ def diagonal_logs(
             store(tile, (n + i, 0), x)
             store(tile, (2 * n + i, 0), one)
             n_seen += one
+        # Where nothing is missing, the last third of the product is a constant.
         is_complete = lane_sum(n_seen) == n * WIDTH
         has_missing |= not is_complete
         n_terms = 2 * n if is_complete else 3 * n
@@ -131,6 +138,7 @@ def add_powers(weights: Array, units: Array, frames: Array, result: Array) -> No
                 for row in range(size):
                     x = (load(frames, (t + row, i)) - center) * inverse
                     store(tile, (row, power * n + i), _powers(x)[power])
+        # Sum over the frames of the tile: weights @ powers.
         for column in range(0, n_columns, WIDTH):
             for k in range(0, n_gaussians, 4):
                 sums = _four_rows(weights, k, t, tile, column, zero, size)
@@ -159,6 +167,7 @@ def gaussian_logs(maps: Array, log_peak: Array, rows: Array, result: Array) -> N
         for k in range(n_gaussians):
             total = splat(0.0)
             for i in range(0, n, 4):
+                # Whiten four entries: by the triangle, and by the columns after it.
                 near = _four_rows(
                     flat, k * n + i, zero, tile, zero, zero, min(i + 4, n)
                 )
@@ -176,24 +185,28 @@ def add_grams(rows: Array, weights: Array, result: Array) -> None:
     tile = aligned(_BLOCK, -(-width // WIDTH) * WIDTH)
     weighted = aligned(_BLOCK, tile.shape[1])
     for k in range(len(result)):
+        # Find the weight below which a row changes nothing.
         gram, largest, size = result[k], splat(0.0), 0
         for t in range(0, n_rows, WIDTH):
-            own = load(weights, (k, t))
-            largest = maximum(maximum(own, 0.0 - own), largest)
-        least = 1e-17 * lane_sum(largest)
+            weight = load(weights, (k, t))
+            largest = maximum(maximum(weight, 0.0 - weight), largest)
+        least = _ROUNDING * lane_sum(largest)
         for t in range(n_rows):
+            # Pack the rows that count, NaN included, plain and weighted.
             if not abs(weights[k, t]) <= least:
                 for i in range(0, width, WIDTH):
                     x = load(rows, (t, i))
                     store(tile, (size, i), x)
                     store(weighted, (size, i), weights[k, t] * x)
                 size += 1
+            # Multiply a full tile into the lower triangle.
             if size == _BLOCK or t == n_rows - 1:
                 for i in range(0, width, 4):
                     for j in range(0, i + 1, WIDTH):
                         sums = _four_rows(weighted.T, i, zero, tile, j, zero, size)
                         _add_rows(gram, i, j, sums)
                 size = 0
+        # Mirror the triangle.
         for i in range(width):
             for j in range(i):
                 gram[j, i] = gram[i, j]
@@ -209,7 +222,7 @@ def to_odds(logs: Array, shifts: Array, top: Array, total: Array) -> None:
     n_groups, n_rows, n_frames = logs.shape
     for group in range(n_groups):
         for t in range(0, n_frames, WIDTH):
-            high, both = splat(-1e300), splat(0.0)
+            high, both = splat(_LOG_NOTHING), splat(0.0)
             for row in range(n_rows):
                 high = maximum(load(logs, (group, row, t)) + shifts[group, row], high)
             for row in range(n_rows):

@@ -14,6 +14,8 @@ from scipy.special import xlogy
 
 from skdiffusion._core.arrays import Array
 
+_LEAST = 1e-300  # a warm start may bring zeros from a fit without a prior
+
 
 def log(probabilities: Array) -> Array:
     """Take logarithms, where minus infinity is the right answer for zero."""
@@ -40,7 +42,7 @@ def indicators(labels: Array, n_labels: int) -> Array:
 
 @dataclass(frozen=True)
 class Table:
-    """How a table is learned: `alpha` counts are added to each allowed entry."""
+    """How a table is learned: each allowed entry gets `alpha` pseudo-counts."""
 
     allowed: Array
     alpha: float
@@ -55,11 +57,10 @@ class Table:
         return np.divide(counts, totals, out=table.copy(), where=totals > 0)
 
     def log_prior(self, table: Array) -> float:
-        """Return the log probability of the added counts."""
+        """Return the log probability of the pseudo-counts."""
         if self.frozen:
             return 0.0
-        # A warm start may bring zeros from a fit without a prior.
-        return float(xlogy(self.alpha * self.allowed, np.maximum(table, 1e-300)).sum())
+        return float(xlogy(self.alpha * self.allowed, np.maximum(table, _LEAST)).sum())
 
     def gradient(self, table: Array, counts: Array) -> Array:
         """Differentiate with respect to the logits."""
