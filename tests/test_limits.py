@@ -65,8 +65,9 @@ def test_an_install_works_where_nothing_can_be_written(tmp_path):
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(skdiffusion.__file__).parent, package, ignore=ignore)
     # A file in place of each folder stops the superuser too.
-    for blocked in package / "_core" / "__pycache__", tmp_path / "home":
-        blocked.touch()
+    for source in list(package.rglob("__init__.py")):
+        source.with_name("__pycache__").touch()
+    (tmp_path / "home").touch()
     home = str(tmp_path / "home")
     places = {"HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""}
     code = (

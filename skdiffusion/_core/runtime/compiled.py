@@ -1,53 +1,79 @@
-"""The settings that every compiled loop shares, and fast exponentials."""
+"""The settings that every compiled loop shares, and a fast exponential.
+
+There are three kinds of compiled function. Python calls a `kernel`. Only compiled code
+calls a `routine`, and a `helper` is a routine that is always inlined.
+"""
 
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numba import njit
+from numba.core.dispatcher import Dispatcher
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.cache import keep_on_disk
+
+# Only the result keeps its type: compiled code converts between kinds of integer.
+Result = TypeVar("Result")
+
+LOG2_E = 1.4426950408889634
+LN_2 = 0.6931471805599453
+EXP_LIMIT = 700.0  # exp of more than 708, of either sign, is not a normal float64
+MANTISSA_BITS = 52  # of a float64; its exponent lies above them
+EXPONENT_BIAS = 1023
+ROUNDER = 1.5 * 2**MANTISSA_BITS  # a sum with it is an integer, held in the lowest bits
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compile a loop on its first call, and keep the result on disk."""
-    # Sums may be reordered and fused, which lets them use the vector unit. Full
+    # Sums may be reordered and fused, which lets them use the SIMD unit. Full
     # `fastmath` would also assume away NaN and infinity, and both have a meaning here.
     loop = njit(nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})
     compiled = loop(function)
-    with suppress(RuntimeError):  # neither the package nor the user's cache is writable
-        compiled.enable_caching()
+    if isinstance(compiled, Dispatcher):  # with NUMBA_DISABLE_JIT it is the function
+        keep_on_disk(compiled)
     return compiled
 
 
-# For what only compiled code calls, and what allocates nothing. It needs no Python
-# wrapper, and no counting of references, which would cost more than its arithmetic.
-_INTERNAL: dict[str, Any] = {
-    "error_model": "numpy",
-    "_nrt": False,
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
-routine = njit(**_INTERNAL)
-# The same, for what takes or returns vectors, or is too small to be worth a call.
-helper = njit(forceinline=True, **_INTERNAL)
+def routine(
+    function: Callable[..., Result], *, inline: bool = False
+) -> Callable[..., Result]:
+    """Compile what only compiled code calls, and what allocates nothing."""
+    # It needs no Python wrapper, and no counting of references (Numba's "NRT"), which
+    # would cost more than its arithmetic.
+    return njit(
+        error_model="numpy",
+        forceinline=inline,
+        _nrt=False,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+    )(function)
+
+
+def helper(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Compile a routine that takes or returns SIMD vectors, or is not worth a call."""
+    return routine(function, inline=True)
 
 
 @kernel
 def vector_exp(x: float) -> float:
     """Return exp(x) to 13 digits, within exp(±700). It vectorises inside a kernel."""
-    x = min(max(x, -700.0), 700.0)
-    # Adding 1.5 * 2**52 rounds to an integer, and leaves that in the lowest bits.
-    power = np.floor(x * 1.4426950408889634 + 0.5)
-    bits = np.float64(power + (6755399441055744.0 + 1023)).view(np.int64)
-    r = x - power * 0.6931471805599453
+    x = min(max(x, -EXP_LIMIT), EXP_LIMIT)
+    # Range reduction: exp(x) = 2**power * exp(r), where |r| <= ln(2) / 2.
+    power = np.floor(x * LOG2_E + 0.5)
+    # The biased power, in the lowest bits. Shifted into the exponent, it is 2**power.
+    bits = np.float64(power + (ROUNDER + EXPONENT_BIAS)).view(np.int64)
+    r = x - power * LN_2
+    # Taylor's series to r**11, in three parts that need not wait for each other
+    # (Estrin's scheme).
     r2 = r * r
     r4 = r2 * r2
     low = 1 + r + r2 * (1 / 2 + r * (1 / 6))
     middle = 1 / 24 + r * (1 / 120) + r2 * (1 / 720 + r * (1 / 5040))
     high = 1 / 40320 + r * (1 / 362880) + r2 * (1 / 3628800 + r * (1 / 39916800))
-    return (low + r4 * (middle + r4 * high)) * np.int64(bits << 52).view(np.float64)
+    series = low + r4 * (middle + r4 * high)
+    return series * np.int64(bits << MANTISSA_BITS).view(np.float64)
 
 
 def plain(array: Array) -> Array:

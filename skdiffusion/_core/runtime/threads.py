@@ -6,11 +6,15 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from joblib import effective_n_jobs
 from joblib.parallel import get_active_backend
 
+if TYPE_CHECKING:
+    from skdiffusion._core.sequences import Sequences
+
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LONG = 5000  # frames; a compiled loop over more may be deaf to Ctrl-C for too long
@@ -31,8 +35,8 @@ def n_threads(n_jobs: int | None) -> int:
 
 
 def map_threads(
-    function: Callable[[Any], Result],
-    items: Sequence[Any],
+    function: Callable[[Item], Result],
+    items: Sequence[Item],
     n_jobs: int | None,
     *,
     aside: bool = False,
@@ -62,7 +66,7 @@ def map_threads(
 
 
 def map_chunks(
-    function: Callable[[Any], Result], chunks: list[Any], n_jobs: int | None
+    function: Callable[[Sequences], Result], chunks: list[Sequences], n_jobs: int | None
 ) -> Iterator[Result]:
     """Do the same for `Sequences`, and stay open to an interrupt during long ones."""
     aside = any(len(chunk.frames) > _LONG * len(chunk) for chunk in chunks)
