@@ -6,27 +6,35 @@ RUN := $(VENV)/bin/python
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 	VECLIB_MAXIMUM_THREADS=1
 PYTEST := -n 2 --dist loadgroup
-KERNEL_TESTS := lanes markov network_batched summary properties network_tracking \
+KERNEL_TESTS := simd markov network_batched summary properties network_tracking \
 	network_gradients preprocessing online
+# Between them, these run every kernel that uses SIMD vectors.
+SIMD_TESTS := simd markov network_batched summary
 
-.PHONY: test test-bounds test-oldest lint demo doc accuracy benchmark
+.PHONY: test test-bounds test-widths test-oldest lint demo doc accuracy benchmark
 # The targets share one environment, and pip does not lock it.
 .NOTPARALLEL:
 
 test: $(VENV)/.installed-test
 	$(ONE_THREAD) $(RUN) -m pytest $(PYTEST)
 
-# Numba's cache does not tell checked code from unchecked, so this has its own.
 test-bounds: $(VENV)/.installed-test
-	$(ONE_THREAD) NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=build/bounds $(RUN) -m pytest \
+	$(ONE_THREAD) NUMBA_BOUNDSCHECK=1 $(RUN) -m pytest \
 		$(PYTEST) $(patsubst %,tests/test_%.py,$(KERNEL_TESTS))
+
+# Any machine runs both widths. After `make test`, its own needs no compiling.
+test-widths: $(VENV)/.installed-test
+	for width in 8 16; do \
+		$(ONE_THREAD) SKDIFFUSION_SIMD_WIDTH=$$width $(RUN) -m pytest $(PYTEST) \
+			$(patsubst %,tests/test_%.py,$(SIMD_TESTS)) || exit 1; \
+	done
 
 test-oldest:
 	$(PYTHON) -m venv --clear build/oldest
 	build/oldest/bin/pip install --quiet uv
 	build/oldest/bin/uv pip install --quiet --python build/oldest \
 		--resolution lowest-direct --editable ".[test]"
-	$(ONE_THREAD) NUMBA_CACHE_DIR=build/oldest build/oldest/bin/pytest $(PYTEST)
+	$(ONE_THREAD) build/oldest/bin/pytest $(PYTEST)
 
 doc: $(VENV)/.installed-doc
 	$(ONE_THREAD) $(RUN) -m sphinx --fail-on-warning --quiet doc build/html

@@ -1,4 +1,4 @@
-"""The explicit vectors and the products on them, against NumPy, at awkward sizes."""
+"""The SIMD vectors and the products on them, against NumPy, at awkward sizes."""
 
 import numba
 import numpy as np
