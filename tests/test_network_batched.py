@@ -1,4 +1,4 @@
-"""The filter for regular frames, against the general one on the same noise."""
+"""The batched particle filter, against the general one on the same noise."""
 
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ def test_scores_and_statistics_agree(settings, activation):
         model.score_frames(params, data), model.score_frames(params, timed), atol=1e-8
     )
     (scores, got), (expected, want) = (
-        model.expect(params, own, 3) for own in (data, timed)
+        model.expect(params, form, 3) for form in (data, timed)
     )
     assert_allclose(scores, expected, rtol=1e-9)
     for part, statistics in want.items():

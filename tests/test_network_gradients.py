@@ -1,5 +1,7 @@
 """The network's gradients, against finite differences."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from networks import changed, core, draw, draw_many, random_network
@@ -45,7 +47,7 @@ def test_the_training_gradient_is_the_slope_along_a_move(settings, activation, d
     )
     net.weights_ *= settings.get("connections", 1)
     model, params, data = core(net, draw_many(net, rng, [9, 1, 6, 2], missing))
-    params = params._replace(step=model.settings.learner.favour_leak(params.step))
+    params = replace(params, step=model.settings.learner.favour_leak(params.step))
     weights, estimate = rng.uniform(-1, 2, 4), model.surrogate(params, data, 0)
     # The gradient must also hold away from where the paths were drawn.
     shapes = model.gradient(params, estimate(params)[1](weights))

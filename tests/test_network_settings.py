@@ -9,6 +9,7 @@ from scipy.special import logsumexp
 from scipy.stats import norm
 
 from skdiffusion import DiffusionNetworkDensity
+from skdiffusion._core.network.smc.general import GeneralFilter
 
 SOLVERS = ("em", "cg", "gradient")
 GIVEN = {
@@ -248,7 +249,8 @@ def paper_network(n_hidden, **params):
 def teacher_forced(net, X, draw=None):
     """The paths that the network draws, as (path, frame, unit) for each sequence."""
     model, params, data = core(net, X)
-    _, hidden, _ = model._filter(params, data).paths(model.seed, net.n_particles, draw)
+    run = GeneralFilter(params, data, model.inference(data).monte_carlo)
+    _, hidden, _ = run.draw_paths(net.n_particles, draw)
     return [
         np.array([np.hstack([x, path]) for path in own.swapaxes(0, 1)])
         for x, own in zip(X, data.split(hidden), strict=True)

@@ -1,7 +1,9 @@
-"""Diffusion networks without hidden units, as the states of an HMM.
+"""Switching diffusions, an autoregressive HMM: each state is a network.
 
-A state emits a frame by one step of its network from the frame before, and a first
-frame from a Gaussian of its own. On complete frames the likelihood is exact.
+The networks have no hidden units. A state emits a frame by one step of its network from
+the frame before (`sde.step`), and a first frame from a Gaussian of its own. On complete
+frames the likelihood is exact. Log densities and weights have the shape (n_states,
+n_frames), and the rows of the steps (n_frames, row_size).
 
 With missing entries the exact cost is exponential, so the model uses a *zero-order
 hold*: a step starts from the last frame that had any entry, with each feature at its
@@ -15,7 +17,7 @@ entries, and EM on it is still monotone.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,18 +31,14 @@ from skdiffusion._core.model import (
     Evaluation,
     Statistics,
     add,
-    remembered,
+    branch,
     stack,
     unstack,
 )
 from skdiffusion._core.numerics import gaussian
 from skdiffusion._core.numerics.tables import indicators
-from skdiffusion._core.sde import m_step
-from skdiffusion._core.sde.settings import (
-    NetworkSettings,
-    first_frame_from_attributes,
-    first_frame_to_attributes,
-)
+from skdiffusion._core.sde import m_step, pooling
+from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.standard_form import STEP_ATTRIBUTES
 from skdiffusion._core.sde.step import (
     StepParams,
@@ -51,14 +49,23 @@ from skdiffusion._core.sde.step import (
 )
 from skdiffusion._core.sequences import Sequences
 
-_START_SWEEPS = 2
+_START_SWEEPS = 2  # the first weighs the prior by a guessed noise, the second by a fit
 
 
-class DiffusionParams(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class DiffusionParams:
     """The first frame's Gaussian and the step, for each state."""
 
     first: MixtureParams
     step: StepParams
+    settings: NetworkSettings = field(repr=False)
+
+    @cached_property
+    def whitened(self) -> gaussian.Whitened:
+        """The density of the row of a regular, complete step."""
+        maps = self.settings.learner.residual_maps(self.step, np.ones(1))[:, 0]
+        log_unit = np.log(self.settings.form.scale).sum()
+        return gaussian.Whitened.of(maps, self.step.noise, log_unit)
 
 
 class _Steps(NamedTuple):
@@ -97,16 +104,16 @@ class Diffusions:
         settings = self.settings
         weights = indicators(labels, self.n_states) * data.per_frame(data.weights)
         step = settings.with_given(settings.blank_step(self.n_states))
-        params = DiffusionParams(self._first.start(), step)
+        params = DiffusionParams(self._first.start(), step, settings)
         statistics = self.evaluate(params, data, False).accumulate(weights)
         for _ in range(_START_SWEEPS):
-            step = m_step.maximise(settings.unknown, step, statistics["step"])
+            step = m_step.maximise(settings.unknown, step, branch(statistics, "step"))
         first = self._first.initialise(
             data.gather(data.starts, np.ones(len(data), dtype=np.intp)),
             labels[data.starts],
             rng,
         )
-        return DiffusionParams(first, settings.started(step))
+        return DiffusionParams(first, settings.started(step), settings)
 
     def evaluate(
         self, params: DiffusionParams, data: Sequences, hard: bool
@@ -117,8 +124,9 @@ class Diffusions:
         steps, log_scale = self._steps(data), np.log(self.settings.form.scale)
         n_missing = steps.missing.sum(axis=1)
         counted = n_missing < len(log_scale)
-        log_density = self._whitened(params).log_density(steps.rows)
+        log_density = params.whitened.log_density(steps.rows)
 
+        # Steps of another length, or with missing entries, are scored anew.
         odd = np.flatnonzero(counted & ((steps.gaps != 1) | (n_missing > 0)))
         if odd.size:
             mean, spread, completion = self._complete(params.step, steps, odd)
@@ -126,6 +134,7 @@ class Diffusions:
             log_std = (log_std * ~steps.missing[odd]).sum(axis=-1)
             log_density[:, odd] = completion.log_density - log_std
         log_density[:, ~counted] = 0.0
+        # A feature's first value comes from the first frame's Gaussian.
         early = np.flatnonzero(steps.is_new.any(axis=1))
         fresh = np.where(steps.is_new[early], data.frames[early], np.nan)
         first = self._first.evaluate_frames(params.first, fresh)
@@ -146,10 +155,10 @@ class Diffusions:
         self, params: DiffusionParams, statistics: Statistics
     ) -> DiffusionParams:
         """Update the first frame and the step."""
-        return DiffusionParams(
-            self._first.maximise(params.first, statistics["first"]),
-            m_step.maximise(self.settings.learner, params.step, statistics["step"]),
-        )
+        first = self._first.maximise(params.first, branch(statistics, "first"))
+        learner = self.settings.learner
+        step = m_step.maximise(learner, params.step, branch(statistics, "step"))
+        return DiffusionParams(first, step, self.settings)
 
     def log_prior(self, params: DiffusionParams) -> float:
         """Add the log priors of the first frame and the step."""
@@ -158,13 +167,14 @@ class Diffusions:
 
     def gradient(self, params: DiffusionParams, statistics: Statistics) -> list[Array]:
         """Differentiate for the first frame, then for the step."""
-        step = self.settings.learner.gradient(params.step, statistics["step"])
-        return self._first.gradient(params.first, statistics["first"]) + step
+        step = self.settings.learner.gradient(params.step, branch(statistics, "step"))
+        return self._first.gradient(params.first, branch(statistics, "first")) + step
 
     def move(self, params: DiffusionParams, steps: Iterator[Array]) -> DiffusionParams:
         """Step along the coordinates of `gradient`."""
         first = self._first.move(params.first, steps)
-        return DiffusionParams(first, self.settings.learner.move(params.step, steps))
+        step = self.settings.learner.move(params.step, steps)
+        return DiffusionParams(first, step, self.settings)
 
     def n_parameters(self, params: DiffusionParams) -> int:
         """Count the parameters of the first frames and the steps."""
@@ -185,7 +195,7 @@ class Diffusions:
         fresh = replace(data, frames=np.where(steps.is_new, data.frames, np.nan))
         first_mean, first_variance = self._first.moments(params.first, fresh)
         return (
-            np.where(steps.is_new, first_mean, form.center + form.scale * mean),
+            np.where(steps.is_new, first_mean, form.restore(mean)),
             np.where(steps.is_new, first_variance, variance),
         )
 
@@ -206,11 +216,13 @@ class Diffusions:
         z, shocks = form.regressors(x, before.inputs), rng.standard_normal(x.shape)
         drift = np.expm1(-step.rates[states]) * x
         for state in np.unique(states):
-            own = states == state
-            drift[own] += z[own] @ step.drive[state].T
-            shocks[own] = shocks[own] @ np.linalg.cholesky(step.noise[state]).T
+            in_state = states == state
+            drift[in_state] += z[in_state] @ step.drive[state].T
+            shocks[in_state] = (
+                shocks[in_state] @ np.linalg.cholesky(step.noise[state]).T
+            )
         x = x + gaps * gain * drift + np.sqrt(gaps) * spread * shocks
-        return form.center + form.scale * x
+        return form.restore(x)
 
     def to_attributes(self, params: DiffusionParams) -> list[Attributes]:
         """Express each state's network in the data's units."""
@@ -225,17 +237,12 @@ class Diffusions:
         return DiffusionParams(
             self._first.from_attributes(firsts),
             self.settings.form.from_attributes(stacked),
+            self.settings,
         )
 
     @cached_property
     def _first(self) -> Mixtures:
-        return self.settings.first_frame(self.n_states)
-
-    @remembered
-    def _whitened(self, params: DiffusionParams) -> gaussian.Whitened:
-        maps = self.settings.learner.residual_maps(params.step, np.ones(1))[:, 0]
-        log_unit = np.log(self.settings.form.scale).sum()
-        return gaussian.Whitened.of(maps, params.step.noise, log_unit)
+        return first_frame_family(self.settings, self.n_states)
 
     def _evaluate_regular(self, params: DiffusionParams, data: Sequences) -> Evaluation:
         """Do what `evaluate` does, in the usual case that needs no bookkeeping."""
@@ -245,7 +252,7 @@ class Diffusions:
         rows = form.rows(np.roll(x, 1, axis=0), x, before, np.ones(1))
         rows[starts] = 0.0
         first = self._first.evaluate_frames(params.first, data.frames[starts])
-        log_density = self._whitened(params).log_density(rows)
+        log_density = params.whitened.log_density(rows)
         log_density[:, starts] = first.log_density
         return Evaluation(
             log_density,
@@ -262,6 +269,8 @@ class Diffusions:
         origin, held = np.arange(len(x)) - 1, x
         is_new = np.zeros(x.shape, dtype=bool)
         if missing.any():
+            # The zero-order hold: each feature's latest row with a value, which belongs
+            # to an earlier sequence if the feature is as yet unseen.
             latest = np.maximum.accumulate(np.where(missing, -1, origin[:, None] + 1))
             unseen = latest < starts[:, None]
             center = form.standardise(self.settings.summary.center)
@@ -295,6 +304,47 @@ class Diffusions:
         )
 
 
+def first_frame_family(settings: NetworkSettings, n_states: int) -> Mixtures:
+    """Return the family of the first frame's density."""
+    summary, is_pooled = settings.summary, settings.share is not None
+    return Mixtures(
+        n_states,
+        1,
+        summary.center,
+        summary.scale,
+        summary.varies,
+        "full" if settings.is_correlated and not is_pooled else "diag",
+        settings.alpha * (pooling.FIRST_FRAMES if is_pooled else 1.0),
+        frozen=frozenset(
+            ("means", "variances", "covariances")
+            if "initial" in settings.frozen
+            else ()
+        ),
+    )
+
+
+def first_frame_to_attributes(state: Attributes) -> Attributes:
+    """Rename the attributes of a one-component mixture as those of a first frame."""
+    full = "covariances" in state
+    return {
+        "initial_mean": state["means"][0],
+        "initial_covariance": (
+            state["covariances"][0] if full else np.diag(state["variances"][0])
+        ),
+    }
+
+
+def first_frame_from_attributes(state: Attributes) -> Attributes:
+    """Invert `first_frame_to_attributes`."""
+    covariance = np.asarray(state["initial_covariance"])
+    return {
+        "weights": np.ones(1),
+        "means": np.asarray(state["initial_mean"])[None],
+        "covariances": covariance[None],
+        "variances": np.diag(covariance)[None],
+    }
+
+
 def _filled_grams(
     steps: _Steps,
     frames: Array,
@@ -307,11 +357,12 @@ def _filled_grams(
     n = mean.shape[-1]
     rows = np.tile(steps.rows[frames], (len(mean), 1, 1))
     rows[..., :n] = mean + spread * completion.residuals
-    grams = {}
-    for node, own, shares in share_among_nodes(steps.gaps[frames]):
+    grams: Statistics = {}
+    for node, members, shares in share_among_nodes(steps.gaps[frames]):
         shared = np.zeros(weights.shape)
-        shared[:, own] = weights[:, own] * shares
-        weighted = rows[:, own] * shared[:, own, None]
-        grams[node] = gaussian.transpose(weighted) @ rows[:, own]
-        grams[node][:, :n, :n] += completion.covariance(shared, spread)
+        shared[:, members] = weights[:, members] * shares
+        weighted = rows[:, members] * shared[:, members, None]
+        gram = gaussian.transpose(weighted) @ rows[:, members]
+        gram[:, :n, :n] += completion.covariance(shared, spread)
+        grams[node] = gram
     return grams

@@ -24,8 +24,10 @@ from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.step import StepParams
 from skdiffusion._core.sequences import Sequences
 
-_START_FRAMES = 100_000
+_START_FRAMES = 100_000  # plenty for a regression, and it bounds the cost of a start
 _FASTEST_RATE = 1.5  # little more than a copy of the last frame, which gives a velocity
+# The slowest filter forgets over half a sequence, or over two steps if that is longer.
+_SLOWEST_MEMORY, _LEAST_MEMORY = 0.5, 2.0
 # What a hidden unit settles at, for a steady input of one standard deviation.
 _LOGISTIC_GAINS = (2.0, 1.0)  # in turn: into the activation's bend, and short of it
 _LINEAR_GAINS = (3.0,)  # to stand out of a noise that is fixed at one
@@ -38,7 +40,8 @@ def start_network(
     """Return the density of the first frame, and the step."""
     data = data.thin(_START_FRAMES)
     labels = np.zeros(len(data.frames), dtype=np.intp)
-    first, seen = Diffusions(1, _observable(settings)).initialise(data, labels, rng)
+    fit = Diffusions(1, _observable(settings)).initialise(data, labels, rng)
+    first, seen = fit.first, fit.step
     if settings.n_hidden == 0:
         return first, seen
     d, n = settings.form.n_observed, settings.form.n_units
@@ -50,7 +53,7 @@ def start_network(
     # Constant features take no random numbers, so they change no other unit's start.
     live = np.flatnonzero(settings.summary.varies)
     inward, outward = rng.standard_normal((2, settings.n_hidden, len(live)))
-    slowest = min(2 / settings.summary.length, 0.5)
+    slowest = 1 / max(_SLOWEST_MEMORY * settings.summary.length, _LEAST_MEMORY)
     rates[d:] = np.geomspace(_FASTEST_RATE, slowest, settings.n_hidden, endpoint=False)
     leaked = -np.expm1(-rates[d:, None])
     gains = _LINEAR_GAINS if settings.is_linear else _LOGISTIC_GAINS

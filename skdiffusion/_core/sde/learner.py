@@ -1,8 +1,10 @@
-"""Learning the drift and the noise of a network from the statistics of its steps.
+"""Learning a network's drift and noise from the sufficient statistics of its steps.
 
-The statistics are eq. 46-47, or with hidden units eq. 51-52, as `step` stores them.
-It makes no difference here whether their weights are those of particles or of an HMM's
-states.
+Those are eq. 46-47, or with hidden units eq. 51-52, as `step` stores them: Gram
+matrices of shape (n_states, n_nodes, row_size, row_size). It makes no difference here
+whether their weights are those of particles or of an HMM's states. This module has the
+objective, its prior and its gradient; `m_step` maximises it. The *decay* is
+``exp(-rates)``, and ``by_x`` is a derivative with respect to x.
 """
 
 from __future__ import annotations
@@ -33,6 +35,8 @@ from skdiffusion._core.sde.step import (
     retained,
 )
 
+_LEAST_COUNT = 1e-12  # of steps; a state with fewer keeps the noise that it has
+
 
 class Prior(NamedTuple):
     """The prior on one step, in internal units.
@@ -45,12 +49,12 @@ class Prior(NamedTuple):
         Its centre, for the share of a unit's own value that survives the step. All
         other coefficients are centred on zero.
     n_steps, scatter : ndarray of shape (n_units,)
-        The number of imagined steps in the prior on the noise, and the squared
+        The number of pseudo-counts in the prior on the noise, and the squared
         residuals of those that `gram` does not hold.
     floor : ndarray of shape (n_units,)
         The least variance.
     gram : ndarray of shape (row_size, row_size) or None
-        Of the imagined steps whose residuals depend on the drift; see `pooling`.
+        Of the pseudo-counts whose residuals depend on the drift; see `pooling`.
     """
 
     precision: Array
@@ -94,7 +98,7 @@ class StepLearner:
     free: Freedom
 
     def log_prior(self, params: StepParams) -> float:
-        """Return minus the penalty of eq. 57, plus the imagined steps' log density."""
+        """Return minus the penalty of eq. 57, plus the pseudo-counts' log density."""
         value = self._log_prior_without_gram(params)
         if self.prior.gram is None:
             return value
@@ -119,15 +123,17 @@ class StepLearner:
         by_rates = by_rates + self.through_held(
             params, by_drive * ~self.free.drive, by_log_std * ~self.free.noise
         )
-        own = diagonal(drive) if self.form.is_linear else decay
+        decay_off = diagonal(drive) if self.form.is_linear else decay
         by_decay = -by_rates * np.exp(np.minimum(params.rates, MAX_RATE))
-        by_decay = by_decay - self.prior.precision * own
+        by_decay = by_decay - self.prior.precision * decay_off
 
+        # While a merged self-weight is zero, it stands for the decay.
         by_self = by_drive[:, units, units]
         by_self = np.where(
             self.merged & (diagonal(params.drive) == 0), by_decay, by_self
         )
         by_drive[:, units, units] = by_self
+        # A leak at a bound has no gradient that points beyond it.
         blocked = np.where(by_decay > 0, params.rates <= 0, params.rates >= MAX_RATE)
         factor = np.linalg.cholesky(params.noise)
         scatter, count = self._noise_statistics(params, grams)
@@ -154,8 +160,8 @@ class StepLearner:
 
     def n_parameters(self, params: StepParams) -> int:
         """Count the free parameters of one network."""
-        own = (self.free.rates & ~self.merged).sum()
-        return int(own + self.free.drive.sum() + np.tril(self._noise_pattern).sum())
+        n_rates = (self.free.rates & ~self.merged).sum()
+        return int(n_rates + self.free.drive.sum() + np.tril(self._noise_pattern).sum())
 
     @cached_property
     def merged(self) -> Array:
@@ -195,8 +201,8 @@ class StepLearner:
         decay = (np.exp(-params.rates) - self.prior.memory) * self.free.rates
         if not self.form.is_linear:
             return params.drive, decay
-        own = decay[..., None] * np.eye(*params.drive.shape[1:])
-        return params.drive + own, np.zeros(decay.shape)
+        on_diagonal = decay[..., None] * np.eye(*params.drive.shape[1:])
+        return params.drive + on_diagonal, np.zeros(decay.shape)
 
     def grams(self, statistics: Statistics, *, pseudo_counts: bool = True) -> Grams:
         """Stack the statistics, by default with the prior's steps among them."""
@@ -218,6 +224,8 @@ class StepLearner:
         gain, spread = gap_factors(rates, gaps)
         maps = self.residual_maps(params, grams.gaps)
         pull = np.linalg.inv(params.noise)[:, None] @ maps @ grams.matrices
+        # First for each node's spread, gain and drift; then on to the rates, through
+        # the first two and through the decay.
         by_log_spread = (pull * maps).sum(axis=-1) - grams.counts[..., None]
         by_log_spread = by_log_spread * ~form.quiet
         by_drift = (gain / spread)[..., None] * pull
@@ -272,7 +280,9 @@ class StepLearner:
         """Return the best noise, given the drift."""
         scatter, count = self._noise_statistics(params, grams)
         count = count[..., None]
-        noise = np.divide(scatter, count, out=params.noise.copy(), where=count > 1e-12)
+        noise = np.divide(
+            scatter, count, out=params.noise.copy(), where=count > _LEAST_COUNT
+        )
         return params._replace(noise=self._floored(noise, params.noise))
 
     def _floored(self, noise: Array, held: Array) -> Array:

@@ -3,6 +3,10 @@
 Given the leak, the drive solves a ridge regression. The leak joins that regression at
 regular times. At irregular times it is improved by a safeguarded Newton step on the
 profile of the objective, which can never lower it.
+
+All states are solved at once, along the first axis of every array. A *pull* is the
+objective's gradient for a unit's drive, of shape (..., n_regressors), and the *decay*
+is ``exp(-rates)``. Each solve is for a change from the present parameters.
 """
 
 from __future__ import annotations
@@ -30,10 +34,17 @@ from skdiffusion._core.sde.step import (
 
 # A direction that the data leaves open, such as a duplicated column's, stays put.
 _RIDGE = 1e-13
-_TIE = 1e-11
-_MAX_SWEEPS = 5
+_TINY = 1e-100  # keeps a divisor or a logarithm's argument above zero, and no more
+_TIE = 1e-11  # objectives that differ by a smaller share differ by rounding alone
+_AT_BOUND = 1e-12  # a rate this near a bound is on it, but for rounding
+_MAX_SWEEPS = 5  # each raises the objective, and EM needs no more than a rise
 _SWEEP_GAIN = 1e-4  # per step; less does not pay for another sweep
+# Of a Newton step, tried together. With zero among them, the objective cannot fall.
 _STEP_FRACTIONS = np.array([0.0, 1.0, 0.3, 0.05])
+_WIDE_PROBE = 0.5, 0.4  # the middle and half-width of decays that span most of (0, 1)
+_NARROW_PROBE = 1e-3  # of the range over which the profile bends, as a half-width
+_LEAST_RANGE = 0.1  # added to the decay in that range
+_UPHILL_WIDTHS = 100  # the step where the parabola has no top, in half-widths
 
 
 def maximise(
@@ -90,7 +101,7 @@ def _update_together(
     )
     variances, left = np.linalg.eigh(params.noise)
     energies, right = np.linalg.eigh(gram[:, z, z])
-    ridge = _RIDGE * energies[:, -1:] + 1e-100
+    ridge = _RIDGE * energies[:, -1:] + _TINY
     curvature = (np.abs(energies) + ridge)[:, None] + precision * variances[..., None]
     change = left @ (transpose(left) @ pull @ right / curvature) @ transpose(right)
     drive = params.drive + change * learner.free.drive
@@ -108,6 +119,8 @@ def _update_apart(
     form, free, prior = learner.form, learner.free, learner.prior
     used = free.drive.any(axis=0)
     holds_more = ~free.noise | (params.drive * ~free.drive).any(axis=(0, 2))
+    # Such a unit uses the common regressors, has independent noise, and holds nothing
+    # that a new leak would rescale.
     done = (
         (free.drive == used).all(axis=1)
         & (np.count_nonzero(params.noise, axis=-1) == 1).all(axis=0)
@@ -118,24 +131,28 @@ def _update_apart(
         return params, done
     units, columns = np.flatnonzero(done), np.flatnonzero(used)
     z, x = form.z_columns.start + columns, form.x_columns[units]
-    block, own = np.s_[:, units[:, None], columns], np.arange(len(units))
+    block, each = np.s_[:, units[:, None], columns], np.arange(len(units))
     gram = grams.matrices[:, 0]
     pull = learner.residual_maps(params, grams.gaps)[:, 0, units] @ gram
     penalty = (prior.precision * diagonal(params.noise))[:, units]
     drive_off, decay_off = learner.deviations(params)
+    # In the eigenvectors of z's Gram matrix, each unit's ridge system is diagonal.
     energies, vectors = np.linalg.eigh(gram[:, z[:, None], z])
-    ridge = _RIDGE * energies[:, -1:] + 1e-100
+    ridge = _RIDGE * energies[:, -1:] + _TINY
     curvature = (np.abs(energies) + ridge)[:, None] + penalty[..., None]
     by_drive = (pull[..., z] - penalty[..., None] * drive_off[block]) @ vectors
     cross = gram[:, x[:, None], z] @ vectors
-    slope = pull[:, own, x] - penalty * decay_off[:, units]
+    # With the drive eliminated (a Schur complement), the objective is a parabola in the
+    # decay.
+    slope = pull[:, each, x] - penalty * decay_off[:, units]
     slope -= (cross * by_drive / curvature).sum(axis=-1)
     bend = gram[:, x, x] + penalty - (cross**2 / curvature).sum(axis=-1)
-    bend = np.abs(bend) + _RIDGE * gram[:, x, x] + 1e-100
+    bend = np.abs(bend) + _RIDGE * gram[:, x, x] + _TINY
     rates, drive = params.rates.copy(), params.drive.copy()
     before = np.exp(-rates[:, units])
     decay = np.clip(before + slope / bend, np.exp(-MAX_RATE), 1.0)
     rates[:, units] = np.where(free.rates[units], -np.log(decay), rates[:, units])
+    # Solve for the drive at the decay that the bounds allowed.
     by_drive -= cross * (np.exp(-rates[:, units]) - before)[..., None]
     drive[block] += by_drive / curvature @ transpose(vectors)
     return StepParams(rates, drive, params.noise), done
@@ -159,8 +176,8 @@ class _Unit:
         if self.learner.free.rates[self.unit]:
             decay = np.exp(-rates)
             trials = decay + self._newton_step(decay) * _STEP_FRACTIONS
-            rates = np.minimum(-np.log(np.clip(trials, 1e-100, 1.0)), MAX_RATE)
-        at_bound = (rates <= 1e-12) | (rates >= MAX_RATE - 1e-12)
+            rates = np.minimum(-np.log(np.clip(trials, _TINY, 1.0)), MAX_RATE)
+        at_bound = (rates <= _AT_BOUND) | (rates >= MAX_RATE - _AT_BOUND)
         values, drives = self._profile(rates, at_bound)
         # At a bound, the self-weight can imitate the best leak. That tie is the leak's.
         values -= _TIE * np.abs(values) * at_bound
@@ -173,17 +190,19 @@ class _Unit:
         held = self.params.drive[:, unit] * ~free.drive[unit]
         if self.grams.is_regular and free.noise[unit] and not held.any():
             # The profile is that parabola, and points far apart keep its digits.
-            middle, width = np.full(decay.shape, 0.5), np.full(decay.shape, 0.4)
+            middle, width = (np.full(decay.shape, value) for value in _WIDE_PROBE)
         else:
             reach = np.maximum(1 - decay, 1 / self.grams.gaps.max())
             # A width that shrank with the decay would measure nothing but rounding.
-            width = np.minimum(1e-3 * np.minimum(decay + 0.1, reach), decay / 2)
+            reach = np.minimum(decay + _LEAST_RANGE, reach)
+            width = np.minimum(_NARROW_PROBE * reach, decay / 2)
             middle = decay
         rates = -np.log(middle + width * np.array([-1.0, 0.0, 1.0]))
         values, _ = self._profile(rates, np.zeros(rates.shape, dtype=bool))
         low, mid, high = values.T[..., None]
         slope, bend = (high - low) / 2, 2 * mid - low - high
-        step = np.divide(slope, bend, out=100 * np.sign(slope), where=bend > 0)
+        uphill = _UPHILL_WIDTHS * np.sign(slope)
+        step = np.divide(slope, bend, out=uphill, where=bend > 0)
         return (middle + step * width - decay) * (slope != 0)
 
     def _profile(self, rates: Array, at_bound: Array) -> tuple[Array, Array]:
@@ -197,7 +216,8 @@ class _Unit:
             free[..., unit] = at_bound
             drive[..., unit] = 0.0
         pull = linear - (quadratic @ drive[..., None])[..., 0]
-        ridge = _RIDGE * np.einsum("...ii->...i", quadratic) + 1e-100
+        ridge = _RIDGE * np.einsum("...ii->...i", quadratic) + _TINY
+        # A held coefficient gets a row of the identity and no pull, so it stays.
         system = quadratic * outer(free, free) + diagonal_matrix(np.abs(ridge) + ~free)
         drive = drive + np.linalg.solve(system, (pull * free)[..., None])[..., 0]
         pull = linear - (quadratic @ drive[..., None])[..., 0] / 2

@@ -1,10 +1,12 @@
 """What the classes have in common, as the centre of a prior on a network's step.
 
-The prior is a Gram matrix of imagined steps, which is added to the real ones. Some are
-steps of all classes about their own mean paths, and lend a class with few sequences
-the dynamics and the noise of the others. The rest are independent noise on the frames,
-as a ridge is. There is much of it on the frame that a step leaves, so only strong
-dynamics survive, and a little on the frame that it reaches, so no covariance collapses.
+The prior is made of pseudo-counts: steps that were never observed, whose Gram matrix,
+of shape (row_size, row_size), is added to that of the real ones. Some are steps of all
+classes about their own mean paths (`hmm.mean_paths`), and lend a class with few
+sequences the dynamics and the noise of the others. The rest are independent noise on
+the frames, as a ridge is. There is much of it on the frame that a step leaves, so only
+strong dynamics survive, and a little on the frame that it reaches, so no covariance
+collapses.
 """
 
 from __future__ import annotations
@@ -15,17 +17,17 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.summary import Summary
 
-# For each unit of alpha:
-_SEQUENCES = 60.0  # imagined sequences of pooled steps
+# The pseudo-counts, for each unit of alpha:
+_SEQUENCES = 60.0  # sequences of pooled steps
 _NOISE_BEFORE = 30.0  # variance on the earlier frame, over that of the data
 _NOISE_AFTER = 0.5  # and on the later one
-FIRST_FRAMES = 100.0  # imagined first frames
+FIRST_FRAMES = 100.0  # first frames
 
 
 def pseudo_counts(
     summary: Summary, form: StandardForm, alpha: float
 ) -> tuple[Array, float]:
-    """Return the Gram matrix of the imagined rows, and how many steps they count as."""
+    """Return the Gram matrix of the pseudo-counts, and their number of steps."""
     assert summary.pairs is not None
     d, n = form.n_observed, form.n_units
     n_steps = alpha * _SEQUENCES * (summary.length - 1)

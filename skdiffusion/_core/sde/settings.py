@@ -1,4 +1,4 @@
-"""From a network's settings and the scale of the data to its `StepLearner`."""
+"""From a network's arguments and the scale of the data to its `StepLearner`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.mixture import RELATIVE_FLOOR, Mixtures
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal_matrix
 from skdiffusion._core.sde import pooling
@@ -20,6 +19,8 @@ from skdiffusion._core.summary import Summary
 # At the default alpha of 0.1, a standardised coefficient has a standard normal prior.
 _PRECISION_PER_ALPHA = 10.0
 _HIDDEN_VARIANCE = 0.01  # of one step of a logistic hidden unit, a priori
+_NOISE_FLOOR = 1e-6  # of the prior's variance; it only keeps the noise from collapsing
+_BLANK_RATE = 0.5  # a leak per step that is far from both of its bounds
 
 
 @dataclass(frozen=True)
@@ -114,57 +115,12 @@ class NetworkSettings:
         later = {"biases"} - self.frozen if self.standardise else set()
         return self.holding(frozenset(self.given.keys() - later))
 
-    def first_frame(self, n_states: int) -> Mixtures:
-        """Return the family of the first frame's density."""
-        summary, is_pooled = self.summary, self.share is not None
-        return Mixtures(
-            n_states,
-            1,
-            summary.center,
-            summary.scale,
-            summary.varies,
-            "full" if self.is_correlated and not is_pooled else "diag",
-            self.alpha * (pooling.FIRST_FRAMES if is_pooled else 1.0),
-            frozen=frozenset(
-                ("means", "variances", "covariances")
-                if "initial" in self.frozen
-                else ()
-            ),
-        )
-
-    @cached_property
-    def hidden_start(self) -> Mixtures:
-        """The family of the hidden units' first value.
-
-        An exact start is stored with unit variance, which sets the size of its
-        gradient steps. Only back-propagation can move it.
-        """
-        scale = self.form.scale[self.form.n_observed :]
-        std = scale if self.has_exact_start else self.given.get("hidden_std", scale)
-        mean = self.given.get("hidden_mean", np.zeros(self.n_hidden))
-        stuck = self.has_exact_start and not self.is_quiet
-        held = {
-            "means": stuck or "hidden_mean" in self.frozen,
-            "variances": self.has_exact_start or "hidden_std" in self.frozen,
-        }
-        return Mixtures(
-            1,
-            1,
-            np.zeros(self.n_hidden),
-            scale,
-            np.ones(self.n_hidden, dtype=bool),
-            "diag",
-            0.0 if all(held.values()) else self.alpha,
-            given={"means": mean[None], "variances": std[None] ** 2},
-            frozen=frozenset(name for name in held if held[name]),
-        )
-
     def blank_step(self, n_states: int) -> StepParams:
         """Return networks with a middling leak, no drive and the prior's noise."""
         form = self.form
         variance = np.where(self._live, self._variance, self._prior.floor)
         return StepParams(
-            np.tile(np.where(self._live, 0.5, MAX_RATE), (n_states, 1)),
+            np.tile(np.where(self._live, _BLANK_RATE, MAX_RATE), (n_states, 1)),
             np.zeros((n_states, form.n_units, form.n_regressors)),
             np.tile(diagonal_matrix(variance), (n_states, 1, 1)),
         )
@@ -217,33 +173,11 @@ class NetworkSettings:
             precision, memory = np.full(form.n_units, _PRECISION_PER_ALPHA), 0.0
         else:
             precision, memory = (self.capacitance / self.step) ** 2, 1.0
-        # One more imagined step keeps a hidden unit's noise proper at alpha = 0.
+        # One more pseudo-count keeps a hidden unit's noise proper at alpha = 0.
         count = self._by_unit(self.alpha, self.alpha + 1.0)
-        scatter, floor = count * self._variance, RELATIVE_FLOOR * self._variance
+        scatter, floor = count * self._variance, _NOISE_FLOOR * self._variance
         if self.share is not None:
             strength = self.alpha * self.share
             gram, n_steps = pooling.pseudo_counts(self.summary, form, strength)
             count = count + self._by_unit(n_steps, 0.0)
         return Prior(self.alpha * precision, memory, count, scatter, floor, gram)
-
-
-def first_frame_to_attributes(state: Attributes) -> Attributes:
-    """Rename the attributes of a one-component mixture as those of a first frame."""
-    full = "covariances" in state
-    return {
-        "initial_mean": state["means"][0],
-        "initial_covariance": (
-            state["covariances"][0] if full else np.diag(state["variances"][0])
-        ),
-    }
-
-
-def first_frame_from_attributes(state: Attributes) -> Attributes:
-    """Invert `first_frame_to_attributes`."""
-    covariance = np.asarray(state["initial_covariance"])
-    return {
-        "weights": np.ones(1),
-        "means": np.asarray(state["initial_mean"])[None],
-        "covariances": covariance[None],
-        "variances": np.diag(covariance)[None],
-    }

@@ -26,7 +26,7 @@ STEP_ATTRIBUTES = (*DRIFT_ATTRIBUTES, "dispersion", "correlation")
 
 @dataclass(frozen=True)
 class StandardForm:
-    """All that is given about a network and its units of measurement.
+    """The standardised units and the reference step in which a network is computed.
 
     Attributes
     ----------
@@ -57,6 +57,11 @@ class StandardForm:
         return len(self.scale)
 
     @property
+    def n_hidden(self) -> int:
+        """The number of hidden units."""
+        return self.n_units - self.n_observed
+
+    @property
     def n_regressors(self) -> int:
         """The size of z: activations, inputs and a one."""
         return self.n_units + len(self.input_scale) + 1
@@ -81,6 +86,10 @@ class StandardForm:
         """Take observable units to internal units."""
         n = self.n_observed
         return (frames - self.center[:n]) / self.scale[:n]
+
+    def restore(self, x: Array) -> Array:
+        """Take all units from internal units back to the data's."""
+        return self.center + self.scale * x
 
     def activate(self, x: Array) -> Array:
         """Apply eq. 5, or nothing, to standardised values."""

@@ -14,11 +14,11 @@ A step's density is then a quadratic form in its *row*,
 
     ((x' - x) / sqrt(gap), sqrt(gap) * z, sqrt(gap) * x),
 
-whose coefficients vary smoothly with the logarithm of the gap. So the statistics are
-the Gram matrices of the rows, shared out among the nodes of a lattice of gaps by
-polynomial interpolation. They add across sequences and have a fixed size, yet give EM's
-auxiliary function for any leak: exactly at regular times, where there is one node, and
-to about seven digits otherwise. Scores never interpolate.
+whose coefficients vary smoothly with the logarithm of the gap. So the sufficient
+statistics are the Gram matrices of the rows, shared out among the nodes of a lattice of
+gaps by polynomial interpolation. They add across sequences and have a fixed size, yet
+give EM's auxiliary function for any leak: exactly at regular times, where there is one
+node, and to about seven digits otherwise. Scores never interpolate.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ import numpy as np
 from scipy.special import exprel
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Statistics
+from skdiffusion._core.model import Statistics, leaf
 from skdiffusion._core.numerics import gaussian
 
 MAX_RATE = float(np.log(1e4))
@@ -38,10 +38,12 @@ MAX_RATE = float(np.log(1e4))
 
 _SPACING = 0.2  # between the nodes' logarithms
 _STENCIL = np.arange(-3, 5)  # the nodes that share a gap, counted from the one below
+_GAP_ROUNDING = 1e-9  # of a step: what differences of large times may be off by
+_SERIES_BELOW = 1e-4  # a smaller rate loses more to cancellation than its series drops
 
 
 class StepParams(NamedTuple):
-    """The reference step of several networks with the same wiring.
+    """The reference step of several networks with the same settings.
 
     Attributes
     ----------
@@ -61,7 +63,7 @@ class StepParams(NamedTuple):
 def in_steps(elapsed: Array, step: float) -> Array:
     """Count time in steps; a gap that is one step but for rounding is one step."""
     gaps = elapsed / step
-    return np.where(np.abs(gaps - 1) < 1e-9, 1.0, gaps)
+    return np.where(np.abs(gaps - 1) < _GAP_ROUNDING, 1.0, gaps)
 
 
 def retained(rates: Array) -> Array:
@@ -71,7 +73,7 @@ def retained(rates: Array) -> Array:
 
 def log_retained_slope(rates: Array) -> Array:
     """Differentiate the logarithm of `retained`."""
-    small = np.abs(rates) < 1e-4
+    small = np.abs(rates) < _SERIES_BELOW
     safe = np.where(small, 1.0, rates)
     exact = np.exp(-safe) / -np.expm1(-safe) - 1 / safe
     return np.where(small, rates / 12 - 0.5, exact)
@@ -89,6 +91,7 @@ def share_among_nodes(gaps: Array) -> Iterator[tuple[int, Array | slice, Array]]
         yield 0, slice(None), gaps
         return
     below, fraction = np.divmod(np.log(gaps) / _SPACING, 1)
+    # Each gap's Lagrange weights, on the nodes around it.
     lagrange = np.ones((len(_STENCIL), len(gaps)))
     for shares, node in zip(lagrange, _STENCIL, strict=True):
         for other in _STENCIL[node != _STENCIL]:
@@ -103,13 +106,13 @@ def share_among_nodes(gaps: Array) -> Iterator[tuple[int, Array | slice, Array]]
 def gap_grams(rows: Array, weights: Array, gaps: Array) -> Statistics:
     """Return, by node, each state's weighted Gram matrix of the rows."""
     return {
-        node: gaussian.grams(rows[own], weights[:, own] * shares)
-        for node, own, shares in share_among_nodes(gaps)
+        node: gaussian.grams(rows[members], weights[:, members] * shares)
+        for node, members, shares in share_among_nodes(gaps)
     }
 
 
 class Grams(NamedTuple):
-    """Statistics of steps, as arrays.
+    """Sufficient statistics of steps, as arrays.
 
     Attributes
     ----------
@@ -128,7 +131,7 @@ class Grams(NamedTuple):
         """Stack the nodes; `constant` is the column of the rows that holds z's one."""
         nodes = sorted(statistics)
         gaps = np.exp(_SPACING * np.array(nodes))
-        matrices = np.stack([statistics[node] for node in nodes], axis=1)
+        matrices = np.stack([leaf(statistics, node) for node in nodes], axis=1)
         return cls(gaps, matrices, matrices[..., constant, constant] / gaps)
 
     @property

@@ -1,84 +1,107 @@
-"""Running `swarm` on a chunk: its inputs, and its results in the usual form."""
+"""The particle filter batched over sequences: complete frames, one step apart."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.network.smc.batched_kernels import (
-    IMPOSSIBLE,
-    Noise,
-    Step,
-    Sums,
-    run_batched,
-)
-from skdiffusion._core.network.smc.general_kernels import Law
+from skdiffusion._core.model import Evaluation, Statistics
+from skdiffusion._core.network.inference import MonteCarlo
+from skdiffusion._core.network.params import NetworkParams
+from skdiffusion._core.network.smc import shared
+from skdiffusion._core.network.smc.batched_kernels import IMPOSSIBLE, run_batched
+from skdiffusion._core.network.smc.batched_paths import Sums
 from skdiffusion._core.numerics import gaussian
 from skdiffusion._core.runtime.compiled import plain
-from skdiffusion._core.sde.standard_form import StandardForm
-from skdiffusion._core.sde.step import StepParams
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.sequences import Sequences
 
+_WORKING_FRAMES = 4  # the filter's own arrays, counted generously in frames of history
 
+
+@dataclass(frozen=True)
 class BatchedFilter:
-    """One network, ready for complete frames that are one step apart."""
+    """One network and one chunk of regular sequences."""
 
-    def __init__(self, form: StandardForm, params: StepParams, law: Law) -> None:
-        d, n = form.n_observed, form.n_units
-        drive, h = params.drive[0], n - d
-        whiten, log_peak = gaussian.whitener(law.noise[:d, :d])
-        rotation, triangle = np.linalg.qr(whiten @ drive[:d, d:n], mode="complete")
-        own = np.eye(n, d)
-        drift = np.hstack([0 * own, drive[:, :d], own * np.expm1(-law.rates[:d])])
-        drift = np.hstack([drift, drive[:, n:]])
-        residuals = rotation.T @ whiten @ (np.eye(d, drift.shape[1]) - drift[:d])
-        noise, first = (np.diag(c)[d:] for c in (law.noise, law.first_covariance))
-        self.form = form
-        self.constant = log_peak - np.log(form.scale[:d]).sum()
-        self.step = Step(
-            units=np.array([form.center[:d], 1 / form.scale[:d]]),
-            activation=np.array([] if law.is_linear else [law.offset, law.gain]),
-            shared=plain(np.vstack([drift[d:], residuals])),
-            coupling=plain(np.vstack([drive[d:, d:n], -triangle[:h]])),
-            hidden=np.array(
-                [np.exp(-law.rates[d:]), noise**0.5, law.first_mean[d:], first**0.5]
-            ),
+    params: NetworkParams
+    data: Sequences
+    monte_carlo: MonteCarlo
+
+    def score_frames(self) -> Array:
+        """Return ``log p(frame | those before)``, on noise that sequences share."""
+        seed, n_particles = self.monte_carlo.seed, self._n_particles(n_kept=0)
+        keys = shared.position_keys(seed, np.arange(self.data.lengths.max()))
+        names = np.arange(self.params.settings.n_hidden)
+        noise = shared.forward_noise(seed, keys, names, n_particles)
+        return self._run(noise._replace(by_position=True), n_particles, paths=False)[0]
+
+    def expect(self, draw: int) -> tuple[Array, Statistics]:
+        """Return the log of eq. 27, and the sufficient statistics of eq. 51-52."""
+        params, data, form = self.params, self.data, self.params.settings.form
+        n_particles = self._n_particles(n_kept=len(data.frames))
+        names = np.arange(params.settings.n_hidden)
+        noise = shared.path_noise(self.monte_carlo.seed, data, draw, names, n_particles)
+        log_frames, sums, first = self._run(noise, n_particles, paths=True)
+        starts = sums.first.reshape(-1, sums.first.shape[-1])
+        values = form.scale[form.n_observed :] * starts[:, :-1]
+        hidden = params.parts.hidden.evaluate_frames(params.hidden, values)
+        shares = starts[:, -1] * data.weights.repeat(n_particles)
+        return data.sum(log_frames), {
+            "first": first.accumulate(data.weights[None]),
+            "hidden": hidden.accumulate(shares[None]),
+            "step": {0: self._gram(sums)},
+        }
+
+    def _n_particles(self, n_kept: int) -> int:
+        """Return how many are needed, if there is room to keep `n_kept` frames."""
+        settings, n_frames = self.params.settings, len(self.data.frames)
+        hidden = slice(settings.form.n_observed, None)
+        n = shared.n_needed(self.params.law, hidden, self.monte_carlo.n_particles)
+        # For each frame and particle: the history, and a number for the mean rows.
+        require_memory(
+            n * (2.0 * settings.n_hidden + 4) * (_WORKING_FRAMES * WIDTH + n_kept),
+            f"Following n_particles={n} through {n_frames} frames",
         )
+        return n
 
-    def run(
-        self,
-        data: Sequences,
-        noise: Noise,
-        n_particles: int,
-        threshold: float,
-        *,
-        paths: bool = False,
-    ) -> tuple[Array, Sums]:
-        """Return the log density of each step, zero for first frames, and the sums."""
-        form, n_frames = self.form, len(data.frames)
-        h = self.step.hidden.shape[1]
+    def _run(
+        self, noise: shared.Noise, n_particles: int, *, paths: bool
+    ) -> tuple[Array, Sums, Evaluation]:
+        """Return the frames' log densities, the paths' sums, and the first frames."""
+        params, data, form = self.params, self.data, self.params.settings.form
+        step, n_frames, h = params.regular_step, len(data.frames), form.n_hidden
         inputs = np.empty((n_frames, 0))
         if data.inputs is not None:
             inputs = plain((data.inputs - form.input_center) / form.input_scale)
         sums = Sums(
-            np.zeros((n_frames * paths, self.step.shared.shape[1] + 3 * h)),
+            np.zeros((n_frames * paths, step.shared.shape[1] + 3 * h)),
             np.zeros((3 * h * paths, 3 * h * paths)),
             np.empty((len(data) * paths, n_particles, h + 1)),
         )
         log_frames, order = np.zeros(n_frames), (-data.lengths).argsort(kind="stable")
+        threshold = shared.resampling_threshold(self.monte_carlo)
         run_batched(
-            self.step, noise, plain(data.frames), inputs, data.offsets, order,
+            step, noise, plain(data.frames), inputs, data.offsets, order,
             plain(data.weights), n_particles, threshold, log_frames, sums,
         )  # fmt: skip
+        # An overflow costs IMPOSSIBLE / 2; half of that is clear of any rounding.
         is_possible = log_frames > -IMPOSSIBLE / 4
-        log_frames = np.where(is_possible, log_frames + self.constant, -np.inf)
-        log_frames[data.starts] = 0.0
-        return log_frames, sums
+        log_frames = np.where(is_possible, log_frames + step.log_peak, -np.inf)
+        first = params.parts.first.evaluate_frames(
+            params.first, data.frames[data.starts]
+        )
+        log_frames[data.starts] = np.fmax(first.log_density[0], -np.inf)
+        return log_frames, sums, first
 
-    def gram(self, data: Sequences, sums: Sums) -> Array:
-        """Return eq. 51-52, for rows as `step` defines them."""
-        d, n_shared = self.form.n_observed, self.step.shared.shape[1]
+    def _gram(self, sums: Sums) -> Array:
+        """Return eq. 51-52, with the columns in the order of `sde.step`."""
+        data, form = self.data, self.params.settings.form
+        d, n_shared = form.n_observed, self.params.regular_step.shared.shape[1]
         grams = gaussian.grams(sums.rows, data.per_frame(data.weights)[None])
+        # Only products of two hidden columns are not those of the mean rows.
         grams[0, n_shared:, n_shared:] = sums.scatter
         observed = np.arange(3 * d).reshape(3, d)
         hidden = np.arange(n_shared, grams.shape[-1]).reshape(3, -1)
@@ -86,5 +109,5 @@ class BatchedFilter:
         order = np.concatenate(
             [increments, activations, range(3 * d, n_shared), values]
         )
-        order = order[: self.form.row_size]
+        order = order[: form.row_size]
         return grams[:, order[:, None], order]

@@ -1,110 +1,65 @@
-"""The particle filter for complete frames at regular times, one sequence in each lane.
+"""The particle filter batched over sequences, one in each SIMD lane, compiled.
 
-It is the filter of `particles`, on the same random numbers, for the usual case in which
-only hidden units are latent and every step is alike. That allows two savings. The
-observed units' noise is whitened and rotated beforehand, so that no more of its
-directions depend on a particle than there are hidden units. And all sequences do the
-same arithmetic, so they fill the lanes however few particles there are.
+It is the filter of `general_kernels`, on the same random numbers, for the usual case in
+which only hidden units are latent and every step is alike. That allows two savings. The
+algebra that no particle changes is done beforehand, in `RegularStep`. And all sequences
+do the same arithmetic, so they fill the vectors however few particles there are.
 
 A step's *row* is here ``(increments, activations, values, inputs, 1)`` of the observed
-units, then ``(increments, activations, values)`` of the hidden ones. Arrays of
-particles have one row for each particle and hidden unit, and one column a sequence.
+units, then ``(increments, activations, values)`` of the hidden ones. Each working array
+has one column a lane, and this many rows:
+
+    row                                 n_shared                the observed part
+    drive                               n_hidden + n_observed   `step.shared` @ row
+    coupled                             n_hidden + n_directions one particle's addition
+    values, means                       n_particles * n_hidden  particle after particle
+    log_weights, shares, parents, fits  n_particles
 """
 
 from __future__ import annotations
-
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.batches import next_batch
+from skdiffusion._core.network.law import (
+    FIRST_MEAN,
+    FIRST_STD,
+    KEEP,
+    STEP_STD,
+    RegularStep,
+)
+from skdiffusion._core.network.smc.batched_paths import (
+    Scratch,
+    Sums,
+    activate,
+    trace_back,
+    write_rows,
+)
+from skdiffusion._core.network.smc.shared import Noise, resample
 from skdiffusion._core.numerics.products import multiply
-from skdiffusion._core.runtime.compiled import helper, kernel, routine
-from skdiffusion._core.runtime.noise import GOLDEN, LOW_BITS
+from skdiffusion._core.runtime.compiled import helper, kernel
 from skdiffusion._core.runtime.simd import (
     WIDTH,
-    Lanes,
     aligned,
     exp,
-    from_lanes,
     if_above,
-    lane_sum,
     load,
     maximum,
-    pick,
-    prefetch,
     splat,
     store,
     to_lanes,
     zeros,
 )
 
-Three = tuple[Lanes, Lanes, Lanes]
-
 IMPOSSIBLE = 1e299  # stands for a squared residual that overflows
-
-
-class Step(NamedTuple):
-    """One network, in internal units.
-
-    Attributes
-    ----------
-    units : ndarray of shape (2, n_observed)
-        The centre and the inverse scale of the frames.
-    activation : ndarray of shape (2,) or (0,)
-        The offset and gain of a logistic activation; nothing for a linear one.
-    shared : ndarray of shape (n_hidden + n_observed, n_shared)
-        From the observed part of a row to the hidden units' drive, then to the
-        whitened and rotated residuals.
-    coupling : ndarray of shape (n_hidden + n_directions, n_hidden)
-        What a particle's activations add to the first of those.
-    hidden : ndarray of shape (4, n_hidden)
-        The share that survives a step, the noise of a step, and the first value's mean
-        and standard deviation.
-    """
-
-    units: Array
-    activation: Array
-    shared: Array
-    coupling: Array
-    hidden: Array
-
-
-class Noise(NamedTuple):
-    """The random numbers, as the general filter takes them.
-
-    If `is_shared`, `picks` and `uniforms` have one row a position, not one a frame.
-    """
-
-    normals: Array
-    picks: Array
-    uniforms: Array
-    turns: Array
-    is_shared: bool
-
-
-class Sums(NamedTuple):
-    """What training needs of the paths. Without `rows`, none are drawn.
-
-    Attributes
-    ----------
-    rows : ndarray of shape (n_frames, row_size)
-        The mean row of the step to each frame.
-    scatter : ndarray of shape (3 * n_hidden, 3 * n_hidden)
-        The weighted Gram matrix of the hidden part of the rows.
-    first : ndarray of shape (n_sequences, n_particles, n_hidden + 1)
-        Each path's first value, and its share.
-    """
-
-    rows: Array
-    scatter: Array
-    first: Array
+_LEAST_LOG_SHARE = -300.0  # its square is still a normal float; subnormal ones are slow
+_LOG_DENSITY, _SAMPLE_SIZE, _SPARE = range(3)  # the rows of `totals`
 
 
 @kernel
 def run_batched(
-    step: Step,
+    step: RegularStep,
     noise: Noise,
     frames: Array,
     inputs: Array,
@@ -119,13 +74,15 @@ def run_batched(
     """Write each step's log density, less its constant; `order` is longest first."""
     h, done = step.hidden.shape[1], 0
     row, drive = zeros(step.shared.shape[1]), zeros(len(step.shared))
-    own, totals = zeros(len(step.coupling)), zeros(3)
+    coupled, totals = zeros(len(step.coupling)), zeros(3)
     values, means = zeros(n_particles * h), zeros(n_particles * h)
     log_weights, shares = zeros(n_particles), zeros(n_particles)
     parents, fits, final = zeros(n_particles), zeros(n_particles), zeros(n_particles)
     counts, at = np.empty(n_particles + 1, np.int64), np.empty(WIDTH, np.int64)
     scratch = np.empty(WIDTH, np.int64), np.empty(WIDTH, np.int64), zeros(2 * WIDTH)
     columns, rows = (frames.ravel(), inputs.ravel()), sums.rows.ravel()
+    row_size, zero = sums.rows.shape[1], np.int64(0)  # a literal would compile anew
+    # The rows of history for one position; see `batched_paths`. Scores need none.
     depth = (2 * h + 3) * n_particles if len(rows) else 0
     while done < len(order):
         batch, starts, stops, lengths = next_batch(offsets, order[done:])
@@ -137,72 +94,75 @@ def run_batched(
                 at[lane] = min(starts[source] + t, stops[source] - 1)
             for p in range(n_particles):
                 store(parents, (p, 0), splat(p))
+            # 1. Predict, and weigh by the observed increments.
             if t == 0:
                 _start(step, means, log_weights, shares)
             else:
                 _read(step, columns, at, row, scratch)
                 multiply(step.shared, row, drive)
-                _predict(step, drive, values, own, means, log_weights)
-                _normalise(drive, len(own), log_weights, shares, totals)
+                _predict(step, drive, values, coupled, means, log_weights)
+                _normalise(drive, len(coupled), log_weights, shares, totals)
+            # 2. Keep what the backward pass needs from before the resampling.
             if depth:
                 _record(means, history, t * depth + n_particles * h)
                 _record(log_weights, history, t * depth + 2 * n_particles * h)
-                _record(log_weights, fits, np.int64(0))
-                _write(
-                    row,
-                    rows,
-                    sums.rows.shape[1],
-                    np.int64(0),
-                    starts,
-                    stops,
-                    t,
-                    scratch,
-                )
+                _record(log_weights, fits, zero)
+                write_rows(row, rows, row_size, zero, starts, stops, t, scratch)
+            # 3. Resample the lanes whose weights have grown uneven, one at a time.
+            # `values` is free until the move, and serves as room to copy in.
             for lane in range(n_lanes):
                 if 0 < t < lengths[lane]:
-                    log_frames[at[lane]] = totals[0, lane]
-                    if totals[1, lane] < threshold * n_particles:
-                        uniform = noise.uniforms[t if noise.is_shared else at[lane]]
-                        _choose(lane, uniform, counts, shares, log_weights, parents)
+                    log_frames[at[lane]] = totals[_LOG_DENSITY, lane]
+                    if totals[_SAMPLE_SIZE, lane] < threshold * n_particles:
+                        uniform = noise.uniforms[t if noise.by_position else at[lane]]
+                        resample(
+                            shares[:, lane], log_weights[:, lane], uniform, counts,
+                            parents[:, lane],
+                        )  # fmt: skip
+                        for p in range(n_particles):
+                            shares[p, lane] = 1 / n_particles
                         _inherit(lane, parents, values, means)
                         if depth:
                             _inherit(lane, parents, values, fits)
+            # 4. Draw the hidden units, and keep them.
             _move(step, noise, t, at, means, values, fits, scratch)
             if depth:
                 _record(values, history, t * depth)
                 _record(fits, history, (t + 1) * depth - 2 * n_particles)
                 _record(parents, history, (t + 1) * depth - n_particles)
+                # A lane that has ended keeps the shares of its last frame.
                 for p in range(n_particles):
                     share, kept = load(shares, (p, 0)), load(final, (p, 0))
                     store(final, (p, 0), if_above(load(lengths, 0), t, share, kept))
         if depth:
             lanes = batch, starts, stops, lengths
-            _trace(step, noise, lanes, weights, history, final, sums, scratch)
+            trace_back(step, noise, lanes, weights, history, final, sums, scratch)
         done += n_lanes
 
 
 @helper
-def _activate(step: Step, x: Lanes) -> Lanes:
-    if len(step.activation) == 0:
-        return x
-    return step.activation[0] + step.activation[1] / (1.0 + exp(0.0 - x))
-
-
-@helper
-def _start(step: Step, means: Array, log_weights: Array, shares: Array) -> None:
+def _start(step: RegularStep, means: Array, log_weights: Array, shares: Array) -> None:
+    """Put every particle at the mean of the first value, with an even weight."""
     h, n_particles = step.hidden.shape[1], len(shares)
     for p in range(n_particles):
         store(log_weights, (p, 0), splat(-np.log(n_particles)))
         store(shares, (p, 0), splat(1 / n_particles))
         for j in range(h):
-            store(means, (p * h + j, 0), splat(step.hidden[2, j]))
+            store(means, (p * h + j, 0), splat(step.hidden[FIRST_MEAN, j]))
 
 
 @helper
-def _read(step: Step, columns: Any, at: Array, row: Array, scratch: Any) -> None:
+def _read(
+    step: RegularStep,
+    columns: tuple[Array, Array],
+    at: Array,
+    row: Array,
+    scratch: Scratch,
+) -> None:
     """Write the observed part of the row of the step to the frames `at`."""
     (frames, inputs), (places, _, block), d = columns, scratch, step.units.shape[1]
     n_inputs = len(row) - 3 * d - 1
+    # Transpose into the lanes: this frame, the one before, and the inputs at that one.
     for source, n, first, lag in (
         (frames, d, 0, 0),
         (frames, d, 2 * d, 1),
@@ -211,112 +171,80 @@ def _read(step: Step, columns: Any, at: Array, row: Array, scratch: Any) -> None
         for lane in range(WIDTH):
             places[lane] = max(at[lane] - lag, 0) * n
         to_lanes(source, places, n, row[first:], np.int64(1), block)
+    # Standardise, and turn the two frames into increments, activations and values.
     for i in range(d):
         center, inverse = step.units[0, i], step.units[1, i]
         x = (load(row, (2 * d + i, 0)) - center) * inverse
         store(row, (i, 0), (load(row, (i, 0)) - center) * inverse - x)
-        store(row, (d + i, 0), _activate(step, x))
+        store(row, (d + i, 0), activate(step, x))
         store(row, (2 * d + i, 0), x)
     store(row, (len(row) - 1, 0), splat(1.0))
 
 
-@routine
-def _write(
-    part: Array,
-    rows: Array,
-    size: int,
-    first: int,
-    starts: Array,
-    stops: Array,
-    t: int,
-    scratch: Any,
-) -> None:
-    """Copy part of each lane's row at position t to the flat `rows`."""
-    low, high, block = scratch
-    for lane in range(len(starts)):
-        low[lane] = (starts[lane] + t) * size + first
-        high[lane] = low[lane] + len(part) * (0 < t < stops[lane] - starts[lane])
-    from_lanes(part, np.int64(1), rows, low[: len(starts)], high, block)
-
-
 @helper
 def _predict(
-    step: Step,
+    step: RegularStep,
     drive: Array,
     values: Array,
-    own: Array,
+    coupled: Array,
     means: Array,
     log_weights: Array,
 ) -> None:
     """Weigh each particle (eq. 34), and write where its step leads before noise."""
     h = step.hidden.shape[1]
     for place in range(len(values)):  # on its own, this loop keeps the unit busy
-        store(means, (place, 0), _activate(step, load(values, (place, 0))))
+        store(means, (place, 0), activate(step, load(values, (place, 0))))
     for p in range(len(log_weights)):
-        multiply(step.coupling, means[p * h : p * h + h], own)
+        # `means` holds this particle's activations until they have been used here.
+        multiply(step.coupling, means[p * h : p * h + h], coupled)
         squares = splat(0.0)
-        for i in range(h, len(own)):
-            miss = load(drive, (i, 0)) + load(own, (i, 0))
+        for i in range(h, len(coupled)):
+            miss = load(drive, (i, 0)) + load(coupled, (i, 0))
             squares += miss * miss
+        # This also catches NaN, which would spread to the other particles.
         squares = if_above(IMPOSSIBLE, squares, squares, IMPOSSIBLE)
         store(log_weights, (p, 0), load(log_weights, (p, 0)) - 0.5 * squares)
         for j in range(h):
-            kept = step.hidden[0, j] * load(values, (p * h + j, 0))
-            store(means, (p * h + j, 0), kept + load(drive, (j, 0)) + load(own, (j, 0)))
+            kept = step.hidden[KEEP, j] * load(values, (p * h + j, 0))
+            store(
+                means,
+                (p * h + j, 0),
+                kept + load(drive, (j, 0)) + load(coupled, (j, 0)),
+            )
 
 
 @helper
 def _normalise(
-    drive: Array, n_own: int, log_weights: Array, shares: Array, totals: Array
+    drive: Array, n_coupled: int, log_weights: Array, shares: Array, totals: Array
 ) -> None:
     """Make the weights sum to one; write the log density and the sample size."""
     top, total, squares = splat(-np.inf), splat(0.0), splat(0.0)
     for p in range(len(shares)):
         top = maximum(load(log_weights, (p, 0)), top)
     for p in range(len(shares)):
-        share = exp(maximum(load(log_weights, (p, 0)) - top, -300.0))
+        share = exp(maximum(load(log_weights, (p, 0)) - top, _LEAST_LOG_SHARE))
         store(shares, (p, 0), share)
         total += share
         squares += share * share
-    store(totals, (1, 0), total * total / squares)
-    store(totals, (2, 0), total)
+    store(totals, (_SAMPLE_SIZE, 0), total * total / squares)
+    store(totals, (_SPARE, 0), total)
+    # There is no vector logarithm, and one a frame costs little.
     for lane in range(WIDTH):
-        totals[2, lane] = np.log(totals[2, lane])
-    log_total, inverse = load(totals, (2, 0)), 1.0 / total
+        totals[_SPARE, lane] = np.log(totals[_SPARE, lane])
+    log_total, inverse = load(totals, (_SPARE, 0)), 1.0 / total
     for p in range(len(shares)):
         store(shares, (p, 0), load(shares, (p, 0)) * inverse)
         store(log_weights, (p, 0), load(log_weights, (p, 0)) - top - log_total)
+    # The residuals that no hidden unit reaches are the same for all particles.
     squares = splat(0.0)
-    for i in range(n_own, len(drive)):
+    for i in range(n_coupled, len(drive)):
         squares += load(drive, (i, 0)) * load(drive, (i, 0))
-    store(totals, (0, 0), top + log_total - 0.5 * squares)
-
-
-@helper
-def _choose(
-    lane: int,
-    uniform: float,
-    counts: Array,
-    shares: Array,
-    log_weights: Array,
-    parents: Array,
-) -> None:
-    """Resample one lane systematically, by counting the edges below each mark."""
-    n_particles, edge = len(shares), 1.0 - uniform
-    for p in range(n_particles):
-        counts[p] = 0
-    for p in range(n_particles - 1):
-        edge += shares[p, lane] * n_particles
-        counts[np.uint64(min(int(edge), n_particles))] += 1
-    parent, even = 0, -np.log(n_particles)
-    for p in range(n_particles):
-        parent += counts[p]
-        parents[p, lane], log_weights[p, lane] = parent, even
-        shares[p, lane] = 1 / n_particles
+    store(totals, (_LOG_DENSITY, 0), top + log_total - 0.5 * squares)
 
 
 @helper
 def _inherit(lane: int, parents: Array, spare: Array, means: Array) -> None:
+    """Give each particle of one lane its parent's rows of `means`."""
     h = len(means) // len(parents)
     for place in range(len(means)):
         spare[place, lane] = means[place, lane]
@@ -328,23 +256,20 @@ def _inherit(lane: int, parents: Array, spare: Array, means: Array) -> None:
 
 @helper
 def _move(
-    step: Step,
+    step: RegularStep,
     noise: Noise,
     t: int,
     at: Array,
     means: Array,
     values: Array,
     fits: Array,
-    scratch: Any,
+    scratch: Scratch,
 ) -> None:
     """Add the noise to the means, and its log density, less a constant, to `fits`."""
-    std, n_particles, (places, _, block) = (
-        step.hidden[1 if t else 3],
-        len(fits),
-        scratch,
-    )
-    h = len(std)
-    for j in range(0 if noise.is_shared else h):
+    std = step.hidden[STEP_STD if t else FIRST_STD]
+    (places, _, block), n_particles, h = scratch, len(fits), len(std)
+    # Noise that differs by lane is first transposed into `values`.
+    for j in range(0 if noise.by_position else h):
         for lane in range(WIDTH):
             places[lane] = noise.picks[at[lane], j]
         to_lanes(noise.normals, places, n_particles, values[j:], h, block)
@@ -354,7 +279,7 @@ def _move(
             place = p * h + j, 0
             shock = (
                 splat(noise.normals[np.uint64(noise.picks[t, j] + p)])
-                if noise.is_shared
+                if noise.by_position
                 else load(values, place)
             )
             store(values, place, load(means, place) + std[j] * shock)
@@ -366,117 +291,3 @@ def _move(
 def _record(source: Array, history: Array, first: int) -> None:
     for place in range(len(source)):
         store(history, (first + place, 0), load(source, (place, 0)))
-
-
-@kernel
-def _trace(
-    step: Step,
-    noise: Noise,
-    lanes: Any,
-    weights: Array,
-    history: Array,
-    shares: Array,
-    sums: Sums,
-    scratch: Any,
-) -> None:
-    """Follow each path back as `passes.trace_back` does, and add up its rows.
-
-    For each position, `history` holds the values, the means, the log weights, how well
-    each particle fits its parent, and the parents.
-    """
-    batch, starts, stops, lengths = lanes
-    h, n_particles, length = step.hidden.shape[1], len(shares), load(lengths, 0)
-    size, depth = n_particles * h, n_particles * (2 * h + 3)
-    current, rows, mean = zeros(n_particles), zeros(3 * size), zeros(3 * h)
-    values, scatter, spare = rows[2 * size :], zeros(9 * h * h), zeros(np.int64(1))[0]
-    flat, row_size = sums.rows.ravel(), sums.rows.shape[1]
-    for lane in range(len(batch)):
-        spare[lane] = weights[batch[lane]]
-    weight = load(spare, 0)
-    for p in range(n_particles):
-        store(current, (p, 0), splat(p))
-        store(shares, (p, 0), if_above(length, 0.0, load(shares, (p, 0)), 0.0))
-        for j in range(h):
-            last = maximum(length - 1.0, 0.0) * depth
-            store(values, (j * n_particles + p, 0), pick(history, last + (p * h + j)))
-    for t in range(len(history) // depth - 1, 0, -1):
-        for lane in range(len(batch)):
-            bits = noise.uniforms[min(starts[lane] + t, stops[lane] - 1)] * LOW_BITS
-            spare[lane] = bits - np.floor(bits)
-        uniform, means = load(spare, 0), t * depth + size
-        log_weights, fits = means + size, means + size + n_particles
-        for p in range(n_particles):
-            own, other = load(current, (p, 0)), (p + noise.turns[t]) % n_particles
-            odds = load(history, (log_weights + other, 0)) - pick(history, own + fits)
-            for j in range(h):
-                value = load(values, (j * n_particles + p, 0))
-                shock = value - load(history, (means + other * h + j, 0))
-                odds -= shock * shock * (0.5 / step.hidden[1, j] ** 2)
-            uniform += if_above(uniform + GOLDEN, 1.0, GOLDEN - 1.0, GOLDEN)
-            parent = pick(history, own + (fits + n_particles))
-            parent = if_above(exp(odds), uniform, other, parent)
-            store(current, (p, 0), if_above(length, t, parent, own))
-        for p in range(n_particles):
-            first = load(current, (p, 0)) * h + (t - 1) * depth
-            for j in range(h):
-                place = j * n_particles + p
-                later = load(values, (place, 0))
-                before = if_above(length, t, pick(history, first + j), later)
-                store(rows, (place, 0), later - before)
-                store(values, (place, 0), before)
-        for place in range(size):
-            store(rows, (size + place, 0), _activate(step, load(values, (place, 0))))
-            for ahead in range(3 * place, min(3 * place + 3, depth)):
-                prefetch(history, (max(t - 2, 0) * depth + ahead, 0))
-        _add_moments(rows, shares, if_above(length, t, weight, 0.0), mean, scatter)
-        _write(mean, flat, row_size, row_size - 3 * h, starts, stops, t, scratch)
-    for i in range(3 * h):
-        for j in range(3 * h):
-            place = max(i, j) * 3 * h + min(i, j)
-            sums.scatter[i, j] += lane_sum(load(scatter, (place, 0)))
-    for lane, sequence in enumerate(batch):
-        for p in range(n_particles):
-            sums.first[sequence, p, h] = shares[p, lane]
-            for j in range(h):
-                sums.first[sequence, p, j] = values[j * n_particles + p, lane]
-
-
-@helper
-def _add_moments(
-    rows: Array, shares: Array, weight: Lanes, mean: Array, scatter: Array
-) -> None:
-    """Average the rows over the paths, and add their lower triangle of products."""
-    n_particles, n = len(shares), len(mean)
-    for i in range(0, n, 3):
-        for j in range(0, i + 1, 3):
-            a = b = c = (splat(0.0), splat(0.0), splat(0.0))
-            for p in range(n_particles):
-                x, y = _three(rows, i, p, n_particles), _three(rows, j, p, n_particles)
-                share = load(shares, (p, 0))
-                a = _plus(a, share * x[0], y)
-                b = _plus(b, share * x[1], y)
-                c = _plus(c, share * x[2], y)
-            for k, products in enumerate((a, b, c)):
-                for m in range(3):
-                    place = (i + k) * n + j + m, 0
-                    store(scatter, place, load(scatter, place) + weight * products[m])
-        a = (splat(0.0), splat(0.0), splat(0.0))
-        for p in range(n_particles):
-            a = _plus(a, load(shares, (p, 0)), _three(rows, i, p, n_particles))
-        for k in range(3):
-            store(mean, (i + k, 0), a[k])
-
-
-@helper
-def _three(rows: Array, i: int, p: int, n_particles: int) -> Three:
-    first = i * n_particles + p
-    return (
-        load(rows, (first, 0)),
-        load(rows, (first + n_particles, 0)),
-        load(rows, (first + 2 * n_particles, 0)),
-    )
-
-
-@helper
-def _plus(sums: Three, factor: Lanes, x: Three) -> Three:
-    return sums[0] + factor * x[0], sums[1] + factor * x[1], sums[2] + factor * x[2]

@@ -1,4 +1,4 @@
-"""Running the particle filter on a chunk: its inputs, its noise and its records."""
+"""The general particle filter, for any times and any pattern of missing entries."""
 
 from __future__ import annotations
 
@@ -8,43 +8,48 @@ from functools import cached_property
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.network.inference import MonteCarlo
+from skdiffusion._core.network.law import Law
+from skdiffusion._core.network.params import NetworkParams
+from skdiffusion._core.network.paths import Paths
+from skdiffusion._core.network.smc import shared
 from skdiffusion._core.network.smc.general_kernels import (
+    MEAN,
+    VARIANCE,
     Cloud,
     Evidence,
-    Law,
     Record,
     run_filter,
 )
-from skdiffusion._core.network.smc.passes import look_ahead, replay, trace_back
+from skdiffusion._core.network.smc.general_paths import look_ahead, replay, trace_back
+from skdiffusion._core.network.smc.shared import Noise
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.runtime.noise import frame_keys, hashed, keyed_noise, turns
+from skdiffusion._core.runtime.noise import frame_keys, hashed
 from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import in_steps
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import gaps
 
-RESAMPLE_BELOW = 0.5  # of the particles, as the effective sample size
+# Working values a particle. For each unit: its value, activation, mean and residual.
+# Apart from those: its share of the pool of noise, its weights and its ancestor.
+_VALUES_PER_UNIT, _OTHER_VALUES = 4.0, 40
+# The logistic function's tangent at zero spans its whole range within ±2, so a greater
+# variance than this adds nothing to that of an activation.
+_SATURATING_VARIANCE = 4.0
 
 
 @dataclass(frozen=True)
 class GeneralFilter:
-    """One network and one chunk of sequences.
+    """One network and one chunk of sequences."""
 
-    Attributes
-    ----------
-    drive : ndarray of shape (n_units, n_regressors)
-    step : float
-        The reference step, in the units of the chunk's times.
-    resample : bool
-        False gives the plain importance sampling of eq. 27.
-    """
-
-    form: StandardForm
-    law: Law
-    drive: Array
+    params: NetworkParams
     data: Sequences
-    step: float
-    resample: bool
+    monte_carlo: MonteCarlo
+
+    @property
+    def form(self) -> StandardForm:
+        """The network's internal units."""
+        return self.params.settings.form
 
     @cached_property
     def frames(self) -> Array:
@@ -56,7 +61,7 @@ class GeneralFilter:
     @cached_property
     def gaps(self) -> Array:
         """The time before each frame, in steps."""
-        return in_steps(gaps(self.data, self.step), 1.0)
+        return in_steps(gaps(self.data, self.params.settings.summary.step), 1.0)
 
     @cached_property
     def units(self) -> Array:
@@ -64,124 +69,146 @@ class GeneralFilter:
         return np.flatnonzero(np.isnan(self.frames).any(axis=0))
 
     def n_needed(self, n_particles: int) -> int:
-        """Return one where all particles would be the same."""
-        return n_particles if self.law.is_random[self.units].any() else 1
+        """Return how many particles to run, if there is room for them."""
+        n_particles = shared.n_needed(self.params.law, self.units, n_particles)
+        self._require_room(n_particles)
+        return n_particles
 
-    def require_room(self, n_particles: int) -> None:
-        """Refuse a cloud that does not fit the memory limit."""
-        n_values = n_particles * (4.0 * self.form.n_units + 40)
-        require_memory(n_values, f"A filter with n_particles={n_particles}")
+    def track(
+        self, n_particles: int, *, moments: bool = False, repeat: int = 0
+    ) -> Record:
+        """Filter with the noise of scoring, or with its `repeat`-th replacement."""
+        n_particles, seed = self.n_needed(n_particles), self.monte_carlo.seed
+        keys = frame_keys(self.data, seed, None)
+        keys = hashed(keys, repeat) if repeat else keys
+        noise = shared.forward_noise(seed, keys, self._names(self.units), n_particles)
+        evidence, cloud = self._evidence(self.units), self._cloud(n_particles)
+        return self._run(self.params.law, evidence, noise, cloud, moments=moments)
 
-    def keys(self, seed: int, draw: int | None = None) -> Array:
-        """Key the noise by the frame; for a training `draw`, by the sequence too."""
-        return frame_keys(self.data, seed, draw)
+    def resume(self, cloud: Cloud | None, position: int) -> tuple[Cloud, Record]:
+        """Filter one sequence whose first frame lies at `position` in a longer one.
 
-    def evidence(
-        self, seed: int, keys: Array, n_particles: int, units: Array | None = None
-    ) -> Evidence:
-        """Gather what the kernel reads, with slots for `units` or the latent ones."""
-        form, units = self.form, self.units if units is None else units
-        self.require_room(n_particles)
-        z = np.nan_to_num(form.regressors(self.frames, self.data.inputs), copy=False)
-        slots = np.full(form.n_units, -1)
-        slots[units] = np.arange(len(units))
-        # Hidden units are numbered apart, so that one more feature does not move them.
-        names = np.where(units < form.n_observed, ~units, units - form.n_observed)
-        noise = keyed_noise(seed, keys, names, n_particles)
-        pushes, guides = z @ self.drive.T, np.zeros((0, 0, 2))
-        return Evidence(
-            self.frames, pushes, self.gaps, self.data.offsets, slots, *noise, guides
+        A `cloud`, which has a slot for every unit, already describes that frame.
+        """
+        seed, n_particles = self.monte_carlo.seed, self.monte_carlo.n_tracking_particles
+        units, resume = np.arange(self.form.n_units), cloud is not None
+        self._require_room(n_particles)
+        if cloud is None:
+            cloud = Cloud(np.zeros((len(units), n_particles)), np.zeros(n_particles))
+        else:
+            cloud = Cloud(cloud.values.copy(), cloud.log_weights.copy())
+        keys = shared.position_keys(seed, position + self.data.positions)
+        noise = shared.forward_noise(seed, keys, self._names(units), n_particles)
+        law, evidence = self.params.law, self._evidence(units)
+        record = self._run(law, evidence, noise, cloud, moments=True, resume=resume)
+        return cloud, record
+
+    def draw_paths(
+        self, n_particles: int, draw: int | None = None
+    ) -> tuple[Array, Array, Array]:
+        """Return the scores, the paths of the latent units, and their log weights."""
+        n_particles, seed = self.n_needed(n_particles), self.monte_carlo.seed
+        n_frames, names = len(self.frames), self._names(self.units)
+        # The values, their centres and the paths; the log weights and the ancestors.
+        require_memory(
+            float(n_frames) * n_particles * (3 * len(self.units) + 2),
+            f"Keeping {n_particles} particles for {n_frames} frames",
+        )
+        evidence = self._evidence(self.units)
+        if (self.units < self.form.n_observed).any():
+            keys = hashed(frame_keys(self.data, seed, draw), 0)
+            pilot = shared.forward_noise(seed, keys, names, n_particles)
+            guides = self._guides(evidence, pilot, n_particles)
+            evidence = evidence._replace(guides=guides)
+        noise = shared.path_noise(seed, self.data, draw, names, n_particles)
+        cloud = self._cloud(n_particles)
+        record = self._run(self.params.law, evidence, noise, cloud, history=True)
+        values = trace_back(self.data.offsets, noise, record)
+        return self.data.sum(record.log_frames), values, record.final
+
+    def joined(self, values: Array) -> Paths:
+        """Complete the paths of the latent units with what is observed."""
+        return Paths.from_values(
+            self.form, self.data, self.frames, self.gaps, self.units, values
         )
 
-    def run(
+    def replayed(self, values: Array) -> Array:
+        """Return paths whose hidden units, which have no noise, follow this network."""
+        law, n_hidden, values = self.params.law, self.form.n_hidden, values.copy()
+        if self.params.settings.has_exact_start:
+            values[self.data.starts, :, -n_hidden:] = law.first_mean[-n_hidden:]
+        replay(law, self._evidence(self.units), n_hidden, values)
+        return values
+
+    def simulate(self, law: Law, rng: np.random.Generator) -> Array:
+        """Run one free path for each blank sequence, on noise of its own."""
+        picks = np.arange(self.frames.size).reshape(self.frames.shape)
+        noise = Noise(rng.standard_normal(picks.size), picks, np.zeros(len(picks)))
+        evidence, cloud = self._evidence(self.units), self._cloud(1)
+        return self._run(law, evidence, noise, cloud, history=True).values[..., 0]
+
+    def _require_room(self, n_particles: int) -> None:
+        n_values = n_particles * (_VALUES_PER_UNIT * self.form.n_units + _OTHER_VALUES)
+        require_memory(n_values, f"A filter with n_particles={n_particles}")
+
+    def _cloud(self, n_particles: int) -> Cloud:
+        return Cloud(np.zeros((len(self.units), n_particles)), np.zeros(n_particles))
+
+    def _names(self, units: Array) -> Array:
+        """Return keys for the units, of which no hidden one depends on a feature."""
+        d = self.form.n_observed
+        return np.where(units < d, ~units, units - d)
+
+    def _evidence(self, units: Array) -> Evidence:
+        """Gather what the kernel reads, with a slot for each of `units`."""
+        z = self.form.regressors(self.frames, self.data.inputs)
+        pushes = np.nan_to_num(z, copy=False) @ self.params.step.drive[0].T
+        slots, guides = np.full(self.form.n_units, -1), np.zeros((0, 0, 2))
+        slots[units] = np.arange(len(units))
+        offsets = self.data.offsets
+        return Evidence(self.frames, pushes, self.gaps, offsets, slots, guides)
+
+    def _run(
         self,
+        law: Law,
         evidence: Evidence,
-        cloud: Cloud | int,
+        noise: Noise,
+        cloud: Cloud,
         *,
         moments: bool = False,
         history: bool = False,
         resume: bool = False,
     ) -> Record:
-        """Filter with a `cloud`, which is updated, or with that many new particles."""
-        n_frames, n_slots = evidence.picks.shape
-        if not isinstance(cloud, Cloud):
-            cloud = Cloud(np.zeros((n_slots, cloud)), np.zeros(cloud))
-        n_particles = len(cloud.log_weights)
+        """Run the kernel, which updates the `cloud`."""
+        form, n_frames = self.form, len(self.frames)
+        n_slots, n_particles = cloud.values.shape
         # A unit without noise has one possible ancestor, its own.
-        mixes = history and self.resample and not self.form.quiet.any()
+        mixes = history and self.monte_carlo.resample and not form.quiet.any()
         record = Record(
             log_frames=np.zeros(n_frames),
             sample_sizes=np.empty(n_frames),
-            moments=np.empty((n_frames * moments, 3, self.form.n_units)),
+            moments=np.empty((n_frames * moments, 3, form.n_units)),
             values=np.empty((n_frames * history, n_slots, n_particles)),
             ancestors=np.empty((n_frames * history, n_particles), dtype=np.uint32),
             log_weights=np.empty((n_frames * mixes, n_particles)),
             centers=np.zeros((n_frames * mixes, n_slots, n_particles)),
             final=np.empty((len(self.data), n_particles)),
         )
-        threshold = RESAMPLE_BELOW * self.resample
-        run_filter(self.law, evidence, cloud, record, threshold, resume)
-        log_scale = np.log(self.form.scale[: self.form.n_observed])
+        threshold = shared.resampling_threshold(self.monte_carlo)
+        run_filter(law, evidence, noise, cloud, record, threshold, resume)
+        log_scale = np.log(form.scale[: form.n_observed])
         record.log_frames[:] -= ~np.isnan(self.data.frames) @ log_scale
         return record
 
-    def track(
-        self, seed: int, n_particles: int, *, moments: bool = False, repeat: int = 0
-    ) -> Record:
-        """Filter with the noise of scoring, or with its `repeat`-th replacement."""
-        n_particles = self.n_needed(n_particles)
-        keys = hashed(self.keys(seed), repeat) if repeat else self.keys(seed)
-        return self.run(
-            self.evidence(seed, keys, n_particles), n_particles, moments=moments
-        )
-
-    def paths(
-        self, seed: int, n_particles: int, draw: int | None = None
-    ) -> tuple[Array, Array, Array]:
-        """Return the scores, the paths of the latent units, and their log weights."""
-        n_particles = self.n_needed(n_particles)
-        self._require_room_for_history(n_particles)
-        keys = self.keys(seed, draw)
-        evidence = self.evidence(seed, keys, n_particles)
-        if (self.units < self.form.n_observed).any():
-            pilot = self.evidence(seed, hashed(keys, 0), n_particles)
-            evidence = evidence._replace(guides=self._guides(pilot, n_particles))
-        record = self.run(evidence, n_particles, history=True)
-        scores = self.data.sum(record.log_frames)
-        tried = turns(seed, draw, self.data.lengths.max(), n_particles)
-        return scores, trace_back(evidence, record, tried), record.final
-
-    def replayed(self, values: Array, has_exact_start: bool) -> Array:
-        """Return paths whose hidden units, which have no noise, follow this network."""
-        n_hidden = self.form.n_units - self.form.n_observed
-        values = values.copy()
-        if has_exact_start:
-            values[self.data.starts, :, -n_hidden:] = self.law.first_mean[-n_hidden:]
-        replay(self.law, self.evidence(0, self.keys(0), 1), n_hidden, values)
-        return values
-
-    def simulate(self, rng: np.random.Generator) -> Array:
-        """Run one free path for each blank sequence, on noise of its own."""
-        picks = np.arange(self.frames.size).reshape(self.frames.shape)
-        evidence = self.evidence(0, self.keys(0), 1)._replace(
-            normals=rng.standard_normal(picks.size), picks=picks
-        )
-        return self.run(evidence, 1, history=True).values[..., 0]
-
-    def _require_room_for_history(self, n_particles: int) -> None:
-        n_frames = len(self.frames)
-        require_memory(
-            float(n_frames) * n_particles * (3 * len(self.units) + 2),
-            f"Keeping {n_particles} particles for {n_frames} frames",
-        )
-
-    def _guides(self, pilot: Evidence, n_particles: int) -> Array:
+    def _guides(self, evidence: Evidence, pilot: Noise, n_particles: int) -> Array:
         """Guess the drive of missing entries from a blind run on other noise."""
-        form, d = self.form, self.form.n_observed
-        moments = self.run(pilot, n_particles, moments=True).moments
-        pushes = form.regressors(moments[:, 1], self.data.inputs) @ self.drive[:d].T
-        variances = moments[:, 2]
-        if not form.is_linear:
-            variances = (form.gain / 4) ** 2 * np.minimum(variances, 4.0)
-        doubts = np.sqrt(variances @ self.law.weights[:d].T ** 2)
-        return look_ahead(self.law, pilot, pushes, doubts)
+        law, form, d = self.params.law, self.form, self.form.n_observed
+        cloud = self._cloud(n_particles)
+        moments = self._run(law, evidence, pilot, cloud, moments=True).moments
+        z = form.regressors(moments[:, MEAN], self.data.inputs)
+        pushes, variances = z @ self.params.step.drive[0, :d].T, moments[:, VARIANCE]
+        if not form.is_linear:  # the activation's steepest slope is gain / 4
+            capped = np.minimum(variances, _SATURATING_VARIANCE)
+            variances = (form.gain / 4) ** 2 * capped
+        doubts = np.sqrt(variances @ law.weights[:d].T ** 2)
+        return look_ahead(law, evidence, pushes, doubts)

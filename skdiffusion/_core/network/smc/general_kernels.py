@@ -1,4 +1,4 @@
-"""The particle filter of a diffusion network, compiled.
+"""The general particle filter of a diffusion network (see `Law`), compiled.
 
 This is teacher forcing (eq. 32-34, 56): observed entries are clamped, the *latent*
 ones, hidden or missing, are simulated, and each particle is weighted by the density of
@@ -11,55 +11,38 @@ with *guides*: Gaussian guesses of that observation's density. A guide joins the
 and the move at its frame, and is divided out at the next, so the estimate stays
 unbiased however poor the guess.
 
-Arrays of particles have the particle as their last axis, which is the one that the
-vector unit runs along. A *slot* is a row of such an array for one unit that is latent
-somewhere in the chunk.
+Arrays of particles have the particle as their last axis, which is the one that SIMD
+vectors run along. A *slot* is a row of such an array for one unit that is latent
+somewhere in the chunk. Within a frame, the steps hand each other these arrays:
+
+    order           (n_units,)              the units, the `n_seen` observed ones first
+    factor          (n_units, n_units)      the noise's Cholesky factor, in that order
+    keep, gain, std (n_units,)              the scaling of one step to the frame's gap
+    means           (n_units, n_particles)  where each particle's step leads
+    values          (n_slots, n_particles)  where it is
+
+A loop over ``range(n if condition else 0)`` stands for an ``if`` around that loop.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.network.law import Law
+from skdiffusion._core.network.smc.shared import Noise, resample
 from skdiffusion._core.numerics.gaussian import LOG_2PI
 from skdiffusion._core.runtime.compiled import kernel, vector_exp
 
-
-class Law(NamedTuple):
-    """One network, in internal units.
-
-    Attributes
-    ----------
-    rates : ndarray of shape (n_units,)
-    weights : ndarray of shape (n_units, n_units)
-        The part of the drive that multiplies the activations.
-    noise : ndarray of shape (n_units, n_units)
-        The covariance of one step; it may have zeros on its diagonal.
-    first_mean, first_covariance : ndarray
-        Of all units at the first frame.
-    is_linear, offset, gain
-        The activation.
-    """
-
-    rates: Array
-    weights: Array
-    noise: Array
-    first_mean: Array
-    first_covariance: Array
-    is_linear: bool
-    offset: float
-    gain: float
-
-    @property
-    def is_random(self) -> Array:
-        """Which units have any noise, in a step or at the first frame."""
-        return np.diag(self.noise) + np.diag(self.first_covariance) > 0
+PREDICTED, MEAN, VARIANCE = range(3)  # the rows of a frame's `Record.moments`
+_LEAST_RATE = 1e-100  # stands for no leak, at which the factors of a gap are 0 / 0
+_VOLUME_RANGE = 1e100  # a product of widths is far from overflow within this factor
 
 
 class Evidence(NamedTuple):
-    """A chunk of sequences, and the random numbers that go with it.
+    """A chunk of sequences, as the filter reads it.
 
     Attributes
     ----------
@@ -72,12 +55,6 @@ class Evidence(NamedTuple):
     offsets : ndarray of shape (n_sequences + 1,)
     slots : ndarray of shape (n_units,)
         Each unit's slot, or -1.
-    normals : ndarray
-        A pool of standard normal numbers.
-    picks : ndarray of shape (n_frames, n_slots)
-        Where in the pool the particles' noise starts, for each frame and slot.
-    uniforms : ndarray of shape (n_frames,)
-        For resampling.
     guides : ndarray of shape (n_frames, n_observed, 2), or with no rows
         The target and the slope of ``exp(-(target - slope * x)**2 / 2)``. With guides,
         `log_frames` are right only in their sum over a sequence.
@@ -88,9 +65,6 @@ class Evidence(NamedTuple):
     gaps: Array
     offsets: Array
     slots: Array
-    normals: Array
-    picks: Array
-    uniforms: Array
     guides: Array
 
 
@@ -138,6 +112,7 @@ class Record(NamedTuple):
 def run_filter(
     law: Law,
     evidence: Evidence,
+    noise: Noise,
     cloud: Cloud,
     record: Record,
     threshold: float,
@@ -155,14 +130,17 @@ def run_filter(
     means, white = np.empty((n_units, n_particles)), np.empty((n_units, n_particles))
     activations, weights = np.empty(values.shape), np.empty(n_particles)
     ancestors = np.empty(n_particles, dtype=np.uint32)
+    counts = np.empty(n_particles + 1, dtype=np.int64)
     keep, gain, std = np.ones(n_units), np.ones(n_units), np.ones(n_units)
-    zero: Any = np.int64(0)  # a literal would have `_cholesky` compiled twice
+    zero = np.int64(0)  # a literal would have `_cholesky` compiled twice
 
     for sequence in range(len(offsets) - 1):
         first, gap = offsets[sequence], -1.0
         for p in range(0 if resume else n_particles):
             log_weights[p] = -np.log(n_particles)
         for t in range(first + resume, offsets[sequence + 1]):
+            # 1. Predict each particle's mean. The noise is factored anew only when the
+            # pattern of NaN changes, and scaled anew when the gap does.
             n_seen, reordered = _observed_first(frames, t, order)
             if t == first:
                 _cholesky(law.first_covariance, order, factor, zero, n_units)
@@ -180,35 +158,46 @@ def run_filter(
             if len(record.moments):
                 _normalise(log_weights, weights)
                 for i in range(n_units):
-                    record.moments[t, 0, i] = _average(means, i, weights)
+                    record.moments[t, PREDICTED, i] = _average(means, i, weights)
 
+            # 2. Weigh by the observed entries, and condition the latent means on them.
             constant = _weigh(
                 frames, t, order, n_seen, factor, std, means, white, log_weights
             )
-            noise = factor
+            # 3. Trade the last frame's guides for this one's, which narrow the noise
+            # that the move will use.
+            proposal = factor
             if len(evidence.guides):
-                noise = guided
+                proposal = guided
                 if t > first:
                     _release(evidence, t - 1, values, log_weights)
                 stop = evidence.guides.shape[1]
-                _latent_noise(order, n_seen, stop, factor, block, noise)
+                _latent_noise(order, n_seen, stop, factor, block, proposal)
                 constant += _guide(
                     evidence, t, order[n_seen:stop], std, block, means, log_weights
                 )
-                _cholesky(block, order, noise, n_seen, stop)
+                _cholesky(block, order, proposal, n_seen, stop)
+            # 4. The weights' total is the frame's predictive density.
             log_total, sample_size = _normalise(log_weights, weights)
             record.log_frames[t] = constant + log_total
             record.sample_sizes[t] = sample_size
             if len(record.moments):
                 _describe(frames, t, order, factor, std, means, weights, record.moments)
             if len(record.centers):
-                _center(t, order, n_seen, slots, noise, std, means, record.centers)
+                _center(t, order, n_seen, slots, proposal, std, means, record.centers)
                 for p in range(n_particles):
                     record.log_weights[t, p] = log_weights[p]
 
-            resample = sample_size < threshold * n_particles
-            _choose(resample, weights, evidence.uniforms[t], ancestors, log_weights)
-            _move(evidence, t, order, n_seen, noise, std, means, ancestors, values)
+            # 5. Resample if the weights have grown uneven, and draw the latent entries.
+            if sample_size < threshold * n_particles:
+                resample(weights, log_weights, noise.uniforms[t], counts, ancestors)
+            else:
+                for p in range(n_particles):
+                    ancestors[p] = p
+            _move(
+                evidence, noise, t, order, n_seen, proposal, std, means, ancestors,
+                values,
+            )  # fmt: skip
             if len(record.values):
                 for slot in range(len(values)):
                     for p in range(n_particles):
@@ -235,7 +224,7 @@ def _observed_first(frames: Array, t: int, order: Array) -> tuple[int, bool]:
 
 @kernel
 def _cholesky(
-    covariance: Array, order: Array, factor: Array, start: int, stop: int
+    covariance: Array, order: Array, factor: Array, start: int | np.int64, stop: int
 ) -> None:
     """Factor the covariance of ``order[start:stop]``; zero variances are allowed."""
     for a in range(start, stop):
@@ -253,7 +242,7 @@ def _cholesky(
 def span(rates: Array, gap: float, keep: Array, gain: Array, std: Array) -> None:
     """Scale the decay, the drive and the noise of one step to a gap."""
     for i in range(len(rates)):
-        rate = max(rates[i], 1e-100)
+        rate = max(rates[i], _LEAST_RATE)
         keep[i] = np.exp(-rate * gap)
         gain[i] = np.expm1(-rate * gap) / np.expm1(-rate)
         std[i] = np.sqrt(np.expm1(-2 * rate * gap) / np.expm1(-2 * rate))
@@ -273,6 +262,7 @@ def predict(
     """Write where each particle's step from frame t leads, before noise."""
     frames, slots = evidence.frames, evidence.slots
     n_units, n_particles = means.shape
+    # What is left of each unit's own value, and the drive that all particles share.
     for i in range(n_units):
         push, slot = gain[i] * evidence.pushes[t, i], slots[i]
         if np.isnan(frames[t, i]):
@@ -286,6 +276,7 @@ def predict(
             push += keep[i] * frames[t, i]
             for p in range(n_particles):
                 means[i, p] = push
+    # The drive that comes from latent units.
     sources = values if law.is_linear else activations
     for j in range(n_units):
         slot = slots[j]
@@ -313,6 +304,8 @@ def _weigh(
     """
     n_particles = len(log_weights)
     log_volume, volume = 0.0, 1.0
+    # Forward substitution: whiten one observed entry, then shift the means of all later
+    # units by what its noise says of theirs.
     for a in range(n_seen):
         i = order[a]
         width = std[i] * factor[a, a]
@@ -324,8 +317,9 @@ def _weigh(
             j, slope = order[b], std[order[b]] * factor[b, a]
             for p in range(n_particles if slope != 0.0 else 0):
                 means[j, p] += slope * white[a, p]
+        # Multiply the widths, and take a logarithm only when the product must.
         volume *= width
-        if not 1e-100 < volume < 1e100:
+        if not 1 / _VOLUME_RANGE < volume < _VOLUME_RANGE:
             log_volume, volume = log_volume + np.log(volume), 1.0
     return -n_seen * LOG_2PI / 2 - log_volume - np.log(volume)
 
@@ -379,6 +373,8 @@ def _guide(
         target, slope = evidence.guides[t, i, 0], evidence.guides[t, i, 1]
         if not slope > 0.0:
             continue
+        # A guide is an observation of slope * x with unit noise, so this is a scalar
+        # Kalman update: first of the other missing units, then of unit i itself.
         reach = slope * std[i]
         shrink = 1 / (1 + reach**2 * block[i, i])
         constant += np.log(shrink) / 2
@@ -422,26 +418,9 @@ def _normalise(log_weights: Array, weights: Array) -> tuple[float, float]:
 
 
 @kernel
-def _choose(
-    resample: bool, weights: Array, uniform: float, ancestors: Array, log_weights: Array
-) -> None:
-    """Choose the ancestors by systematic resampling, or let each be its own."""
-    n_particles = len(weights)
-    if not resample:
-        for p in range(n_particles):
-            ancestors[p] = p
-        return
-    parent, cumulated, even = 0, weights[0] * n_particles, -np.log(n_particles)
-    for p in range(n_particles):
-        while cumulated < p + uniform and parent < n_particles - 1:
-            parent += 1
-            cumulated += weights[parent] * n_particles
-        ancestors[p], log_weights[p] = parent, even
-
-
-@kernel
 def _move(
     evidence: Evidence,
+    noise: Noise,
     t: int,
     order: Array,
     n_seen: int,
@@ -452,18 +431,20 @@ def _move(
     values: Array,
 ) -> None:
     """Draw the latent entries of frame t, and copy observed ones that have a slot."""
-    slots, normals, n_particles = evidence.slots, evidence.normals, len(ancestors)
+    slots, normals, n_particles = evidence.slots, noise.normals, len(ancestors)
     for a in range(len(order)):
         i, slot = order[a], slots[order[a]]
         if a < n_seen:
             for p in range(n_particles if slot >= 0 else 0):
                 values[slot, p] = evidence.frames[t, i]
             continue
+        # Start at the ancestor's mean, and add the factor's row times the shocks. An
+        # unsigned index needs no wrap-around, so that loop vectorises.
         for p in range(n_particles):
             values[slot, p] = means[i, ancestors[p]]
         for b in range(n_seen, a + 1):
             size = std[i] * factor[a, b]
-            pick = np.uint64(evidence.picks[t, slots[order[b]]])
+            pick = np.uint64(noise.picks[t, slots[order[b]]])
             for p in range(n_particles if size != 0.0 else 0):
                 values[slot, p] += size * normals[pick + np.uint64(p)]
 
@@ -493,12 +474,13 @@ def _describe(
         mean, variance = frames[t, i], 0.0
         if np.isnan(mean):
             mean = _average(means, i, weights)
+            # The variance of the particles' means, plus that of the move about them.
             for p in range(len(weights)):
                 variance += weights[p] * (means[i, p] - mean) ** 2
             for b in range(a + 1):
                 if np.isnan(frames[t, order[b]]):
                     variance += (std[i] * factor[a, b]) ** 2
-        moments[t, 1, i], moments[t, 2, i] = mean, variance
+        moments[t, MEAN, i], moments[t, VARIANCE, i] = mean, variance
 
 
 @kernel

@@ -1,23 +1,28 @@
-"""The compiled passes over a chunk that go with the particle filter."""
+"""The compiled passes that go with the general filter, to draw whole paths.
+
+`look_ahead` comes before the filter, `trace_back` after it, and `replay` adapts stored
+paths to other parameters. Paths have the shape (n_frames, n_particles, n_slots).
+"""
 
 from __future__ import annotations
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.network.law import Law
 from skdiffusion._core.network.smc.general_kernels import (
     Evidence,
-    Law,
     Record,
     predict,
     span,
 )
+from skdiffusion._core.network.smc.shared import Noise
 from skdiffusion._core.runtime.compiled import kernel, vector_exp
 from skdiffusion._core.runtime.noise import GOLDEN, LOW_BITS
 
 
 @kernel
-def trace_back(evidence: Evidence, record: Record, turns: Array) -> Array:
+def trace_back(offsets: Array, noise: Noise, record: Record) -> Array:
     """Return whole paths, of shape (n_frames, n_particles, n_slots), last frame first.
 
     Ancestral lines merge within a few dozen resamplings. Where `centers` were kept,
@@ -28,24 +33,27 @@ def trace_back(evidence: Evidence, record: Record, turns: Array) -> Array:
     n_frames, n_slots, n_particles = record.values.shape
     paths = np.empty((n_frames, n_particles, n_slots))
     current = np.empty(n_particles, dtype=np.int64)
-    offsets, centers = evidence.offsets, record.centers
+    centers, turns = record.centers, noise.turns
     for sequence in range(len(offsets) - 1):
         first = offsets[sequence]
         for p in range(n_particles):
             current[p] = p
         for t in range(offsets[sequence + 1] - 1, first - 1, -1):
-            uniform = evidence.uniforms[t] * LOW_BITS % 1.0
+            # Resampling used the high bits of this number; the low ones are fresh.
+            uniform = noise.uniforms[t] * LOW_BITS % 1.0
             for p in range(n_particles):
-                own = current[p]
+                particle = current[p]
                 for slot in range(n_slots):
-                    paths[t, p, slot] = record.values[t, slot, own]
-                parent = np.int64(record.ancestors[t, own])
+                    paths[t, p, slot] = record.values[t, slot, particle]
+                parent = np.int64(record.ancestors[t, particle])
                 if len(record.centers) and t > first:
                     other = (p + turns[t - first]) % n_particles
                     uniform += GOLDEN - (uniform + GOLDEN > 1.0)
+                    # The log odds of the other ancestor: its weight, times the density
+                    # of the shock that it would have needed.
                     odds = record.log_weights[t, other] - record.log_weights[t, parent]
                     for slot in range(n_slots):
-                        shock = evidence.normals[evidence.picks[t, slot] + own]
+                        shock = noise.normals[noise.picks[t, slot] + particle]
                         shift = centers[t, slot, parent] - centers[t, slot, other]
                         odds -= shift * (shock + shift / 2)
                     if uniform < vector_exp(min(odds, 0.0)):
@@ -74,9 +82,12 @@ def look_ahead(law: Law, evidence: Evidence, pushes: Array, doubts: Array) -> Ar
                 gap = evidence.gaps[t + 1]
                 span(law.rates, gap, keep, gain, std)
             for i in range(n_observed):
+                # An observation starts a new guide.
                 if not np.isnan(frames[t + 1, i]):
                     target[i], slope[i] = frames[t + 1, i], 1.0
                     variance[i], doubt[i] = 0.0, 0.0
+                # Carry it back one step: the observation is about slope * x, plus the
+                # drive since, which the target gives up.
                 target[i] -= slope[i] * gain[i] * pushes[t, i]
                 doubt[i] += slope[i] * gain[i] * doubts[t, i]
                 variance[i] += (slope[i] * std[i]) ** 2 * law.noise[i, i]
@@ -111,27 +122,3 @@ def replay(law: Law, evidence: Evidence, n_hidden: int, paths: Array) -> None:
             for i in range(n_units - n_hidden, n_units):
                 for p in range(n_paths):
                     paths[t, p, slots[i]] = means[i, p]
-
-
-@kernel
-def back_propagate(
-    direct: Array, slopes: Array, keep: Array, gain: Array, weights: Array, last: Array
-) -> Array:
-    """Differentiate the log-likelihood for the value that each step starts from.
-
-    The units are the hidden ones, without noise. `direct`, of shape (n_steps,
-    n_particles, n_hidden), is the derivative for their activations through the noisy
-    units of the same step. `last` marks the final step of each sequence.
-    """
-    n_steps, n_particles, n_hidden = direct.shape
-    adjoint = np.empty(direct.shape)
-    for t in range(n_steps - 1, -1, -1):
-        for p in range(n_particles):
-            for j in range(n_hidden):
-                total, carried = direct[t, p, j], 0.0
-                if not last[t]:
-                    carried = keep[t, j] * adjoint[t + 1, p, j]
-                    for i in range(n_hidden):
-                        total += adjoint[t + 1, p, i] * gain[t, i] * weights[i, j]
-                adjoint[t, p, j] = total * slopes[t, p, j] + carried
-    return adjoint
