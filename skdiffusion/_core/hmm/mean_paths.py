@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.segmentation import slices
-from skdiffusion._core.model import Statistics, add
+from skdiffusion._core.model import Statistics, add, leaf
 from skdiffusion._core.numerics import gaussian
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
@@ -52,8 +52,8 @@ def pair_covariance(data: Sequences, summary: Summary, codes: Array) -> Array:
         return {"sum": gaussian.grams(pairs, weights[None])[0], "count": count}
 
     first = reduce(add, data.map(first_moments))
-    means = first["sum"] / np.maximum(first["count"], _NO_COUNT)
+    means = leaf(first, "sum") / np.maximum(leaf(first, "count"), _NO_COUNT)
     second = reduce(add, data.map(second_moments))
     # Dividing rows and columns alike keeps it a covariance, whatever is missing.
-    root = np.sqrt(np.maximum(second["count"], _NO_PAIRS))
-    return second["sum"] / np.outer(root, root)
+    root = np.sqrt(np.maximum(leaf(second, "count"), _NO_PAIRS))
+    return leaf(second, "sum") / np.outer(root, root)
