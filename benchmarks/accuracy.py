@@ -11,7 +11,7 @@ from common import parser, print_table
 from joblib import Memory
 from peers import MiniRocket, hmmlearn_for
 from protocols import calibration_error, error, evaluate, standard_error
-from recipes import ABLATIONS, Ablated, plain_networks, tuned
+from recipes import ABLATIONS, plain_networks, tuned
 from scipy.stats import gmean
 from sklearn.metrics import ConfusionMatrixDisplay
 
@@ -86,9 +86,7 @@ def main():
     )
     print_table(["Five a class", *header], results.error_rows(PEERS | DEFAULT, "few"))
     print_table(["With bursts", "spoken", "unistrokes"], results.burst_rows())
-    ablations = {label: Ablated(changes) for label, changes in ABLATIONS.items()}
-    ablations["central differences as the front end"] = Ablated(only_deltas=True)
-    print_table(["Ablation", *header], results.error_rows(ablations))
+    print_table(["Ablation", *header], results.error_rows(ABLATIONS))
     searches = {"plain networks, tuned": plain_networks(), "tuned": tuned()}
     print_table(["Errors (%)", *header], results.error_rows(PEERS | DEFAULT | searches))
 

@@ -1,12 +1,12 @@
 """Probability distributions over sequences, for scikit-learn."""
 
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
+from skdiffusion._densities.base.online import OnlineFilter
 from skdiffusion._densities.categorical import CategoricalDensity
 from skdiffusion._densities.custom import FrameDensity
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
 from skdiffusion._densities.network import DiffusionNetworkDensity
-from skdiffusion._densities.online import OnlineFilter
 
 __version__ = "0.1.0"
 

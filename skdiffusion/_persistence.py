@@ -1,24 +1,42 @@
-"""What makes a fitted estimator safe to store, and safe to fit again."""
+"""Fitted state as it is stored: plain data, with the number of its format."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import dataclasses
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from sklearn.base import BaseEstimator
 
-FORMAT = 1
-"""The version of the pickled state. Raise it with every change to fitted state."""
+from skdiffusion._migrations import MIGRATIONS, TAG, State
 
-Estimator = TypeVar("Estimator", bound=BaseEstimator)
+FORMAT = len(MIGRATIONS) + 1
+"""The version of the stored state. Each change to that state needs a migration."""
+
+Class = TypeVar("Class", bound=type)
+
+_CLASSES: dict[str, type] = {}
+_NAMES: dict[type, str] = {}
+
+
+def stored_as(name: str) -> Callable[[Class], Class]:
+    """Let a dataclass or a named tuple be part of an estimator's private state.
+
+    It is stored as a dictionary of its fields, tagged with `name`. So the name and the
+    fields belong to the format, and the class is free to move.
+    """
+
+    def register(cls: Class) -> Class:
+        _CLASSES[name], _NAMES[cls] = cls, name
+        return cls
+
+    return register
 
 
 class StoredEstimator(BaseEstimator):
-    """An estimator whose pickled state says which format it is in."""
+    """An estimator whose pickled state is plain, and says which format it is in."""
 
-    def set_params(self, **params: Any) -> Self:
+    def set_params(self, **params: object) -> Self:
         """Set arguments; those of an inner estimator as ``name__argument``."""
         for name in {key.partition("__")[0] for key in params if "__" in key}:
             if params.get(name, getattr(self, name, self)) is None:
@@ -28,11 +46,16 @@ class StoredEstimator(BaseEstimator):
                 )
         return super().set_params(**params)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # The format, not scikit-learn's version, decides whether a model opens.
-        return {**self.__dict__, "_format": FORMAT}
+    def __copy__(self) -> Self:
+        result = object.__new__(type(self))
+        vars(result).update(vars(self))
+        return result
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __getstate__(self) -> State:
+        # The format, not scikit-learn's version, decides whether a model opens.
+        return _of_private(_to_plain, vars(self)) | {"_format": FORMAT}
+
+    def __setstate__(self, state: State) -> None:
         state = dict(state)
         stored = state.pop("_format")
         if stored > FORMAT:
@@ -40,12 +63,38 @@ class StoredEstimator(BaseEstimator):
                 f"This {type(self).__name__} was stored in format {stored}, and this "
                 f"skdiffusion reads formats up to {FORMAT}. Upgrade skdiffusion."
             )
-        self.__dict__.update(state)
+        for migrate in MIGRATIONS[stored - 1 :]:
+            state = migrate(type(self), state)
+        vars(self).update(_of_private(_from_plain, state))
 
 
-@contextmanager
-def draft_of(estimator: Estimator) -> Iterator[Estimator]:
-    """Fit a shallow copy, which takes the estimator's place only if all goes well."""
-    draft = copy.copy(estimator)
-    yield draft
-    estimator.__dict__ = draft.__dict__
+def _of_private(convert: Callable[[object], object], state: State) -> State:
+    """Convert the private attributes; arguments and public ones are plain already."""
+    return {
+        name: convert(value) if name.startswith("_") else value
+        for name, value in state.items()
+    }
+
+
+def _to_plain(value: Any) -> object:
+    if type(value) not in _NAMES:
+        return _within(_to_plain, value)
+    if dataclasses.is_dataclass(value):
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+    else:
+        fields = value._asdict()
+    return _within(_to_plain, {TAG: _NAMES[type(value)], **fields})
+
+
+def _from_plain(value: object) -> object:
+    fields = _within(_from_plain, value)
+    if type(fields) is dict and TAG in fields:
+        return _CLASSES[fields.pop(TAG)](**fields)
+    return fields
+
+
+def _within(convert: Callable[[object], object], value: Any) -> object:
+    """Convert the entries of a built-in container, and leave anything else."""
+    if type(value) is dict:
+        return {key: convert(entry) for key, entry in value.items()}
+    return type(value)(map(convert, value)) if type(value) in (list, tuple) else value

@@ -9,20 +9,27 @@ from __future__ import annotations
 
 import warnings
 from abc import ABCMeta, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
+from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._densities.base import BaseDensity
-from skdiffusion._input.arguments import check_integer, check_number
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._input.arguments import Seed, check_integer, check_number
 from skdiffusion._input.columns import column_indices
-from skdiffusion._input.validation import is_pandas
+from skdiffusion._input.forms import SequencesLike, is_pandas
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
 
 __all__ = [
     "EvidenceDisplay",
@@ -32,11 +39,14 @@ __all__ = [
     "StateDisplay",
 ]
 
+_Drawn: TypeAlias = "tuple[str, str, Sequence[tuple[Artist, str]]]"
+Pattern = TypeVar("Pattern")
+
 _MOST_PATHS = 50  # of the data; more would hide each other
 
 
 class _Display(metaclass=ABCMeta):
-    def plot(self, *, ax: Any = None) -> Self:
+    def plot(self, *, ax: Axes | None = None) -> Self:
         """Draw the picture.
 
         Parameters
@@ -65,7 +75,7 @@ class _Display(metaclass=ABCMeta):
         return self
 
     @abstractmethod
-    def _draw(self, ax: Any) -> tuple[str, str, list[tuple[Any, str]]]:
+    def _draw(self, ax: Axes) -> _Drawn:
         """Return the axes' labels, and the artists and names of the legend."""
 
 
@@ -89,14 +99,14 @@ class SampleDisplay(_Display):
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
-        X: Any,
+        estimator: BaseEstimator,
+        X: SequencesLike,
         *,
         feature: int | str = 0,
         against: int | str | None = None,
         n_samples: int = 5,
-        random_state: Any = None,
-        ax: Any = None,
+        random_state: Seed = None,
+        ax: Axes | None = None,
     ) -> Self:
         """Draw samples at the lengths, the times and the inputs of some sequences.
 
@@ -122,7 +132,8 @@ class SampleDisplay(_Display):
         SampleDisplay
         """
         check_integer(n_samples, "n_samples", minimum=1)
-        view, rng = _View(estimator, X, "sample"), estimator._rng(random_state)
+        view = _View(estimator, X, "sample")
+        rng = view.handle.rng(random_state)
         y, y_label = view.column(feature)
         x, x_label = (None, view.unit) if against is None else view.column(against)
 
@@ -132,9 +143,9 @@ class SampleDisplay(_Display):
 
         def sample(index: int) -> Array:
             frames, options = view.frames[index], {}
-            if estimator._is_timed:
+            if view.handle.blueprint.is_timed:
                 options["times"] = view.times[index]
-            if inputs := estimator._columns().inputs:
+            if inputs := view.handle.columns.inputs:
                 options["inputs"] = frames[:, inputs]
             options["random_state"] = rng.integers(2**31)
             return estimator.sample(n_frames=len(frames), **options)[0]
@@ -149,7 +160,7 @@ class SampleDisplay(_Display):
             y_label=y_label,
         ).plot(ax=ax)
 
-    def _draw(self, ax: Any) -> tuple[str, str, list[tuple[Any, str]]]:
+    def _draw(self, ax: Axes) -> _Drawn:
         data = [ax.plot(*path.T, color="0.75", linewidth=1)[0] for path in self.data]
         samples = [ax.plot(*path.T, color="C0")[0] for path in self.samples]
         return self.x_label, self.y_label, [(data[0], "data"), (samples[0], "samples")]
@@ -175,7 +186,12 @@ class StateDisplay(_Display):
 
     @classmethod
     def from_estimator(
-        cls, estimator: Any, sequence: Any, *, feature: int | str = 0, ax: Any = None
+        cls,
+        estimator: BaseEstimator,
+        sequence: ArrayLike,
+        *,
+        feature: int | str = 0,
+        ax: Axes | None = None,
     ) -> Self:
         """Decode one sequence.
 
@@ -205,7 +221,7 @@ class StateDisplay(_Display):
             y_label=name,
         ).plot(ax=ax)
 
-    def _draw(self, ax: Any) -> tuple[str, str, list[tuple[Any, str]]]:
+    def _draw(self, ax: Axes) -> _Drawn:
         times, entries = self.times, []
         edges = np.concatenate([times[:1], (times[:-1] + times[1:]) / 2, times[-1:]])
         starts = np.flatnonzero(np.diff(self.states, prepend=-1))
@@ -252,14 +268,14 @@ class ForecastDisplay(_Display):
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
-        sequence: Any,
+        estimator: BaseEstimator,
+        sequence: ArrayLike,
         n_frames: int,
         *,
         feature: int | str = 0,
         coverage: float = 0.9,
         inputs: ArrayLike | None = None,
-        ax: Any = None,
+        ax: Axes | None = None,
     ) -> Self:
         """Forecast one sequence.
 
@@ -287,11 +303,11 @@ class ForecastDisplay(_Display):
         check_number(coverage, "coverage", positive=True, below=1)
         X = _alone(sequence)
         view = _View(estimator, X, "forecast")
-        (column, name), features = view.column(feature), estimator._columns().features
+        (column, name), features = view.column(feature), view.handle.columns.features
         if column not in features:
             raise ValueError(f"Column {feature!r} is given to the model, not forecast.")
         (ahead,), (times,) = estimator.forecast(X, n_frames, inputs=inputs), view.times
-        step = estimator._summary.step * estimator._columns().dt
+        step = view.handle.state.summary.step * view.handle.columns.dt
         return cls(
             times=times,
             values=view.frames[0][:, column],
@@ -303,7 +319,7 @@ class ForecastDisplay(_Display):
             y_label=name,
         ).plot(ax=ax)
 
-    def _draw(self, ax: Any) -> tuple[str, str, list[tuple[Any, str]]]:
+    def _draw(self, ax: Axes) -> _Drawn:
         future, margin = self.future_times, ndtri(0.5 + self.coverage / 2) * self.std
         (seen,) = ax.plot(self.times, self.values, color="black", linewidth=1)
         (mean,) = ax.plot(future, self.mean, "C0-" if len(future) > 1 else "C0o")
@@ -330,17 +346,17 @@ class EvidenceDisplay(_Display):
 
     lengths: Array
     probabilities: Array
-    display_labels: Any
+    display_labels: Array
 
     @classmethod
     def from_estimator(
         cls,
-        estimator: Any,
-        sequence: Any,
+        estimator: BaseEstimator,
+        sequence: ArrayLike,
         *,
         n_points: int = 100,
         display_labels: ArrayLike | None = None,
-        ax: Any = None,
+        ax: Axes | None = None,
     ) -> Self:
         """Classify ever longer beginnings of one sequence.
 
@@ -389,7 +405,7 @@ class EvidenceDisplay(_Display):
         display = cls(lengths=stops, probabilities=probabilities, display_labels=names)
         return display.plot(ax=ax)
 
-    def _draw(self, ax: Any) -> tuple[str, str, list[tuple[Any, str]]]:
+    def _draw(self, ax: Axes) -> _Drawn:
         lines = ax.plot(self.lengths, self.probabilities)
         for index, line in enumerate(lines):
             line.set_linestyle(_pattern(index, ["-", "--", ":", "-."]))
@@ -411,7 +427,9 @@ class HistoryDisplay(_Display):
     histories: dict[str, Array]
 
     @classmethod
-    def from_estimator(cls, estimator: Any, *, ax: Any = None) -> Self:
+    def from_estimator(
+        cls, estimator: BaseEstimator, *, ax: Axes | None = None
+    ) -> Self:
         """Show `history_` and any `validation_history_`.
 
         Parameters
@@ -439,7 +457,7 @@ class HistoryDisplay(_Display):
             histories["held out"] = estimator.validation_history_
         return cls(histories=histories).plot(ax=ax)
 
-    def _draw(self, ax: Any) -> tuple[str, str, list[tuple[Any, str]]]:
+    def _draw(self, ax: Axes) -> _Drawn:
         entries = []
         for index, (name, history) in enumerate(self.histories.items()):
             style = _pattern(index, [".-", ".--", ".:", ".-."])
@@ -452,17 +470,18 @@ class HistoryDisplay(_Display):
 class _View:
     """Sequences as a density reads them: their frames, times and column names."""
 
-    def __init__(self, estimator: Any, X: Any, method: str) -> None:
+    def __init__(self, estimator: BaseEstimator, X: SequencesLike, method: str) -> None:
         if not (isinstance(estimator, BaseDensity) and hasattr(estimator, method)):
             raise TypeError(
                 f"This needs a density that can {method}, got "
                 f"{type(estimator).__name__}. A bank has its densities in estimators_; "
                 "they take the output of any front_end_ or earlier pipeline step."
             )
-        data, dt = estimator._read(X), estimator._columns().dt
+        self.handle = handle = fitted(estimator)
+        data, dt = handle.read(X), handle.columns.dt
         self.frames, self.times = data.split(data.frames), data.split(data.clock * dt)
-        self.unit = "time" if estimator._is_timed or dt != 1 else "frame"
-        self.labels = estimator._labels()
+        self.unit = "time" if handle.blueprint.is_timed or dt != 1 else "frame"
+        self.labels = handle.state.schema.column_names
 
     def column(self, feature: int | str) -> tuple[int, str]:
         (index,) = column_indices([feature], "feature", self.labels)
@@ -479,6 +498,6 @@ def _alone(sequence: Any) -> list[Any]:
     return [sequence if is_pandas(sequence) else np.asanyarray(sequence)]
 
 
-def _pattern(index: int, patterns: list[Any]) -> Any:
+def _pattern(index: int, patterns: list[Pattern]) -> Pattern:
     """Tell curves apart once the ten usual colours have run out."""
     return patterns[index // 10 % len(patterns)]

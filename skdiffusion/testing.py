@@ -17,10 +17,12 @@ from sklearn.utils import get_tags
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes
-from skdiffusion._densities.base import draw_seed
+from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.custom import FrameDensity
 from skdiffusion._densities.hmm import HMMDensity
-from skdiffusion._input.validation import check_sequences
+from skdiffusion._input.arguments import Seed, draw_seed
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.schema import DataSchema
 
 __all__ = ["check_density"]
 
@@ -31,7 +33,9 @@ _ALPHAS = (0.0, 2.5)
 _N_UPDATES = 5
 
 
-def check_density(density: FrameDensity, X: Any, *, random_state: Any = 0) -> None:
+def check_density(
+    density: FrameDensity, X: SequencesLike, *, random_state: Seed = 0
+) -> None:
     """Verify that the methods of a `FrameDensity` agree with each other.
 
     Every optional method that the subclass defines is checked too. With `draw`, the
@@ -58,8 +62,8 @@ def check_density(density: FrameDensity, X: Any, *, random_state: Any = 0) -> No
         )
     with _blamed("__init__", "must store its arguments unchanged, so that clone works"):
         density = clone(density)
-    data = check_sequences(clone(density), X, reset=True)
-    density._check_frames(data, training=True)
+    _, data = DataSchema.learn(density, X)
+    blueprint_of(density).check_frames(data, training=True)
     frames = data.frames[~np.isnan(data.frames).all(axis=1)]
     if len(frames) < 20:
         raise ValueError(f"X has {len(frames)} frames; the checks need at least 20.")
@@ -89,7 +93,7 @@ def _blamed(method: str, promise: str) -> Iterator[None]:
         raise AssertionError(f"{method} {promise}, but raised {error!r}.") from error
 
 
-def _require(holds: Any, method: str, promise: str) -> None:
+def _require(holds: object, method: str, promise: str) -> None:
     if not holds:
         raise AssertionError(f"{method} {promise}.")
 
@@ -123,7 +127,7 @@ class _Checks:
     def defines(self, method: str) -> bool:
         return getattr(type(self.density), method) is not getattr(FrameDensity, method)
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: object) -> Any:
         """Call a method twice, on copies, to see that it is a pure function."""
         results = []
         for _ in range(2):
@@ -141,7 +145,7 @@ class _Checks:
         )
         return results[0]
 
-    def arrays(self, method: str, *arguments: Any, like: Any = None) -> Attributes:
+    def arrays(self, method: str, *arguments: object, like: Any = None) -> Attributes:
         """Call a method that returns parameters or statistics."""
         result = self.call(method, *arguments)
         _require(

@@ -17,6 +17,7 @@ from skdiffusion import (
     GMMDensity,
     HMMDensity,
 )
+from skdiffusion._densities.base.fitted import fitted as handle_of
 
 SOLVERS = ("em", "viterbi", "gradient")
 
@@ -137,8 +138,8 @@ def assert_mean(draws, expected):
 
 def core(model, X):
     """Return the pure functions of a fitted model, its parameters and the data."""
-    inner = model._model()
-    return inner, model._load(inner), model._separate(model._read(X))
+    handle = handle_of(model)
+    return handle.model, handle.params, handle.separate(handle.read(X))
 
 
 def assert_gradient(model, X, *, rtol=1e-5):

@@ -7,6 +7,7 @@ import pandas as pd
 from oracles import network as oracle
 
 from skdiffusion import DiffusionNetworkDensity
+from skdiffusion._densities.base.fitted import fitted as handle_of
 
 
 def timed(frames, times):
@@ -72,8 +73,8 @@ def draw_many(net, rng, lengths, missing=0.0):
 
 def core(net, X):
     """The core model, its parameters, and X as it takes them."""
-    model = net._model()
-    return model, net._load(model), net._separate(net._read(X))
+    handle = handle_of(net)
+    return handle.model, handle.params, handle.separate(handle.read(X))
 
 
 def all_units(bunch, name):

@@ -17,6 +17,7 @@ from oracles import network as oracle
 from scipy.stats import norm
 
 from skdiffusion import DiffusionNetworkDensity
+from skdiffusion._densities.base.fitted import fitted as handle_of
 
 
 def assert_tracks(runs, expected):
@@ -76,7 +77,9 @@ def test_a_forecast_is_kalmans_prediction(dt, ahead):
         for seed in range(10)
     ]
     if ahead is None:
-        ahead = np.arange(1, 4) * (0.4 if dt == 0.4 else net._summary.step)
+        ahead = np.arange(1, 4) * (
+            0.4 if dt == 0.4 else handle_of(net).state.summary.step
+        )
     exact = []
     for (frames, times, past), future in zip(plain, inputs, strict=True):
         times = 0.4 * np.arange(len(frames)) if times is None else times

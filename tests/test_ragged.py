@@ -12,6 +12,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
 
 from skdiffusion import LikelihoodBankClassifier
+from skdiffusion._densities.base.fitted import fitted as handle_of
 
 X, y, _ = strokes()
 OF_NUMBERS = [name for name in ESTIMATORS if "symbol" not in name]
@@ -49,7 +50,7 @@ def test_threads_over_many_chunks_change_nothing():
         one, two = (
             densities()[name].set_params(max_iter=1, n_jobs=n).fit(many) for n in (1, 2)
         )
-        assert len(one._model().chunks(one._read(many))) > 1
+        assert len(handle_of(one).model.chunks(handle_of(one).read(many))) > 1
         assert_array_equal(one.score_samples(many), two.score_samples(many))
 
 

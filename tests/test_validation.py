@@ -13,22 +13,18 @@ from skdiffusion._input.arguments import (
     check_values,
 )
 from skdiffusion._input.columns import column_indices
-from skdiffusion._input.validation import (
-    check_sequences,
-    check_weights,
-    is_table,
-    weighted,
-)
+from skdiffusion._input.forms import is_table
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.targets import check_weights, weighted
+from skdiffusion.preprocessing import SequenceScaler
 
 
 def validate(X, **kwargs):
-    return check_sequences(BaseEstimator(), X, reset=True, **kwargs)
+    return DataSchema.learn(BaseEstimator(), X, **kwargs)[1]
 
 
 def fitted_on(X):
-    estimator = BaseEstimator()
-    check_sequences(estimator, X, reset=True)
-    return estimator
+    return DataSchema.learn(BaseEstimator(), X)[0]
 
 
 def make_sequences(lengths=(3, 1, 5), n_features=2):
@@ -141,17 +137,17 @@ def test_columns_must_keep_their_names_and_order(columns):
         [pd.DataFrame(x, columns=names) for x in make_sequences()]
         for names in (["a", "b"], columns)
     )
-    estimator = fitted_on(before)
+    estimator = SequenceScaler().fit(before)
     assert estimator.feature_names_in_.tolist() == ["a", "b"]
     with pytest.raises(ValueError, match="feature names should match"):
-        check_sequences(estimator, after, reset=False)
+        estimator.transform(after)
     with pytest.raises(ValueError, match="Sequence 2 has the columns"):
         validate([*before[:2], after[2]])
 
 
 def test_a_new_fit_forgets_the_names():
-    estimator = fitted_on([pd.DataFrame({"a": [1.0]})])
-    check_sequences(estimator, make_sequences(), reset=True)
+    estimator = SequenceScaler().fit([pd.DataFrame({"a": [1.0]})])
+    estimator.fit(make_sequences())
     assert estimator.n_features_in_ == 2
     assert not hasattr(estimator, "feature_names_in_")
 
@@ -159,7 +155,7 @@ def test_a_new_fit_forgets_the_names():
 @pytest.mark.parametrize("X", [make_sequences(n_features=3), np.ones((4, 3))])
 def test_feature_count_must_match_fit(X):
     with pytest.raises(ValueError, match=r"3 features.*expecting 2"):
-        check_sequences(fitted_on(make_sequences()), X, reset=False)
+        fitted_on(make_sequences()).read(X)
 
 
 GOOD = np.ones((3, 2))

@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from functools import partial
-from typing import Any, Self
+from dataclasses import replace
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
-from sklearn.base import ClassifierMixin, MetaEstimatorMixin, clone
+from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skdiffusion._bank import members, mmi
-from skdiffusion._bank.recipe import default_member
+from skdiffusion._bank import mmi, recipe
+from skdiffusion._bank.calibration import BayesRule
+from skdiffusion._bank.members import Members, Plan
+from skdiffusion._bank.views import Batch, View, labelled
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import log, normalise
-from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import summarise
-from skdiffusion._densities.base import BaseDensity, copy_features, draw_seed, read
+from skdiffusion._densities.base.blueprint import blueprint_of
+from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._input.arguments import (
+    Seed,
     check_dt,
     check_integer,
     check_number,
     check_option,
     check_probabilities,
+    draw_seed,
 )
-from skdiffusion._input.validation import check_labels, weighted
-from skdiffusion._persistence import StoredEstimator, draft_of
-from skdiffusion.preprocessing import TrajectoryFeatures
-
-_SHARPNESS = 5.0
+from skdiffusion._input.forms import SequencesLike, is_table
+from skdiffusion._input.schema import DataSchema, warn_of_table
+from skdiffusion._persistence import StoredEstimator
+from skdiffusion.preprocessing._trajectory import fit_front_end, front_end_of
 
 
 def _can_go_on(bank: LikelihoodBankClassifier) -> bool:
@@ -113,17 +114,19 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
     ['up']
     """
 
+    _recipe: ClassVar[recipe.Recipe] = recipe.DEFAULT
+
     def __init__(
         self,
-        estimator: Any = None,
+        estimator: BaseEstimator | None = None,
         *,
         n_states: int | None = None,
         dt: float | str = 1.0,
         alpha: float | None = None,
         discriminative: bool | str = "auto",
         sharpness: float | str | None = "auto",
-        priors: Any = None,
-        random_state: Any = None,
+        priors: ArrayLike | None = None,
+        random_state: Seed = None,
         n_jobs: int | None = None,
         verbose: int = 0,
     ) -> None:
@@ -138,7 +141,9 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         self.n_jobs = n_jobs
         self.verbose = verbose
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(
+        self, X: SequencesLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
         """Fit a density to the sequences of each class.
 
         Parameters
@@ -156,16 +161,13 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         self : estimator
             Fitted; or, if an error is raised, as it was before.
         """
-        with draft_of(self) as draft:
-            data, codes = draft._learn(X, y, None, sample_weight, None)
-            if draft._is_discriminative:
-                draft._discriminate(data, codes)
+        self._start(X, y, None, sample_weight, discriminative=self._is_discriminative)
         return self
 
     @available_if(_can_go_on)
     def partial_fit(
         self,
-        X: Any,
+        X: SequencesLike,
         y: ArrayLike,
         classes: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
@@ -208,13 +210,13 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             or np.array_equal(np.unique(classes), self.classes_)
         ):
             raise ValueError(f"classes differs from the first ones, {self.classes_}.")
-        with draft_of(self) as draft:
-            draft._learn(
-                X, y, classes, sample_weight, None if is_first else past_weight
-            )
+        if is_first:
+            self._start(X, y, classes, sample_weight, discriminative=False)
+        else:
+            self._go_on(X, y, sample_weight, past_weight)
         return self
 
-    def score_classes(self, X: Any) -> Array:
+    def score_classes(self, X: SequencesLike) -> Array:
         """Return the log density of each sequence under each class.
 
         Parameters
@@ -228,9 +230,10 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             The members' scores, without the priors. In the recipe they are of the
             front end's output.
         """
-        return self._scores(X)[0]
+        batch, members = self._read(X), self._members
+        return members.log_densities(members.described(batch))
 
-    def predict_log_proba(self, X: Any) -> Array:
+    def predict_log_proba(self, X: SequencesLike) -> Array:
         """Return the logarithm of each class's posterior probability.
 
         Parameters
@@ -243,10 +246,9 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         ndarray of shape (n_sequences, n_classes)
             A sequence that no class can produce gets the priors, with a warning.
         """
-        scores, data = self._scores(X)
-        if self.sharpness_ is not None:
-            scores = scores * (self.sharpness_ / self._units(data))[:, None]
-        joint = scores + log(self.class_prior_)
+        batch, views = self._read(X), {"members": self._members, **self._views}
+        evidence = {name: view.evidence(batch) for name, view in views.items()}
+        joint = self._calibrator.logits(evidence, log(self.class_prior_))
         hopeless = np.isneginf(joint).all(axis=1)
         if hopeless.any():
             warnings.warn(
@@ -258,7 +260,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             joint[hopeless] = log(self.class_prior_)
         return np.asarray(log_softmax(joint, axis=1))
 
-    def predict_proba(self, X: Any) -> Array:
+    def predict_proba(self, X: SequencesLike) -> Array:
         """Return each class's posterior probability.
 
         Parameters
@@ -273,7 +275,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         """
         return np.exp(self.predict_log_proba(X))
 
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: SequencesLike) -> Array:
         """Return the log posteriors or, for two classes, the log odds of the second.
 
         Parameters
@@ -289,7 +291,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         log_proba = self.predict_log_proba(X)
         return np.diff(log_proba)[:, 0] if len(self.classes_) == 2 else log_proba
 
-    def predict(self, X: Any) -> Array:
+    def predict(self, X: SequencesLike) -> Array:
         """Return the likeliest class of each sequence (eq. 58).
 
         Parameters
@@ -345,156 +347,144 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         if self.alpha is not None and not hasattr(density, "alpha"):
             raise ValueError(f"alpha is set, but {density!r} has none to override.")
         if isinstance(density, BaseDensity):
-            density._check_params()
+            blueprint_of(density).check()
         elif self._is_discriminative:
             raise ValueError(
                 "Discriminative training needs members that are this library's "
                 f"densities, and {density!r} is not."
             )
 
-    def _read(self, X: Any, *, reset: bool) -> Sequences:
-        density, timed, of_time = self.estimator, self.dt == "index", True
-        if not reset:  # arguments that have changed since do not count
-            density = None if self.front_end_ else self._template
-            timed = self.front_end_ is not None and self.front_end_.dt == "index"
-        if density is not None:
-            own = isinstance(density, BaseDensity)
-            timed, of_time = own and density._is_timed, own and density._is_of_time
-        return read(self, X, reset=reset, timed=timed, of_time=of_time)
-
-    def _scores(self, X: Any) -> tuple[Array, Sequences]:
+    def _read(self, X: SequencesLike) -> Batch:
+        """Validate X as in `fit`; arguments that have changed since do not count."""
         check_is_fitted(self)
-        data = self._read(X, reset=False)
-        if self.front_end_ is not None:
-            data = self.front_end_._apply(data, self.n_jobs)
-        return members.scores(self.estimators_, X, data, self.n_jobs), data
-
-    def _units(self, data: Sequences) -> Array:
-        """Return the scale of the differences between each sequence's scores."""
-        n_frames = data.sum(np.where(np.isnan(data.frames).all(axis=1), 0.0, 1.0))
-        return np.maximum(n_frames, 1) * np.sqrt(self._n_varying)
-
-    def _start(self, data: Sequences, codes: Array) -> tuple[Sequences, Any]:
-        """Fit any front end; return its output, and the density to clone."""
-        self.front_end_: TrajectoryFeatures | None = None
-        if self.estimator is None:
-            self.front_end_ = TrajectoryFeatures(dt=self.dt)
-            copy_features(self, self.front_end_)
-            self.front_end_._fit(data, codes)
-            data = self.front_end_._apply(data, self.n_jobs)
-            template = default_member(data, self.front_end_.aligned_, self.n_states)
-            template._check_params()
-            template.n_features_in_ = data.frames.shape[1]
-            template._fitted_on_table = self._fitted_on_table
+        if self.front_end_ is None:
+            timed = _is_timed(self._plan.template)
         else:
-            template = clone(self.estimator, safe=False)
-            if isinstance(template, BaseDensity):
-                copy_features(self, template)
-        if self.alpha is not None:
-            template.alpha = self.alpha
-        if hasattr(template, "random_state"):
-            own = template.random_state
-            seed = own if self.random_state is None else self.random_state
-            template.random_state = draw_seed(seed)
-        if isinstance(template, BaseDensity):
-            summary = template._summarise(data, codes)
-            template._scale = summary._asdict()
-        else:
-            summary = summarise(data)
-        self._n_varying = max(int(summary.varies.sum()), 1)
-        return data, template
+            timed = self.front_end_.dt == "index"
+        data = self._schema.read(X, timed=timed)
+        if is_table(X) and not self._schema.is_table:
+            warn_of_table(data)
+        return Batch(X, data, self.n_jobs, self.verbose)
 
-    def _learn(
+    @property
+    def _members(self) -> Members:
+        return Members(self.front_end_, self.estimators_, self._plan, self.sharpness_)
+
+    def _start(
         self,
-        X: Any,
+        X: SequencesLike,
         y: ArrayLike,
         classes: ArrayLike | None,
         sample_weight: ArrayLike | None,
-        past_weight: float | None,
-    ) -> tuple[Sequences, Array]:
-        """Fit afresh if `past_weight` is None, or go on; return the members' data."""
+        *,
+        discriminative: bool,
+    ) -> None:
+        """Fit afresh."""
         self._check_params()
-        data = self._read(X, reset=past_weight is None)
-        labels = check_labels(y, data)
-        data = weighted(data, sample_weight)
-        labels = labels[data.ids]
-        if past_weight is None:
-            self.classes_: Array = np.unique(labels if classes is None else classes)
-            self.estimators_: list[Any] = [None] * len(self.classes_)
-            self.class_count_: Array = np.zeros(len(self.classes_))
-            self._displacements: list[list[Array]] = []
-        unknown = ~np.isin(labels, self.classes_)
-        if unknown.any():
-            raise ValueError(
-                f"y holds {labels[unknown][0]!r}, which is not in classes."
-            )
-        codes = np.searchsorted(self.classes_, labels)
-        self.class_count_ = (past_weight or 0.0) * self.class_count_ + np.bincount(
-            codes, data.weights, len(self.classes_)
-        )
-        self.class_prior_, self.sharpness_ = self._priors(), self._sharpness()
-        if past_weight is None:
-            data, self._template = self._start(data, codes)
-        elif self.front_end_ is not None:
-            self.front_end_._check_still_constant(data)
-            data = self.front_end_._apply(data, self.n_jobs)
+        density = self.estimator
+        timed = self.dt == "index" if density is None else _is_timed(density)
+        schema, data = DataSchema.learn(self, X, timed=timed)
+        if schema.is_table and (density is None or _is_of_time(density)):
+            warn_of_table(data)
+        batch = Batch(X, data, self.n_jobs, self.verbose)
+        batch, classes, codes = labelled(batch, y, sample_weight, classes)
+        counts = np.bincount(codes, batch.data.weights, len(classes))
+        priors = self._priors(counts)
+        members, described = self._planned(schema, batch, codes, len(classes))
+        members = members.trained(described, codes)
+        self._warn_if_exhausted(classes[members.exhausted])
+        if discriminative:
+            members = members.discriminated(described, codes, log(priors))
+        self._schema, self.classes_ = schema.describe(self), classes
+        self._views: dict[str, View] = {}
+        self._calibrator = BayesRule()
+        self._keep(members, counts, priors)
 
-        def task(code: int) -> Callable[[], tuple[Any, bool]]:
-            template, member = self._template, self.estimators_[code]
-            own = data.take(np.flatnonzero(codes == code))
-            if isinstance(template, BaseDensity):
-                steps = self._displacements[code] if self._displacements else None
-                return partial(
-                    members.learn_own, template, member, own, past_weight, steps
-                )
-            weights = None if sample_weight is None else own.weights
-            args = (
-                template,
-                member,
-                members.foreign_input(X, own),
-                weights,
-                past_weight,
-            )
-            return partial(members.learn_foreign, *args)
+    def _go_on(
+        self,
+        X: SequencesLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None,
+        past_weight: float,
+    ) -> None:
+        """Learn from one more batch."""
+        self._check_params()
+        batch, _, codes = labelled(self._read(X), y, sample_weight, self.classes_)
+        counts = past_weight * self.class_count_
+        counts += np.bincount(codes, batch.data.weights, len(counts))
+        priors = self._priors(counts)
+        if self.front_end_ is not None:
+            moved = front_end_of(self.front_end_).has_moved(batch.data)
+            self._schema.require_constant(moved, range(len(moved)))
+        members = replace(self._members, sharpness=self._sharpness())
+        members = members.updated(batch, codes, past_weight)
+        self._warn_if_exhausted(self.classes_[members.exhausted])
+        self._views = {
+            name: view.updated(batch, codes, past_weight)
+            for name, view in self._views.items()
+        }
+        self._keep(members, counts, priors)
 
-        results = members.run(task, len(self.classes_), self.n_jobs, self.verbose)
-        self.estimators_ = [member for member, _ in results]
-        self.n_iter_ = np.array(
-            [getattr(own, "n_iter_", 0) for own in self.estimators_]
-        )
-        exhausted = self.classes_[[flag for _, flag in results]]
-        if exhausted.size:
+    def _planned(
+        self, schema: DataSchema, batch: Batch, codes: Array, n_classes: int
+    ) -> tuple[Members, Batch]:
+        """Return members that are yet to be fitted, and the data for them."""
+        front_end, data = None, batch.data
+        if self.estimator is None:
+            front_end = clone(self._recipe.front_end).set_params(dt=self.dt)
+            fit_front_end(front_end, schema, data, codes)
+            data = front_end_of(front_end).apply(data, self.n_jobs)
+            template = self._recipe.sized(data, front_end.aligned_, self.n_states)
+            blueprint_of(template).check()
+            schema = DataSchema("", data.frames.shape[1], None, [], schema.is_table)
+        else:
+            template = clone(self.estimator, safe=False)
+        if self.alpha is not None:
+            template.alpha = self.alpha
+        if hasattr(template, "random_state"):
+            seed = self.random_state
+            template.random_state = draw_seed(
+                template.random_state if seed is None else seed
+            )
+        schema = replace(schema, owner=type(template).__name__)
+        plan = Plan.measure(template, schema, data, codes)
+        members = Members(front_end, [None] * n_classes, plan, self._sharpness())
+        return members, replace(batch, data=data)
+
+    def _keep(self, members: Members, counts: Array, priors: Array) -> None:
+        self.front_end_, self.estimators_ = members.front_end, members.densities
+        self._plan, self.sharpness_ = members.plan, members.sharpness
+        self.n_iter_ = np.array([getattr(d, "n_iter_", 0) for d in members.densities])
+        self.class_count_, self.class_prior_ = counts, priors
+
+    def _warn_if_exhausted(self, labels: Array) -> None:
+        if labels.size:
             warnings.warn(
-                f"The densities of the classes {exhausted.tolist()} did not converge."
+                f"The densities of the classes {labels.tolist()} did not converge."
                 + " Raise max_iter or tol." * (self.estimator is not None),
                 ConvergenceWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
-        return data, codes
-
-    def _discriminate(self, data: Sequences, codes: Array) -> None:
-        self._displacements = mmi.displacements(
-            self.estimators_,
-            data,
-            codes,
-            self._units(data),
-            log(self.class_prior_),
-            self.n_jobs,
-        )
-        for member, steps in zip(self.estimators_, self._displacements, strict=True):
-            mmi.displace(member, steps)
 
     def _sharpness(self) -> float | None:
         if self.sharpness != "auto":
             return None if self.sharpness is None else float(self.sharpness)
         if self.estimator is not None and not self._is_discriminative:
             return None
-        return _SHARPNESS
+        return mmi.SHARPNESS
 
-    def _priors(self) -> Array:
+    def _priors(self, counts: Array) -> Array:
         if self.priors is None:
-            return normalise(self.class_count_)
+            return normalise(counts)
         if isinstance(self.priors, str):
             check_option(self.priors, "priors", ("uniform",))
-            return normalise(np.ones(len(self.classes_)))
-        return check_probabilities(self.priors, "priors", self.classes_.shape)
+            return normalise(np.ones(len(counts)))
+        return check_probabilities(self.priors, "priors", counts.shape)
+
+
+def _is_timed(density: object) -> bool:
+    return isinstance(density, BaseDensity) and blueprint_of(density).is_timed
+
+
+def _is_of_time(density: object) -> bool:
+    return isinstance(density, BaseDensity) and blueprint_of(density).is_of_time

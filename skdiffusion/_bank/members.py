@@ -1,133 +1,189 @@
-"""Fitting and scoring one member of a bank, be it this library's or another's."""
+"""The view that gives a bank its name: one density for each class."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Self
 
 import numpy as np
-from joblib.parallel import get_active_backend
-from sklearn import config_context, get_config
-from sklearn.base import clone
-from sklearn.utils.parallel import Parallel, delayed
-from sklearn.utils.validation import has_fit_parameter
-from tqdm.auto import tqdm
+from sklearn.base import BaseEstimator
 
-from skdiffusion._bank.mmi import displace
+from skdiffusion._bank import foreign, mmi, workers
+from skdiffusion._bank.views import Batch
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import score_together
-from skdiffusion._core.runtime.threads import map_threads, n_threads
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base import BaseDensity
+from skdiffusion._core.summary import Summary, summarise
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._densities.base.fitting import fit_afresh, measure, update
 from skdiffusion._densities.hmm import HMMDensity
-from skdiffusion._input.validation import is_table
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._persistence import stored_as
+from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_of
+
+Outcome = tuple[BaseEstimator | None, bool]
+"""A member, and whether its training ran out of iterations."""
 
 
-def each(
-    function: Callable[[Any], Any], items: Sequence[Any], n_jobs: int | None
-) -> Iterator[Any]:
-    """Map on threads, which get the caller's configuration of scikit-learn."""
-    if n_threads(n_jobs) == 1:
-        return map(function, items)
-    config = get_config()
+@stored_as("plan")
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What the members share, so that their priors agree and their scores compare.
 
-    def configured(item: Any) -> Any:
-        with config_context(**config):
-            return function(item)
+    Attributes
+    ----------
+    template : density
+        Not fitted; each member starts as a copy.
+    schema, summary : DataSchema and Summary, or None
+        Of all classes together; None for a density of another library.
+    n_varying : int
+        The number of features that are not constant.
+    displacements : list of lists of ndarray
+        Each member's steps in MMI training, if there was any.
+    """
 
-    return map_threads(configured, items, n_jobs)
+    template: BaseEstimator
+    schema: DataSchema | None
+    summary: Summary | None
+    n_varying: int
+    displacements: list[list[Array]] = field(default_factory=list)
 
+    @classmethod
+    def measure(
+        cls, template: BaseEstimator, schema: DataSchema, data: Sequences, codes: Array
+    ) -> Self:
+        """Plan for the sequences that the members will describe."""
+        if not isinstance(template, BaseDensity):
+            return cls(template, None, None, _n_varying(summarise(data)))
+        summary = measure(template, schema, data, codes)
+        return cls(template, schema, summary, _n_varying(summary))
 
-def run(
-    task: Callable[[int], Callable[[], Any]],
-    n_tasks: int,
-    n_jobs: int | None,
-    verbose: int,
-) -> list[Any]:
-    """Run the task of each class: on threads, unless joblib is told otherwise."""
-    backend, _ = get_active_backend(prefer="threads")
-    if getattr(backend, "uses_threads", False):
-        results = each(lambda code: task(code)(), range(n_tasks), n_jobs)
-    else:
-        parallel = Parallel(n_jobs, return_as="generator")
-        results = parallel(delayed(task(code))() for code in range(n_tasks))
-    return list(tqdm(results, total=n_tasks, unit="class", disable=not verbose))
-
-
-def scores(members: list[Any], X: Any, data: Sequences, n_jobs: int | None) -> Array:
-    """Return a column of log densities for each member; `data` is X, validated."""
-    if len(data) == 1 and all(isinstance(own, HMMDensity) for own in members):
-        hmms = [member._loaded() for member in members]
-        if all(model.is_short(data) for model, _ in hmms):
-            # Members are copies of one template, so they agree on the columns' roles.
-            return score_together(hmms, members[0]._separate(data))[None]
-    score = partial(_score, X=X, data=data)
-    return np.column_stack(list(each(score, members, n_jobs)))
+    def units(self, data: Sequences) -> Array:
+        """Return the scale of the differences between each sequence's scores."""
+        n_frames = data.sum(np.where(np.isnan(data.frames).all(axis=1), 0.0, 1.0))
+        return np.maximum(n_frames, 1) * np.sqrt(self.n_varying)
 
 
-def learn_own(
-    template: BaseDensity,
+@dataclass(frozen=True)
+class Members:
+    """A bank's densities, behind any front end.
+
+    Attributes
+    ----------
+    densities : list of density or None
+        None for a class that has not been seen.
+    sharpness : float or None
+        The inverse temperature of a score per `Plan.units`; None leaves it as it is.
+    exhausted : list of int
+        The classes whose latest training ran out of iterations.
+    """
+
+    front_end: TrajectoryFeatures | None
+    densities: list[BaseEstimator | None]
+    plan: Plan
+    sharpness: float | None
+    exhausted: list[int] = field(default_factory=list)
+
+    def described(self, batch: Batch) -> Batch:
+        """Return the sequences that the densities describe."""
+        if self.front_end is None:
+            return batch
+        data = front_end_of(self.front_end).apply(batch.data, batch.n_jobs)
+        return replace(batch, data=data)
+
+    def log_densities(self, described: Batch) -> Array:
+        """Return a column of log densities for each class."""
+        data, densities = described.data, self.densities
+        if len(data) == 1 and all(isinstance(d, HMMDensity) for d in densities):
+            handles = [fitted(density) for density in densities]
+            if all(handle.model.is_short(data) for handle in handles):
+                # Members are copies of one template, so their columns' roles agree.
+                hmms = [(handle.model, handle.params) for handle in handles]
+                return score_together(hmms, handles[0].separate(data))[None]
+        scores = workers.each(partial(_score, described), densities, described.n_jobs)
+        return np.column_stack(list(scores))
+
+    def evidence(self, batch: Batch) -> Array:
+        """Return the log densities at their temperature."""
+        described = self.described(batch)
+        scores = self.log_densities(described)
+        if self.sharpness is None:
+            return scores
+        return scores * (self.sharpness / self.plan.units(described.data))[:, None]
+
+    def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
+        """Add a batch to the sufficient statistics of each class."""
+        return self.trained(self.described(batch), codes, past_weight)
+
+    def trained(
+        self, described: Batch, codes: Array, past_weight: float | None = None
+    ) -> Self:
+        """Fit the members that are None, and update the others."""
+        plan = self.plan
+
+        def task(code: int) -> Callable[[], Outcome]:
+            member = self.densities[code]
+            data = described.data.take(np.flatnonzero(codes == code))
+            if plan.summary is not None:
+                steps = plan.displacements[code] if plan.displacements else None
+                shared = replace(plan, displacements=[])
+                return partial(_learn, shared, member, data, past_weight, steps)
+            weights = data.weights if described.is_weighted else None
+            X = foreign.subset(described.X, data)
+            return partial(
+                foreign.learn, plan.template, member, X, weights, past_weight
+            )
+
+        n_classes = len(self.densities)
+        outcomes = workers.run(task, n_classes, described.n_jobs, described.verbose)
+        return replace(
+            self,
+            densities=[member for member, _ in outcomes],
+            exhausted=[code for code, (_, flag) in enumerate(outcomes) if flag],
+        )
+
+    def discriminated(self, described: Batch, codes: Array, log_priors: Array) -> Self:
+        """Move the members towards telling the classes apart."""
+        data, handles = described.data, [fitted(d) for d in self.densities]
+        steps = mmi.displacements(
+            handles, data, codes, self.plan.units(data), log_priors, described.n_jobs
+        )
+        return replace(
+            self,
+            densities=list(map(mmi.displaced, handles, steps)),
+            plan=replace(self.plan, displacements=steps),
+        )
+
+
+def _n_varying(summary: Summary) -> int:
+    return max(int(summary.varies.sum()), 1)
+
+
+def _learn(
+    plan: Plan,
     member: BaseDensity | None,
     data: Sequences,
     past_weight: float | None,
-    displacement: list[Array] | None,
-) -> tuple[BaseDensity | None, bool]:
-    """Return a new or updated member, and whether it ran out of iterations."""
+    steps: list[Array] | None,
+) -> Outcome:
     if member is None or past_weight is None:
         if len(data) == 0:
             return None, False
-        member = copy.deepcopy(template)
-        return member, member._fit(data, summary=template._summary)
-    member = copy.copy(member)
-    member._update(data, past_weight)
-    if displacement is not None and len(data):
-        displace(member, displacement)
+        assert plan.schema is not None and plan.summary is not None
+        return fit_afresh(copy.deepcopy(plan.template), plan.schema, plan.summary, data)
+    member = update(member, data, past_weight)
+    if steps is not None and len(data):
+        member = mmi.displaced(fitted(member), steps)
     return member, False
 
 
-def learn_foreign(
-    template: Any,
-    member: Any,
-    X: Any,
-    weights: Array | None,
-    past_weight: float | None,
-) -> tuple[Any, bool]:
-    """Do the same for a member of another library, which gives its own warnings."""
-    if past_weight not in (None, 1.0):
-        raise ValueError("past_weight needs members that are this library's densities.")
-    if weights is not None and not has_fit_parameter(template, "sample_weight"):
-        raise ValueError(f"{type(template).__name__}.fit takes no sample_weight.")
-    if len(X) == 0:
-        return member, False
-    fresh = member is None
-    member = clone(template, safe=False) if fresh else copy.deepcopy(member)
-    options = {} if weights is None else {"sample_weight": weights}
-    (member.fit if fresh else member.partial_fit)(X, **options)
-    return member, False
-
-
-def foreign_input(X: Any, data: Sequences) -> Any:
-    """Return some sequences of X; tables and pandas objects stay what they are."""
-    if is_table(X):
-        return X.iloc[data.ids] if hasattr(X, "iloc") else data.frames
-    items = list(X)
-    return [
-        items[index] if hasattr(items[index], "iloc") else frames
-        for index, frames in zip(data.ids, data.split(data.frames), strict=True)
-    ]
-
-
-def _score(member: Any, X: Any, data: Sequences) -> Array:
+def _score(described: Batch, member: BaseEstimator | None) -> Array:
     if member is None:
-        return np.full(len(data), -np.inf)
+        return np.full(len(described.data), -np.inf)
     if isinstance(member, BaseDensity):
-        return member._score(data)
-    result = np.asarray(member.score_samples(foreign_input(X, data)), dtype=np.float64)
-    if result.shape != (len(data),) or not (result < np.inf).all():
-        raise ValueError(
-            f"{type(member).__name__}.score_samples must return one log density for "
-            "each sequence, and neither NaN nor infinity."
-        )
-    return result
+        return fitted(member).score(described.data)
+    return foreign.score(member, described.X, described.data)

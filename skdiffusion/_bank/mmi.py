@@ -1,4 +1,4 @@
-"""Discriminative training: moving a bank's members towards telling the classes apart.
+"""Discriminative training by maximum mutual information (MMI).
 
 Each member takes one displacement from its generative fit, in the local coordinates
 that `_core.model` describes, so it stays a proper density. The displacements maximise
@@ -14,21 +14,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Model, scaled
+from skdiffusion._core.model import Model, Params, scaled
 from skdiffusion._core.numerics.optimise import flatten, unflatten
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base import BaseDensity
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._training.solvers import Problem
 
-SHARPNESS = 8.0
+SHARPNESS = 5.0
+"""The inverse temperature at which trained members give calibrated probabilities."""
+# Training is colder than prediction, so that its few steps go to the near misses.
+_TRAINING_SHARPNESS = 8.0
 _MARGIN = 2.0
 _PULL = 0.1
 _N_STEPS = 8  # of L-BFGS; stopping early is part of the regularisation
@@ -40,25 +44,25 @@ _WITHOUT_PRIOR = 2.0**70  # statistics times this drown the prior's part of a gr
 
 
 @dataclass(frozen=True)
-class _Contender:
+class _Contender(Generic[Params]):
     """A member, with the training sequences that it competes for."""
 
-    model: Model
-    start: Any
+    model: Model[Params]
+    start: Params
     data: Sequences
     shapes: list[Array]
 
-    def moved(self, displacement: Array) -> Any:
+    def moved(self, displacement: Array) -> Params:
         """Return the parameters at a displacement from the start."""
         return self.model.move(self.start, unflatten(displacement, self.shapes))
 
-    def score(self, params: Any) -> Array:
+    def score(self, params: Params) -> Array:
         """Return the scores of the sequences."""
         if len(self.data) == 0:
             return np.zeros(0)
         return Problem(self.model, self.data).score(params)
 
-    def gradient(self, params: Any, weights: Array) -> Array:
+    def gradient(self, params: Params, weights: Array) -> Array:
         """Differentiate the weighted sum of the scores."""
         used = np.flatnonzero(weights)
         if used.size == 0:
@@ -70,19 +74,19 @@ class _Contender:
 
 
 def displacements(
-    members: list[BaseDensity],
+    members: list[Fitted[Any, Any]],
     data: Sequences,
     codes: Array,
     units: Array,
     log_priors: Array,
     n_jobs: int | None,
 ) -> list[list[Array]]:
-    """Return each member's steps for `displace`.
+    """Return each member's steps for `displaced`.
 
     Parameters
     ----------
-    members : list of densities
-        Fitted, one for each class.
+    members : list of Fitted
+        One for each class.
     data : Sequences
         Their training data.
     codes : ndarray of shape (n_sequences,)
@@ -100,8 +104,8 @@ def displacements(
         return list(map_threads(function, classes, n_jobs))
 
     is_own = codes[:, None] == classes
-    scale, offsets = SHARPNESS / units[:, None], log_priors - _MARGIN * is_own
-    scores = np.column_stack(each(lambda k: members[k]._score(data)))
+    scale, offsets = _TRAINING_SHARPNESS / units[:, None], log_priors - _MARGIN * is_own
+    scores = np.column_stack(each(lambda k: members[k].score(data)))
     weights = data.weights * np.isfinite((scores + offsets)[is_own])
     offsets[is_own & (weights == 0)[:, None]] = 0.0
     active = _contests(log_softmax(scale * scores + offsets, axis=1), is_own)
@@ -143,10 +147,9 @@ def displacements(
     ]
 
 
-def displace(member: BaseDensity, steps: list[Array]) -> None:
-    """Move a member's fitted parameters."""
-    model, params = member._loaded()
-    member._store(model, model.move(params, iter(steps)))
+def displaced(member: Fitted[Any, Any], steps: list[Array]) -> BaseDensity:
+    """Return a copy of a member, with its parameters moved."""
+    return member.with_params(member.model.move(member.params, iter(steps)))
 
 
 def _contests(log_proba: Array, is_own: Array) -> Array:
@@ -157,7 +160,8 @@ def _contests(log_proba: Array, is_own: Array) -> Array:
     return active | (is_own & active.any(axis=1, keepdims=True))
 
 
-def _contender(member: BaseDensity, data: Sequences) -> _Contender:
-    model, start = member._loaded()
-    shapes = model.gradient(start, member._statistics)
-    return _Contender(model, start, member._columns().separate(data), shapes)
+def _contender(member: Fitted[Any, Params], data: Sequences) -> _Contender[Params]:
+    shapes = member.model.gradient(member.params, member.state.statistics)
+    return _Contender(
+        member.model, member.params, member.columns.separate(data), shapes
+    )

@@ -14,14 +14,15 @@ from skdiffusion._core.numerics.tables import Table
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.docstrings import with_training_docs
-from skdiffusion._densities.emission import BaseEmission
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.docstrings import with_training_docs
+from skdiffusion._densities.base.emission import EmissionBlueprint
 from skdiffusion._input.arguments import check_integer, check_probabilities
 
 
 @with_training_docs
 @dataclass(repr=False, eq=False)
-class CategoricalDensity(BaseEmission):
+class CategoricalDensity(BaseDensity):
     """Independent frames of symbols, coded 0, 1, 2 and so on.
 
     Several columns are independent of each other, and share the size of the alphabet.
@@ -67,17 +68,27 @@ class CategoricalDensity(BaseEmission):
         tags.input_tags.positive_only = True
         return tags
 
+    def _blueprint(self) -> _Blueprint:
+        return _Blueprint(self)
+
+
+class _Blueprint(EmissionBlueprint[CategoricalDensity]):
+    """Sizes the alphabet, and checks the codes."""
+
     @property
     def _fixed_size(self) -> int | None:
-        if self.n_categories is None and self.probabilities_init is not None:
-            return np.atleast_1d(self.probabilities_init).shape[-1]
-        return self.n_categories
+        if (
+            self.density.n_categories is None
+            and self.density.probabilities_init is not None
+        ):
+            return np.atleast_1d(self.density.probabilities_init).shape[-1]
+        return self.density.n_categories
 
-    def _check_model_params(self) -> None:
-        if self.n_categories is not None:
-            check_integer(self.n_categories, "n_categories", minimum=1)
+    def check_arguments(self) -> None:
+        if self.density.n_categories is not None:
+            check_integer(self.density.n_categories, "n_categories", minimum=1)
 
-    def _check_frames(self, data: Sequences, *, training: bool) -> None:
+    def check_frames(self, data: Sequences, *, training: bool) -> None:
         list(data.map(self._check_codes))
 
     def _check_codes(self, data: Sequences) -> None:
@@ -94,27 +105,28 @@ class CategoricalDensity(BaseEmission):
                     "the symbols as 0, 1, 2 and so on, and a missing one as NaN."
                 )
 
-    def _family(self, summary: Summary, n_states: int, alpha: float) -> Categoricals:
+    def family(self, summary: Summary, n_states: int, alpha: float) -> Categoricals:
         shape = len(summary.scale), self._n_symbols(summary)
         require_memory(
             8.0 * n_states * shape[0] * shape[1], f"An alphabet of {shape[1]} symbols"
         )
         allowed, given = np.ones((n_states, *shape), dtype=bool), None
-        if self.probabilities_init is not None:
+        if self.density.probabilities_init is not None:
             given = check_probabilities(
-                self.probabilities_init, "probabilities_init", shape
+                self.density.probabilities_init, "probabilities_init", shape
             )
             allowed &= given > 0
-        table = Table(allowed, alpha, bool(self._frozen(("probabilities",))))
+        table = Table(allowed, alpha, bool(self.frozen(("probabilities",))))
         return Categoricals(table, self._fixed_size is None, given)
 
-    def _load_state(self) -> Attributes:
-        shape = self.n_features_in_, self._n_symbols(self._summary)
-        table = super()._load_state()["probabilities"]
+    def load_state(self) -> Attributes:
+        shape = self.density.n_features_in_, self._n_symbols(self.state.summary)
+        table = super().load_state()["probabilities"]
         return {"probabilities": check_probabilities(table, "probabilities_", shape)}
 
     def _n_symbols(self, summary: Summary) -> int:
         return self._fixed_size or int(summary.maxima.max()) + 2
 
-    def _has_scale(self) -> bool:
+    @property
+    def has_scale(self) -> bool:
         return False

@@ -15,12 +15,13 @@ from skdiffusion._core.emissions.heterogeneous import Heterogeneous
 from skdiffusion._core.model import Attributes, Before, Evaluation, Family, Statistics
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.docstrings import with_training_docs
-from skdiffusion._densities.emission import BaseEmission
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.docstrings import with_training_docs
+from skdiffusion._densities.base.emission import EmissionBlueprint
 
 
 @with_training_docs
-class FrameDensity(BaseEmission):
+class FrameDensity(BaseDensity):
     """Base class for a density of independent frames that a user defines.
 
     A subclass writes four pure functions: `initialize`, `log_density`, `statistics`
@@ -135,20 +136,28 @@ class FrameDensity(BaseEmission):
             f"This needs {type(self).__name__}.{method}, which is not defined."
         )
 
-    def _check_frames(self, data: Sequences, *, training: bool) -> None:
+    def _blueprint(self) -> _Blueprint:
+        return _Blueprint(self)
+
+
+class _Blueprint(EmissionBlueprint[FrameDensity]):
+    """Hands the frames to the methods of the subclass."""
+
+    def check_frames(self, data: Sequences, *, training: bool) -> None:
         missing = np.isnan(data.frames).any(axis=1) & _seen(data)
-        if missing.any() and not get_tags(self).input_tags.allow_nan:
+        if missing.any() and not get_tags(self.density).input_tags.allow_nan:
             raise ValueError(
                 f"Sequence {data.id_of_frame(int(missing.argmax()))} contains NaN "
-                f"beside other values, and {type(self).__name__} accepts only frames "
-                "that are complete or wholly missing."
+                f"beside other values, and {type(self.density).__name__} accepts only "
+                "frames that are complete or wholly missing."
             )
 
-    def _has_scale(self) -> bool:
+    @property
+    def has_scale(self) -> bool:
         return False
 
-    def _family(self, summary: Summary, n_states: int, alpha: float) -> Family:
-        family = _Adapter(self, alpha, len(summary.scale))
+    def family(self, summary: Summary, n_states: int, alpha: float) -> Family[Any]:
+        family = _Adapter(self.density, alpha, len(summary.scale))
         return family if n_states == 1 else Heterogeneous([family] * n_states)
 
 
@@ -228,11 +237,11 @@ class _Adapter:
     def to_attributes(self, params: Attributes) -> list[Attributes]:
         return [params]
 
-    def from_attributes(self, states: Sequence[Attributes]) -> Any:
+    def from_attributes(self, states: Sequence[Attributes]) -> Attributes:
         return states[0]
 
     def _frozen(self, params: Attributes) -> frozenset[str]:
-        return self.density._frozen(tuple(params))
+        return _Blueprint(self.density).frozen(tuple(params))
 
     def _free(self, params: Attributes) -> list[str]:
         return sorted(params.keys() - self._frozen(params))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,18 +27,23 @@ from skdiffusion._core.model import Family
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._densities.base.blueprint import Blueprint, FitState, blueprint_of
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.docstrings import with_training_docs
+from skdiffusion._densities.base.emission import EmissionBlueprint
+from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
 from skdiffusion._densities.categorical import CategoricalDensity
-from skdiffusion._densities.docstrings import with_training_docs
-from skdiffusion._densities.emission import BaseEmission
 from skdiffusion._densities.mixture import DiagonalGMMDensity
-from skdiffusion._densities.temporal import TemporalDensity
 from skdiffusion._input.arguments import (
+    Seed,
     check_integer,
     check_option,
     check_probabilities,
     check_values,
 )
 from skdiffusion._input.columns import Columns, column_indices
+from skdiffusion._input.forms import SequencesLike
 
 _DEFAULT_N_STATES = 5
 _FIRST_EXIT_PROBABILITY = 0.1  # only a frozen table keeps it
@@ -112,14 +118,14 @@ n_states), default="left-to-right"
 
     n_states: int | None = None
     _: KW_ONLY
-    emission: Any = None
-    topology: Any = "left-to-right"
+    emission: BaseDensity | Sequence[BaseDensity] | None = None
+    topology: str | ArrayLike = "left-to-right"
     startprob_init: ArrayLike | None = None
-    exitprob_init: Any = None
+    exitprob_init: str | ArrayLike | None = None
     init: str = "auto"
     state_column: int | str | None = None
 
-    def decode(self, X: Any) -> list[Array]:
+    def decode(self, X: SequencesLike) -> list[Array]:
         """Find the likeliest path of states.
 
         Parameters
@@ -132,10 +138,11 @@ n_states), default="left-to-right"
         list of ndarray of shape (n_frames,)
             The state of each frame.
         """
-        data = self._read(X)
-        return data.split(np.concatenate(self._map("decode", data)))
+        handle = fitted(self)
+        data = handle.read(X)
+        return data.split(np.concatenate(handle.map(handle.model.decode, data)))
 
-    def score_viterbi(self, X: Any) -> Array:
+    def score_viterbi(self, X: SequencesLike) -> Array:
         """Return the log density of each sequence jointly with its likeliest path.
 
         Parameters
@@ -148,7 +155,8 @@ n_states), default="left-to-right"
         ndarray of shape (n_sequences,)
             Never above `score_samples`.
         """
-        return np.concatenate(self._map("score_viterbi", self._read(X)))
+        handle = fitted(self)
+        return np.concatenate(handle.map(handle.model.score_viterbi, handle.read(X)))
 
     def sample(
         self,
@@ -158,8 +166,8 @@ n_states), default="left-to-right"
         times: ArrayLike | None = None,
         inputs: ArrayLike | None = None,
         return_states: bool = False,
-        random_state: Any = None,
-    ) -> Any:
+        random_state: Seed = None,
+    ) -> list[Array] | tuple[list[Array], list[Array]]:
         """Draw sequences.
 
         Parameters
@@ -185,12 +193,13 @@ n_states), default="left-to-right"
         states : list of ndarray of shape (n_frames,)
             Only with `return_states`.
         """
-        self._lengths(n_samples, n_frames)
-        model, columns, rng = self._model(), self._columns(), self._rng(random_state)
-        params = self._load(model)
+        handle: Fitted[HMM, HMMParams] = fitted(self)
+        handle.lengths(n_samples, n_frames)
+        model, params, columns = handle.model, handle.params, handle.columns
+        rng = handle.rng(random_state)
         if n_frames is None and times is None and self.exitprob_ is not None:
             n_frames = model.sample_lengths(params, n_samples, rng)
-        blank = self._blank_sample(n_samples, n_frames, times, inputs)
+        blank = blank_sample(handle, n_samples, n_frames, times, inputs)
         frames, states = model.sample_with_states(params, columns.separate(blank), rng)
         blank.frames[:, columns.features] = frames
         if columns.state is not None:
@@ -239,27 +248,46 @@ n_states), default="left-to-right"
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         inner = [
-            get_tags(own).input_tags
-            for own in self._templates()
-            if isinstance(own, BaseEmission)
+            get_tags(template).input_tags
+            for template in self._blueprint().templates
+            if isinstance(template, BaseDensity)
         ]
-        tags.input_tags.allow_nan = all(own.allow_nan for own in inner)
-        tags.input_tags.categorical = any(own.categorical for own in inner)
-        tags.input_tags.positive_only = any(own.positive_only for own in inner)
+        tags.input_tags.allow_nan = all(tag.allow_nan for tag in inner)
+        tags.input_tags.categorical = any(tag.categorical for tag in inner)
+        tags.input_tags.positive_only = any(tag.positive_only for tag in inner)
         return tags
 
-    def _templates(self) -> list[Any]:
-        """Return the one emission of all states, or that of each."""
-        if isinstance(self.emission, list | tuple):
-            return list(self.emission)
-        return [DiagonalGMMDensity() if self.emission is None else self.emission]
+    def _blueprint(self) -> _Blueprint:
+        return _Blueprint(self)
+
+
+class _Blueprint(Blueprint[HMMDensity, HMMParams]):
+    """Builds the chain, and leaves the states to the blueprints of the emissions."""
+
+    is_of_time = True
+
+    @property
+    def templates(self) -> list[object]:
+        """The one emission of all states, or that of each."""
+        emission = self.density.emission
+        if isinstance(emission, list | tuple):
+            return list(emission)
+        return [DiagonalGMMDensity() if emission is None else emission]
+
+    @cached_property
+    def _emissions(self) -> list[EmissionBlueprint[BaseDensity]]:
+        return [_as_emission(template) for template in self.templates]
 
     @property
     def _n_states(self) -> int:
-        if self.n_states is not None:
-            return self.n_states
-        starts = self.topology, self.startprob_init, self.exitprob_init
-        for value in self.emission, *starts:
+        if self.density.n_states is not None:
+            return self.density.n_states
+        starts = (
+            self.density.topology,
+            self.density.startprob_init,
+            self.density.exitprob_init,
+        )
+        for value in self.density.emission, *starts:
             if isinstance(value, list | tuple):
                 return len(value)
             if shape := getattr(value, "shape", None):
@@ -267,60 +295,62 @@ n_states), default="left-to-right"
         return _DEFAULT_N_STATES
 
     @property
-    def _is_timed(self) -> bool:
-        return any(own._is_timed for own in self._templates())
+    def is_timed(self) -> bool:
+        return any(emission.is_timed for emission in self._emissions)
 
     @property
-    def _is_pooled(self) -> bool:
-        return any(own._is_pooled for own in self._templates())
+    def is_pooled(self) -> bool:
+        return any(emission.is_pooled for emission in self._emissions)
 
-    def _check_model_params(self) -> None:
+    def check_arguments(self) -> None:
         n_states = self._n_states
         check_integer(n_states, "n_states", minimum=1)
         require_memory(10.0 * n_states**2, f"n_states={n_states}")
-        check_option(self.init, "init", ("auto", "linear", "kmeans", "random"))
-        if isinstance(self.emission, list | tuple) and len(self.emission) != n_states:
+        check_option(self.density.init, "init", ("auto", "linear", "kmeans", "random"))
+        if (
+            isinstance(self.density.emission, list | tuple)
+            and len(self.density.emission) != n_states
+        ):
             raise ValueError(
-                f"emission lists {len(self.emission)} densities for {n_states} states."
+                f"emission lists {len(self.density.emission)} densities for {n_states} states."
             )
-        for template in self._templates():
-            if not isinstance(template, BaseEmission):
-                raise TypeError(
-                    f"{type(template).__name__} cannot be an emission. Use one of this "
-                    "library's frame densities, or derive one from FrameDensity."
-                )
-            template._check_as_emission()
+        for template in self._emissions:
+            template.check_as_emission()
         if np.isinf(self._topology().shortest_length()):
             raise ValueError(
                 "No path leads from the entry to the exit. Allow more arcs in "
                 "topology, or more states in startprob_init or exitprob_init."
             )
 
-    def _columns_of(self, labels: list[str | None]) -> Columns:
-        rest, state = list(range(len(labels))), None
-        if self.state_column is not None:
-            (state,) = column_indices([self.state_column], "state_column", labels)
+    def columns(self, names: list[str | None]) -> Columns:
+        rest, state = list(range(len(names))), None
+        if self.density.state_column is not None:
+            (state,) = column_indices(
+                [self.density.state_column], "state_column", names
+            )
             rest.remove(state)
-        templates = self._templates()
-        temporal = [own for own in templates if own._is_of_time] or templates
+        templates = self._emissions
+        temporal = [
+            emission for emission in templates if emission.is_of_time
+        ] or templates
         inner, *others = (
-            own._columns_of([labels[i] for i in rest]) for own in temporal
+            emission.columns([names[i] for i in rest]) for emission in temporal
         )
         if (
-            any(own != inner for own in others)
-            or len({t._is_timed for t in temporal}) > 1
+            any(other != inner for other in others)
+            or len({t.is_timed for t in temporal}) > 1
         ):
             raise ValueError(
                 "All diffusions in emission must share dt and their inputs."
             )
         features, inputs = (
-            [rest[i] for i in own] for own in (inner.features, inner.inputs)
+            [rest[i] for i in part] for part in (inner.features, inner.inputs)
         )
         return replace(inner, features=features, inputs=inputs, state=state)
 
-    def _check_frames(self, data: Sequences, *, training: bool) -> None:
-        for template in self._templates():
-            template._check_frames(data, training=training)
+    def check_frames(self, data: Sequences, *, training: bool) -> None:
+        for template in self._emissions:
+            template.check_frames(data, training=training)
         if data.states is not None:
             wrong = ~np.isin(data.states, np.arange(-1, self._n_states))
             if wrong.any():
@@ -337,36 +367,42 @@ n_states), default="left-to-right"
                 "fewer states, or let more of them exit."
             )
 
-    def _has_scale(self) -> bool:
-        return any(own._has_scale() for own in self._templates())
+    @property
+    def has_scale(self) -> bool:
+        return any(emission.has_scale for emission in self._emissions)
 
     def _topology(self) -> Topology:
         n_states, transitions = self._n_states, self._transitions()
         start = entry_probabilities(transitions)
-        if self.startprob_init is not None:
+        if self.density.startprob_init is not None:
             start = check_probabilities(
-                self.startprob_init, "startprob_init", (n_states,)
+                self.density.startprob_init, "startprob_init", (n_states,)
             )
         tables = {"startprob": start, "transmat": transitions}
-        is_mask = isinstance(self.topology, str) or _dense(self.topology).dtype == bool
+        is_mask = (
+            isinstance(self.density.topology, str)
+            or _dense(self.density.topology).dtype == bool
+        )
         masks = {"transmat"} if is_mask else set()
-        if self.exitprob_init is not None:
-            leave = self.exitprob_init
+        if self.density.exitprob_init is not None:
+            leave = self.density.exitprob_init
             if isinstance(leave, str):
                 check_option(leave, "exitprob_init", ("last",))
                 leave = _FIRST_EXIT_PROBABILITY * np.eye(n_states)[-1]
                 masks.add("exitprob")
             tables["exitprob"] = _exit_table(leave, "exitprob_init", n_states)
-        frozen = self._frozen(("startprob", "transmat", "exitprob"))
-        return Topology(tables, self._alpha(), frozen, frozenset(masks))
+        frozen = self.frozen(("startprob", "transmat", "exitprob"))
+        return Topology(tables, self.alpha(), frozen, frozenset(masks))
 
     def _transitions(self) -> Array:
         n = self._n_states
-        if isinstance(self.topology, str):
-            check_option(self.topology, "topology", ("left-to-right", "ergodic"))
-            ergodic = self.topology == "ergodic"
+        if isinstance(self.density.topology, str):
+            check_option(
+                self.density.topology, "topology", ("left-to-right", "ergodic")
+            )
+            ergodic = self.density.topology == "ergodic"
             return normalise(np.ones((n, n)) if ergodic else np.eye(n) + np.eye(n, k=1))
-        matrix = _dense(self.topology)
+        matrix = _dense(self.density.topology)
         if matrix.shape != (n, n):
             raise ValueError(f"topology has shape {matrix.shape}, for {n} states.")
         if matrix.dtype != bool:
@@ -378,60 +414,89 @@ n_states), default="left-to-right"
             )
         return normalise(matrix)
 
-    def _model(self) -> HMM:
+    def model(self) -> HMM:
         summary, topology, templates = (
-            self._summary,
+            self.state.summary,
             self._topology(),
-            self._templates(),
+            self._emissions,
         )
         families = [
-            own._family(
-                summary, self._n_states // len(templates), own._alpha(topology.alpha)
+            emission.family(
+                summary,
+                self._n_states // len(templates),
+                emission.alpha(topology.alpha),
             )
-            for own in templates
+            for emission in templates
         ]
         family: Family = families[0] if len(families) == 1 else Heterogeneous(families)
-        init = self.init
+        init = self.density.init
         if init == "auto":
             init = "linear" if is_ordered(topology.initial["transmat"]) else "kmeans"
-        hard = self.solver == "viterbi"
-        is_symbolic = all(isinstance(own, CategoricalDensity) for own in templates)
-        return HMM(family, topology, summary, init, hard, self._seed, is_symbolic)
+        hard = self.density.solver == "viterbi"
+        is_symbolic = all(
+            isinstance(emission.density, CategoricalDensity) for emission in templates
+        )
+        return HMM(family, topology, summary, init, hard, self.state.seed, is_symbolic)
 
-    def _store(self, model: HMM, params: HMMParams) -> None:
-        self.startprob_ = params.tables["startprob"].copy()
-        self.transmat_ = params.tables["transmat"].copy()
+    def store(self, model: HMM, params: HMMParams) -> None:
+        hmm, state = self.density, self.state
+        hmm.startprob_ = params.tables["startprob"].copy()
+        hmm.transmat_ = params.tables["transmat"].copy()
         exits = params.tables.get("exitprob")
-        self.exitprob_ = None if exits is None else exits[:, 1].copy()
-        templates, columns = clone(self._templates()), self._columns()
-        self.emissions_ = []
-        for index, state in enumerate(model.family.to_attributes(params.emission)):
-            emission = copy.copy(templates[index % len(templates)])
-            own = columns.features + columns.inputs * emission._is_of_time
-            emission._adopt(self, sorted(own), state)
-            self.emissions_.append(emission)
+        hmm.exitprob_ = None if exits is None else exits[:, 1].copy()
+        columns, templates = self.columns(state.schema.column_names), []
+        for template in map(_as_emission, clone(self.templates)):
+            seen = sorted(columns.features + columns.inputs * template.is_of_time)
+            schema = state.schema.of_columns(seen)
+            templates.append(
+                template.copied(FitState(schema, state.summary, state.seed))
+            )
+        hmm.emissions_ = []
+        for index, attributes in enumerate(model.family.to_attributes(params.emission)):
+            emission = templates[index % len(templates)].copied()
+            for name in "n_iter_", "converged_", "history_", "validation_history_":
+                setattr(emission.density, name, getattr(hmm, name))
+            emission.store_state(attributes)
+            hmm.emissions_.append(emission.density)
 
-    def _load(self, model: HMM) -> HMMParams:
+    def load(self, model: HMM) -> HMMParams:
         n = model.family.n_states
         tables = {
-            "startprob": check_probabilities(self.startprob_, "startprob_", (n,)),
-            "transmat": check_probabilities(self.transmat_, "transmat_", (n, n)),
+            "startprob": check_probabilities(
+                self.density.startprob_, "startprob_", (n,)
+            ),
+            "transmat": check_probabilities(
+                self.density.transmat_, "transmat_", (n, n)
+            ),
         }
-        if self.exitprob_ is not None:
-            tables["exitprob"] = _exit_table(self.exitprob_, "exitprob_", n)
-        states = [emission._load_state() for emission in self.emissions_]
+        if self.density.exitprob_ is not None:
+            tables["exitprob"] = _exit_table(self.density.exitprob_, "exitprob_", n)
+        states = [
+            _as_emission(emission).load_state() for emission in self.density.emissions_
+        ]
         return HMMParams(tables, model.family.from_attributes(states))
 
-    def _sources(self) -> tuple[list[Any], list[Any]]:
-        settings = [*vars(self).values()]
-        for template in [] if self.emission is None else self._templates():
+    def sources(self) -> tuple[list[object], list[object]]:
+        hmm = self.density
+        settings: list[object] = [*vars(hmm).values()]
+        for template in [] if hmm.emission is None else self.templates:
             settings += vars(template).values()
-        values = [
+        values: list[object] = [
             getattr(emission, name + "_")
-            for emission in self.emissions_
-            for name in emission._parameter_names
+            for emission in hmm.emissions_
+            for name in emission._state.parameter_names  # a blueprint each is too slow
         ]
-        return settings, [*values, self.startprob_, self.transmat_, self.exitprob_]
+        return settings, [*values, hmm.startprob_, hmm.transmat_, hmm.exitprob_]
+
+
+def _as_emission(density: object) -> EmissionBlueprint[BaseDensity]:
+    blueprint = blueprint_of(density) if isinstance(density, BaseDensity) else None
+    if not isinstance(blueprint, EmissionBlueprint):
+        raise TypeError(
+            f"{type(density).__name__} cannot be an emission. Use one of this "
+            "library's frame densities, or derive one from FrameDensity."
+        )
+    return blueprint
 
 
 def _dense(matrix: Any) -> Array:
@@ -441,7 +506,7 @@ def _dense(matrix: Any) -> Array:
         raise ValueError("The rows of topology differ in length.") from error
 
 
-def _exit_table(value: Any, name: str, n_states: int) -> Array:
+def _exit_table(value: object, name: str, n_states: int) -> Array:
     """Return each state's probabilities of going on and of leaving."""
     leave = check_values(value, name, (n_states,), sign="non-negative")
     if not 0 < leave.max() <= 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,28 +15,33 @@ from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.docstrings import with_training_docs
-from skdiffusion._densities.emission import BaseEmission
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.docstrings import with_training_docs
+from skdiffusion._densities.base.emission import EmissionBlueprint
+from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._input.arguments import (
     check_integer,
     check_option,
     check_probabilities,
     check_values,
 )
+from skdiffusion._input.forms import SequencesLike
 
 # Below this share of the data's variance, rounding swamps a component's.
 _LEAST_FLOOR = 1e-12
 
+GMM = TypeVar("GMM", bound="_BaseGMM")
+
 
 @dataclass(repr=False, eq=False)
-class _BaseGMM(BaseEmission):
+class _BaseGMM(BaseDensity):
     n_components: int = 1
     _: KW_ONLY
     variance_floor: ArrayLike | None = None
     weights_init: ArrayLike | None = None
     means_init: ArrayLike | None = None
 
-    def score_components(self, X: Any) -> list[Array]:
+    def score_components(self, X: SequencesLike) -> list[Array]:
         """Return each frame's log density under each component.
 
         Parameters
@@ -49,73 +54,13 @@ class _BaseGMM(BaseEmission):
         list of ndarray of shape (n_frames, n_components)
             The weights of the components are not included.
         """
-        data, model = self._read(X), self._model()
-        params = self._load(model).emission
+        handle = fitted(self)
+        data, model, params = handle.read(X), handle.model, handle.params.emission
         scores = [
             model.family.score_components(params, chunk.frames).T
             for chunk in model.chunks(data)
         ]
         return data.split(np.vstack(scores))
-
-    @abstractmethod
-    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
-        """Return the covariance type, its attribute's name, and its start value."""
-
-    def _check_model_params(self) -> None:
-        check_integer(self.n_components, "n_components", minimum=1)
-
-    def _family(self, summary: Summary, n_states: int, alpha: float) -> Mixtures:
-        shape = self.n_components, len(summary.scale)
-        require_memory(
-            n_states * shape[0] * (4000.0 + 8 * shape[1]), f"n_components={shape[0]}"
-        )
-        covariance_type, noise_name, noise = self._noise(shape[1])
-        given = {} if noise is None else {noise_name: noise}
-        if self.weights_init is not None:
-            given["weights"] = check_probabilities(
-                self.weights_init, "weights_init", shape[:1]
-            )
-        if self.means_init is not None:
-            given["means"] = check_values(self.means_init, "means_init", shape)
-        return Mixtures(
-            n_states,
-            self.n_components,
-            summary.center,
-            summary.scale,
-            summary.varies,
-            covariance_type,
-            alpha,
-            self._floor(summary),
-            given,
-            self._frozen(("weights", "means", noise_name)),
-        )
-
-    def _floor(self, summary: Summary) -> Array:
-        if self.variance_floor is None:
-            return RELATIVE_FLOOR * summary.scale**2
-        floor = check_values(
-            self.variance_floor, "variance_floor", summary.scale.shape, sign="positive"
-        )
-        return np.maximum(floor, _LEAST_FLOOR * summary.scale**2)
-
-    def _store_state(self, attributes: Attributes) -> None:
-        super()._store_state(attributes)
-        self.variance_floor_ = self._floor(self._summary)
-
-    def _load_state(self) -> Attributes:
-        """Read the attributes, which a user may have set."""
-        state, shape = super()._load_state(), (self.n_components, self.n_features_in_)
-        state["weights"] = check_probabilities(state["weights"], "weights_", shape[:1])
-        state["means"] = check_values(state["means"], "means_", shape)
-        if "variances" in state:
-            state["variances"] = check_values(
-                state["variances"], "variances_", shape, sign="positive"
-            )
-        else:
-            state["covariances"] = _check_covariances(
-                state["covariances"], "covariances_", (*shape, shape[1])
-            )
-        return state
 
 
 @with_training_docs
@@ -171,12 +116,8 @@ default=None
 
     variances_init: ArrayLike | None = None
 
-    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
-        start, shape = self.variances_init, (self.n_components, n_features)
-        if start is None:
-            return "diag", "variances", None
-        start = check_values(start, "variances_init", shape, sign="positive")
-        return "diag", "variances", start
+    def _blueprint(self) -> _DiagonalBlueprint:
+        return _DiagonalBlueprint(self)
 
 
 @with_training_docs
@@ -234,24 +175,113 @@ default=None
     covariance_type: str = "full"
     covariances_init: ArrayLike | None = None
 
-    def _check_model_params(self) -> None:
-        super()._check_model_params()
-        if self.covariance_type == "diag":
+    def _blueprint(self) -> _FullBlueprint:
+        return _FullBlueprint(self)
+
+
+class _Blueprint(EmissionBlueprint[GMM]):
+    """What the two mixtures share."""
+
+    @abstractmethod
+    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
+        """Return the covariance type, its attribute's name, and its start value."""
+
+    def check_arguments(self) -> None:
+        check_integer(self.density.n_components, "n_components", minimum=1)
+
+    def family(self, summary: Summary, n_states: int, alpha: float) -> Mixtures:
+        shape = self.density.n_components, len(summary.scale)
+        require_memory(
+            n_states * shape[0] * (4000.0 + 8 * shape[1]), f"n_components={shape[0]}"
+        )
+        covariance_type, noise_name, noise = self._noise(shape[1])
+        given = {} if noise is None else {noise_name: noise}
+        if self.density.weights_init is not None:
+            given["weights"] = check_probabilities(
+                self.density.weights_init, "weights_init", shape[:1]
+            )
+        if self.density.means_init is not None:
+            given["means"] = check_values(self.density.means_init, "means_init", shape)
+        return Mixtures(
+            n_states,
+            self.density.n_components,
+            summary.center,
+            summary.scale,
+            summary.varies,
+            covariance_type,
+            alpha,
+            self._floor(summary),
+            given,
+            self.frozen(("weights", "means", noise_name)),
+        )
+
+    def _floor(self, summary: Summary) -> Array:
+        if self.density.variance_floor is None:
+            return RELATIVE_FLOOR * summary.scale**2
+        floor = check_values(
+            self.density.variance_floor,
+            "variance_floor",
+            summary.scale.shape,
+            sign="positive",
+        )
+        return np.maximum(floor, _LEAST_FLOOR * summary.scale**2)
+
+    def store_state(self, attributes: Attributes) -> None:
+        super().store_state(attributes)
+        self.density.variance_floor_ = self._floor(self.state.summary)
+
+    def load_state(self) -> Attributes:
+        """Read the attributes, which a user may have set."""
+        state, shape = (
+            super().load_state(),
+            (self.density.n_components, self.density.n_features_in_),
+        )
+        state["weights"] = check_probabilities(state["weights"], "weights_", shape[:1])
+        state["means"] = check_values(state["means"], "means_", shape)
+        if "variances" in state:
+            state["variances"] = check_values(
+                state["variances"], "variances_", shape, sign="positive"
+            )
+        else:
+            state["covariances"] = _check_covariances(
+                state["covariances"], "covariances_", (*shape, shape[1])
+            )
+        return state
+
+
+class _DiagonalBlueprint(_Blueprint[DiagonalGMMDensity]):
+    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
+        start, shape = (
+            self.density.variances_init,
+            (self.density.n_components, n_features),
+        )
+        if start is None:
+            return "diag", "variances", None
+        start = check_values(start, "variances_init", shape, sign="positive")
+        return "diag", "variances", start
+
+
+class _FullBlueprint(_Blueprint[GMMDensity]):
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        if self.density.covariance_type == "diag":
             raise ValueError('For covariance_type="diag", use DiagonalGMMDensity.')
-        check_option(self.covariance_type, "covariance_type", ("full", "tied"))
+        check_option(self.density.covariance_type, "covariance_type", ("full", "tied"))
 
     def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
-        shape = (self.n_components, n_features, n_features)
+        shape = (self.density.n_components, n_features, n_features)
         require_memory(10.0 * np.prod(shape, dtype=float), "Full covariances")
-        if self.covariances_init is None:
-            return self.covariance_type, "covariances", None
-        start = _check_covariances(self.covariances_init, "covariances_init", shape)
-        if self.covariance_type == "tied" and (start != start[0]).any():
+        if self.density.covariances_init is None:
+            return self.density.covariance_type, "covariances", None
+        start = _check_covariances(
+            self.density.covariances_init, "covariances_init", shape
+        )
+        if self.density.covariance_type == "tied" and (start != start[0]).any():
             raise ValueError("A tied covariances_init must be a single matrix.")
-        return self.covariance_type, "covariances", start
+        return self.density.covariance_type, "covariances", start
 
 
-def _check_covariances(value: Any, name: str, shape: tuple[int, ...]) -> Array:
+def _check_covariances(value: object, name: str, shape: tuple[int, ...]) -> Array:
     """Judge the correlations, since the features' scales may be far apart."""
     matrices = check_values(value, name, shape)
     variances = diagonal(matrices)

@@ -17,25 +17,27 @@ from skdiffusion._core.model import Attributes, add
 from skdiffusion._core.network.model import Network, NetworkParams
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.settings import NetworkSettings
-from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.docstrings import with_training_docs
-from skdiffusion._densities.emission import BaseEmission
-from skdiffusion._densities.temporal import TemporalDensity
+from skdiffusion._densities.base.docstrings import with_training_docs
+from skdiffusion._densities.base.emission import EmissionBlueprint
+from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
 from skdiffusion._input.arguments import (
+    Seed,
     check_dt,
     check_integer,
     check_option,
     check_values,
 )
-from skdiffusion._input.columns import Columns, column_indices
+from skdiffusion._input.columns import Columns, ColumnsLike, column_indices
+from skdiffusion._input.forms import SequencesLike
 
 _TRACKING_PARTICLES = 1000
 
 
 @with_training_docs
 @dataclass(repr=False, eq=False)
-class DiffusionNetworkDensity(TemporalDensity, BaseEmission):
+class DiffusionNetworkDensity(TemporalDensity):
     """A recurrent network driven by Brownian motion, some of whose units are observed.
 
     Each feature is an observable unit; hidden units follow them in every array. Unit
@@ -160,8 +162,8 @@ default=None
     activation_offset: float = -2.0
     activation_gain: float = 4.0
     connections: ArrayLike | None = None
-    input_columns: Any = None
-    input_function: Callable[[Array], Any] | None = None
+    input_columns: ColumnsLike | None = None
+    input_function: Callable[[Array], ArrayLike] | None = None
     weights_init: ArrayLike | None = None
     biases_init: ArrayLike | None = None
     leak_init: ArrayLike | None = None
@@ -170,8 +172,6 @@ default=None
     hidden_dispersion_init: ArrayLike | None = None
     hidden_mean_init: ArrayLike | None = None
     hidden_std_init: ArrayLike | None = None
-
-    _solvers = ("em", "cg", "gradient")
 
     @classmethod
     def from_paper(cls, n_hidden: int = 4, **params: Any) -> Self:
@@ -218,7 +218,7 @@ default=None
         times: ArrayLike | None = None,
         inputs: ArrayLike | None = None,
         dispersion: ArrayLike | None = None,
-        random_state: Any = None,
+        random_state: Seed = None,
     ) -> list[Array]:
         """Let the network run freely.
 
@@ -243,22 +243,23 @@ default=None
         list of ndarray of shape (n_frames, n_features)
             The sequences, with all the columns that `fit` saw.
         """
-        blank = self._blank_sample(n_samples, n_frames, times, inputs)
-        model, columns = self._model(), self._columns()
+        handle: Fitted[Network, NetworkParams] = fitted(self)
+        blank = blank_sample(handle, n_samples, n_frames, times, inputs)
+        model, columns = handle.model, handle.columns
         if dispersion is not None:
             shape = (model.settings.form.n_units,)
             dispersion = check_values(
                 dispersion, "dispersion", shape, sign="non-negative"
             )
         blank.frames[:, columns.features] = model.sample(
-            self._load(model),
+            handle.params,
             columns.separate(blank),
-            self._rng(random_state),
+            handle.rng(random_state),
             dispersion,
         )
         return blank.split(blank.frames)
 
-    def monte_carlo_error(self, X: Any, *, n_repeats: int = 20) -> Bunch:
+    def monte_carlo_error(self, X: SequencesLike, *, n_repeats: int = 20) -> Bunch:
         """Say how good the Monte Carlo scores are.
 
         Parameters
@@ -276,12 +277,13 @@ default=None
             the least over the frames, between 1 and `n_particles`.
         """
         check_integer(n_repeats, "n_repeats", minimum=2)
+        handle = fitted(self)
         errors, sizes = np.hstack(
-            self._map("monte_carlo_error", self._read(X), n_repeats)
+            handle.map(handle.model.monte_carlo_error, handle.read(X), n_repeats)
         )
         return Bunch(standard_error=errors, effective_sample_size=sizes)
 
-    def log_likelihood_ratio(self, X: Any) -> Array:
+    def log_likelihood_ratio(self, X: SequencesLike) -> Array:
         """Return the log density relative to Brownian motion (eq. 10, 16, 27).
 
         The Brownian motion has the network's dispersion and first frame.
@@ -297,9 +299,10 @@ default=None
             The log ratios. Unlike scores, they cannot compare networks whose
             dispersions differ.
         """
-        return np.concatenate(self._map("log_ratio", self._read(X)))
+        handle = fitted(self)
+        return np.concatenate(handle.map(handle.model.log_ratio, handle.read(X)))
 
-    def log_likelihood_gradient(self, X: Any) -> Bunch:
+    def log_likelihood_gradient(self, X: SequencesLike) -> Bunch:
         """Differentiate the summed `log_likelihood_ratio` for the drift (eq. 20, 28).
 
         It is also the gradient of the summed `score_samples`. The prior is left out.
@@ -315,9 +318,12 @@ default=None
             ``weights``, ``biases``, ``leak`` and ``input_gains``, each with the shape
             of the fitted attribute.
         """
-        return Bunch(**reduce(add, self._map("drift_gradient", self._read(X))))
+        handle = fitted(self)
+        return Bunch(
+            **reduce(add, handle.map(handle.model.drift_gradient, handle.read(X)))
+        )
 
-    def innovations(self, X: Any) -> list[Array]:
+    def innovations(self, X: SequencesLike) -> list[Array]:
         """Return the innovation process of eq. 22: the path, less its summed drift.
 
         With hidden units, the drift is its mean given the past. If the model is
@@ -333,61 +339,78 @@ default=None
         list of ndarray of shape (n_frames, n_features)
             Zero at the first frame, and NaN where X is.
         """
-        data = self._read(X)
+        handle = fitted(self)
+        data = handle.read(X)
         return [
             np.where(np.isnan(surprises), np.nan, np.nancumsum(surprises, axis=0))
-            for surprises in data.split(np.vstack(self._map("innovations", data)))
+            for surprises in data.split(
+                np.vstack(handle.map(handle.model.innovations, data))
+            )
         ]
 
-    @property
-    def _is_timed(self) -> bool:
-        return isinstance(self.dt, str)
+    def _blueprint(self) -> _Blueprint:
+        return _Blueprint(self)
+
+
+class _Blueprint(EmissionBlueprint[DiffusionNetworkDensity]):
+    """A `Network` on its own, and switching diffusions as an emission."""
+
+    solvers = ("em", "cg", "gradient")
+    is_of_time = True
 
     @property
-    def _is_pooled(self) -> bool:
-        return self.prior_type == "pooled"
+    def is_timed(self) -> bool:
+        return isinstance(self.density.dt, str)
 
-    def _check_model_params(self) -> None:
-        check_integer(self.n_hidden, "n_hidden", minimum=0)
-        check_integer(self.n_particles, "n_particles", minimum=1)
-        require_memory(50.0 * self.n_particles, f"n_particles={self.n_particles}")
-        if self.n_tracking_particles is not None:
-            n_tracking = self.n_tracking_particles
+    @property
+    def is_pooled(self) -> bool:
+        return self.density.prior_type == "pooled"
+
+    def check_arguments(self) -> None:
+        check_integer(self.density.n_hidden, "n_hidden", minimum=0)
+        check_integer(self.density.n_particles, "n_particles", minimum=1)
+        require_memory(
+            50.0 * self.density.n_particles, f"n_particles={self.density.n_particles}"
+        )
+        if self.density.n_tracking_particles is not None:
+            n_tracking = self.density.n_tracking_particles
             check_integer(n_tracking, "n_tracking_particles", minimum=1)
             require_memory(50.0 * n_tracking, f"n_tracking_particles={n_tracking}")
         for name in "resample", "standardize":
-            if not isinstance(getattr(self, name), bool | np.bool_):
+            if not isinstance(getattr(self.density, name), bool | np.bool_):
                 raise TypeError(f"{name} must be True or False.")
-        check_option(self.activation, "activation", ("logistic", "linear"))
-        check_option(self.covariance_type, "covariance_type", ("diag", "full"))
-        check_option(self.prior_type, "prior_type", ("weak", "pooled"))
-        check_dt(self.dt)
-        if not (self.input_function is None or callable(self.input_function)):
+        check_option(self.density.activation, "activation", ("logistic", "linear"))
+        check_option(self.density.covariance_type, "covariance_type", ("diag", "full"))
+        check_option(self.density.prior_type, "prior_type", ("weak", "pooled"))
+        check_dt(self.density.dt)
+        if not (
+            self.density.input_function is None or callable(self.density.input_function)
+        ):
             raise TypeError("input_function must be a function of time, or None.")
 
-    def _check_as_emission(self) -> None:
-        self._check_model_params()
-        if self.n_hidden:
+    def check_as_emission(self) -> None:
+        self.check_arguments()
+        if self.density.n_hidden:
             raise ValueError(
                 f"An emission cannot have hidden units; set n_hidden=0, not "
-                f"{self.n_hidden}. The HMM's states take their place."
+                f"{self.density.n_hidden}. The HMM's states take their place."
             )
 
-    def _columns_of(self, labels: list[str | None]) -> Columns:
-        given = () if self.input_columns is None else self.input_columns
-        inputs = column_indices(given, "input_columns", labels)
+    def columns(self, names: list[str | None]) -> Columns:
+        given = () if self.density.input_columns is None else self.density.input_columns
+        inputs = column_indices(given, "input_columns", names)
         return Columns(
-            features=[index for index in range(len(labels)) if index not in inputs],
+            features=[index for index in range(len(names)) if index not in inputs],
             inputs=inputs,
-            input_function=self.input_function,
-            dt=1.0 if self._is_timed else float(self.dt),
+            input_function=self.density.input_function,
+            dt=1.0 if self.is_timed else float(self.density.dt),
         )
 
     def _shapes(
         self, summary: Summary
     ) -> dict[str, tuple[tuple[int, ...], str | None]]:
         """Return the shape and the sign of each start value."""
-        d, h = len(summary.scale), self.n_hidden
+        d, h = len(summary.scale), self.density.n_hidden
         n = d + h
         return {
             "weights": ((n, n), None),
@@ -403,82 +426,86 @@ default=None
     def _settings(
         self, summary: Summary, alpha: float, n_states: int = 1
     ) -> NetworkSettings:
-        d, h = len(summary.scale), self.n_hidden
+        d, h = len(summary.scale), self.density.n_hidden
         n = d + h
         require_memory(200.0 * n**2, f"A network with {d} features and n_hidden={h}")
         for name in "connections", "weights_init":
-            if np.ndim(np.asarray(getattr(self, name), dtype=object)) == 1 and n > 1:
+            if (
+                np.ndim(np.asarray(getattr(self.density, name), dtype=object)) == 1
+                and n > 1
+            ):
                 raise ValueError(f"{name} must be a matrix, of shape {(n, n)}.")
         expected = self._shapes(summary)
         given = {
             name: check_values(
-                getattr(self, f"{name}_init"), f"{name}_init", shape, sign=sign
+                getattr(self.density, f"{name}_init"), f"{name}_init", shape, sign=sign
             )
             for name, (shape, sign) in expected.items()
-            if getattr(self, f"{name}_init") is not None
+            if getattr(self.density, f"{name}_init") is not None
         }
         for name in given.keys() & {"hidden_dispersion", "hidden_std"}:
             if given[name].any() and not given[name].all():
                 raise ValueError(f"{name}_init must be zero for all units or for none.")
-        connections = True if self.connections is None else self.connections
+        connections = (
+            True if self.density.connections is None else self.density.connections
+        )
         return NetworkSettings(
             summary=summary,
             n_hidden=h,
-            is_linear=self.activation == "linear",
-            offset=float(check_values(self.activation_offset, "activation_offset", ())),
-            gain=float(check_values(self.activation_gain, "activation_gain", ())),
+            is_linear=self.density.activation == "linear",
+            offset=float(
+                check_values(self.density.activation_offset, "activation_offset", ())
+            ),
+            gain=float(
+                check_values(self.density.activation_gain, "activation_gain", ())
+            ),
             capacitance=check_values(
-                self.capacitance, "capacitance", (n,), sign="positive"
+                self.density.capacitance, "capacitance", (n,), sign="positive"
             ),
             connections=check_values(connections, "connections", (n, n)) != 0,
-            is_correlated=self.covariance_type == "full",
-            standardise=bool(self.standardize),
-            step=summary.step if self._is_timed else float(self.dt),
+            is_correlated=self.density.covariance_type == "full",
+            standardise=bool(self.density.standardize),
+            step=summary.step if self.is_timed else float(self.density.dt),
             alpha=alpha,
-            share=1 / n_states if self._is_pooled else None,
+            share=1 / n_states if self.is_pooled else None,
             given=given,
-            frozen=self._frozen((*expected, "initial")),
+            frozen=self.frozen((*expected, "initial")),
         )
 
-    def _family(self, summary: Summary, n_states: int, alpha: float) -> Diffusions:
+    def family(self, summary: Summary, n_states: int, alpha: float) -> Diffusions:
         return Diffusions(n_states, self._settings(summary, alpha, n_states))
 
-    def _model(self) -> Network:
-        settings = self._settings(self._summary, self._alpha())
-        n_tracking = self.n_tracking_particles or max(
-            self.n_particles, _TRACKING_PARTICLES
+    def model(self) -> Network:
+        settings = self._settings(self.state.summary, self.alpha())
+        n_tracking = self.density.n_tracking_particles or max(
+            self.density.n_particles, _TRACKING_PARTICLES
         )
         return Network(
-            settings, self.n_particles, n_tracking, bool(self.resample), self._seed
+            settings,
+            self.density.n_particles,
+            n_tracking,
+            bool(self.density.resample),
+            self.state.seed,
         )
 
-    def _fit(self, data: Sequences, **options: Any) -> bool:
-        if self.solver == "em" and self.max_iter:
-            self._require_noise()
-        return super()._fit(data, **options)
-
-    def _update(self, data: Sequences, past_weight: float) -> None:
-        self._require_noise()
-        super()._update(data, past_weight)
-
-    def _require_noise(self) -> None:
-        start = self.hidden_dispersion_init
-        if self.n_hidden and start is not None and not np.any(start):
+    def check_em(self) -> None:
+        start = self.density.hidden_dispersion_init
+        if self.density.n_hidden and start is not None and not np.any(start):
             raise ValueError(
                 "EM cannot move the weights of hidden units that have no noise. Call "
                 'fit with solver="cg" or "gradient", which back-propagate.'
             )
 
-    def _store(self, model: Network, params: NetworkParams) -> None:
-        self._store_state(model.to_attributes(params))
+    def store(self, model: Network, params: NetworkParams) -> None:
+        self.store_state(model.to_attributes(params))
 
-    def _load(self, model: Network) -> NetworkParams:
-        return model.from_attributes(self._load_state())
+    def load(self, model: Network) -> NetworkParams:
+        return model.from_attributes(self.load_state())
 
-    def _load_state(self) -> Attributes:
+    def load_state(self) -> Attributes:
         """Read the attributes, which a user may have set."""
-        state, summary = super()._load_state(), self._summary
-        d, n = len(summary.scale), len(summary.scale) + self.n_hidden
+        state, summary = super().load_state(), self.state.summary
+        d, n = len(summary.scale), len(summary.scale) + self.density.n_hidden
         shapes = self._shapes(summary) | {
             "dispersion": ((n,), "non-negative"),
             "correlation": ((d, d), None),
@@ -492,16 +519,19 @@ default=None
             for name, values in state.items()
         }
 
-    def _store_state(self, attributes: Attributes) -> None:
+    def store_state(self, attributes: Attributes) -> None:
         none = np.zeros(0)
-        super()._store_state({"hidden_mean": none, "hidden_std": none} | attributes)
-        settings = self._settings(self._summary, 0.0)
+        super().store_state({"hidden_mean": none, "hidden_std": none} | attributes)
+        settings = self._settings(self.state.summary, 0.0)
         form, d = settings.form, settings.form.n_observed
-        observed, hidden = np.split(vars(self)["dispersion_"], [d])
+        observed, hidden = np.split(vars(self.density)["dispersion_"], [d])
         parts = {"dispersion": observed, "hidden_dispersion": hidden}
         # A value that was held comes back from internal units with rounding errors.
         for name, given in settings.given.items():
-            values = parts[name] if name in parts else getattr(self, f"{name}_")
+            values = parts[name] if name in parts else getattr(self.density, f"{name}_")
             if np.abs(values - given).max(initial=0) <= 1e-12 * np.abs(given).sum():
                 values[:] = given
-        self.activation_center_, self.activation_scale_ = form.center, form.scale
+        self.density.activation_center_, self.density.activation_scale_ = (
+            form.center,
+            form.scale,
+        )

@@ -4,36 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
-from sklearn.utils import check_scalar
+from sklearn.utils import check_random_state, check_scalar
 
 from skdiffusion._core.arrays import Array
 
+Seed: TypeAlias = int | np.random.RandomState | None
+"""A `random_state`."""
 
-def check_integer(value: Any, name: str, *, minimum: int) -> None:
+
+def draw_seed(random_state: Seed) -> int:
+    """Turn any `random_state` into one integer."""
+    return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+def check_integer(value: object, name: str, *, minimum: int) -> None:
     """Refuse anything but an integer of at least `minimum`."""
     check_scalar(value, name, Integral, min_val=minimum)
 
 
 def check_number(
-    value: Any, name: str, *, positive: bool = False, below: float = np.inf
+    value: object, name: str, *, positive: bool = False, below: float = np.inf
 ) -> None:
     """Refuse anything but a number from zero, or from above zero, to `below`."""
     closed = "neither" if positive else "left"
     check_scalar(value, name, Real, min_val=0, max_val=below, include_boundaries=closed)
-    if np.isnan(value):
+    if np.isnan(np.asarray(value, dtype=float)):
         raise ValueError(f"{name} must be a number, got NaN.")
 
 
-def check_option(value: Any, name: str, options: Collection[str]) -> None:
+def check_option(value: object, name: str, options: Collection[str]) -> None:
     """Refuse anything but one of the options."""
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {list(options)}, got {value!r}.")
 
 
-def check_dt(dt: Any) -> None:
+def check_dt(dt: object) -> None:
     """Refuse anything but a positive time between frames, or "index"."""
     if not isinstance(dt, str):
         check_number(dt, "dt", positive=True)
@@ -42,7 +50,7 @@ def check_dt(dt: Any) -> None:
 
 
 def check_values(
-    value: Any, name: str, shape: tuple[int, ...], *, sign: str | None = None
+    value: object, name: str, shape: tuple[int, ...], *, sign: str | None = None
 ) -> Array:
     """Broadcast finite numbers to a shape; `sign` is "positive" or "non-negative"."""
     try:
@@ -56,7 +64,7 @@ def check_values(
     return values
 
 
-def check_probabilities(value: Any, name: str, shape: tuple[int, ...]) -> Array:
+def check_probabilities(value: object, name: str, shape: tuple[int, ...]) -> Array:
     """Return probabilities whose last axis sums to one."""
     values = check_values(value, name, shape, sign="non-negative")
     totals = values.sum(axis=-1, keepdims=True)

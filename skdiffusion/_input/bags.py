@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.validation import check_sequences
+from skdiffusion._input.schema import DataSchema
+
+if TYPE_CHECKING:
+    from dask.bag import Bag
+    from dask.delayed import Delayed
+
+Part = TypeVar("Part")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,21 +34,21 @@ class Scattered(Sequences):
         its worker is lost.
     """
 
-    parts: list[Any]
+    parts: list[Delayed]
 
     def transformed(self, function: Callable[[Sequences], Sequences]) -> Scattered:
         """Pass each part through a function, whenever it is used."""
         return replace(self, parts=_lazily(function, self.parts))
 
-    def map_parts(self, function: Callable[[Sequences], Any]) -> list[Any]:
+    def map_parts(self, function: Callable[[Sequences], Result]) -> list[Result]:
         """Apply a function to each part, where that is."""
         import dask
 
         return list(dask.compute(*_lazily(function, self.parts)))
 
     def map(
-        self, function: Callable[[Sequences], Any], n_jobs: int | None = 1
-    ) -> Iterable[Any]:
+        self, function: Callable[[Sequences], Result], n_jobs: int | None = 1
+    ) -> Iterable[Result]:
         """Apply a function to each chunk of each part."""
         return chain(*self.map_parts(lambda part: list(part.map(function))))
 
@@ -55,26 +62,25 @@ class Scattered(Sequences):
         )
 
 
-def portable(estimator: Any) -> Any:
-    """Copy an estimator without its callback, which may not travel."""
-    result = copy.copy(estimator)
-    result.callback = None
-    return result
+def scatter(
+    bag: Bag, schema_of: Callable[[list[ArrayLike]], DataSchema], *, timed: bool
+) -> tuple[DataSchema, Scattered]:
+    """Validate each partition of a bag on a worker, and keep the result there.
 
-
-def scatter(estimator: Any, bag: Any, *, reset: bool, timed: bool) -> Scattered:
-    """Validate each partition of a bag on a worker, and keep the result there."""
+    `schema_of` gets the first sequence, in a list, and says what all must look like.
+    """
     import dask
 
     partitions = bag.to_delayed()
     heads = dask.compute(*_lazily(_head, partitions))
     sizes = np.array([size for size, _ in heads])
-    first: list[Any] = next((own for _, own in heads if own), [])
-    check_sequences(estimator, first, reset=reset, timed=timed)
-    check = dask.delayed(partial(_check, portable(estimator), timed))
+    if not sizes.any():
+        raise ValueError("X holds no sequences; pass at least one.")
+    schema = schema_of(next(head for _, head in heads if head))
+    read = dask.delayed(partial(_read, schema, timed))
     parts = dask.persist(
         *(
-            check(partition, int(stop - size))
+            read(partition, int(stop - size))
             for partition, size, stop in zip(
                 partitions, sizes, sizes.cumsum(), strict=True
             )
@@ -83,28 +89,32 @@ def scatter(estimator: Any, bag: Any, *, reset: bool, timed: bool) -> Scattered:
     )
     lengths: Array = np.concatenate(dask.compute(*_lazily(_lengths, parts)))
     outline = Sequences.from_lengths(np.empty((lengths.sum(), 0)), lengths)
-    return Scattered(**vars(outline), parts=list(parts))
+    return schema, Scattered(**vars(outline), parts=list(parts))
 
 
-def _lazily(function: Callable[[Any], Any], parts: Iterable[Any]) -> list[Any]:
+def _lazily(
+    function: Callable[[Part], object], parts: Iterable[Delayed]
+) -> list[Delayed]:
     import dask
 
     return list(map(dask.delayed(function), parts))
 
 
-def _head(partition: Iterable[Any]) -> tuple[int, list[Any]]:
+def _head(partition: Iterable[object]) -> tuple[int, list[object]]:
     items = list(partition)
     return len(items), items[:1]
 
 
-def _lengths(part: Sequences) -> Array:
-    return part.lengths
-
-
-def _check(estimator: Any, timed: bool, items: Iterable[Any], first: int) -> Sequences:
+def _read(
+    schema: DataSchema, timed: bool, items: Iterable[ArrayLike], first: int
+) -> Sequences:
     try:
-        part = check_sequences(estimator, list(items), reset=False, timed=timed)
+        part = schema.read(list(items), timed=timed)
     except (TypeError, ValueError) as error:
         message = f"Counting from sequence {first} of the bag: {error}"
         raise type(error)(message) from error
     return replace(part, ids=first + part.ids)
+
+
+def _lengths(part: Sequences) -> Array:
+    return part.lengths

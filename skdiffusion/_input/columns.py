@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 
+ColumnsLike: TypeAlias = int | str | Iterable[int | str]
+"""One column of X or several, by position or by name."""
 
-def column_indices(columns: Any, name: str, labels: Sequence[str | None]) -> list[int]:
+
+def column_indices(
+    columns: ColumnsLike, name: str, labels: Sequence[str | None]
+) -> list[int]:
     """Return the positions in X of columns that are given by position or by name."""
     indices = []
-    for column in [columns] if np.isscalar(columns) else columns:
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
+        columns = [columns]
+    for column in columns:
         if isinstance(column, bool | np.bool_):
             raise TypeError(f"{name} takes positions or names of columns, not a mask.")
         if isinstance(column, str) and column in labels:
@@ -50,7 +58,7 @@ class Columns:
     features: list[int]
     inputs: list[int]
     state: int | None = None
-    input_function: Callable[[Array], Any] | None = None
+    input_function: Callable[[Array], ArrayLike] | None = None
     dt: float = 1.0
 
     def separate(self, data: Sequences) -> Sequences:

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from skdiffusion._core.model import Model
+from skdiffusion._core.model import Model, Params
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.arguments import check_integer, check_number
+from skdiffusion._input.arguments import Seed, check_integer, check_number
 from skdiffusion._input.bags import Scattered
 from skdiffusion._training.solvers import (
+    SOLVERS,
     Criterion,
     Iterate,
+    Options,
     Problem,
-    expectation_maximisation,
-    stochastic_gradient,
-    stored_path_gradient,
 )
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class TrainingSettings:
-    """The arguments that every density takes; `_docstrings` describes them."""
+    """The arguments that every density takes; `base.docstrings` describes them."""
 
     alpha: float | None = None
     solver: str = "em"
@@ -35,14 +34,14 @@ class TrainingSettings:
     n_iter_no_change: int = 5
     n_init: int = 1
     warm_start: bool = False
-    frozen: Any = ()
+    frozen: str | Collection[str] = ()
     learning_rate: float = 0.05
     batch_size: int = 32
     criterion: Criterion | None = None
     early_stopping: bool = False
     validation_fraction: float | None = None
     callback: Callable[[Any], bool | None] | None = None
-    random_state: Any = None
+    random_state: Seed = None
     n_jobs: int | None = None
     verbose: int = 0
 
@@ -66,7 +65,7 @@ def check_settings(settings: TrainingSettings) -> None:
 
 
 @dataclass
-class Run:
+class Run(Generic[Params]):
     """One restart so far.
 
     Attributes
@@ -79,7 +78,7 @@ class Run:
         Whether the stopping rule ended the run, and whether `max_iter` did.
     """
 
-    kept: Iterate
+    kept: Iterate[Params]
     history: list[float] = field(default_factory=list)
     validation_history: list[float] = field(default_factory=list)
     converged: bool = False
@@ -88,12 +87,12 @@ class Run:
 
 def train(
     settings: TrainingSettings,
-    model: Model,
+    model: Model[Params],
     data: Sequences,
     seed: int,
-    start: Any,
-    report: Callable[[Run], bool | None],
-) -> Run:
+    start: Params | None,
+    report: Callable[[Run[Params]], bool | None],
+) -> Run[Params]:
     """Return the best of the restarts, or the one run from a given `start`.
 
     `report` is called after each iteration, and ends the run by returning true.
@@ -107,10 +106,11 @@ def train(
     model.chunks(data)  # an oversized problem is refused before any work
     draws = count(int(rng.integers(2**62)))
     runs = []
-    for own in rng.spawn(settings.n_init if start is None else 1):
-        params = model.initialise(data, own) if start is None else start
+    for stream in rng.spawn(settings.n_init if start is None else 1):
+        params = model.initialise(data, stream) if start is None else start
+        options = Options(stream, settings.learning_rate, settings.batch_size)
         run = Run(problem.visit(params, next(draws)))
-        iterates = _iterates(settings, problem, run.kept, draws, own)
+        iterates = SOLVERS[settings.solver](problem, run.kept, draws, options)
         _follow(settings, problem, validation, iterates, run, report)
         runs.append(run)
     if settings.early_stopping and settings.max_iter:
@@ -127,30 +127,13 @@ def _require_whole_passes(settings: TrainingSettings) -> None:
         )
 
 
-def _iterates(
-    settings: TrainingSettings,
-    problem: Problem,
-    start: Iterate,
-    draws: Iterator[int],
-    rng: np.random.Generator,
-) -> Iterator[Iterate]:
-    if settings.solver == "gradient":
-        return stochastic_gradient(
-            problem, start, draws, rng, settings.learning_rate, settings.batch_size
-        )
-    solve = (
-        stored_path_gradient if settings.solver == "cg" else expectation_maximisation
-    )
-    return solve(problem, start, draws)
-
-
 def _follow(
     settings: TrainingSettings,
-    problem: Problem,
-    validation: Problem | None,
-    iterates: Iterator[Iterate],
-    run: Run,
-    report: Callable[[Run], bool | None],
+    problem: Problem[Params],
+    validation: Problem[Params] | None,
+    iterates: Iterator[Iterate[Params]],
+    run: Run[Params],
+    report: Callable[[Run[Params]], bool | None],
 ) -> None:
     """Record a solver's iterates in `run` until there is a reason to stop."""
     data, patience = problem.data, settings.n_iter_no_change

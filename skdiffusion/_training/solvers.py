@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import require_possible
-from skdiffusion._core.model import Model, Statistics, add, scaled
+from skdiffusion._core.model import Model, Params, Statistics, add, scaled
 from skdiffusion._core.network.model import Network
 from skdiffusion._core.numerics.optimise import Adam, conjugate_gradient
 from skdiffusion._core.runtime.threads import map_chunks, map_threads
@@ -26,23 +26,31 @@ _DECAY_ITERATIONS = 10  # until the learning rate has halved
 _CG_STEPS = 15  # on one draw of paths
 
 
-class Iterate(NamedTuple):
+class Iterate(NamedTuple, Generic[Params]):
     """Parameters, with the objective and the training statistics that they give."""
 
-    params: Any
+    params: Params
     objective: float
     statistics: Statistics
 
 
+class Options(NamedTuple):
+    """What a solver may need beside its problem."""
+
+    rng: np.random.Generator
+    learning_rate: float
+    batch_size: int
+
+
 @dataclass(frozen=True)
-class Problem:
+class Problem(Generic[Params]):
     """A model and its training data.
 
     The objective is the weighted sum of the log-likelihoods, or the criterion of
     them, plus the log prior.
     """
 
-    model: Model
+    model: Model[Params]
     data: Sequences
     n_jobs: int | None = None
     criterion: Criterion | None = None
@@ -52,14 +60,19 @@ class Problem:
         """The data in pieces."""
         return self.model.chunks(self.data)
 
-    def score(self, params: Any) -> Array:
+    def score(self, params: Params) -> Array:
         """Return the log-likelihoods."""
-        scores = map_chunks(
-            lambda chunk: self.model.score(params, chunk), self.chunks, self.n_jobs
-        )
+        model, n_jobs = self.model, self.n_jobs
+        scores: Iterable[Array]
+        if isinstance(self.data, Scattered):
+            scores = self.data.map_parts(
+                lambda part: Problem(model, part, n_jobs).score(params)
+            )
+        else:
+            scores = map_chunks(partial(model.score, params), self.chunks, n_jobs)
         return np.concatenate(list(scores))
 
-    def expect(self, params: Any, draw: int) -> tuple[Array, Statistics]:
+    def expect(self, params: Params, draw: int) -> tuple[Array, Statistics]:
         """Return the log-likelihoods and the statistics, added in a fixed order."""
         model = self.model
         parts: Iterable[tuple[Array, Statistics]]
@@ -74,12 +87,12 @@ class Problem:
                 self.n_jobs,
             )
         scores, total = [], Statistics()
-        for own, statistics in parts:
-            scores.append(own)
+        for part_scores, statistics in parts:
+            scores.append(part_scores)
             total = add(total, statistics)
         return np.concatenate(scores), total
 
-    def visit(self, params: Any, draw: int) -> Iterate:
+    def visit(self, params: Params, draw: int) -> Iterate[Params]:
         """Evaluate some parameters."""
         scores, statistics = self.expect(params, draw)
         require_possible(scores, self.data)
@@ -106,8 +119,11 @@ class Problem:
 
 
 def expectation_maximisation(
-    problem: Problem, start: Iterate, draws: Iterator[int]
-) -> Iterator[Iterate]:
+    problem: Problem[Params],
+    start: Iterate[Params],
+    draws: Iterator[int],
+    options: Options,
+) -> Iterator[Iterate[Params]]:
     """Alternate the two steps; Viterbi training if the model's posteriors are hard."""
     current = start
     while True:
@@ -117,15 +133,14 @@ def expectation_maximisation(
 
 
 def stochastic_gradient(
-    problem: Problem,
-    start: Iterate,
+    problem: Problem[Params],
+    start: Iterate[Params],
     draws: Iterator[int],
-    rng: np.random.Generator,
-    learning_rate: float,
-    batch_size: int,
-) -> Iterator[Iterate]:
+    options: Options,
+) -> Iterator[Iterate[Params]]:
     """Climb by Adam, for at least one pass over shuffled batches an iteration."""
     model, data, params, adam = problem.model, problem.data, start.params, Adam()
+    rng, learning_rate, batch_size = options
     n_batches = -(-len(data) // batch_size)
     batches = (
         batch
@@ -148,8 +163,11 @@ def stochastic_gradient(
 
 
 def stored_path_gradient(
-    problem: Problem, start: Iterate, draws: Iterator[int]
-) -> Iterator[Iterate]:
+    problem: Problem[Params],
+    start: Iterate[Params],
+    draws: Iterator[int],
+    options: Options,
+) -> Iterator[Iterate[Params]]:
     """Draw paths, climb eq. 57 on them by conjugate gradient, and draw again."""
     params = start.params
     while True:
@@ -159,8 +177,8 @@ def stored_path_gradient(
 
 
 def _on_stored_paths(
-    problem: Problem, proposal: Any, draw: int
-) -> Callable[[Any], tuple[float, Callable[[], list[Array]]]]:
+    problem: Problem[Params], proposal: Params, draw: int
+) -> Callable[[Params], tuple[float, Callable[[], list[Array]]]]:
     """Return the objective on one draw of paths, with a way to get its gradient."""
     model, chunks, n_jobs = problem.model, problem.chunks, problem.n_jobs
     assert isinstance(model, Network)
@@ -169,9 +187,9 @@ def _on_stored_paths(
         map_chunks(lambda c: model.surrogate(proposal, c, draw), chunks, n_jobs)
     )
 
-    def objective(params: Any) -> tuple[float, Callable[[], list[Array]]]:
+    def objective(params: Params) -> tuple[float, Callable[[], list[Array]]]:
         results = list(map_threads(lambda part: part(params), parts, n_jobs))
-        value, derivative = problem.value(np.concatenate([own for own, _ in results]))
+        value, derivative = problem.value(np.concatenate([part for part, _ in results]))
 
         def gradient() -> list[Array]:
             weights = np.split(derivative, np.cumsum([len(c) for c in chunks])[:-1])
@@ -182,3 +200,15 @@ def _on_stored_paths(
         return value + model.log_prior(params), gradient
 
     return objective
+
+
+Solver = Callable[
+    [Problem[Params], Iterate[Params], Iterator[int], Options],
+    Iterator[Iterate[Params]],
+]
+SOLVERS: dict[str, Solver[Any]] = {
+    "em": expectation_maximisation,
+    "viterbi": expectation_maximisation,
+    "gradient": stochastic_gradient,
+    "cg": stored_path_gradient,
+}

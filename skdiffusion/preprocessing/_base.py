@@ -16,14 +16,17 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.validation import check_sequences, is_pandas, is_table
+from skdiffusion._input.forms import SequencesLike, is_pandas, is_table
+from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import StoredEstimator
 
 
 class TableOutput(OneToOneFeatureMixin, TransformerMixin, StoredEstimator):
     """The path of a plain table, which scikit-learn wraps to honour `set_output`."""
 
-    def transform(self, X: Any) -> Any:
+    _schema: DataSchema
+
+    def transform(self, X: SequencesLike) -> Array:
         return self._transform(X)[1]
 
     def __sklearn_tags__(self) -> Tags:
@@ -42,7 +45,7 @@ class SequenceOutput:
     and its new frames.
     """
 
-    def transform(self: Any, X: Any) -> Any:
+    def transform(self: Any, X: SequencesLike) -> Any:
         """Transform each sequence.
 
         Parameters
@@ -62,7 +65,9 @@ class SequenceOutput:
             return TableOutput.transform(self, X)
         return self._sequences(X, *self._transform(X))
 
-    def fit_transform(self: Any, X: Any, y: Any = None, **fit_params: Any) -> Any:
+    def fit_transform(
+        self: Any, X: SequencesLike, y: object = None, **fit_params: object
+    ) -> Any:
         """Fit to the sequences, then transform them.
 
         Parameters
@@ -81,11 +86,13 @@ class SequenceOutput:
         """
         return self.fit(X, y, **fit_params).transform(X)
 
-    def _sequences(self: Any, X: Any, data: Sequences, frames: Array) -> Any:
+    def _sequences(self: Any, X: SequencesLike, data: Sequences, frames: Array) -> Any:
         return like(X, data, frames, self.get_feature_names_out)
 
 
-def like(X: Any, data: Sequences, frames: Array, names: Callable[[], Array]) -> Any:
+def like(
+    X: SequencesLike, data: Sequences, frames: Array, names: Callable[[], Array]
+) -> Any:
     """Give new frames the form that X has."""
     if is_table(X):
         return frames
@@ -102,9 +109,9 @@ def like(X: Any, data: Sequences, frames: Array, names: Callable[[], Array]) -> 
     ]
 
 
-def check_transformed(X: Any, n_features: int) -> Sequences:
+def check_transformed(X: SequencesLike, n_features: int) -> Sequences:
     """Validate the input of an inverse, whose columns need not be named as in `fit`."""
-    data = check_sequences(BaseEstimator(), X, reset=True)
+    _, data = DataSchema.learn(BaseEstimator(), X)
     if data.frames.shape[1] != n_features:
         raise ValueError(
             f"X has {data.frames.shape[1]} features, but inverse_transform is "

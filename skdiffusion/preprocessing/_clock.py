@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,8 +13,8 @@ from skdiffusion._core.features.trajectories import progress
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.arguments import check_dt, check_integer
-from skdiffusion._input.validation import check_sequences
-from skdiffusion._persistence import draft_of
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.schema import DataSchema
 from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
 
@@ -53,7 +53,7 @@ class ClockFeatures(SequenceOutput, TableOutput):
         self.n_bumps = n_bumps
         self.dt = dt
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: SequencesLike, y: object = None) -> Self:
         """Check the arguments and record the features; nothing is learned.
 
         Parameters
@@ -67,8 +67,10 @@ class ClockFeatures(SequenceOutput, TableOutput):
         -------
         self
         """
-        with draft_of(self) as draft:
-            draft._validate(X, reset=True)
+        self._check_arguments()
+        schema, data = DataSchema.learn(self, X, timed=self.dt == "index")
+        self._require_room(data)
+        self._schema = schema.describe(self)
         return self
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
@@ -86,15 +88,17 @@ class ClockFeatures(SequenceOutput, TableOutput):
         names = super().get_feature_names_out(input_features)
         return np.array([*names, *(f"clock{i}" for i in range(self.n_bumps))], object)
 
-    def _validate(self, X: Any, *, reset: bool) -> Sequences:
+    def _check_arguments(self) -> None:
         check_integer(self.n_bumps, "n_bumps", minimum=2)
         check_dt(self.dt)
-        data = check_sequences(self, X, reset=reset, timed=self.dt == "index")
-        require_memory(3.0 * len(data.frames) * self.n_bumps, f"n_bumps={self.n_bumps}")
-        return data
 
-    def _transform(self, X: Any) -> tuple[Sequences, Array]:
-        data = self._validate(X, reset=False)
+    def _require_room(self, data: Sequences) -> None:
+        require_memory(3.0 * len(data.frames) * self.n_bumps, f"n_bumps={self.n_bumps}")
+
+    def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
+        self._check_arguments()
+        data = self._schema.read(X, timed=self.dt == "index")
+        self._require_room(data)
         place = progress(data)[:, None] * (self.n_bumps - 1)
         bumps = softmax(-2 * (place - np.arange(self.n_bumps)) ** 2, axis=1)
         return data, np.hstack([data.frames, bumps])

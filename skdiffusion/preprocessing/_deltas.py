@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,9 +10,13 @@ from numpy.typing import ArrayLike
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.deltas import METHODS, append_deltas
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.arguments import check_dt, check_integer, check_option
-from skdiffusion._input.validation import check_sequences
-from skdiffusion._persistence import draft_of
+from skdiffusion._input.arguments import (
+    check_dt,
+    check_integer,
+    check_option,
+)
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.schema import DataSchema
 from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
 
@@ -72,7 +76,7 @@ class DeltaFeatures(SequenceOutput, TableOutput):
         self.order = order
         self.dt = dt
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: SequencesLike, y: object = None) -> Self:
         """Check the arguments and record the features; nothing is learned.
 
         Parameters
@@ -86,8 +90,9 @@ class DeltaFeatures(SequenceOutput, TableOutput):
         -------
         self
         """
-        with draft_of(self) as draft:
-            draft._validate(X, reset=True)
+        self._check_arguments()
+        schema, _ = DataSchema.learn(self, X, timed=self.dt == "index")
+        self._schema = schema.describe(self)
         return self
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
@@ -106,17 +111,17 @@ class DeltaFeatures(SequenceOutput, TableOutput):
         prefixes = ("", "delta_", "delta2_")[: self.order + 1]
         return np.array([f"{p}{name}" for p in prefixes for name in names], object)
 
-    def _validate(self, X: Any, *, reset: bool) -> Sequences:
+    def _check_arguments(self) -> None:
         check_option(self.method, "method", METHODS)
         check_integer(self.width, "width", minimum=1)
         check_integer(self.order, "order", minimum=1)
         if self.order > 2:
             raise ValueError(f"order must be 1 or 2, got {self.order}.")
         check_dt(self.dt)
-        return check_sequences(self, X, reset=reset, timed=self.dt == "index")
 
-    def _transform(self, X: Any) -> tuple[Sequences, Array]:
-        data = self._validate(X, reset=False)
+    def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
+        self._check_arguments()
+        data = self._schema.read(X, timed=self.dt == "index")
         dt = 1.0 if self.dt == "index" else float(self.dt)
         return data, append_deltas(
             data, method=self.method, width=self.width, order=self.order, dt=dt

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from scipy.sparse import issparse
 from sklearn import get_config
 from sklearn.base import (
+    BaseEstimator,
     MetaEstimatorMixin,
     clone,
 )
@@ -25,8 +26,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.validation import check_sequences, check_weights
-from skdiffusion._persistence import draft_of
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.targets import check_weights
 from skdiffusion.preprocessing._base import (
     SequenceOutput,
     TableOutput,
@@ -76,10 +78,10 @@ class Framewise(MetaEstimatorMixin, SequenceOutput, TableOutput):
     [(20, 3), (26, 3)]
     """
 
-    def __init__(self, transformer: Any) -> None:
+    def __init__(self, transformer: BaseEstimator) -> None:
         self.transformer = transformer
 
-    def fit(self, X: Any, y: Any = None, **fit_params: Any) -> Self:
+    def fit(self, X: SequencesLike, y: object = None, **fit_params: Any) -> Self:
         """Fit a clone of the transformer to the frames.
 
         Parameters
@@ -103,12 +105,15 @@ class Framewise(MetaEstimatorMixin, SequenceOutput, TableOutput):
             )
         if get_config()["enable_metadata_routing"]:
             fit_params = process_routing(self, "fit", **fit_params).transformer.fit
-        with draft_of(self) as draft:
-            draft._fit(check_sequences(draft, X, reset=True), y, dict(fit_params))
+        schema, data = DataSchema.learn(self, X)
+        self.transformer_, self._n_features_out = self._fit(
+            schema, data, y, dict(fit_params)
+        )
+        self._schema = schema.describe(self)
         return self
 
     @available_if(_can_invert)
-    def inverse_transform(self, X: Any) -> Any:
+    def inverse_transform(self, X: SequencesLike) -> Any:
         """Apply the transformer's inverse to every frame.
 
         Parameters
@@ -167,7 +172,10 @@ class Framewise(MetaEstimatorMixin, SequenceOutput, TableOutput):
             tags.non_deterministic = inner.non_deterministic
         return tags
 
-    def _fit(self, data: Sequences, y: Any, params: dict[str, Any]) -> None:
+    def _fit(
+        self, schema: DataSchema, data: Sequences, y: object, params: dict[str, Any]
+    ) -> tuple[BaseEstimator, int]:
+        """Return the fitted clone, and the width of its output."""
         if y is not None and not _one_per_sequence(y, data):
             raise ValueError(
                 f"y has shape {np.asarray(y).shape}; it needs one target for each of "
@@ -177,54 +185,55 @@ class Framewise(MetaEstimatorMixin, SequenceOutput, TableOutput):
             params["sample_weight"] = check_weights(params["sample_weight"], len(data))
         owners = data.per_frame(np.arange(len(data)))
 
-        def fit(rows: Array) -> None:
-            def repeat(value: Any) -> Any:
+        def fit(rows: Array) -> tuple[BaseEstimator, int]:
+            def repeat(value: object) -> object:
                 if _one_per_sequence(value, data):
                     return np.asarray(value)[owners[rows]]
                 return value
 
-            self.transformer_ = clone(self.transformer)
-            self.transformer_.fit(
-                self._named(data.frames[rows]),
+            transformer = clone(self.transformer)
+            transformer.fit(
+                _named(schema, data.frames[rows]),
                 repeat(y),
                 **{name: repeat(value) for name, value in params.items()},
             )
             # Not every transformer can say how wide its output is.
-            example = self._transform_frames(data.frames[rows[:1]])
-            self._n_features_out = example.shape[1]
+            example = transformer.transform(_named(schema, data.frames[rows[:1]]))
+            return transformer, _as_table(example, 1).shape[1]
 
         try:
-            fit(np.arange(len(data.frames)))
+            return fit(np.arange(len(data.frames)))
         except ValueError as error:
             rows = _rows_to_retry(data.frames, error)
             if not rows.size:
                 raise
-            fit(rows)
+            return fit(rows)
 
-    def _transform(self, X: Any) -> tuple[Sequences, Array]:
-        data = check_sequences(self, X, reset=False)
+    def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
+        data = self._schema.read(X)
         return data, _map_frames(
             self._transform_frames, data.frames, self._n_features_out
         )
 
-    def _transform_frames(self, frames: Array) -> Array:
-        return _as_table(self.transformer_.transform(self._named(frames)), len(frames))
-
-    def _named(self, frames: Array) -> Any:
-        if not hasattr(self, "feature_names_in_") or find_spec("pandas") is None:
-            return frames
-        import pandas
-
-        return pandas.DataFrame(frames, columns=self.feature_names_in_, copy=False)
+    def _transform_frames(self, frames: Array) -> object:
+        return self.transformer_.transform(_named(self._schema, frames))
 
 
-def _one_per_sequence(value: Any, data: Sequences) -> bool:
+def _named(schema: DataSchema, frames: Array) -> ArrayLike:
+    if schema.names is None or find_spec("pandas") is None:
+        return frames
+    import pandas
+
+    return pandas.DataFrame(frames, columns=schema.names, copy=False)
+
+
+def _one_per_sequence(value: object, data: Sequences) -> bool:
     listed = isinstance(value, list | tuple) or hasattr(value, "__array__")
     return listed and np.asarray(value).shape[:1] == (len(data),)
 
 
 def _map_frames(
-    function: Callable[[Array], Any], frames: Array, n_features_out: int
+    function: Callable[[Array], object], frames: Array, n_features_out: int
 ) -> Array:
     """Apply a transformer's method to all frames, or else to the complete ones."""
     try:

@@ -10,8 +10,9 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
-from skdiffusion._input.validation import check_sequences, weighted
-from skdiffusion._persistence import draft_of
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.targets import weighted
 from skdiffusion.preprocessing._base import (
     SequenceOutput,
     TableOutput,
@@ -47,7 +48,7 @@ class SequenceScaler(SequenceOutput, TableOutput):
     """
 
     def fit(
-        self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None
+        self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
     ) -> Self:
         """Measure the mean and the standard deviation of each feature.
 
@@ -64,12 +65,12 @@ class SequenceScaler(SequenceOutput, TableOutput):
         -------
         self
         """
-        with draft_of(self) as draft:
-            data = weighted(check_sequences(draft, X, reset=True), sample_weight)
-            draft.mean_, draft.scale_, _, _ = column_moments(data)
+        schema, data = DataSchema.learn(self, X)
+        self.mean_, self.scale_, _, _ = column_moments(weighted(data, sample_weight))
+        self._schema = schema.describe(self)
         return self
 
-    def inverse_transform(self, X: Any) -> Any:
+    def inverse_transform(self, X: SequencesLike) -> Any:
         """Bring standardised sequences back to the original units.
 
         Parameters
@@ -87,6 +88,6 @@ class SequenceScaler(SequenceOutput, TableOutput):
         frames = data.frames * self.scale_ + self.mean_
         return like(X, data, frames, self.get_feature_names_out)
 
-    def _transform(self, X: Any) -> tuple[Sequences, Array]:
-        data = check_sequences(self, X, reset=False)
+    def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
+        data = self._schema.read(X)
         return data, (data.frames - self.mean_) / self.scale_

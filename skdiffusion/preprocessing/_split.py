@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._input.validation import is_pandas
+from skdiffusion._input.forms import is_pandas
 
 _ROW_NUMBERS = r"Unnamed: \d+|index|level_\d+"  # from read_csv and reset_index
 

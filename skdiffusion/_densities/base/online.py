@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import Bunch, check_array
 
+from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base import BaseDensity
-from skdiffusion._input.bags import portable
+from skdiffusion._densities.base.blueprint import blueprint_of
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.fitted import Fitted, fitted
 
 
 class OnlineFilter:
@@ -35,14 +37,14 @@ class OnlineFilter:
     """
 
     def __init__(self, estimator: BaseDensity) -> None:
-        self._estimator = copy.deepcopy(portable(estimator))
-        self._state: Any = None
-        self._origin: Any = None
+        self._estimator = copy.deepcopy(blueprint_of(estimator).portable().density)
+        self._state: object = None
+        self._origin: object = None
         self._clock = -np.inf
         self.n_frames = 0
         self.log_likelihood = 0.0
 
-    def update(self, frame: ArrayLike, *, time: Any = None) -> Bunch:
+    def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
         """Take in the next frame.
 
         Parameters
@@ -61,24 +63,24 @@ class OnlineFilter:
         origin = time if self.n_frames == 0 else self._origin
         clock = self._elapsed(origin, time)
         data = Sequences.from_lengths(self._check(frame), [1], np.array([clock]))
-        model, params = self._loaded
-        self._state, result = model.advance(
-            params, self._state, self._estimator._separate(data)
+        handle = self._handle
+        self._state, result = handle.model.advance(
+            handle.params, self._state, handle.separate(data)
         )
         self._origin, self._clock = origin, clock
         self.n_frames += 1
         self.log_likelihood += float(result["log_density"])
         return Bunch(**result)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # The estimator carries the format number, and gives the model again.
-        return {key: own for key, own in vars(self).items() if key != "_loaded"}
+        return {k: value for k, value in vars(self).items() if k != "_handle"}
 
     @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
-        return self._estimator._loaded()
+    def _handle(self) -> Fitted[Any, Any]:
+        return fitted(self._estimator)
 
-    def _check(self, frame: Any) -> Any:
+    def _check(self, frame: ArrayLike) -> Array:
         estimator = self._estimator
         names = list(getattr(estimator, "feature_names_in_", ()))
         if names and hasattr(frame, "keys") and list(frame.keys()) != names:
@@ -98,8 +100,8 @@ class OnlineFilter:
             )
         return row
 
-    def _elapsed(self, origin: Any, time: Any) -> float:
-        if self._estimator._is_timed == (time is None):
+    def _elapsed(self, origin: object, time: object) -> float:
+        if self._handle.blueprint.is_timed == (time is None):
             raise ValueError('Pass `time` if, and only if, the model has dt="index".')
         if time is None:
             return float(self.n_frames)
@@ -121,6 +123,6 @@ class OnlineFilter:
         return float(elapsed)
 
 
-def _signed(time: Any) -> Any:
+def _signed(time: object) -> Any:
     """Keep an unsigned time that goes backwards from wrapping round."""
     return int(time) if isinstance(time, np.unsignedinteger) else time

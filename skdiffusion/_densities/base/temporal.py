@@ -14,17 +14,17 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base import BaseDensity
-from skdiffusion._densities.online import OnlineFilter
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._densities.base.online import OnlineFilter
 from skdiffusion._input.arguments import check_integer, check_values
+from skdiffusion._input.forms import SequencesLike
 
 
 class TemporalDensity(BaseDensity):
     """A density under which a frame depends on the frames before it."""
 
-    _is_of_time = True
-
-    def filter(self, X: Any) -> list[Bunch]:
+    def filter(self, X: SequencesLike) -> list[Bunch]:
         """Describe each frame, given itself and the frames before it.
 
         Parameters
@@ -40,10 +40,11 @@ class TemporalDensity(BaseDensity):
             ``std``. An HMM adds its states' ``probabilities``, and a network
             ``hidden_mean`` and ``hidden_std``.
         """
-        data = self._read(X)
-        return _bunches(data, self._map("filter", data))
+        handle = fitted(self)
+        data = handle.read(X)
+        return _bunches(data, handle.map(handle.model.filter, data))
 
-    def smooth(self, X: Any) -> list[Bunch]:
+    def smooth(self, X: SequencesLike) -> list[Bunch]:
         """Describe each frame, given its whole sequence.
 
         Parameters
@@ -56,12 +57,13 @@ class TemporalDensity(BaseDensity):
         list of Bunch
             As from `filter`.
         """
-        data = self._read(X)
-        return _bunches(data, self._map("smooth", data))
+        handle = fitted(self)
+        data = handle.read(X)
+        return _bunches(data, handle.map(handle.model.smooth, data))
 
     def forecast(
         self,
-        X: Any,
+        X: SequencesLike,
         n_frames: int | None = None,
         *,
         times: ArrayLike | None = None,
@@ -86,12 +88,13 @@ class TemporalDensity(BaseDensity):
         list of Bunch
             As from `filter`, for the new frames alone.
         """
-        data = self._read(X)
+        handle = fitted(self)
+        data = handle.read(X)
         if times is None:
             check_integer(n_frames, "n_frames", minimum=1)
-        lengths = self._lengths(len(data), _length(n_frames, times))
-        future, horizon = self._blank(lengths, times, inputs), int(lengths[0])
-        ahead = future.clock + self._summary.step * (times is None)
+        lengths = handle.lengths(len(data), _length(n_frames, times))
+        future, horizon = _blank(handle, lengths, times, inputs), int(lengths[0])
+        ahead = future.clock + handle.state.summary.step * (times is None)
         if not (ahead > 0).all():
             raise ValueError("times count from the last frame, and must be positive.")
         ends = np.repeat(data.offsets[1:], horizon)
@@ -102,7 +105,9 @@ class TemporalDensity(BaseDensity):
         )
         return [
             Bunch(**{name: values[-horizon:] for name, values in bunch.items()})
-            for bunch in _bunches(whole, self._map("forecast", whole, horizon))
+            for bunch in _bunches(
+                whole, handle.map(handle.model.forecast, whole, horizon)
+            )
         ]
 
     def online_filter(self) -> OnlineFilter:
@@ -116,48 +121,54 @@ class TemporalDensity(BaseDensity):
         check_is_fitted(self)
         return OnlineFilter(self)
 
-    def _blank(
-        self, lengths: Array, times: ArrayLike | None, inputs: ArrayLike | None
-    ) -> Sequences:
-        """Return sequences in the columns of X that hold nothing but their inputs."""
-        columns = self._columns()
-        require_memory(lengths.sum() * self._model().width, "This many frames")
-        frames = np.full((lengths.sum(), self.n_features_in_), np.nan)
-        blank = Sequences.from_lengths(frames, lengths)
-        if bool(columns.inputs) != (inputs is not None):
-            raise ValueError(
-                "Pass `inputs` if, and only if, the model has input_columns: it needs "
-                "their values at every new frame."
-            )
-        if inputs is not None:
-            values, shape = np.asarray(inputs), (len(lengths), int(lengths.max()))
-            values = values[:, None] if values.ndim == 1 else values
-            values = check_values(values, "inputs", (*shape, len(columns.inputs)))
-            frames[:, columns.inputs] = values[np.arange(shape[1]) < lengths[:, None]]
-        if times is None:
-            return replace(blank, times=blank.positions * self._summary.step)
-        grid = check_values(times, "times", (int(lengths[0]),))
-        if (np.diff(grid) <= 0).any():
-            raise ValueError("times must rise strictly.")
-        return replace(blank, times=np.tile(grid / columns.dt, len(lengths)))
 
-    def _blank_sample(
-        self,
-        n_samples: int,
-        n_frames: ArrayLike | None,
-        times: ArrayLike | None,
-        inputs: ArrayLike | None,
-    ) -> Sequences:
-        """Return blank sequences whose time starts at zero."""
-        lengths = self._lengths(n_samples, _length(n_frames, times))
-        blank = self._blank(lengths, times, inputs)
-        return replace(blank, times=blank.clock - blank.clock[0])
+def _blank(
+    handle: Fitted[Any, Any],
+    lengths: Array,
+    times: ArrayLike | None,
+    inputs: ArrayLike | None,
+) -> Sequences:
+    """Return sequences in the columns of X that hold nothing but their inputs."""
+    columns = handle.columns
+    require_memory(lengths.sum() * handle.model.width, "This many frames")
+    frames = np.full((lengths.sum(), handle.state.schema.n_features), np.nan)
+    blank = Sequences.from_lengths(frames, lengths)
+    if bool(columns.inputs) != (inputs is not None):
+        raise ValueError(
+            "Pass `inputs` if, and only if, the model has input_columns: it needs "
+            "their values at every new frame."
+        )
+    if inputs is not None:
+        values, shape = np.asarray(inputs), (len(lengths), int(lengths.max()))
+        values = values[:, None] if values.ndim == 1 else values
+        values = check_values(values, "inputs", (*shape, len(columns.inputs)))
+        frames[:, columns.inputs] = values[np.arange(shape[1]) < lengths[:, None]]
+    if times is None:
+        return replace(blank, times=blank.positions * handle.state.summary.step)
+    grid = check_values(times, "times", (int(lengths[0]),))
+    if (np.diff(grid) <= 0).any():
+        raise ValueError("times must rise strictly.")
+    return replace(blank, times=np.tile(grid / columns.dt, len(lengths)))
 
 
-def _length(n_frames: ArrayLike | None, times: Any) -> ArrayLike | None:
+def blank_sample(
+    handle: Fitted[Any, Any],
+    n_samples: int,
+    n_frames: ArrayLike | None,
+    times: ArrayLike | None,
+    inputs: ArrayLike | None,
+) -> Sequences:
+    """Return blank sequences whose time starts at zero."""
+    lengths = handle.lengths(n_samples, _length(n_frames, times))
+    blank = _blank(handle, lengths, times, inputs)
+    return replace(blank, times=blank.clock - blank.clock[0])
+
+
+def _length(n_frames: ArrayLike | None, times: ArrayLike | None) -> ArrayLike | None:
     if times is None:
         return n_frames
-    is_flat = np.ndim(times) == 1 and len(times) > 0
+    times = np.asarray(times)
+    is_flat = times.ndim == 1 and len(times) > 0
     if not (is_flat and (n_frames is None or np.all(np.equal(n_frames, len(times))))):
         raise ValueError("times must be a flat array, with one entry for each frame.")
     return len(times)

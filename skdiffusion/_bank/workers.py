@@ -1,0 +1,47 @@
+"""Running one task for each class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from joblib.parallel import get_active_backend
+from sklearn import config_context, get_config
+from sklearn.utils.parallel import Parallel, delayed
+from tqdm.auto import tqdm
+
+from skdiffusion._core.runtime.threads import map_threads, n_threads
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def each(
+    function: Callable[[Item], Result], items: Sequence[Item], n_jobs: int | None
+) -> Iterator[Result]:
+    """Map on threads, which get the caller's configuration of scikit-learn."""
+    if n_threads(n_jobs) == 1:
+        return map(function, items)
+    config = get_config()
+
+    def configured(item: Item) -> Result:
+        with config_context(**config):
+            return function(item)
+
+    return map_threads(configured, items, n_jobs)
+
+
+def run(
+    task: Callable[[int], Callable[[], Result]],
+    n_tasks: int,
+    n_jobs: int | None,
+    verbose: int,
+) -> list[Result]:
+    """Run the task of each class: on threads, unless joblib is told otherwise."""
+    backend, _ = get_active_backend(prefer="threads")
+    if getattr(backend, "uses_threads", False):
+        results = each(lambda code: task(code)(), range(n_tasks), n_jobs)
+    else:
+        parallel = Parallel(n_jobs, return_as="generator")
+        results = parallel(delayed(task(code))() for code in range(n_tasks))
+    return list(tqdm(results, total=n_tasks, unit="class", disable=not verbose))

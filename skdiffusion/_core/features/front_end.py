@@ -1,0 +1,108 @@
+"""The front end of the default bank: from raw paths to frames with their motion.
+
+Stored models depend on these rules, and on those in `trajectories`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features import trajectories
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import column_moments, weighted_quantile
+
+NARROW = 3  # features; so few say little about where in a path a frame lies
+_LEAST_ALIGNMENT = 0.08  # repeated movements reach 0.06, and the vaguest words 0.11
+_ALIGNED_LENGTH = 50  # five frames for each state of a chain
+_UNALIGNED_LENGTH = 300  # without an outline to follow, the detail is all there is
+_REACHES = (0.06, 0.18)  # of a path's length
+
+
+@dataclass(frozen=True)
+class FrontEnd:
+    """The measures of the training paths; `TrajectoryFeatures` describes them.
+
+    Attributes
+    ----------
+    speeds : list of ndarray of shape (n_features,)
+        The usual size of each kind of motion.
+    """
+
+    limits: Array
+    mean: Array
+    scale: Array
+    support: Array
+    step: float
+    aligned: bool
+    block_size: int
+    speeds: list[Array]
+
+    @classmethod
+    def learn(cls, data: Sequences, codes: Array, limits: Array) -> Self:
+        """Measure paths within some limits; `codes` number their classes."""
+        mean, scale, varies, _ = column_moments(data, lambda c: c.frames.clip(*limits))
+        support, step = varies | (not varies.any()), trajectories.grid_step(data)
+        draft = cls(limits, mean, scale, support, step, False, 1, [])
+        data = draft.regular(data)
+        aligned = trajectories.alignment(data, codes) >= _LEAST_ALIGNMENT
+        length = weighted_quantile(data.lengths, data.weights)
+        longest = _ALIGNED_LENGTH if aligned else _UNALIGNED_LENGTH
+        draft = replace(
+            draft, aligned=aligned, block_size=int(np.ceil(length / longest))
+        )
+        data, _ = draft.shortened(data)
+        speeds = [trajectories.usual_size(data, m) for m in draft.motions(data)]
+        return replace(draft, speeds=speeds)
+
+    def apply(self, data: Sequences, n_jobs: int | None = 1) -> Sequences:
+        """Return the new sequences."""
+        parts = data.map(lambda chunk: self._describe(self.regular(chunk)), n_jobs)
+        return Sequences.joined(list(parts))
+
+    def has_moved(self, data: Sequences) -> Array:
+        """Mark the features that were left out as constant, and vary in this data."""
+        usual = trajectories.limits(data)
+        moved = np.abs(usual - self.mean) > 1e-12 * np.abs(self.mean)
+        return moved.any(axis=0) & (~self.support | (self.limits[0] == self.limits[1]))
+
+    def regular(self, data: Sequences) -> Sequences:
+        """Return standardised, complete sequences at even times."""
+        frames = data.frames.clip(*self.limits)
+        frames = ((frames - self.mean) / self.scale)[:, self.support]
+        data = trajectories.interpolated(replace(data, frames=frames))
+        return data if data.times is None else trajectories.on_grid(data, self.step)
+
+    def shortened(self, data: Sequences) -> tuple[Sequences, list[Array]]:
+        """Return the means of blocks of frames, and what those hide."""
+        if self.block_size == 1:
+            return data, []
+        data, texture = trajectories.coarsened(data, self.block_size)
+        return data, list(texture.swapaxes(0, 1))
+
+    def motions(self, data: Sequences) -> list[Array]:
+        """Return the velocity and, for narrow paths, longer displacements."""
+        motions = [trajectories.velocity(data)]
+        if data.frames.shape[1] <= NARROW:
+            spans = np.where(self.aligned, data.lengths, _ALIGNED_LENGTH)
+            motions += [
+                trajectories.displacement(data, sign * reach * spans)
+                for reach in _REACHES
+                for sign in (-1, 1)
+            ]
+        return motions
+
+    def _describe(self, data: Sequences) -> Sequences:
+        data, extras = self.shortened(data)
+        motions = [
+            trajectories.compressed(motion / size)
+            for motion, size in zip(self.motions(data), self.speeds, strict=True)
+        ]
+        if data.frames.shape[1] <= NARROW:
+            motions.append(trajectories.velocity(replace(data, frames=motions[0])))
+        if self.aligned:
+            extras.append(trajectories.progress(data)[:, None])
+        return replace(data, frames=np.hstack([data.frames, *motions, *extras]))

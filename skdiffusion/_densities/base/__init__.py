@@ -1,0 +1,1 @@
+"""What all densities share: the way from X to a core model, and back."""

@@ -1,0 +1,306 @@
+"""The public methods that all densities share."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABCMeta, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import DensityMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._densities.base.blueprint import Blueprint, FitState
+from skdiffusion._densities.base.fitted import Memo, fitted
+from skdiffusion._densities.base.fitting import fit_afresh, fit_further, measure, update
+from skdiffusion._input.arguments import Seed, check_number
+from skdiffusion._input.bags import scatter
+from skdiffusion._input.forms import SequencesLike, is_bag, is_pandas, is_table
+from skdiffusion._input.schema import DataSchema, warn_of_table
+from skdiffusion._input.targets import weighted
+from skdiffusion._persistence import StoredEstimator
+from skdiffusion._training.loop import TrainingSettings
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABCMeta):
+    """A density over sequences. A subclass adds arguments, and names its blueprint."""
+
+    __slots__ = ("_memo",)  # see `fitted`; a slot is neither copied nor stored
+
+    if TYPE_CHECKING:  # fitted, and so not fields of the dataclass
+        _memo: Memo = field(init=False)
+        _state: FitState = field(init=False)
+        history_: Array = field(init=False)
+        validation_history_: Array = field(init=False)
+        n_iter_: int = field(init=False)
+        converged_: bool = field(init=False)
+
+    def fit(
+        self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Learn the density.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences. NaN marks a missing entry.
+        y : ignored
+            There for pipelines.
+        sample_weight : array-like of shape (n_sequences,), default=None
+            How often each sequence counts.
+
+        Returns
+        -------
+        self : estimator
+            Fitted; or, if an error is raised, as it was before.
+        """
+        self._blueprint().check()
+        resume = self.warm_start and hasattr(self, "n_iter_")
+        schema, data = self._read(X, sample_weight, reset=not resume)
+        if resume:
+            result, exhausted = fit_further(self, data)
+        else:
+            summary = measure(self, schema, data)
+            result, exhausted = fit_afresh(self, schema, summary, data)
+        if exhausted:
+            warnings.warn(
+                f"{type(self).__name__} did not converge in {self.max_iter} "
+                "iterations. Raise max_iter or tol.",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
+        self.__dict__ = vars(result)
+        return self
+
+    def partial_fit(
+        self,
+        X: SequencesLike,
+        y: object = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        past_weight: float = 1.0,
+    ) -> Self:
+        """Learn from more sequences, without the earlier ones.
+
+        The first call is `fit`, and fixes the scale of the priors. Each later one adds
+        the statistics of X to those of the past, and takes one step of EM.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The new sequences.
+        y : ignored
+            There for pipelines.
+        sample_weight : array-like of shape (n_sequences,), default=None
+            How often each sequence counts.
+        past_weight : float, default=1.0
+            Multiplies the weight of all that was seen before. Below one it forgets,
+            which follows a drifting stream or adapts to a new subject.
+
+        Returns
+        -------
+        self : estimator
+            Updated.
+        """
+        check_number(past_weight, "past_weight")
+        if not hasattr(self, "n_iter_"):
+            return self.fit(X, sample_weight=sample_weight)
+        self._blueprint().check()
+        _, data = self._read(X, sample_weight)
+        self.__dict__ = vars(update(self, data, past_weight))
+        return self
+
+    def score_samples(self, X: SequencesLike) -> Array:
+        """Return the log density of each whole sequence, in the units of X.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences. Missing entries are marginalised.
+
+        Returns
+        -------
+        ndarray of shape (n_sequences,)
+            The log densities.
+        """
+        return fitted(self).score(self._read(X, None)[1])
+
+    def score(
+        self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """Return the mean log density of the sequences.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+        y : ignored
+            There for pipelines.
+        sample_weight : array-like of shape (n_sequences,), default=None
+            The weights of the mean.
+
+        Returns
+        -------
+        float
+            The mean of `score_samples`.
+        """
+        _, data = self._read(X, sample_weight)
+        return float(np.average(fitted(self).score(data), weights=data.weights))
+
+    def score_frames(self, X: SequencesLike) -> list[Array]:
+        """Return the log density of each frame, given the frames before it.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames,)
+            One for each sequence, which sums to its score.
+        """
+        handle = fitted(self)
+        data = handle.read(X)
+        return data.split(np.concatenate(handle.map(handle.model.score_frames, data)))
+
+    def impute(self, X: SequencesLike) -> list[ArrayLike]:
+        """Fill in each missing entry from the rest of its sequence.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences, with NaN where an entry is missing.
+
+        Returns
+        -------
+        list of ndarray or DataFrame
+            Copies with the posterior mean, or the likeliest symbol, in place of NaN.
+            pandas objects keep their labels.
+        """
+        handle = fitted(self)
+        data = handle.read(X)
+        frames = data.frames.copy()
+        frames[:, handle.columns.features] = np.vstack(
+            handle.map(handle.model.impute, data)
+        )
+        filled = data.split(frames)
+        if is_table(X):
+            return filled
+        return [_like(*pair) for pair in zip(X, filled, strict=True)]
+
+    def sample(
+        self,
+        n_samples: int = 1,
+        *,
+        n_frames: ArrayLike | None = None,
+        random_state: Seed = None,
+    ) -> list[Array]:
+        """Draw sequences.
+
+        Parameters
+        ----------
+        n_samples : int, default=1
+            The number of sequences.
+        n_frames : int or array-like of shape (n_samples,), default=None
+            Their lengths. None means the mean length of the training sequences.
+        random_state : int, RandomState instance or None, default=None
+            Fixes the draw. None means the estimator's own `random_state`.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_features)
+            The sequences.
+        """
+        handle = fitted(self)
+        lengths = handle.lengths(n_samples, n_frames)
+        blank = Sequences.from_lengths(
+            np.full((lengths.sum(), self.n_features_in_), np.nan), lengths
+        )
+        frames = handle.model.sample(handle.params, blank, handle.rng(random_state))
+        return blank.split(frames)
+
+    def aic(self, X: SequencesLike) -> float:
+        """Return Akaike's information criterion; lower is better.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        float
+            Twice the number of free parameters, less twice the log-likelihood.
+        """
+        handle = fitted(self)
+        n_parameters = handle.model.n_parameters(handle.params)
+        return float(2 * (n_parameters - self.score_samples(X).sum()))
+
+    def bic(self, X: SequencesLike) -> float:
+        """Return the Bayesian information criterion; lower is better.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        float
+            The number of free parameters times the logarithm of the number of
+            frames, less twice the log-likelihood.
+        """
+        handle = fitted(self)
+        data = handle.read(X)
+        penalty = handle.model.n_parameters(handle.params) * np.log(len(data.frames))
+        return float(penalty - 2 * handle.score(data).sum())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = True
+        tags.input_tags.allow_nan = True
+        return tags
+
+    @abstractmethod
+    def _blueprint(self) -> Blueprint[Any, Any]:
+        """Return what translates between this density and the core."""
+
+    def _read(
+        self, X: SequencesLike, sample_weight: ArrayLike | None, *, reset: bool = False
+    ) -> tuple[DataSchema, Sequences]:
+        """Read X, which may be a Dask bag; with `reset`, under a new schema."""
+        blueprint = self._blueprint()
+        if not reset:
+            check_is_fitted(self)
+
+        def read(X: SequencesLike) -> tuple[DataSchema, Sequences]:
+            if reset:
+                return DataSchema.learn(self, X, timed=blueprint.is_timed)
+            schema = self._state.schema
+            return schema, schema.read(X, timed=blueprint.is_timed)
+
+        if is_bag(X):
+            if sample_weight is not None:
+                raise ValueError("A Dask bag takes no sample_weight.")
+            return scatter(X, lambda first: read(first)[0], timed=blueprint.is_timed)
+        schema, data = read(X)
+        if is_table(X) and (blueprint.is_of_time if reset else not schema.is_table):
+            warn_of_table(data)
+        return schema, data if sample_weight is None else weighted(data, sample_weight)
+
+
+def _like(item: Any, frames: Array) -> ArrayLike:
+    """Give frames the labels of the pandas object that they came from."""
+    if not is_pandas(item):
+        return frames
+    if item.ndim == 1:
+        return type(item)(frames[:, 0], index=item.index, name=item.name)
+    return type(item)(frames, index=item.index, columns=item.columns)

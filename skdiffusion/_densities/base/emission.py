@@ -1,0 +1,64 @@
+"""The blueprint of a density that can be the state of an HMM."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from skdiffusion._core.hmm.model import HMM, HMMParams
+from skdiffusion._core.hmm.topology import Topology
+from skdiffusion._core.model import Attributes, Family, Model
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.base.blueprint import Blueprint, Density
+
+
+class EmissionBlueprint(Blueprint[Density, Any]):
+    """Offers a `Family`. On its own, the density is an HMM of one state."""
+
+    @abstractmethod
+    def family(self, summary: Summary, n_states: int, alpha: float) -> Family[Any]:
+        """Build the core of `n_states` densities like this one."""
+
+    def check_as_emission(self) -> None:
+        """Refuse arguments that an HMM's state cannot have."""
+        self.check_arguments()
+
+    def store_state(self, attributes: Attributes) -> None:
+        """Set the fitted attributes from those of one state of the family."""
+        self.set_state(replace(self.state, parameter_names=list(attributes)))
+        for name, values in attributes.items():
+            setattr(self.density, f"{name}_", np.array(values))
+
+    def load_state(self) -> Attributes:
+        """Read them back; a user may have set them."""
+        names = self.state.parameter_names
+        return {name: np.asarray(getattr(self.density, f"{name}_")) for name in names}
+
+    def model(self) -> Model[Any]:
+        """Build the HMM of one state."""
+        return HMM(
+            family=self.family(self.state.summary, 1, self.alpha()),
+            topology=Topology.single_state(),
+            summary=self.state.summary,
+            init="linear",
+            hard=self.density.solver == "viterbi",
+            seed=self.state.seed,
+        )
+
+    def store(self, model: HMM, params: HMMParams) -> None:
+        """Set the attributes of that state."""
+        self.store_state(*model.family.to_attributes(params.emission))
+
+    def load(self, model: HMM) -> HMMParams:
+        """Read the parameters of that state."""
+        emission = model.family.from_attributes([self.load_state()])
+        return HMMParams(model.topology.initial, emission)
+
+    def sources(self) -> tuple[list[object], list[object]]:
+        """Return all attributes, and those that are parameters."""
+        attributes = vars(self.density)
+        names = self.state.parameter_names
+        return [*attributes.values()], [attributes[name + "_"] for name in names]

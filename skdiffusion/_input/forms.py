@@ -1,0 +1,118 @@
+"""The forms in which users hold sequences, and how they are stacked."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import issparse
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sequences import Sequences
+
+SequencesLike: TypeAlias = Iterable[ArrayLike] | ArrayLike
+"""X: a list of arrays or DataFrames, a 3-D array, or a plain table."""
+
+TRANSPOSE = "transpose the sequences with [x.T for x in X]."
+
+
+def is_table(X: Any) -> bool:
+    """Tell a plain table, whose rows are one-frame sequences, from sequences."""
+    if isinstance(X, list | tuple):
+        return len(X) > 0 and all(
+            np.isscalar(row) or (is_flat_list(row) and len(row) == len(X[0]))
+            for row in X
+        )
+    if issparse(X) or hasattr(X, "columns"):
+        return True
+    X = np.asarray(X)
+    if X.ndim == 1 and X.dtype == object:
+        return len(X) > 0 and np.isscalar(X[0])
+    return X.ndim <= 2
+
+
+def is_pandas(value: object) -> bool:
+    """Tell whether this is a DataFrame or a Series, without importing pandas."""
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+
+
+def is_bag(X: object) -> bool:
+    """Tell whether this is a Dask bag, without importing Dask."""
+    module = sys.modules.get("dask.bag")
+    return module is not None and isinstance(X, module.Bag)
+
+
+def is_flat_list(row: object) -> bool:
+    """Tell whether this is a list or a tuple of numbers."""
+    return isinstance(row, list | tuple) and (not row or np.isscalar(row[0]))
+
+
+def stack(items: Any) -> Sequences:
+    """Put the frames of a list of sequences, or of a 3-D array, below each other."""
+    if isinstance(items, np.ndarray) and items.ndim == 3:
+        n_sequences, length, n_features = items.shape
+        if length == 0:
+            raise ValueError("Sequence 0 is empty; remove it, with its label.")
+        frames = _as_frames(items.reshape(n_sequences * length, n_features), "X")
+        return Sequences.from_lengths(
+            np.ascontiguousarray(frames, dtype=np.float64), np.full(n_sequences, length)
+        )
+    arrays = [
+        # Plain arrays, the usual case, cost three comparisons each.
+        item
+        if type(item) is np.ndarray and item.ndim == 2 and item.dtype.kind == "f"
+        else _as_frames(item, f"Sequence {index}")
+        for index, item in enumerate(items)
+    ]
+    lengths, widths = np.array([array.shape for array in arrays]).T
+    if not lengths.all():
+        raise ValueError(
+            f"Sequence {np.argmin(lengths)} is empty; remove it, with its label."
+        )
+    if (widths != widths[0]).any():
+        index = np.argmax(widths != widths[0])
+        raise ValueError(
+            f"Sequence {index} has {widths[index]} features, but sequence 0 has "
+            f"{widths[0]}. Each must have shape (n_frames, n_features)."
+            + (
+                f" These look channels-first: {TRANSPOSE}"
+                if (lengths == lengths[0]).all()
+                else ""
+            )
+        )
+    frames = np.empty((lengths.sum(), widths[0]))
+    return Sequences.from_lengths(np.concatenate(arrays, out=frames), lengths)
+
+
+def _as_frames(item: Any, name: str) -> Array:
+    """Return one sequence as a numeric array of shape (n_frames, n_features)."""
+    if issparse(item):
+        raise TypeError(f"{name} is sparse; convert it with .toarray().")
+    try:
+        array = np.asarray(item)
+    except ValueError as error:
+        raise ValueError(f"{name} has frames of differing sizes.") from error
+    if array.dtype == object:
+        if is_pandas(item):
+            array = np.where(np.asarray(item.isna()), np.nan, array)
+        if all(
+            value is None or isinstance(value, Real | np.bool_) for value in array.flat
+        ):
+            array = array.astype(np.float64)
+    if array.dtype.kind not in "fiub":
+        raise TypeError(
+            f"{name} holds text or other values that are not real numbers. Drop or "
+            "encode those columns; times belong in the index."
+        )
+    if array.ndim not in (1, 2):
+        raise ValueError(
+            f"{name} has shape {array.shape}; it must be (n_frames, n_features)."
+        )
+    if np.ma.is_masked(item):
+        array = np.where(item.mask, np.nan, array)
+    return array[:, None] if array.ndim == 1 else array

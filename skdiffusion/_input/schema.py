@@ -1,0 +1,282 @@
+"""What `fit` saw of X, against which every later X is read."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import validate_data
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import usual_gap
+from skdiffusion._input.forms import (
+    TRANSPOSE,
+    SequencesLike,
+    is_bag,
+    is_flat_list,
+    is_table,
+    stack,
+)
+from skdiffusion._input.times import with_times
+from skdiffusion._persistence import stored_as
+
+_FEWEST_GAPS = 10  # fewer say little about the unit of time
+_SUSPICIOUS_RATIO = 8.0  # units of time differ by 24 or more, and most rates by less
+
+
+@stored_as("schema")
+@dataclass(frozen=True, eq=False)
+class DataSchema:
+    """The columns and the unit of time of the X that an estimator was fitted on.
+
+    Attributes
+    ----------
+    owner : str
+        The estimator's name, for messages.
+    n_features : int
+        The number of columns.
+    names : ndarray of str or None
+        Their names, if all are text.
+    labels : list of str
+        Their labels as text, whatever their type; empty for arrays.
+    is_table : bool
+        Whether X was a plain table.
+    usual_gap : float or None
+        The median time between frames, if there were times.
+    """
+
+    owner: str
+    n_features: int
+    names: Array | None
+    labels: list[str]
+    is_table: bool = False
+    usual_gap: float | None = None
+
+    @classmethod
+    def learn(
+        cls, estimator: object, X: SequencesLike, *, timed: bool = False
+    ) -> tuple[Self, Sequences]:
+        """Validate the X of a fit; with `timed`, read its times from its index.
+
+        The frames may be a view of X, and must not be written to.
+        """
+        owner = type(estimator).__name__
+        features, items, labels = _stand_in(owner)(), _items(X), []
+        if items is None:
+            data = _read_table(features, X, reset=True, timed=timed)
+        else:
+            data = stack(items)
+            _warn_if_channels_first(items, data)
+            labels = _check_columns(features, items, data.frames, reset=True)
+            data = _checked(data, items, timed=timed)
+        names = getattr(features, "feature_names_in_", None)
+        n_features, gap = data.frames.shape[1], _usual_gap(data)
+        return cls(owner, n_features, names, labels, items is None, gap), data
+
+    def read(self, X: SequencesLike, *, timed: bool = False) -> Sequences:
+        """Validate a later X as `learn` does, and compare it with the first."""
+        items = _items(X)
+        if items is None:
+            self._refuse_flat_lists(X)
+            return _read_table(self._features(), X, reset=False, timed=timed)
+        data = stack(items)
+        self._compare_columns(items, data)
+        data = _checked(data, items, timed=timed)
+        self._compare_unit_of_time(data)
+        return data
+
+    def of_columns(self, columns: Sequence[int]) -> DataSchema:
+        """Return the schema of sequences that hold only some of the columns."""
+        names = None if self.names is None else self.names[list(columns)]
+        return DataSchema(self.owner, len(columns), names, [])
+
+    def describe(self, estimator: object) -> DataSchema:
+        """Set an estimator's `n_features_in_` and `feature_names_in_`.
+
+        Returns the schema that names this estimator in its messages.
+        """
+        attributes = vars(estimator)
+        attributes["n_features_in_"] = self.n_features
+        attributes.pop("feature_names_in_", None)
+        if self.names is not None:
+            attributes["feature_names_in_"] = self.names
+        return replace(self, owner=type(estimator).__name__)
+
+    @property
+    def column_names(self) -> list[str | None]:
+        """The name of each column, or None for each."""
+        return [None] * self.n_features if self.names is None else list(self.names)
+
+    def name(self, column: int) -> str:
+        """Return a column's name, in quotes, or else its position."""
+        return str(column) if self.names is None else repr(self.names[column])
+
+    def require_observed(self, maxima: Array, columns: Sequence[int]) -> None:
+        """Refuse a feature that is never seen; `columns` are their places in X."""
+        unseen = np.isnan(maxima)
+        if unseen.any():
+            raise ValueError(
+                f"Column {self.name(columns[unseen.argmax()])} of X is NaN in every "
+                "frame, so nothing can be learned about it. Drop it."
+            )
+
+    def require_constant(self, moved: Array, columns: Sequence[int]) -> None:
+        """Refuse further training if a feature that was constant has `moved`."""
+        if moved.any():
+            raise ValueError(
+                f"Column {self.name(columns[moved.argmax()])} of X was constant in "
+                "the first fit, which fixed the model's scale, and now is not. Fit "
+                "afresh on data in which it varies."
+            )
+
+    def _features(self) -> BaseEstimator:
+        features = _stand_in(self.owner)()
+        self.describe(features)
+        return features
+
+    def _refuse_flat_lists(self, X: object) -> None:
+        row = X[0] if isinstance(X, list | tuple) else ()
+        if is_flat_list(row) and len(row) > 1 and self.n_features == 1:
+            raise ValueError(
+                f"X has {len(row)} features, but {self.owner} is expecting 1 features "
+                "as input. Flat lists of equal length are read as a table; for "
+                "sequences of one feature, pass [np.array(x) for x in X]."
+            )
+
+    def _compare_columns(self, items: Sequence[object], data: Sequences) -> None:
+        length, n_features = data.offsets[1], data.frames.shape[1]
+        if n_features != self.n_features == length:
+            raise ValueError(
+                f"X has {n_features} features, but {self.owner} is expecting {length} "
+                f"features as input. If it is channels-first, {TRANSPOSE}"
+            )
+        if n_features == self.n_features and self.names is None and not _named(items):
+            return  # `validate_data` would take as long as scoring a short sequence
+        labels = _check_columns(self._features(), items, data.frames, reset=False)
+        if labels and self.labels and labels != self.labels:
+            raise ValueError(
+                "The feature names should match those that were passed during fit, in "
+                f"order: {self.labels}, not {labels}."
+            )
+
+    def _compare_unit_of_time(self, data: Sequences) -> None:
+        gap, known = _usual_gap(data), self.usual_gap
+        if gap and known and max(gap / known, known / gap) > _SUSPICIOUS_RATIO:
+            warnings.warn(
+                f"The frames of X are about {gap:.3g} apart, and those in fit were "
+                f"{known:.3g}. Is the index in another unit, or was it reset? "
+                "Datetimes and timedeltas count in seconds.",
+                UserWarning,
+                stacklevel=3,
+            )
+
+
+def warn_of_table(data: Sequences) -> None:
+    """Say how a plain table is read, where it may have been meant as one sequence."""
+    warnings.warn(
+        f"X is a plain table, so its {len(data)} rows are taken as sequences of one "
+        "frame each; for one sequence pass `[X]`.",
+        UserWarning,
+        stacklevel=4,
+    )
+
+
+@cache
+def _stand_in(owner: str) -> type[BaseEstimator]:
+    """Return a class for `validate_data` to keep features on, and name in messages."""
+    return type(owner, (BaseEstimator,), {})
+
+
+def _items(X: Any) -> Any:
+    """Return the sequences as a list, a tuple or an array; None for a plain table."""
+    if is_bag(X):
+        raise TypeError(
+            "Only the fit, partial_fit, score and score_samples of a density take a "
+            "Dask bag. Pass X.compute()."
+        )
+    unlisted = isinstance(X, Mapping | str | set) or hasattr(X, "__next__")
+    if unlisted and not issparse(X):  # One sparse format is a dict.
+        raise TypeError(
+            f"X must be a list of sequences, got {type(X).__name__}. Put the "
+            "sequences in a list, in the order of their labels."
+        )
+    if is_table(X):
+        return None
+    items = X if isinstance(X, list | tuple) else np.asanyarray(X)
+    if len(items) == 0:
+        raise ValueError("X holds no sequences; pass at least one.")
+    return items
+
+
+def _read_table(
+    features: BaseEstimator, X: SequencesLike, *, reset: bool, timed: bool
+) -> Sequences:
+    frames = validate_data(
+        features, X, reset=reset, order="C", ensure_all_finite=False
+    ).astype(np.float64, copy=False)
+    if isinstance(X, np.ma.MaskedArray):
+        frames = np.ascontiguousarray(np.where(X.mask, np.nan, frames))
+    times = np.zeros(len(frames)) if timed else None
+    data = Sequences.from_lengths(frames, np.ones(len(frames), np.int64), times)
+    return _checked(data, (), timed=False)
+
+
+def _warn_if_channels_first(items: object, data: Sequences) -> None:
+    length, n_features = data.offsets[1], data.frames.shape[1]
+    if isinstance(items, np.ndarray) and n_features > max(10 * length, 64):
+        warnings.warn(
+            f"X has {n_features} features and {length} frames. If it is "
+            f"channels-first, {TRANSPOSE}",
+            UserWarning,
+            stacklevel=3,
+        )
+
+
+def _named(items: Sequence[object]) -> list[tuple[int, Any]]:
+    """Return the sequences that have column labels, with their places."""
+    if isinstance(items, np.ndarray) and items.ndim == 3:
+        return []
+    return [pair for pair in enumerate(items) if hasattr(pair[1], "columns")]
+
+
+def _check_columns(
+    features: BaseEstimator, items: Sequence[object], frames: Array, *, reset: bool
+) -> list[str]:
+    """Check the names that scikit-learn knows; return all labels, as text."""
+    if frames.shape[1] == 0:
+        raise ValueError("The sequences have no features; each needs at least one.")
+    named = _named(items)
+    first, example = named[0] if named else (0, frames)
+    validate_data(features, example, reset=reset, skip_check_array=True)
+    columns = list(getattr(example, "columns", ()))
+    for index, item in named:
+        if list(item.columns) != columns:
+            raise ValueError(
+                f"Sequence {index} has the columns {list(item.columns)}, but sequence "
+                f"{first} has {columns}. The feature names should match, in order."
+            )
+    return list(map(str, columns))
+
+
+def _checked(data: Sequences, items: Sequence[object], *, timed: bool) -> Sequences:
+    """Refuse infinity, and attach any times."""
+    if any(data.map(lambda chunk: np.isinf(chunk.frames).any())):
+        row = int(np.isinf(data.frames).any(axis=1).argmax())
+        raise ValueError(
+            f"Sequence {data.id_of_frame(row)} contains infinity. Replace it, with NaN "
+            "if the value is unknown."
+        )
+    return with_times(data, items) if timed else data
+
+
+def _usual_gap(data: Sequences) -> float | None:
+    if data.times is None or len(data.frames) - len(data) < _FEWEST_GAPS:
+        return None
+    return usual_gap(data)

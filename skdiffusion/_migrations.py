@@ -1,0 +1,56 @@
+"""From each format of stored state to the next.
+
+A migration takes an estimator's class and its plain state. Inner estimators come out
+of a pickle first, so they are in the newest format already.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+State = dict[str, Any]
+
+TAG = "__record__"
+"""The key that marks a dictionary as the fields of a class; see `stored_as`."""
+
+
+def _from_format_1(cls: type, state: State) -> State:
+    """Gather loose private attributes into records."""
+    if "n_features_in_" not in state:
+        return state
+    schema = {
+        TAG: "schema",
+        "owner": cls.__name__,
+        "n_features": state["n_features_in_"],
+        "names": state.get("feature_names_in_"),
+        "labels": state.pop("_column_labels", []),
+        "is_table": state.pop("_fitted_on_table", False),
+        "usual_gap": state.pop("_usual_gap", None),
+    }
+    if "_scale" in state:  # a density, or the template of a bank's members
+        state["_state"] = {
+            TAG: "fit",
+            "schema": schema,
+            "summary": {TAG: "summary", **state.pop("_scale")},
+            "seed": state.pop("_seed", 0),
+            "statistics": state.pop("_statistics", {}),
+            "parameter_names": state.pop("_parameter_names", []),
+        }
+        return state
+    if "_template" in state:
+        template = state.pop("_template")
+        known = getattr(template, "__dict__", {}).pop("_state", None)
+        state["_plan"] = {
+            TAG: "plan",
+            "template": template,
+            "schema": known and known.schema,
+            "summary": known and known.summary,
+            "n_varying": state.pop("_n_varying"),
+            "displacements": state.pop("_displacements"),
+        }
+        state["_views"], state["_calibrator"] = {}, {TAG: "bayes"}
+    return state | {"_schema": schema}
+
+
+MIGRATIONS: list[Callable[[type, State], State]] = [_from_format_1]
