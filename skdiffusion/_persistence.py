@@ -48,12 +48,12 @@ class StoredEstimator(BaseEstimator):
 
     def __copy__(self) -> Self:
         result = object.__new__(type(self))
-        vars(result).update(vars(self))
+        result.__dict__.update(self.__dict__)
         return result
 
     def __getstate__(self) -> State:
         # The format, not scikit-learn's version, decides whether a model opens.
-        return _of_private(_to_plain, vars(self)) | {"_format": FORMAT}
+        return _of_private(_to_plain, self.__dict__) | {"_format": FORMAT}
 
     def __setstate__(self, state: State) -> None:
         state = dict(state)
@@ -65,7 +65,7 @@ class StoredEstimator(BaseEstimator):
             )
         for migrate in MIGRATIONS[stored - 1 :]:
             state = migrate(type(self), state)
-        vars(self).update(_of_private(_from_plain, state))
+        self.__dict__.update(_of_private(_from_plain, state))
 
 
 def _of_private(convert: Callable[[object], object], state: State) -> State:

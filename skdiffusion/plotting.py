@@ -142,7 +142,8 @@ class SampleDisplay(_Display):
             return np.column_stack([horizontal, frames[:, y]])
 
         def sample(index: int) -> Array:
-            frames, options = view.frames[index], {}
+            frames = view.frames[index]
+            options: dict[str, object] = {}
             if view.handle.blueprint.is_timed:
                 options["times"] = view.times[index]
             if inputs := view.handle.columns.inputs:
@@ -463,7 +464,7 @@ class HistoryDisplay(_Display):
             style = _pattern(index, [".-", ".--", ".:", ".-."])
             (line,) = ax.plot(range(1, len(history) + 1), history, style)
             entries.append((line, name))
-        ax.xaxis.get_major_locator().set_params(integer=True)
+        ax.locator_params(axis="x", integer=True)
         return "iteration", "objective per sequence", entries
 
 

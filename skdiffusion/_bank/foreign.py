@@ -28,11 +28,10 @@ def learn(
         raise ValueError(f"{type(template).__name__}.fit takes no sample_weight.")
     if len(X) == 0:
         return member, False
-    fresh = member is None
-    member = clone(template, safe=False) if fresh else copy.deepcopy(member)
+    result = clone(template, safe=False) if member is None else copy.deepcopy(member)
     options = {} if weights is None else {"sample_weight": weights}
-    (member.fit if fresh else member.partial_fit)(X, **options)
-    return member, False
+    (result.fit if member is None else result.partial_fit)(X, **options)
+    return result, False
 
 
 def subset(X: Any, data: Sequences) -> Any:

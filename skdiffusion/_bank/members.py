@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -18,7 +18,7 @@ from skdiffusion._core.hmm.model import score_together
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise
 from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._densities.base.fitted import Fitted, fitted
 from skdiffusion._densities.base.fitting import fit_afresh, measure, update
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._input.schema import DataSchema
@@ -88,6 +88,11 @@ class Members:
     sharpness: float | None
     exhausted: list[int] = field(default_factory=list)
 
+    @property
+    def handles(self) -> list[Fitted[Any, Any]]:
+        """Of the members that are this library's densities."""
+        return [fitted(d) for d in self.densities if isinstance(d, BaseDensity)]
+
     def described(self, batch: Batch) -> Batch:
         """Return the sequences that the densities describe."""
         if self.front_end is None:
@@ -99,7 +104,7 @@ class Members:
         """Return a column of log densities for each class."""
         data, densities = described.data, self.densities
         if len(data) == 1 and all(isinstance(d, HMMDensity) for d in densities):
-            handles = [fitted(density) for density in densities]
+            handles = self.handles
             if all(handle.model.is_short(data) for handle in handles):
                 # Members are copies of one template, so their columns' roles agree.
                 hmms = [(handle.model, handle.params) for handle in handles]
@@ -148,7 +153,7 @@ class Members:
 
     def discriminated(self, described: Batch, codes: Array, log_priors: Array) -> Self:
         """Move the members towards telling the classes apart."""
-        data, handles = described.data, [fitted(d) for d in self.densities]
+        data, handles = described.data, self.handles
         steps = mmi.displacements(
             handles, data, codes, self.plan.units(data), log_priors, described.n_jobs
         )

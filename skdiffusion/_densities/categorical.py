@@ -16,7 +16,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import EmissionBlueprint
+from skdiffusion._densities.base.emission import FrameBlueprint
 from skdiffusion._input.arguments import check_integer, check_probabilities
 
 
@@ -72,7 +72,7 @@ class CategoricalDensity(BaseDensity):
         return _Blueprint(self)
 
 
-class _Blueprint(EmissionBlueprint[CategoricalDensity]):
+class _Blueprint(FrameBlueprint[CategoricalDensity]):
     """Sizes the alphabet, and checks the codes."""
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from sklearn.utils import Tags, get_tags
@@ -17,7 +17,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import EmissionBlueprint
+from skdiffusion._densities.base.emission import FrameBlueprint
 
 
 @with_training_docs
@@ -140,7 +140,7 @@ class FrameDensity(BaseDensity):
         return _Blueprint(self)
 
 
-class _Blueprint(EmissionBlueprint[FrameDensity]):
+class _Blueprint(FrameBlueprint[FrameDensity]):
     """Hands the frames to the methods of the subclass."""
 
     def check_frames(self, data: Sequences, *, training: bool) -> None:
@@ -191,20 +191,24 @@ class _Adapter:
                 f"infinity in sequence {sequence}. For a frame that cannot occur, it "
                 "must return minus infinity."
             )
-        return Evaluation(
-            log_density,
-            lambda weights: self.density.statistics(params, frames, weights[0, seen]),
-        )
+
+        def accumulate(weights: Array) -> Statistics:
+            sums = self.density.statistics(params, frames, weights[0, seen])
+            return cast(Statistics, sums)
+
+        return Evaluation(log_density, accumulate)
 
     def maximise(self, params: Attributes, statistics: Statistics) -> Attributes:
-        best = self.density.maximize(params, statistics, self.alpha)
+        best = self.density.maximize(params, cast(Attributes, statistics), self.alpha)
         return best | {name: params[name] for name in self._frozen(params)}
 
     def log_prior(self, params: Attributes) -> float:
         return float(self.density.log_prior(params, self.alpha))
 
     def gradient(self, params: Attributes, statistics: Statistics) -> list[Array]:
-        gradient = self.density.gradient(params, statistics, self.alpha)
+        gradient = self.density.gradient(
+            params, cast(Attributes, statistics), self.alpha
+        )
         return [np.asarray(gradient[name]) for name in self._free(params)]
 
     def move(self, params: Attributes, steps: Iterator[Array]) -> Attributes:

@@ -167,7 +167,7 @@ n_states), default="left-to-right"
         inputs: ArrayLike | None = None,
         return_states: bool = False,
         random_state: Seed = None,
-    ) -> list[Array] | tuple[list[Array], list[Array]]:
+    ) -> Any:
         """Draw sequences.
 
         Parameters
@@ -307,12 +307,10 @@ class _Blueprint(Blueprint[HMMDensity, HMMParams]):
         check_integer(n_states, "n_states", minimum=1)
         require_memory(10.0 * n_states**2, f"n_states={n_states}")
         check_option(self.density.init, "init", ("auto", "linear", "kmeans", "random"))
-        if (
-            isinstance(self.density.emission, list | tuple)
-            and len(self.density.emission) != n_states
-        ):
+        given = self.density.emission
+        if isinstance(given, list | tuple) and len(given) != n_states:
             raise ValueError(
-                f"emission lists {len(self.density.emission)} densities for {n_states} states."
+                f"emission lists {len(given)} densities for {n_states} states."
             )
         for template in self._emissions:
             template.check_as_emission()

@@ -17,7 +17,7 @@ from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import EmissionBlueprint
+from skdiffusion._densities.base.emission import FrameBlueprint
 from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._input.arguments import (
     check_integer,
@@ -179,7 +179,7 @@ default=None
         return _FullBlueprint(self)
 
 
-class _Blueprint(EmissionBlueprint[GMM]):
+class _Blueprint(FrameBlueprint[GMM]):
     """What the two mixtures share."""
 
     @abstractmethod

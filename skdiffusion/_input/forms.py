@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,9 @@ from scipy.sparse import issparse
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
+
+if TYPE_CHECKING:
+    from dask.bag import Bag
 
 SequencesLike: TypeAlias = Iterable[ArrayLike] | ArrayLike
 """X: a list of arrays or DataFrames, a 3-D array, or a plain table."""
@@ -41,7 +44,7 @@ def is_pandas(value: object) -> bool:
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
-def is_bag(X: object) -> bool:
+def is_bag(X: object) -> TypeGuard[Bag]:
     """Tell whether this is a Dask bag, without importing Dask."""
     module = sys.modules.get("dask.bag")
     return module is not None and isinstance(X, module.Bag)

@@ -123,17 +123,17 @@ class DataSchema:
         unseen = np.isnan(maxima)
         if unseen.any():
             raise ValueError(
-                f"Column {self.name(columns[unseen.argmax()])} of X is NaN in every "
-                "frame, so nothing can be learned about it. Drop it."
+                f"Column {self.name(columns[int(unseen.argmax())])} of X is NaN in "
+                "every frame, so nothing can be learned about it. Drop it."
             )
 
     def require_constant(self, moved: Array, columns: Sequence[int]) -> None:
         """Refuse further training if a feature that was constant has `moved`."""
         if moved.any():
             raise ValueError(
-                f"Column {self.name(columns[moved.argmax()])} of X was constant in "
-                "the first fit, which fixed the model's scale, and now is not. Fit "
-                "afresh on data in which it varies."
+                f"Column {self.name(columns[int(moved.argmax())])} of X was constant "
+                "in the first fit, which fixed the model's scale, and now is not. "
+                "Fit afresh on data in which it varies."
             )
 
     def _features(self) -> BaseEstimator:

@@ -147,7 +147,7 @@ def fit_front_end(
     limits = trajectories.limits(data)
     schema.require_observed(limits[1], range(schema.n_features))
     learned = vars(FrontEnd.learn(data, codes, limits))
-    vars(features).update(
+    features.__dict__.update(
         {attribute: learned[field] for field, attribute in _ATTRIBUTES.items()},
         _schema=schema.describe(features),
     )

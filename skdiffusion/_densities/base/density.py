@@ -76,7 +76,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
                 ConvergenceWarning,
                 stacklevel=2,
             )
-        self.__dict__ = vars(result)
+        self.__dict__ = result.__dict__
         return self
 
     def partial_fit(
@@ -114,7 +114,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
             return self.fit(X, sample_weight=sample_weight)
         self._blueprint().check()
         _, data = self._read(X, sample_weight)
-        self.__dict__ = vars(update(self, data, past_weight))
+        self.__dict__ = update(self, data, past_weight).__dict__
         return self
 
     def score_samples(self, X: SequencesLike) -> Array:
@@ -171,7 +171,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         data = handle.read(X)
         return data.split(np.concatenate(handle.map(handle.model.score_frames, data)))
 
-    def impute(self, X: SequencesLike) -> list[ArrayLike]:
+    def impute(self, X: Any) -> list[Any]:
         """Fill in each missing entry from the rest of its sequence.
 
         Parameters

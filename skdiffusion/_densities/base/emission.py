@@ -10,13 +10,13 @@ import numpy as np
 
 from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.topology import Topology
-from skdiffusion._core.model import Attributes, Family, Model
+from skdiffusion._core.model import Attributes, Family
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.blueprint import Blueprint, Density
 
 
 class EmissionBlueprint(Blueprint[Density, Any]):
-    """Offers a `Family`. On its own, the density is an HMM of one state."""
+    """Offers a `Family`, and keeps the parameters of one of its states."""
 
     @abstractmethod
     def family(self, summary: Summary, n_states: int, alpha: float) -> Family[Any]:
@@ -37,7 +37,17 @@ class EmissionBlueprint(Blueprint[Density, Any]):
         names = self.state.parameter_names
         return {name: np.asarray(getattr(self.density, f"{name}_")) for name in names}
 
-    def model(self) -> Model[Any]:
+    def sources(self) -> tuple[list[object], list[object]]:
+        """Return all attributes, and those that are parameters."""
+        attributes = vars(self.density)
+        names = self.state.parameter_names
+        return [*attributes.values()], [attributes[name + "_"] for name in names]
+
+
+class FrameBlueprint(EmissionBlueprint[Density]):
+    """Of a density of independent frames, which on its own is an HMM of one state."""
+
+    def model(self) -> HMM[Any]:
         """Build the HMM of one state."""
         return HMM(
             family=self.family(self.state.summary, 1, self.alpha()),
@@ -56,9 +66,3 @@ class EmissionBlueprint(Blueprint[Density, Any]):
         """Read the parameters of that state."""
         emission = model.family.from_attributes([self.load_state()])
         return HMMParams(model.topology.initial, emission)
-
-    def sources(self) -> tuple[list[object], list[object]]:
-        """Return all attributes, and those that are parameters."""
-        attributes = vars(self.density)
-        names = self.state.parameter_names
-        return [*attributes.values()], [attributes[name + "_"] for name in names]
