@@ -17,7 +17,7 @@ PACKAGE = Path(skdiffusion.__file__).parent
 MODULES = ["", ".datasets", ".plotting", ".preprocessing", ".testing"]
 LAYERS = [
     "_core",
-    "_input _persistence preprocessing",
+    "_input _migrations _persistence preprocessing",
     "_training",
     "_densities",
     "_bank",
