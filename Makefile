@@ -8,8 +8,8 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 PYTEST := -n 2 --dist loadgroup
 KERNEL_TESTS := simd markov network_batched summary properties network_tracking \
 	network_gradients preprocessing online
-# Between them, these run every kernel that uses SIMD vectors.
-SIMD_TESTS := simd markov network_batched summary
+# These run every kernel that uses SIMD vectors, and open models stored at one width.
+SIMD_TESTS := simd markov network_batched summary storage
 
 .PHONY: test test-bounds test-widths test-oldest lint demo doc accuracy benchmark
 # The targets share one environment, and pip does not lock it.

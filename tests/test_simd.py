@@ -66,6 +66,17 @@ def test_grams_and_gaussian_logs(n_rows, width):
     assert_allclose(result, peaks[:, None] - ((maps @ rows.T) ** 2).sum(axis=1) / 2)
 
 
+@pytest.mark.parametrize("n_frames", SIZES)
+def test_odds_are_relative_to_the_largest(n_frames):
+    rng = np.random.default_rng(0)
+    logs, shifts = rng.normal(size=(2, 3, n_frames)), rng.normal(size=(2, 3))
+    sums, (top, total) = logs + shifts[..., None], np.empty((2, 2, n_frames))
+    products.to_odds(logs, shifts, top, total)
+    assert_array_equal(top, sums.max(axis=1))
+    assert_allclose(logs, np.exp(sums - top[:, None]), rtol=1e-12)
+    assert_allclose(total, logs.sum(axis=1), rtol=1e-12)
+
+
 @pytest.mark.skipif(not numba.config.BOUNDSCHECK, reason="`make test-bounds` runs it")
 def test_the_bounds_checks_see_the_lanes():
     with pytest.raises(IndexError):
