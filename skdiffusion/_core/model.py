@@ -17,7 +17,6 @@ parameters legal, floors included.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -25,7 +24,6 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 
-Result = TypeVar("Result")
 Params = TypeVar("Params")
 Statistics = dict[str | int, "Array | Statistics"]
 """Sufficient statistics: a tree of arrays, which `leaf` and `branch` read."""
@@ -62,20 +60,6 @@ def scaled(statistics: Statistics, factor: float) -> Statistics:
         key: scaled(value, factor) if isinstance(value, dict) else factor * value
         for key, value in statistics.items()
     }
-
-
-def remembered(method: Callable[[Any, Any], Result]) -> Callable[[Any, Any], Result]:
-    """Keep a method's latest result, for as long as it gets the same parameters."""
-    name = f"_latest{method.__name__}"
-
-    @wraps(method)
-    def wrapper(self: Any, params: Any) -> Result:
-        latest = self.__dict__.get(name)
-        if latest is None or latest[0] is not params:
-            latest = self.__dict__[name] = params, method(self, params)
-        return latest[1]
-
-    return wrapper
 
 
 def unstack(attributes: Attributes) -> list[Attributes]:
