@@ -5,6 +5,7 @@ import importlib
 import inspect
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,20 @@ LAYERS = [
     "__init__ datasets plotting testing",
 ]
 LAYER_OF = {name: n for n, layer in enumerate(LAYERS) for name in layer.split()}
+CORE_LAYERS = [
+    "arrays",
+    "runtime",
+    "sequences summary model",
+    "numerics",
+    "sde",
+    "emissions",
+    "hmm",
+    "network",
+    "features",
+]
+CORE_LAYER_OF = {
+    name: n for n, layer in enumerate(CORE_LAYERS) for name in layer.split()
+}
 
 
 def arguments(function):
@@ -82,6 +97,38 @@ def test_imports_run_one_way_and_to_public_scikit_learn(path):
         elif top == "sklearn":
             assert layer > 0
             assert not any(part.startswith("_") for part in rest)
+
+
+def import_graph():
+    """Return, for each module of the package, those of them that it imports."""
+    files = {}
+    for path in PACKAGE.rglob("*.py"):
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        files[parts[:-1] if parts[-1] == "__init__" else parts] = path
+    return {
+        module: {
+            tuple(name) if tuple(name) in files else tuple(name[:-1])
+            for name in imports_of(path)
+            if name[0] == "skdiffusion"
+        }
+        for module, path in files.items()
+    }
+
+
+def test_imports_run_one_way_inside_the_core():
+    upward = [
+        (".".join(module), ".".join(imported))
+        for module, imports in import_graph().items()
+        for imported in imports
+        if module[1:2] == ("_core",)
+        and CORE_LAYER_OF[imported[2]] > CORE_LAYER_OF[module[2]]
+    ]
+    assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = import_graph()
+    assert set(TopologicalSorter(graph).static_order()) == set(graph)
 
 
 def test_the_main_job_needs_no_optional_package():
