@@ -74,10 +74,15 @@ def test_the_public_api_is_as_released():
     assert list(dict.fromkeys(public_api())) == pinned
 
 
-def imports_of(path):
+def imports_of(path, *, for_annotations=True):
     """Yield the full name of each thing that a file imports."""
     package = ["skdiffusion", *path.relative_to(PACKAGE).parent.parts]
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    tree = ast.parse(path.read_text(encoding="utf-8"))
+    if not for_annotations:
+        tree.body = [
+            n for n in tree.body if "if TYPE_CHECKING:" not in ast.unparse(n)[:20]
+        ]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -99,7 +104,7 @@ def test_imports_run_one_way_and_to_public_scikit_learn(path):
             assert not any(part.startswith("_") for part in rest)
 
 
-def import_graph():
+def import_graph(**options):
     """Return, for each module of the package, those of them that it imports."""
     files = {}
     for path in PACKAGE.rglob("*.py"):
@@ -108,7 +113,7 @@ def import_graph():
     return {
         module: {
             tuple(name) if tuple(name) in files else tuple(name[:-1])
-            for name in imports_of(path)
+            for name in imports_of(path, **options)
             if name[0] == "skdiffusion"
         }
         for module, path in files.items()
@@ -127,7 +132,7 @@ def test_imports_run_one_way_inside_the_core():
 
 
 def test_no_modules_import_each_other_in_a_cycle():
-    graph = import_graph()
+    graph = import_graph(for_annotations=False)
     assert set(TopologicalSorter(graph).static_order()) == set(graph)
 
 

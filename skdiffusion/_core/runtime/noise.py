@@ -13,7 +13,6 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.compiled import kernel
-from skdiffusion._core.sequences import Sequences
 
 LOW_BITS = 2.0**20  # the fraction of a uniform number times this is another one
 GOLDEN = 0.6180339887498949  # steps of it, in a circle, stay uniform and spread evenly
@@ -39,14 +38,6 @@ def hashed(key: Array | int, value: Array | int) -> Array:
         bits ^= bits >> shift
         bits *= factor
     return bits ^ (bits >> np.uint64(31))
-
-
-def frame_keys(data: Sequences, seed: int, draw: int | None) -> Array:
-    """Key each frame by its position; for a training `draw`, by its sequence too."""
-    key = hashed(0, seed)
-    if draw is not None:  # the complement keeps these keys apart from those of scoring
-        key = data.per_frame(hashed(hashed(~key, draw), data.ids))
-    return hashed(key, data.positions)
 
 
 def turns(seed: int, draw: int | None, n_positions: int, n_particles: int) -> Array:

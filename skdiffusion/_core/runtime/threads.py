@@ -6,14 +6,24 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 from joblib import effective_n_jobs
 from joblib.parallel import get_active_backend
 
-if TYPE_CHECKING:
-    from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.arrays import Array
 
+
+class _HasFrames(Protocol):
+    """What `map_chunks` reads of `Sequences`."""
+
+    @property
+    def frames(self) -> Array: ...
+
+    def __len__(self) -> int: ...
+
+
+Chunk = TypeVar("Chunk", bound=_HasFrames)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -66,7 +76,7 @@ def map_threads(
 
 
 def map_chunks(
-    function: Callable[[Sequences], Result], chunks: list[Sequences], n_jobs: int | None
+    function: Callable[[Chunk], Result], chunks: list[Chunk], n_jobs: int | None
 ) -> Iterator[Result]:
     """Do the same for `Sequences`, and stay open to an interrupt during long ones."""
     aside = any(len(chunk.frames) > _LONG * len(chunk) for chunk in chunks)

@@ -22,9 +22,9 @@ from skdiffusion._core.network.smc.general_kernels import (
     run_filter,
 )
 from skdiffusion._core.network.smc.general_paths import look_ahead, replay, trace_back
-from skdiffusion._core.network.smc.shared import Noise
+from skdiffusion._core.network.smc.shared import Noise, frame_keys
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.runtime.noise import frame_keys, hashed
+from skdiffusion._core.runtime.noise import hashed
 from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import in_steps
 from skdiffusion._core.sequences import Sequences

@@ -10,7 +10,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.network.inference import MonteCarlo
 from skdiffusion._core.network.law import Law
 from skdiffusion._core.runtime.compiled import helper
-from skdiffusion._core.runtime.noise import frame_keys, hashed, keyed_noise, turns
+from skdiffusion._core.runtime.noise import hashed, keyed_noise, turns
 from skdiffusion._core.sequences import Sequences
 
 # Of the particles, as the effective sample size. Resampling adds noise, and waiting
@@ -93,3 +93,11 @@ def resample(
     for p in range(n_particles):
         parent += counts[p]
         parents[p], log_weights[p] = parent, even
+
+
+def frame_keys(data: Sequences, seed: int, draw: int | None) -> Array:
+    """Key each frame by its position; for a training `draw`, by its sequence too."""
+    key = hashed(0, seed)
+    if draw is not None:  # the complement keeps these keys apart from those of scoring
+        key = data.per_frame(hashed(hashed(~key, draw), data.ids))
+    return hashed(key, data.positions)
