@@ -34,7 +34,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.network.law import Law
 from skdiffusion._core.network.smc.shared import Noise, resample
 from skdiffusion._core.numerics.gaussian import LOG_2PI
-from skdiffusion._core.runtime.compiled import kernel, vector_exp
+from skdiffusion._core.runtime.compiled import kernel, routine, vector_exp
 
 PREDICTED, MEAN, VARIANCE = range(3)  # the rows of a frame's `Record.moments`
 _LEAST_RATE = 1e-100  # stands for no leak, at which the factors of a gap are 0 / 0
@@ -208,7 +208,7 @@ def run_filter(
             record.final[sequence, p] = log_weights[p]
 
 
-@kernel
+@routine
 def _observed_first(frames: Array, t: int, order: Array) -> tuple[int, bool]:
     """Sort the units; return how many are observed, and whether the order changed."""
     place, n_seen, changed = 0, 0, False
@@ -222,7 +222,7 @@ def _observed_first(frames: Array, t: int, order: Array) -> tuple[int, bool]:
     return n_seen, changed
 
 
-@kernel
+@routine
 def _cholesky(
     covariance: Array, order: Array, factor: Array, start: int | np.int64, stop: int
 ) -> None:
@@ -238,7 +238,7 @@ def _cholesky(
                 factor[a, b] = rest / factor[b, b] if factor[b, b] > 0.0 else 0.0
 
 
-@kernel
+@routine
 def span(rates: Array, gap: float, keep: Array, gain: Array, std: Array) -> None:
     """Scale the decay, the drive and the noise of one step to a gap."""
     for i in range(len(rates)):
@@ -248,7 +248,7 @@ def span(rates: Array, gap: float, keep: Array, gain: Array, std: Array) -> None
         std[i] = np.sqrt(np.expm1(-2 * rate * gap) / np.expm1(-2 * rate))
 
 
-@kernel
+@routine
 def predict(
     law: Law,
     evidence: Evidence,
@@ -286,7 +286,7 @@ def predict(
                 means[i, p] += weight * sources[slot, p]
 
 
-@kernel
+@routine
 def _weigh(
     frames: Array,
     t: int,
@@ -324,7 +324,7 @@ def _weigh(
     return -n_seen * LOG_2PI / 2 - log_volume - np.log(volume)
 
 
-@kernel
+@routine
 def _release(evidence: Evidence, t: int, values: Array, log_weights: Array) -> None:
     """Divide the weights by the guides of frame t."""
     for i in range(evidence.guides.shape[1]):
@@ -333,7 +333,7 @@ def _release(evidence: Evidence, t: int, values: Array, log_weights: Array) -> N
             log_weights[p] += 0.5 * (target - slope * values[evidence.slots[i], p]) ** 2
 
 
-@kernel
+@routine
 def _latent_noise(
     order: Array,
     n_seen: int,
@@ -354,7 +354,7 @@ def _latent_noise(
             block[order[a], order[b]], block[order[b], order[a]] = total, total
 
 
-@kernel
+@routine
 def _guide(
     evidence: Evidence,
     t: int,
@@ -395,7 +395,7 @@ def _guide(
     return constant
 
 
-@kernel
+@routine
 def _normalise(log_weights: Array, weights: Array) -> tuple[float, float]:
     """Make the weights sum to one; return their log total and the sample size."""
     top = -np.inf
@@ -417,7 +417,7 @@ def _normalise(log_weights: Array, weights: Array) -> tuple[float, float]:
     return log_total, total * total / squares
 
 
-@kernel
+@routine
 def _move(
     evidence: Evidence,
     noise: Noise,
@@ -449,7 +449,7 @@ def _move(
                 values[slot, p] += size * normals[pick + np.uint64(p)]
 
 
-@kernel
+@routine
 def _average(values: Array, row: int, weights: Array) -> float:
     total = 0.0
     for p in range(len(weights)):
@@ -457,7 +457,7 @@ def _average(values: Array, row: int, weights: Array) -> float:
     return total
 
 
-@kernel
+@routine
 def _describe(
     frames: Array,
     t: int,
@@ -483,7 +483,7 @@ def _describe(
         moments[t, MEAN, i], moments[t, VARIANCE, i] = mean, variance
 
 
-@kernel
+@routine
 def _center(
     t: int,
     order: Array,
