@@ -47,17 +47,18 @@ def test_particles_find_no_error_where_inference_is_exact(settings, monkeypatch)
 
 
 @njit
-def call_resample(weights, log_weights, uniform, counts, parents):
-    resample(weights, log_weights, uniform, counts, parents)
+def call_resample(lane, uniform, counts, weights, log_weights, parents):
+    resample(lane, uniform, counts, weights, log_weights, parents)
 
 
 @pytest.mark.parametrize("n", [1, 2, 7, 100])
 def test_resampling_takes_the_particle_under_each_mark(n):
     rng = np.random.default_rng(n)
-    counts, parents = np.zeros(n + 1, dtype=np.int64), np.empty(n, dtype=np.int64)
-    for weights in [*rng.dirichlet(np.full(n, 0.3), 20), np.eye(n)[0], np.eye(n)[-1]]:
-        uniform, log_weights = rng.random(), np.empty(n)
-        call_resample(weights, log_weights, uniform, counts, parents)
-        marks = (np.arange(n) + uniform) / n
-        assert_array_equal(parents, np.searchsorted(weights.cumsum(), marks))
-        assert_allclose(np.exp(log_weights), 1 / n, rtol=1e-12)
+    counts = np.zeros(n + 1, dtype=np.int64)
+    given = np.vstack([rng.dirichlet(np.full(n, 0.3), 20), np.eye(n)[[0, -1]]]).T
+    weights, (log_weights, parents) = given.copy(), np.empty((2, *given.shape))
+    for lane, uniform in enumerate(rng.random(given.shape[1])):
+        call_resample(lane, uniform, counts, weights, log_weights, parents)
+        edges, marks = given[:, lane].cumsum(), (np.arange(n) + uniform) / n
+        assert_array_equal(parents[:, lane], np.searchsorted(edges, marks))
+    assert_allclose([weights, np.exp(log_weights)], 1 / n, rtol=1e-12)

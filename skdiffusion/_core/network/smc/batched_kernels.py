@@ -115,7 +115,7 @@ def run_batched(
                     log_frames[at[lane]] = totals[_LOG_DENSITY, lane]
                     if totals[_SAMPLE_SIZE, lane] < threshold * n_particles:
                         uniform = noise.uniforms[t if noise.by_position else at[lane]]
-                        _resample(lane, uniform, counts, shares, log_weights, parents)
+                        resample(lane, uniform, counts, shares, log_weights, parents)
                         _inherit(lane, parents, values, means)
                         if depth:
                             _inherit(lane, parents, values, fits)
@@ -235,21 +235,6 @@ def _normalise(
     for i in range(n_coupled, len(drive)):
         squares += load(drive, (i, 0)) * load(drive, (i, 0))
     store(totals, (_LOG_DENSITY, 0), top + log_total - 0.5 * squares)
-
-
-@helper
-def _resample(
-    lane: int,
-    uniform: float,
-    counts: Array,
-    shares: Array,
-    log_weights: Array,
-    parents: Array,
-) -> None:
-    """Resample one lane. Here, unlike in a kernel, its views count no references."""
-    resample(shares[:, lane], log_weights[:, lane], uniform, counts, parents[:, lane])
-    for p in range(len(shares)):
-        shares[p, lane] = 1 / len(shares)
 
 
 @helper

@@ -131,6 +131,12 @@ def run_filter(
     activations, weights = np.empty(values.shape), np.empty(n_particles)
     ancestors = np.empty(n_particles, dtype=np.uint32)
     counts = np.empty(n_particles + 1, dtype=np.int64)
+    column = n_particles, 1  # `resample` takes one lane of several
+    one_lane = (
+        weights.reshape(column),
+        log_weights.reshape(column),
+        ancestors.reshape(column),
+    )
     keep, gain, std = np.ones(n_units), np.ones(n_units), np.ones(n_units)
     zero = np.int64(0)  # a literal would have `_cholesky` compiled twice
 
@@ -190,7 +196,7 @@ def run_filter(
 
             # 5. Resample if the weights have grown uneven, and draw the latent entries.
             if sample_size < threshold * n_particles:
-                resample(weights, log_weights, noise.uniforms[t], counts, ancestors)
+                resample(0, noise.uniforms[t], counts, *one_lane)
             else:
                 for p in range(n_particles):
                     ancestors[p] = p

@@ -73,9 +73,16 @@ def resampling_threshold(monte_carlo: MonteCarlo) -> float:
 
 @helper
 def resample(
-    weights: Array, log_weights: Array, uniform: float, counts: Array, parents: Array
+    lane: int,
+    uniform: float,
+    counts: Array,
+    weights: Array,
+    log_weights: Array,
+    parents: Array,
 ) -> None:
-    """Choose `parents` by systematic resampling, and even out the `log_weights`.
+    """Choose `parents` by systematic resampling, and even out the weights.
+
+    Those arrays have the shape (n_particles, n_lanes), and one `lane` of them changes.
 
     Lay the weights end to end, stretched to a total of `n_particles`. Particle p
     descends from the one under the mark ``p + uniform``, whose number is that of the
@@ -87,12 +94,13 @@ def resample(
         counts[p] = 0
     # Count each edge at the first mark above it; the shift makes that its integer part.
     for p in range(n_particles - 1):
-        edge += weights[p] * n_particles
+        edge += weights[p, lane] * n_particles
         counts[np.uint64(min(int(edge), n_particles))] += 1
     parent, even = 0, -np.log(n_particles)
     for p in range(n_particles):
         parent += counts[p]
-        parents[p], log_weights[p] = parent, even
+        parents[p, lane], log_weights[p, lane] = parent, even
+        weights[p, lane] = 1 / n_particles
 
 
 def frame_keys(data: Sequences, seed: int, draw: int | None) -> Array:
