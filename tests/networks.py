@@ -1,6 +1,7 @@
 """Random networks and data, for the tests of `DiffusionNetworkDensity`."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -22,9 +23,11 @@ def with_holes(rng, frames, share):
     return np.where(rng.random(frames.shape) < share, np.nan, frames)
 
 
-def changed(net, **values):
-    """A copy with other arguments or fitted attributes."""
+def changed(net, *, seed=None, **values):
+    """A copy with other arguments, fitted attributes or Monte Carlo noise."""
     net = copy.copy(net)
+    if seed is not None:
+        net._state = replace(net._state, seed=seed)
     for name, value in values.items():
         setattr(net, name, value)
     return net

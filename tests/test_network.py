@@ -86,7 +86,7 @@ def test_a_logistic_fit_is_weighted_least_squares():
 def repeated_scores(net, X, n_particles, n_repeats):
     return np.array(
         [
-            changed(net, n_particles=n_particles, _seed=seed).score_samples(X)
+            changed(net, n_particles=n_particles, seed=seed).score_samples(X)
             for seed in range(n_repeats)
         ]
     )
@@ -136,7 +136,7 @@ def test_one_logistic_hidden_unit_agrees_with_quadrature(dt):
     exact = oracle.quadrature(net, *plain)
     assert_unbiased(repeated_scores(net, [x], 300, 60), exact.score)
     for method, expected in ("filter", exact.filtered), ("smooth", exact.smoothed):
-        runs = [getattr(changed(net, _seed=s), method)([x])[0] for s in range(20)]
+        runs = [getattr(changed(net, seed=s), method)([x])[0] for s in range(20)]
         for name in "mean", "std":
             values = np.array([all_units(run, name)[:, 2] for run in runs])
             error = values.std(axis=0, ddof=1).max() / np.sqrt(len(runs))

@@ -121,7 +121,7 @@ def test_the_public_gradient_of_an_exact_network(n_hidden, activation, dt, covar
 def test_the_public_gradient_of_a_monte_carlo_score(settings, missing):
     net = random_network(1, n_inputs=1, n_particles=2000, **settings)
     x, plain = draw(net, np.random.default_rng(0), 8, missing)
-    runs = [changed(net, _seed=seed).log_likelihood_gradient([x]) for seed in range(30)]
+    runs = [changed(net, seed=seed).log_likelihood_gradient([x]) for seed in range(30)]
 
     def score(net):
         if net.activation == "linear":

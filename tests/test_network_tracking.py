@@ -53,7 +53,7 @@ def test_a_linear_network_tracks_as_kalman_does(
         n_particles=1000,
     )
     x, plain = draw(net, np.random.default_rng(0), n_frames, missing)
-    exact, nets = oracle.kalman(net, *plain), [changed(net, _seed=s) for s in range(8)]
+    exact, nets = oracle.kalman(net, *plain), [changed(net, seed=s) for s in range(8)]
     assert_tracks([own.filter([x])[0] for own in nets], exact.filtered)
     assert_tracks([own.smooth([x])[0] for own in nets], exact.smoothed)
     scores = np.array([own.score_samples([x])[0] for own in nets])
@@ -73,7 +73,7 @@ def test_a_forecast_is_kalmans_prediction(dt, ahead):
     X, plain = zip(*[draw(net, rng, n, 0.2) for n in (9, 1, 5)], strict=True)
     inputs = rng.standard_normal((3, 3, 1))
     runs = [
-        changed(net, _seed=seed).forecast(X, 3, times=ahead, inputs=inputs)
+        changed(net, seed=seed).forecast(X, 3, times=ahead, inputs=inputs)
         for seed in range(10)
     ]
     if ahead is None:
@@ -112,7 +112,7 @@ def test_innovations_are_the_errors_of_kalmans_predictions():
     surprises = x - oracle.kalman(net, x).predicted.mean[:, :2]
     surprises[0] = 0.0
     expected = np.where(np.isnan(x), np.nan, np.nancumsum(surprises, axis=0))
-    runs = np.array([changed(net, _seed=s).innovations([x])[0] for s in range(10)])
+    runs = np.array([changed(net, seed=s).innovations([x])[0] for s in range(10)])
     error = np.nanmax(runs.std(axis=0, ddof=1)) / np.sqrt(len(runs))
     assert error < 0.01
     assert_allclose(runs.mean(axis=0), expected, atol=4 * error)
@@ -121,7 +121,7 @@ def test_innovations_are_the_errors_of_kalmans_predictions():
 def test_the_standard_error_is_the_scatter_about_the_exact_score():
     net, n = random_network(2, activation="linear", n_particles=200), 100
     x, plain = draw(net, np.random.default_rng(0), 40)
-    scores = np.array([changed(net, _seed=s).score_samples([x])[0] for s in range(n)])
+    scores = np.array([changed(net, seed=s).score_samples([x])[0] for s in range(n)])
     actual = np.sqrt(np.mean((scores - oracle.kalman(net, *plain).score) ** 2))
     report = net.monte_carlo_error([x], n_repeats=n)
     assert_allclose(report.standard_error, actual, rtol=4 / np.sqrt(n))
