@@ -57,7 +57,7 @@ class _BaseGMM(BaseDensity):
         handle = fitted(self)
         data, model, params = handle.read(X), handle.model, handle.params.emission
         scores = [
-            model.family.score_components(params, chunk.frames).T
+            params.components(chunk.frames).log_density.T
             for chunk in model.chunks(data)
         ]
         return data.split(np.vstack(scores))

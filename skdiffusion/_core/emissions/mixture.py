@@ -157,10 +157,6 @@ class Mixtures:
             return start
         return replace(start, covariances=self._floored(start.covariances))
 
-    def score_components(self, params: MixtureParams, frames: Array) -> Array:
-        """Return ``log p(frame | component)``, of shape (n_gaussians, n_frames)."""
-        return params.components(frames).log_density
-
     def evaluate(
         self, params: MixtureParams, data: Sequences, hard: bool
     ) -> Evaluation:
@@ -250,7 +246,7 @@ class Mixtures:
     def moments(self, params: MixtureParams, data: Sequences) -> tuple[Array, Array]:
         """Return each state's mean and variance of the missing entries."""
         _, odds, _ = self._mix(
-            params, self.score_components(params, data.frames), False
+            params, params.components(data.frames).log_density, False
         )
         shares = odds / odds.sum(axis=1, keepdims=True)
         means = params.means.reshape(len(params.means), 1, -1)
