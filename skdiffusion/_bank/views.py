@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -50,6 +51,29 @@ def labelled(
     return batch, classes, np.searchsorted(classes, labels)
 
 
+@dataclass(frozen=True)
+class Lesson:
+    """The training data of a view.
+
+    Attributes
+    ----------
+    batch : Batch
+    codes : ndarray of shape (n_sequences,)
+        The class of each sequence, below `n_classes`. A class may have no sequence.
+    blocks : ndarray of shape (n_sequences,)
+        Sequences of one block are held out together: those of a subject, or copies.
+        Blocks are numbered from zero, whatever the order of the sequences.
+    seed : int
+        Of any random choice.
+    """
+
+    batch: Batch
+    codes: Array
+    n_classes: int
+    blocks: Array
+    seed: int
+
+
 class View(Protocol):
     """One fitted way to look at the data."""
 
@@ -58,3 +82,14 @@ class View(Protocol):
 
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Return the view that has also learned from a batch of classes `codes`."""
+
+
+class Learned(NamedTuple):
+    """A new view, and its evidence on each sequence while its block is held out."""
+
+    view: View
+    held_out: Array
+
+
+Learner = Callable[[Lesson], Learned | None]
+"""Fits a view, or returns None if that kind of view has nothing to say on the data."""
