@@ -38,6 +38,8 @@ def _from_format_1(cls: type, state: State) -> State:
             "parameter_names": state.pop("_parameter_names", []),
         }
         return state
+    if "_speeds" in state:  # a front end
+        state["_cleaning"] = None
     if "_template" in state:
         template = state.pop("_template")
         known = getattr(template, "__dict__", {}).pop("_state", None)

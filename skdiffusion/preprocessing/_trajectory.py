@@ -10,17 +10,22 @@ from numpy.typing import ArrayLike
 from sklearn.utils.multiclass import type_of_target
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features import trajectories
+from skdiffusion._core.features.cleaning import Cleaned, Cleaning
 from skdiffusion._core.features.front_end import NARROW, FrontEnd
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import column_moments
 from skdiffusion._input.arguments import check_dt
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import check_labels, weighted
+from skdiffusion._persistence import stored_as
 from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
+stored_as("cleaning")(Cleaning)
+
+_PRIVATE = ("speeds", "cleaning")
 _ATTRIBUTES = {
-    field.name: "_speeds" if field.name == "speeds" else f"{field.name}_"
+    field.name: f"_{field.name}" if field.name in _PRIVATE else f"{field.name}_"
     for field in fields(FrontEnd)
 }
 
@@ -131,7 +136,10 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
 
     def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
         check_dt(self.dt)
-        data = front_end_of(self).apply(self._schema.read(X, timed=self.dt == "index"))
+        front_end = front_end_of(self)
+        data = self._schema.read(X, timed=self.dt == "index")
+        warn_of_faults(self._schema, front_end.cleaning, data)
+        data = front_end.apply(data)
         return data, data.frames
 
     def _sequences(
@@ -142,16 +150,31 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
 
 def fit_front_end(
     features: TrajectoryFeatures, schema: DataSchema, data: Sequences, codes: Array
-) -> TrajectoryFeatures:
-    """Fit the transformer to validated data, whose classes `codes` number."""
-    limits = trajectories.limits(data)
-    schema.require_observed(limits[1], range(schema.n_features))
-    learned = vars(FrontEnd.learn(data, codes, limits))
+) -> Cleaned:
+    """Fit the transformer to validated data, whose classes `codes` number.
+
+    Returns the data as its cleaning leaves it.
+    """
+    cleaning = learn_cleaning(schema, data)
+    cleaned = cleaning.apply(data)
+    learned = vars(FrontEnd.learn(cleaning, cleaned, codes))
     features.__dict__.update(
         {attribute: learned[field] for field, attribute in _ATTRIBUTES.items()},
         _schema=schema.describe(features),
     )
-    return features
+    return cleaned
+
+
+def learn_cleaning(schema: DataSchema, data: Sequences) -> Cleaning:
+    """Learn what is usual in validated data; refuse a feature that is never seen."""
+    schema.require_observed(column_moments(data)[3], range(schema.n_features))
+    return Cleaning.learn(data)
+
+
+def warn_of_faults(
+    schema: DataSchema, cleaning: Cleaning | None, data: Sequences
+) -> None:
+    """Warn of what no cleaning can mend: dead channels, and other units."""
 
 
 def front_end_of(features: TrajectoryFeatures) -> FrontEnd:

@@ -12,6 +12,7 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features import trajectories
+from skdiffusion._core.features.cleaning import Cleaned, Cleaning
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments, weighted_quantile
 
@@ -30,6 +31,8 @@ class FrontEnd:
     ----------
     speeds : list of ndarray of shape (n_features,)
         The usual size of each kind of motion.
+    cleaning : Cleaning or None
+        What comes first. Models of format 1 have none.
     """
 
     limits: Array
@@ -40,13 +43,16 @@ class FrontEnd:
     aligned: bool
     block_size: int
     speeds: list[Array]
+    cleaning: Cleaning | None
 
     @classmethod
-    def learn(cls, data: Sequences, codes: Array, limits: Array) -> Self:
-        """Measure paths within some limits; `codes` number their classes."""
+    def learn(cls, cleaning: Cleaning, cleaned: Cleaned, codes: Array) -> Self:
+        """Measure cleaned paths; `codes` number their classes."""
+        data = cleaning.in_units(cleaned.paths)
+        limits = trajectories.limits(data)
         mean, scale, varies, _ = column_moments(data, lambda c: c.frames.clip(*limits))
-        support, step = varies | (not varies.any()), trajectories.grid_step(data)
-        draft = cls(limits, mean, scale, support, step, False, 1, [])
+        support, step = varies | (not varies.any()), cleaning.step
+        draft = cls(limits, mean, scale, support, step, False, 1, [], cleaning)
         data = draft.regular(data)
         aligned = trajectories.alignment(data, codes) >= _LEAST_ALIGNMENT
         length = weighted_quantile(data.lengths, data.weights)
@@ -58,10 +64,13 @@ class FrontEnd:
         speeds = [trajectories.usual_size(data, m) for m in draft.motions(data)]
         return replace(draft, speeds=speeds)
 
-    def apply(self, data: Sequences, n_jobs: int | None = 1) -> Sequences:
-        """Return the new sequences."""
-        parts = data.map(lambda chunk: self._describe(self.regular(chunk)), n_jobs)
-        return Sequences.joined(list(parts))
+    def apply(
+        self, data: Sequences, n_jobs: int | None = 1, cleaned: Cleaned | None = None
+    ) -> Sequences:
+        """Return the new sequences; `cleaned` saves cleaning the data again."""
+        if self.cleaning is not None:
+            data = (cleaned or self.cleaning.apply(data)).paths
+        return Sequences.joined(list(data.map(self._describe, n_jobs)))
 
     def has_moved(self, data: Sequences) -> Array:
         """Mark the features that were left out as constant, and vary in this data."""
@@ -96,7 +105,9 @@ class FrontEnd:
         return motions
 
     def _describe(self, data: Sequences) -> Sequences:
-        data, extras = self.shortened(data)
+        if self.cleaning is not None:
+            data = self.cleaning.in_units(data)
+        data, extras = self.shortened(self.regular(data))
         motions = [
             trajectories.compressed(motion / size)
             for motion, size in zip(self.motions(data), self.speeds, strict=True)
