@@ -17,6 +17,8 @@ TAG = "__record__"
 
 def _from_format_1(cls: type, state: State) -> State:
     """Gather loose private attributes into records."""
+    if "discriminative" in state:  # a bank, fitted or not
+        state["fisher"] = "auto"
     if "n_features_in_" not in state:
         return state
     schema = {
@@ -51,7 +53,9 @@ def _from_format_1(cls: type, state: State) -> State:
             "n_varying": state.pop("_n_varying"),
             "displacements": state.pop("_displacements"),
         }
-        state["_views"], state["_calibrator"] = {}, {TAG: "bayes"}
+        state["_views"], state["_cleaning"] = {}, None
+        state["_calibrator"] = {TAG: "log-linear", "weights": {}}
+        state["_has_learned_sharpness"] = False
     return state | {"_schema": schema}
 
 

@@ -9,16 +9,16 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import log_softmax
-from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
+from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._bank import mmi, recipe
-from skdiffusion._bank.calibration import BayesRule
-from skdiffusion._bank.members import Members, Plan
-from skdiffusion._bank.views import Batch, View, labelled
+from skdiffusion._bank.ensemble import Ensemble, Settings
+from skdiffusion._bank.members import Members
+from skdiffusion._bank.views import Batch, check_groups, labelled
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import log, normalise
 from skdiffusion._densities.base.blueprint import blueprint_of
@@ -30,12 +30,11 @@ from skdiffusion._input.arguments import (
     check_number,
     check_option,
     check_probabilities,
-    draw_seed,
 )
 from skdiffusion._input.forms import SequencesLike, is_table
 from skdiffusion._input.schema import DataSchema, warn_of_table
 from skdiffusion._persistence import StoredEstimator
-from skdiffusion.preprocessing._trajectory import fit_front_end, front_end_of
+from skdiffusion.preprocessing._trajectory import front_end_of
 
 
 def _can_go_on(bank: LikelihoodBankClassifier) -> bool:
@@ -46,8 +45,9 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
     """Fit one density to each class, and classify by Bayes' rule.
 
     With no arguments this is the recommended recipe, and takes raw sequences: a
-    front end of `TrajectoryFeatures`, switching diffusions that size themselves from
-    the data, discriminative training, and calibrated probabilities.
+    front end of `TrajectoryFeatures`, HMMs that size themselves from the data and are
+    trained discriminatively, and a linear model on Fisher scores. How far to trust
+    each is learned from held-out predictions, which also calibrates the probabilities.
 
     Parameters
     ----------
@@ -68,11 +68,15 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         Whether `fit` goes on to move the members towards telling the classes apart.
         They stay proper densities, and must be this library's. "auto" does so for the
         recipe only.
+    fisher : bool or "auto", default="auto"
+        Whether a linear model on `FisherScores` joins the members, with a weight that
+        is learned. "auto" means that it does in the recipe only.
     sharpness : float, None or "auto", default="auto"
         None takes the members' scores as they are, which nearly always gives
         probabilities of 0 or 1. A number multiplies each score, per frame and per
-        square root of the number of features. "auto" is a calibrated value where
-        training is discriminative or the recipe is used, and otherwise None.
+        square root of the number of features. "auto" learns it from held-out scores in
+        the recipe, with `fisher`, or if `fit` is given `groups`. Otherwise it is 5
+        where training is discriminative, and else None.
     priors : "uniform" or array-like of shape (n_classes,), default=None
         The probabilities of the classes. None means their shares in training.
     random_state : int, RandomState instance or None, default=None
@@ -115,6 +119,8 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
     """
 
     _recipe: ClassVar[recipe.Recipe] = recipe.DEFAULT
+    # Without this, routing `groups` to a splitter would be an error.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": False}
 
     def __init__(
         self,
@@ -124,6 +130,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         dt: float | str = 1.0,
         alpha: float | None = None,
         discriminative: bool | str = "auto",
+        fisher: bool | str = "auto",
         sharpness: float | str | None = "auto",
         priors: ArrayLike | None = None,
         random_state: Seed = None,
@@ -135,6 +142,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         self.dt = dt
         self.alpha = alpha
         self.discriminative = discriminative
+        self.fisher = fisher
         self.sharpness = sharpness
         self.priors = priors
         self.random_state = random_state
@@ -142,7 +150,12 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         self.verbose = verbose
 
     def fit(
-        self, X: SequencesLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+        self,
+        X: SequencesLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
     ) -> Self:
         """Fit a density to the sequences of each class.
 
@@ -155,13 +168,19 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts, also against the prior. A class whose
             weights are all zero is left out.
+        groups : array-like of shape (n_sequences,), default=None
+            The subject, session or site of each sequence. Whole groups are then held
+            out, so that the probabilities are calibrated for new ones. With metadata
+            routing, ask for them by ``set_fit_request(groups=True)``.
 
         Returns
         -------
         self : estimator
             Fitted; or, if an error is raised, as it was before.
         """
-        self._start(X, y, None, sample_weight, discriminative=self._is_discriminative)
+        self._check_params()
+        settings = self._settings(has_groups=groups is not None)
+        self._start(settings, X, y, None, sample_weight, groups)
         return self
 
     @available_if(_can_go_on)
@@ -176,8 +195,9 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
     ) -> Self:
         """Learn from more sequences, without the earlier ones.
 
-        The first call fixes the front end, and the members' size and prior. Learning
-        is generative; after a discriminative `fit`, the members keep its correction.
+        The first call fixes the front end, the members' size and prior, and the weight
+        of each view, which few sequences leave near its default. The members learn
+        generatively; after a discriminative `fit`, they keep its correction.
 
         Parameters
         ----------
@@ -210,8 +230,10 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             or np.array_equal(np.unique(classes), self.classes_)
         ):
             raise ValueError(f"classes differs from the first ones, {self.classes_}.")
+        self._check_params()
         if is_first:
-            self._start(X, y, classes, sample_weight, discriminative=False)
+            settings = replace(self._settings(), discriminative=False)
+            self._start(settings, X, y, classes, sample_weight, None)
         else:
             self._go_on(X, y, sample_weight, past_weight)
         return self
@@ -230,7 +252,8 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             The members' scores, without the priors. In the recipe they are of the
             front end's output.
         """
-        batch, members = self._read(X), self._members
+        batch, members = self._read(X), self._ensemble.members
+        batch = self._ensemble.cleaned(self._schema, batch)
         return members.log_densities(members.described(batch))
 
     def predict_log_proba(self, X: SequencesLike) -> Array:
@@ -246,9 +269,9 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         ndarray of shape (n_sequences, n_classes)
             A sequence that no class can produce gets the priors, with a warning.
         """
-        batch, views = self._read(X), {"members": self._members, **self._views}
-        evidence = {name: view.evidence(batch) for name, view in views.items()}
-        joint = self._calibrator.logits(evidence, log(self.class_prior_))
+        batch, ensemble = self._read(X), self._ensemble
+        batch = ensemble.cleaned(self._schema, batch)
+        joint = ensemble.logits(batch, self.class_prior_, normalise(self.class_count_))
         hopeless = np.isneginf(joint).all(axis=1)
         if hopeless.any():
             warnings.warn(
@@ -330,6 +353,8 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             check_number(self.alpha, "alpha")
         if self.discriminative not in (True, False, "auto"):
             raise ValueError('discriminative must be True, False or "auto".')
+        if self.fisher not in (True, False, "auto"):
+            raise ValueError('fisher must be True, False or "auto".')
         if self.sharpness not in (None, "auto"):
             check_number(self.sharpness, "sharpness", positive=True)
         density = self.estimator
@@ -367,20 +392,51 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         return Batch(X, data, self.n_jobs, self.verbose)
 
     @property
-    def _members(self) -> Members:
-        return Members(self.front_end_, self.estimators_, self._plan, self.sharpness_)
+    def _ensemble(self) -> Ensemble:
+        members = Members(
+            self.front_end_, self.estimators_, self._plan, self.sharpness_
+        )
+        return Ensemble(members, self._views, self._calibrator, self._cleaning)
+
+    def _settings(self, *, has_groups: bool = False) -> Settings:
+        """Decide each "auto"."""
+        is_recipe = self.estimator is None
+        fisher = is_recipe if self.fisher == "auto" else bool(self.fisher)
+        is_auto = self.sharpness == "auto"
+        learns_sharpness = is_auto and (is_recipe or fisher or has_groups)
+        if not is_auto:
+            sharpness = None if self.sharpness is None else float(self.sharpness)
+        elif learns_sharpness or self._is_discriminative:
+            sharpness = mmi.SHARPNESS
+        else:
+            sharpness = None
+        return Settings(
+            estimator=self.estimator,
+            recipe=self._recipe,
+            sources={
+                name: source
+                for name, source in self._recipe.sources.items()
+                if (fisher if name == recipe.FISHER else is_recipe)
+            },
+            n_states=self.n_states,
+            dt=self.dt,
+            alpha=self.alpha,
+            discriminative=self._is_discriminative,
+            sharpness=sharpness,
+            learns_sharpness=learns_sharpness,
+            random_state=self.random_state,
+        )
 
     def _start(
         self,
+        settings: Settings,
         X: SequencesLike,
         y: ArrayLike,
         classes: ArrayLike | None,
         sample_weight: ArrayLike | None,
-        *,
-        discriminative: bool,
+        groups: ArrayLike | None,
     ) -> None:
         """Fit afresh."""
-        self._check_params()
         density = self.estimator
         timed = self.dt == "index" if density is None else _is_timed(density)
         schema, data = DataSchema.learn(self, X, timed=timed)
@@ -388,17 +444,15 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             warn_of_table(data)
         batch = Batch(X, data, self.n_jobs, self.verbose)
         batch, classes, codes = labelled(batch, y, sample_weight, classes)
+        if groups is not None:
+            groups = check_groups(groups, data)[batch.data.ids]
         counts = np.bincount(codes, batch.data.weights, len(classes))
         priors = self._priors(counts)
-        members, described = self._planned(schema, batch, codes, len(classes))
-        members = members.trained(described, codes)
-        self._warn_if_exhausted(classes[members.exhausted])
-        if discriminative:
-            members = members.discriminated(described, codes, log(priors))
+        ensemble = Ensemble.learn(settings, schema, batch, codes, groups, priors)
+        self._warn_if_exhausted(classes[ensemble.members.exhausted])
         self._schema, self.classes_ = schema.describe(self), classes
-        self._views: dict[str, View] = {}
-        self._calibrator = BayesRule()
-        self._keep(members, counts, priors)
+        self._has_learned_sharpness = settings.learns_sharpness
+        self._keep(ensemble, counts, priors)
 
     def _go_on(
         self,
@@ -408,7 +462,6 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         past_weight: float,
     ) -> None:
         """Learn from one more batch."""
-        self._check_params()
         batch, _, codes = labelled(self._read(X), y, sample_weight, self.classes_)
         counts = past_weight * self.class_count_
         counts += np.bincount(codes, batch.data.weights, len(counts))
@@ -416,44 +469,20 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         if self.front_end_ is not None:
             moved = front_end_of(self.front_end_).has_moved(batch.data)
             self._schema.require_constant(moved, range(len(moved)))
-        members = replace(self._members, sharpness=self._sharpness())
-        members = members.updated(batch, codes, past_weight)
-        self._warn_if_exhausted(self.classes_[members.exhausted])
-        self._views = {
-            name: view.updated(batch, codes, past_weight)
-            for name, view in self._views.items()
-        }
-        self._keep(members, counts, priors)
+        ensemble = self._ensemble
+        batch = ensemble.cleaned(self._schema, batch)
+        ensemble = ensemble.updated(batch, codes, past_weight)
+        if not (self.sharpness == "auto" and self._has_learned_sharpness):
+            ensemble = ensemble.with_sharpness(self._settings().sharpness)
+        self._warn_if_exhausted(self.classes_[ensemble.members.exhausted])
+        self._keep(ensemble, counts, priors)
 
-    def _planned(
-        self, schema: DataSchema, batch: Batch, codes: Array, n_classes: int
-    ) -> tuple[Members, Batch]:
-        """Return members that are yet to be fitted, and the data for them."""
-        front_end, data = None, batch.data
-        if self.estimator is None:
-            front_end = clone(self._recipe.front_end).set_params(dt=self.dt)
-            fit_front_end(front_end, schema, data, codes)
-            data = front_end_of(front_end).apply(data, self.n_jobs)
-            template = self._recipe.sized(data, front_end.aligned_, self.n_states)
-            blueprint_of(template).check()
-            schema = DataSchema("", data.frames.shape[1], None, [], schema.is_table)
-        else:
-            template = clone(self.estimator, safe=False)
-        if self.alpha is not None:
-            template.alpha = self.alpha
-        if hasattr(template, "random_state"):
-            seed = self.random_state
-            template.random_state = draw_seed(
-                template.random_state if seed is None else seed
-            )
-        schema = replace(schema, owner=type(template).__name__)
-        plan = Plan.measure(template, schema, data, codes)
-        members = Members(front_end, [None] * n_classes, plan, self._sharpness())
-        return members, replace(batch, data=data)
-
-    def _keep(self, members: Members, counts: Array, priors: Array) -> None:
+    def _keep(self, ensemble: Ensemble, counts: Array, priors: Array) -> None:
+        members = ensemble.members
         self.front_end_, self.estimators_ = members.front_end, members.densities
         self._plan, self.sharpness_ = members.plan, members.sharpness
+        self._views, self._calibrator = ensemble.views, ensemble.calibrator
+        self._cleaning = ensemble.cleaning
         self.n_iter_ = np.array([getattr(d, "n_iter_", 0) for d in members.densities])
         self.class_count_, self.class_prior_ = counts, priors
 
@@ -465,13 +494,6 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
                 ConvergenceWarning,
                 stacklevel=4,
             )
-
-    def _sharpness(self) -> float | None:
-        if self.sharpness != "auto":
-            return None if self.sharpness is None else float(self.sharpness)
-        if self.estimator is not None and not self._is_discriminative:
-            return None
-        return mmi.SHARPNESS
 
     def _priors(self, counts: Array) -> Array:
         if self.priors is None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
 from skdiffusion._bank import foreign, mmi, workers
-from skdiffusion._bank.views import Batch
+from skdiffusion._bank.views import Batch, Lesson
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import score_together
+from skdiffusion._core.model import add
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise
 from skdiffusion._densities.base.density import BaseDensity
@@ -23,7 +24,10 @@ from skdiffusion._densities.base.fitting import fit_afresh, measure, update
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
+from skdiffusion._training.solvers import Problem
 from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_of
+
+_N_FOLDS = 6
 
 Outcome = tuple[BaseEstimator | None, bool]
 """A member, and whether its training ran out of iterations."""
@@ -97,7 +101,9 @@ class Members:
         """Return the sequences that the densities describe."""
         if self.front_end is None:
             return batch
-        data = front_end_of(self.front_end).apply(batch.data, batch.n_jobs)
+        data = front_end_of(self.front_end).apply(
+            batch.data, batch.n_jobs, batch.cleaning_result
+        )
         return replace(batch, data=data)
 
     def log_densities(self, described: Batch) -> Array:
@@ -115,10 +121,13 @@ class Members:
     def evidence(self, batch: Batch) -> Array:
         """Return the log densities at their temperature."""
         described = self.described(batch)
-        scores = self.log_densities(described)
+        return self.tempered(self.log_densities(described), described.data)
+
+    def tempered(self, scores: Array, data: Sequences) -> Array:
+        """Turn the log densities of some sequences into evidence."""
         if self.sharpness is None:
             return scores
-        return scores * (self.sharpness / self.plan.units(described.data))[:, None]
+        return scores * (self.sharpness / self.plan.units(data))[:, None]
 
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Add a batch to the sufficient statistics of each class."""
@@ -162,6 +171,51 @@ class Members:
             densities=list(map(mmi.displaced, handles, steps)),
             plan=replace(self.plan, displacements=steps),
         )
+
+    def subtracted(self, lesson: Lesson) -> Array:
+        """Return held-out evidence, from the statistics of the other folds."""
+        data, codes, folds = lesson.batch.data, lesson.codes, _folds(lesson)
+        rows = [np.flatnonzero(folds == fold) for fold in np.unique(folds)]
+        parts = [data.take(each) for each in rows]
+
+        def column(code: int) -> Array:
+            result, member = np.full(len(data), -np.inf), self.densities[code]
+            if member is None:
+                return result
+            model, params = fitted(member).model, fitted(member).params
+            statistics = {
+                fold: Problem(model, data.take(own)).expect(params, 0)[1]
+                for fold, each in enumerate(rows)
+                if len(own := each[codes[each] == code])
+            }
+            for fold, part in enumerate(parts):
+                others = [value for key, value in statistics.items() if key != fold]
+                if others:
+                    rest = model.maximise(params, reduce(add, others))
+                    result[rows[fold]] = Problem(model, part).score(rest)
+            return result
+
+        columns = workers.each(column, range(lesson.n_classes), lesson.batch.n_jobs)
+        return self.tempered(np.column_stack(list(columns)), data)
+
+    def refitted(self, lesson: Lesson) -> Array:
+        """Return held-out evidence, from members that are fitted to the other folds."""
+        batch, folds = replace(lesson.batch, verbose=0), _folds(lesson)
+        scores = np.empty((len(folds), lesson.n_classes))
+        blank = replace(self, densities=[None] * lesson.n_classes)
+        for fold in np.unique(folds):
+            rest = blank.trained(batch, np.where(folds == fold, -1, lesson.codes))
+            part = batch.data.take(np.flatnonzero(folds == fold))
+            scores[folds == fold] = rest.log_densities(replace(batch, data=part))
+        return self.tempered(scores, batch.data)
+
+
+def _folds(lesson: Lesson) -> Array:
+    """Deal out the blocks to folds, class by class."""
+    classes = np.full(lesson.blocks.max() + 1, lesson.n_classes)
+    np.minimum.at(classes, lesson.blocks, lesson.codes)
+    turns = np.argsort(np.argsort(classes, kind="stable"))
+    return turns[lesson.blocks] % _N_FOLDS
 
 
 def _n_varying(summary: Summary) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.base import clone
 
+from skdiffusion._bank.views import Source
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
 from skdiffusion._densities.hmm import HMMDensity
@@ -17,6 +18,12 @@ _CHAIN_STATES = 10
 _ERGODIC_STATES = 6
 _FRAMES_PER_STATE = 1.5  # with fewer, a short sequence could not reach the last state
 _TOL_PER_FEATURE = 0.002
+
+FISHER = "fisher"
+"""The name of the view that the bank's argument of that name turns on and off."""
+
+SOURCES: dict[str, Source] = {}
+"""The views beside the members. Their names are part of the stored state."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,13 @@ class Recipe:
         Gets the bank's `dt`.
     member : HMMDensity
         Gets its size, its topology and its tolerance from the data.
+    sources : dict of Source
+        The other views, by name.
     """
 
     front_end: TrajectoryFeatures
     member: HMMDensity
+    sources: dict[str, Source]
 
     def sized(self, data: Sequences, aligned: bool, n_states: int | None) -> HMMDensity:
         """Return a member that suits the front end's output."""
@@ -56,4 +66,5 @@ DEFAULT = Recipe(
         solver="viterbi",
         random_state=0,
     ),
+    SOURCES,
 )

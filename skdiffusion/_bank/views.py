@@ -10,7 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.cleaning import Cleaned
+from skdiffusion._core.features.identity import ranks
+from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import column_moments
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.targets import check_labels, weighted
 
@@ -25,6 +29,8 @@ class Batch:
         As the user gave them, for members from other libraries.
     data : Sequences
         The same, less any of weight zero.
+    cleaning_result : Cleaned or None
+        None in a bank that has only members of the user's choice.
     """
 
     X: SequencesLike
@@ -32,6 +38,13 @@ class Batch:
     n_jobs: int | None = None
     verbose: int = 0
     is_weighted: bool = False
+    cleaning_result: Cleaned | None = None
+
+    @property
+    def cleaned(self) -> Cleaned:
+        """The data as the bank's cleaning leaves it."""
+        assert self.cleaning_result is not None
+        return self.cleaning_result
 
 
 def labelled(
@@ -73,6 +86,45 @@ class Lesson:
     blocks: Array
     seed: int
 
+    @property
+    def shares(self) -> Array:
+        """Each class's share of the weight."""
+        counts = np.bincount(self.codes, self.batch.data.weights, self.n_classes)
+        return normalise(counts)
+
+
+def content_ranks(data: Sequences) -> Array:
+    """Rank the sequences by their content, whatever its units; copies tie."""
+    center, scale, varies, _ = column_moments(data)
+    frames = ((data.frames - center) / scale)[:, varies]
+    return ranks(replace(data, frames=frames))
+
+
+def check_groups(groups: ArrayLike, data: Sequences) -> Array:
+    """Return the number of each sequence's group, in the order of their labels."""
+    labels = np.asarray(groups)
+    if labels.shape != (len(data),):
+        raise ValueError(
+            f"groups has shape {labels.shape}; it needs one label for each of the "
+            f"{len(data)} sequences."
+        )
+    if any(label is None or label != label for label in labels.tolist()):
+        raise ValueError("groups holds NaN or None. Each sequence needs a group.")
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def blocks_of(data: Sequences, codes: Array, groups: Array | None) -> Array:
+    """Return the blocks of a `Lesson`.
+
+    A class that only one group shows would vanish with it, so its sequences are held
+    out one by one, as all are where there are no groups.
+    """
+    keys = content_ranks(data)
+    if groups is not None:
+        n_groups = np.bincount(np.unique([codes, groups], axis=1)[0])
+        keys = np.where(n_groups[codes] > 1, -1 - groups, keys)
+    return np.unique(keys, return_inverse=True)[1]
+
 
 class View(Protocol):
     """One fitted way to look at the data."""
@@ -85,7 +137,10 @@ class View(Protocol):
 
 
 class Learned(NamedTuple):
-    """A new view, and its evidence on each sequence while its block is held out."""
+    """A new view, and its evidence on each sequence while its block is held out.
+
+    A row of NaN leaves a sequence out of calibration.
+    """
 
     view: View
     held_out: Array
@@ -93,3 +148,10 @@ class Learned(NamedTuple):
 
 Learner = Callable[[Lesson], Learned | None]
 """Fits a view, or returns None if that kind of view has nothing to say on the data."""
+
+
+class Source(NamedTuple):
+    """A kind of view, and the weight that usually makes a logit of its evidence."""
+
+    learn: Learner
+    weight: float

@@ -1,0 +1,187 @@
+"""All that a bank has learned: its members, its other views, and their calibrator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from sklearn.base import BaseEstimator, clone
+
+from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
+from skdiffusion._bank.members import Members, Plan
+from skdiffusion._bank.recipe import Recipe
+from skdiffusion._bank.views import Batch, Lesson, Source, View, blocks_of
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.numerics.tables import log
+from skdiffusion._densities.base.blueprint import blueprint_of
+from skdiffusion._input.arguments import Seed, draw_seed
+from skdiffusion._input.schema import DataSchema
+from skdiffusion.preprocessing._trajectory import (
+    fit_front_end,
+    front_end_of,
+    learn_cleaning,
+    warn_of_faults,
+)
+
+MEMBERS = "members"
+"""The name of the members among the views."""
+
+_SHARES_WEIGHT = 0.5  # a ridge's evidence has the shares in it, and the members' not
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of a bank, with each "auto" decided.
+
+    Attributes
+    ----------
+    sources : dict of Source
+        The views to learn beside the members.
+    learns_sharpness : bool
+        If so, `sharpness` is only the centre of its prior.
+    """
+
+    estimator: BaseEstimator | None
+    recipe: Recipe
+    sources: dict[str, Source]
+    n_states: int | None
+    dt: float | str
+    alpha: float | None
+    discriminative: bool
+    sharpness: float | None
+    learns_sharpness: bool
+    random_state: Seed
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """The fitted parts of a bank.
+
+    Attributes
+    ----------
+    cleaning : Cleaning or None
+        What the views share; None where none of them needs it.
+    """
+
+    members: Members
+    views: dict[str, View]
+    calibrator: Calibrator
+    cleaning: Cleaning | None
+
+    @classmethod
+    def learn(
+        cls,
+        settings: Settings,
+        schema: DataSchema,
+        batch: Batch,
+        codes: Array,
+        groups: Array | None,
+        priors: Array,
+    ) -> Self:
+        """Fit each view, and weigh them by their evidence on held-out sequences."""
+        blank, batch, described = cls._blank(settings, schema, batch, codes, priors)
+        members = blank.members.trained(described, codes)
+        if not (settings.sources or settings.learns_sharpness):
+            if settings.discriminative:
+                members = members.discriminated(described, codes, log(priors))
+            return replace(blank, members=members)
+        # Without a seed the recipe has that of its member, so a fit repeats itself.
+        seed = getattr(members.plan.template, "random_state", settings.random_state)
+        blocks = blocks_of(batch.data, codes, groups)
+        lesson = Lesson(batch, codes, len(priors), blocks, draw_seed(seed))
+        hold_out = (
+            members.subtracted if settings.estimator is None else members.refitted
+        )
+        evidence = hold_out(replace(lesson, batch=described))
+        if settings.discriminative:
+            members = members.discriminated(described, codes, log(lesson.shares))
+        return replace(blank, members=members)._joined(settings, lesson, evidence)
+
+    def with_sharpness(self, sharpness: float | None) -> Self:
+        """Return the ensemble whose members have another inverse temperature."""
+        return replace(self, members=replace(self.members, sharpness=sharpness))
+
+    def cleaned(self, schema: DataSchema, batch: Batch) -> Batch:
+        """Return the batch, ready for the views."""
+        if self.cleaning is None:
+            return batch
+        warn_of_faults(schema, self.cleaning, batch.data)
+        return replace(batch, cleaning_result=self.cleaning.apply(batch.data))
+
+    def logits(self, batch: Batch, priors: Array, shares: Array) -> Array:
+        """Return the log posteriors, up to a constant for each sequence."""
+        views: dict[str, View] = {MEMBERS: self.members, **self.views}
+        evidence = {name: view.evidence(batch) for name, view in views.items()}
+        return self.calibrator.logits(evidence, priors, shares)
+
+    def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
+        """Let each view learn from a batch. Their weights stay."""
+        return replace(
+            self,
+            members=self.members.updated(batch, codes, past_weight),
+            views={
+                name: view.updated(batch, codes, past_weight)
+                for name, view in self.views.items()
+            },
+        )
+
+    @classmethod
+    def _blank(
+        cls,
+        settings: Settings,
+        schema: DataSchema,
+        batch: Batch,
+        codes: Array,
+        priors: Array,
+    ) -> tuple[Self, Batch, Batch]:
+        """Return untrained members, the cleaned batch, and what they will describe."""
+        front_end, cleaning, cleaned, data = None, None, None, batch.data
+        if settings.estimator is None:
+            front_end = clone(settings.recipe.front_end).set_params(dt=settings.dt)
+            cleaned = fit_front_end(front_end, schema, data, codes)
+            cleaning = front_end_of(front_end).cleaning
+            data = front_end_of(front_end).apply(data, batch.n_jobs, cleaned)
+            template = settings.recipe.sized(
+                data, front_end.aligned_, settings.n_states
+            )
+            blueprint_of(template).check()
+            schema = DataSchema("", data.frames.shape[1], None, [], schema.is_table)
+        else:
+            template = clone(settings.estimator, safe=False)
+            if settings.sources:
+                cleaning = learn_cleaning(schema, data)
+                cleaned = cleaning.apply(data)
+        if settings.alpha is not None:
+            template.alpha = settings.alpha
+        if hasattr(template, "random_state"):
+            seed = settings.random_state
+            template.random_state = draw_seed(
+                template.random_state if seed is None else seed
+            )
+        schema = replace(schema, owner=type(template).__name__)
+        plan = Plan.measure(template, schema, data, codes)
+        members = Members(front_end, [None] * len(priors), plan, settings.sharpness)
+        return (
+            cls(members, {}, LogLinearPool({}), cleaning),
+            replace(batch, cleaning_result=cleaned),
+            replace(batch, data=data),
+        )
+
+    def _joined(self, settings: Settings, lesson: Lesson, evidence: Array) -> Self:
+        """Add the other views to members that gave some held-out evidence."""
+        views, held_out, defaults = {}, {MEMBERS: evidence}, {}
+        for name, source in settings.sources.items():
+            if (learned := source.learn(lesson)) is not None:
+                views[name], held_out[name] = learned
+                defaults |= {name: source.weight, SHARES: _SHARES_WEIGHT}
+        if settings.learns_sharpness:
+            defaults[MEMBERS] = 1.0
+        pool = LogLinearPool(defaults).fitted(
+            held_out, lesson.codes, lesson.batch.data.weights, lesson.shares
+        )
+        # The members' weight goes into their sharpness, where users can see it.
+        weights, sharpness = dict(pool.weights), self.members.sharpness
+        sharpness = sharpness and sharpness * weights.pop(MEMBERS, 1.0)
+        joined = replace(self, views=views, calibrator=LogLinearPool(weights))
+        return joined.with_sharpness(sharpness)
