@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import fields
 from typing import Self
 
@@ -11,6 +12,8 @@ from sklearn.utils.multiclass import type_of_target
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaned, Cleaning
+from skdiffusion._core.features.ends import Padding, Stillness
+from skdiffusion._core.features.faults import Extremes, Glitches
 from skdiffusion._core.features.front_end import NARROW, FrontEnd
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
@@ -22,6 +25,10 @@ from skdiffusion._persistence import stored_as
 from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
 stored_as("cleaning")(Cleaning)
+stored_as("padding")(Padding)
+stored_as("glitches")(Glitches)
+stored_as("stillness")(Stillness)
+stored_as("extremes")(Extremes)
 
 _PRIVATE = ("speeds", "cleaning")
 _ATTRIBUTES = {
@@ -33,8 +40,9 @@ _ATTRIBUTES = {
 class TrajectoryFeatures(SequenceOutput, TableOutput):
     """Describe each frame by its place on the path and by the motion around it.
 
-    This is the front end of the default bank. It clips glitches, standardises the
-    features, fills in missing entries, shortens long sequences, and appends velocities.
+    This is the front end of the default bank. It drops padding, glitches and columns
+    that are constant within each sequence, standardises the features, fills in missing
+    entries, shortens long sequences, and appends velocities.
     Paths of up to three features also get accelerations and longer displacements, and
     sequences that follow a common outline get a clock. The manual gives the rules.
 
@@ -52,9 +60,9 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
     limits_ : ndarray of shape (2, n_features)
         The least and the greatest value of each feature; others are clipped.
     mean_, scale_ : ndarray of shape (n_features,)
-        The mean and the standard deviation of each feature.
+        The mean and the standard deviation of each feature that is used.
     support_ : ndarray of bool of shape (n_features,)
-        The features that are used: those that vary within their limits.
+        The features that are used: those that vary within a sequence and their limits.
     step_ : float
         The time between resampled frames, or one unless `dt` is "index".
     aligned_ : bool
@@ -175,6 +183,29 @@ def warn_of_faults(
     schema: DataSchema, cleaning: Cleaning | None, data: Sequences
 ) -> None:
     """Warn of what no cleaning can mend: dead channels, and other units."""
+    if cleaning is None:
+        return
+    is_dead, is_off = cleaning.faults(data)
+
+    def names(marked: Array) -> str:
+        return ", ".join(f"feature {schema.name(i)}" for i in np.flatnonzero(marked))
+
+    if is_dead.any():
+        ids = data.ids[is_dead.any(axis=1)]
+        warnings.warn(
+            f"X is constant in {names(is_dead.any(axis=0))} throughout {len(ids)} of "
+            f"its sequences, first in sequence {ids[0]}, and never was in fit. If the "
+            "sensor was dead or absent, pass NaN there: a constant is a reading.",
+            UserWarning,
+            stacklevel=4,
+        )
+    if is_off.any():
+        warnings.warn(
+            f"The values of {names(is_off)} are far larger or smaller in X than in "
+            "fit. Are they in other units, or have the columns changed places?",
+            UserWarning,
+            stacklevel=4,
+        )
 
 
 def front_end_of(features: TrajectoryFeatures) -> FrontEnd:

@@ -74,9 +74,13 @@ class FrontEnd:
 
     def has_moved(self, data: Sequences) -> Array:
         """Mark the features that were left out as constant, and vary in this data."""
-        usual = trajectories.limits(data)
-        moved = np.abs(usual - self.mean) > 1e-12 * np.abs(self.mean)
-        return moved.any(axis=0) & (~self.support | (self.limits[0] == self.limits[1]))
+        is_constant = ~self.support | (self.limits[0] == self.limits[1])
+        size = np.abs(self.mean)
+        if self.cleaning is not None:
+            is_constant[self.cleaning.static] = False
+            data, size = self.cleaning.readings(data), size + np.abs(self.cleaning.mean)
+        moved = np.abs(trajectories.limits(data) - self.mean) > 1e-12 * size
+        return moved.any(axis=0) & is_constant
 
     def regular(self, data: Sequences) -> Sequences:
         """Return standardised, complete sequences at even times."""

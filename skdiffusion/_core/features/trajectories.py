@@ -9,17 +9,16 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.mean_paths import N_SLICES
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import gaps, usual_gap, weighted_quantile
+from skdiffusion._core.summary import gaps, weighted_quantile
 
 _RARE_FRAMES, _RARE_SEQUENCES = 0.005, 0.05  # shares that glitches may take up
 _MARGIN = 0.5  # of the usual range, on each side; about 5 deviations of a Gaussian
-_RANGE_FRAMES = 20_000  # a sample that leaves a hundred rare frames
 _LONGEST_GAP = 20.0  # in steps; a longer pause would swamp the frames that were seen
 _STILL = 0.05  # of the usual speed; the direction of a slower motion is noise
 _SMOOTH = 1e-4  # of the variance; less within a block counts as none
 _BETWEEN_PACKETS = 0.95  # the quantile of the gaps that stands for the long ones
+_SAME_GAP = 0.0137  # of a gap; more than rounding, and no ratio of a clock's ticks
 _ROUNDING = 1e-9  # of standardised values and of shares; less counts as zero
-_ON_GRID = 1e-6  # in steps; a duration that is over by less gets no further frame
 
 
 def limits(data: Sequences) -> Array:
@@ -28,29 +27,36 @@ def limits(data: Sequences) -> Array:
     The usual range holds all but the rarest frames, and the extremes of all but a few
     sequences, so events that are brief but common stay. The limits lie beyond it.
     """
-    sample, total = data.thin(_RANGE_FRAMES), data.weights.sum()
-    weights = sample.per_frame(sample.weights)
+    weights, total = data.per_frame(data.weights), data.weights.sum()
     share = max(1 - max(_RARE_SEQUENCES, 1 / total), 0.5) - _ROUNDING
 
-    def usual_top(sign: int) -> Array:
-        extreme = np.fmax if sign > 0 else np.fmin
-        peaks = sign * extreme.reduceat(data.frames, data.starts)
-        tops = [
-            np.fmax(
-                weighted_quantile(sign * column, weights, 1 - _RARE_FRAMES),
-                weighted_quantile(peak, data.weights, share),
-            )
-            for column, peak in zip(sample.frames.T, peaks.T, strict=True)
-        ]
-        return np.array(tops)
+    def usual_top(column: Array) -> float:
+        peaks = np.fmax.reduceat(column, data.starts)
+        top = weighted_quantile(peaks, data.weights, share)
+        # Only the frames above that can raise it, so only they need sorting.
+        above, rare = column > top, _RARE_FRAMES * (weights @ ~np.isnan(column))
+        if (weight := weights @ above) <= rare:
+            return top
+        return weighted_quantile(column[above], weights[above], 1 - rare / weight)
 
-    low, high = -usual_top(-1), usual_top(1)
+    low, high = np.array([(-usual_top(-x), usual_top(x)) for x in data.frames.T]).T
     return np.array([low - _MARGIN * (high - low), high + _MARGIN * (high - low)])
 
 
 def grid_step(data: Sequences) -> float:
     """Return the median gap or, if frames come in packets, a step that spans those."""
-    return max(usual_gap(data), usual_gap(data, _BETWEEN_PACKETS) / _LONGEST_GAP)
+    if data.times is None or len(data.frames) == len(data):
+        return 1.0
+    later = data.positions > 0
+    spans, weights = gaps(data, 1.0)[later], data.per_frame(data.weights)[later]
+
+    def typical(share: float) -> float:
+        # Large times round each gap, and the errors cancel in the mean of its like.
+        gap = weighted_quantile(spans, weights, share)
+        alike = np.abs(spans - gap) <= _SAME_GAP * gap
+        return gap + float(np.average(spans[alike] - gap, weights=weights[alike]))
+
+    return max(typical(0.5), typical(_BETWEEN_PACKETS) / _LONGEST_GAP)
 
 
 def interpolated(data: Sequences) -> Sequences:
@@ -79,11 +85,14 @@ def interpolated(data: Sequences) -> Sequences:
     return replace(data, frames=frames)
 
 
-def on_grid(data: Sequences, step: float) -> Sequences:
-    """Resample timed sequences at even times, about one `step` apart."""
+def on_grid(data: Sequences, step: float, overhang: float = 1e-6) -> Sequences:
+    """Resample timed sequences at even times, about one `step` apart.
+
+    A duration that is over by less than `overhang` steps gets no further frame.
+    """
     elapsed = np.minimum(gaps(data, step), _LONGEST_GAP).cumsum()
     first, last = elapsed[data.starts], elapsed[data.offsets[1:] - 1]
-    lengths = np.ceil(last - first - _ON_GRID).astype(np.int64) + 1
+    lengths = np.ceil(last - first - overhang).astype(np.int64) + 1
     grid = data.with_lengths(lengths)
     spacing = (last - first) / np.maximum(lengths - 1, 1)
     times = grid.per_frame(first) + grid.positions * grid.per_frame(spacing)

@@ -1,0 +1,71 @@
+"""The extremes of each feature within each sequence."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.compiled import kernel, plain
+from skdiffusion._core.sequences import Sequences
+
+
+class Profile(NamedTuple):
+    """Arrays of shape (n_sequences, n_features); missing entries are skipped.
+
+    Attributes
+    ----------
+    low, high : ndarray
+        The extremes, or NaN if there is no entry.
+    floor, ceiling : ndarray
+        The extremes that three entries in a row reach, or NaN if there are fewer.
+    n_entries, n_changes : ndarray
+        How many entries there are, and how many differ from the one before.
+    """
+
+    low: Array
+    high: Array
+    floor: Array
+    ceiling: Array
+    n_entries: Array
+    n_changes: Array
+
+
+def profile(data: Sequences) -> Profile:
+    """Measure each feature of each sequence."""
+    result = np.empty((len(Profile._fields), len(data), data.frames.shape[1]))
+    _write_profile(plain(data.frames), data.offsets, result)
+    result[np.isinf(result)] = np.nan
+    return Profile(*result)
+
+
+def quantiles(values: Array, weights: Array, share: float) -> Array:
+    """Return `summary.weighted_quantile` of each column."""
+    order = np.argsort(values, axis=0)
+    values = np.take_along_axis(values, order, axis=0)
+    cumulated = np.cumsum(weights[order] * ~np.isnan(values), axis=0)
+    rows = (cumulated < share * cumulated[-1]).sum(axis=0)
+    return values[rows, np.arange(values.shape[1])]
+
+
+@kernel
+def _write_profile(frames: Array, offsets: Array, result: Array) -> None:
+    for s, i in np.ndindex(result.shape[1:]):
+        low, high, floor, ceiling = np.inf, -np.inf, np.inf, -np.inf
+        last = before_last = 0.0
+        n_entries = n_changes = 0
+        for t in range(offsets[s], offsets[s + 1]):
+            x = frames[t, i]
+            if np.isnan(x):
+                continue
+            low, high = min(low, x), max(high, x)
+            if n_entries >= 2:
+                floor = min(floor, max(x, last, before_last))
+                ceiling = max(ceiling, min(x, last, before_last))
+            n_changes += n_entries > 0 and x != last
+            n_entries += 1
+            last, before_last = x, last
+        result[0, s, i], result[1, s, i] = low, high
+        result[2, s, i], result[3, s, i] = floor, ceiling
+        result[4, s, i], result[5, s, i] = n_entries, n_changes
