@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.base import clone
 
+from skdiffusion._bank import static
 from skdiffusion._bank.views import Source
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
@@ -22,7 +23,9 @@ _TOL_PER_FEATURE = 0.002
 FISHER = "fisher"
 """The name of the view that the bank's argument of that name turns on and off."""
 
-SOURCES: dict[str, Source] = {}
+SOURCES: dict[str, Source] = {
+    "static": Source(static.learn, 1.0),
+}
 """The views beside the members. Their names are part of the stored state."""
 
 

@@ -86,7 +86,7 @@ class Cleaning:
             padding,
             glitches,
             Stillness.learn(data),
-            Extremes.learn(seen),
+            Extremes.learn(seen, data.weights),
             mean,
             scale,
             channels=order[moves[order]],

@@ -18,15 +18,14 @@ _FEWEST_ENTRIES = 5  # fewer do not show what is normal in a sequence
 _UNCOMMON = 0.1  # the share of sequences that may have glitches of any size
 
 # The height of a spike, in ranges of the rest of the signal.
-_LEAST_GLITCH = 6.0  # real spikes reach 5 in light curves and 3.5 in household loads
+_LEAST_GLITCH = 15.0  # household loads reach 4, and few flares of stars more
 _LEEWAY = 10.0  # times the height of common spikes
-_SENTINEL = 20.0  # above this, a value that keeps coming back is a code such as 9999
 _ABSURD = 1000.0  # above this a spike is a glitch, however common
 
-_MISSED_CHANGES = (
-    2  # a channel is dead if the dullest in training would change so often
-)
-_WIDER, _NARROWER = 10.0, 30.0  # than any in training; a short excerpt is narrow too
+_MISSED_CHANGES = 4  # of the dullest training sequence; fewer may be chance
+_WIDER, _NARROWER = 10.0, 30.0  # than in training; a short excerpt is narrow too
+_OUTLYING = 0.05  # the share of sequences at either end of the ranges in training
+_CROWD = 10  # so many sequences are not all outliers by chance
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,9 @@ class Glitches:
         floor, ceiling = draft._sustained(seen)
         peaks = np.array([-seen.low, seen.high])
         heights = (peaks - [-floor, ceiling]) / (ceiling - floor)
+        # One extreme value that keeps coming back is a code, such as 9999.
         is_record = peaks == np.fmax.reduce(peaks, axis=1, keepdims=True)
-        heights[heights > np.where(is_record, _SENTINEL, _ABSURD)] = 0.0
+        heights[heights > np.where(is_record, _LEAST_GLITCH, _ABSURD)] = 0.0
         common = quantiles(heights.max(axis=0), weights, 1 - _UNCOMMON)
         return replace(draft, height=np.fmax(_LEEWAY * common, _LEAST_GLITCH))
 
@@ -94,8 +94,8 @@ class Extremes:
     ----------
     low, high : ndarray of shape (n_features,)
         The least and the greatest value.
-    narrowest, widest : ndarray of shape (n_features,)
-        The least and the greatest range within one sequence.
+    narrowest, widest : ndarray of shape (2, n_features)
+        The least and the greatest range in a sequence: of all, and of all but outliers.
     dullest : ndarray of shape (n_features,)
         The least share of a sequence's steps at which the value changes.
     """
@@ -107,12 +107,15 @@ class Extremes:
     dullest: Array
 
     @classmethod
-    def learn(cls, seen: Profile) -> Self:
+    def learn(cls, seen: Profile, weights: Array) -> Self:
         """Take the bounds of sequences without padding or glitches."""
         spans, least, most = _spans(seen), np.fmin.reduce, np.fmax.reduce
         n_steps = np.where(np.isnan(spans), np.nan, seen.n_entries - 1)
         dullest = least(seen.n_changes / n_steps)
-        return cls(least(seen.low), most(seen.high), least(spans), most(spans), dullest)
+        spans[spans == 0] = np.nan
+        narrowest = np.array([least(spans), quantiles(spans, weights, _OUTLYING)])
+        widest = np.array([most(spans), quantiles(spans, weights, 1 - _OUTLYING)])
+        return cls(least(seen.low), most(seen.high), narrowest, widest, dullest)
 
     def dead(self, seen: Profile) -> Array:
         """Mark, for each sequence, the features that stand still and never did."""
@@ -122,8 +125,10 @@ class Extremes:
     def in_other_units(self, seen: Profile) -> Array:
         """Mark the features whose range or level is far off in most sequences."""
         spans, reach = _spans(seen), _WIDER * (self.high - self.low)
-        is_off = (spans > _WIDER * self.widest) & (self.widest > 0)
-        is_off |= (spans < self.narrowest / _NARROWER) & (spans > 0)
+        is_crowd = (spans > 0).sum(axis=0) >= _CROWD
+        narrow = np.choose(is_crowd, self.narrowest) / _NARROWER
+        is_off = spans > _WIDER * np.choose(is_crowd, self.widest)
+        is_off |= (spans > 0) & (spans < narrow)
         is_far = (seen.low > self.high + reach) | (seen.high < self.low - reach)
         is_off |= is_far & (reach > 0) & ~self.dead(seen)
         return 2 * is_off.sum(axis=0) > (seen.n_entries > 0).sum(axis=0)

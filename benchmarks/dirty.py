@@ -1,0 +1,165 @@
+"""The default bank on recordings with faults, and its cleaning on clean ones."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+from common import folds, load, parser, print_table, take
+
+from skdiffusion import LikelihoodBankClassifier
+from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.sequences import Sequences
+
+EPOCH = 1.7e9  # seconds since 1970
+
+
+def wild(X, every=1):
+    X = [x.copy() for x in X]
+    for x in X[::every]:
+        x[len(x) // 2] = 9999
+    return X
+
+
+def padded(X, value):
+    length = max(map(len, X))
+    return [np.pad(x, [(0, length - len(x)), (0, 0)], constant_values=value) for x in X]
+
+
+def held(X, noise=0.0):
+    rng, scale, result = np.random.default_rng(0), np.vstack(X).std(axis=0), []
+    for x in X:
+        ends = [(len(x) // 2,) * 2, (0, 0)]
+        longer = np.pad(x, ends, mode="edge")
+        is_added = np.pad(np.zeros(x.shape), ends, constant_values=1)
+        result.append(longer + is_added * rng.normal(0, noise * scale, longer.shape))
+    return result
+
+
+def scaled(X, factor):
+    return [x * np.r_[factor, np.ones(x.shape[1] - 1)] for x in X]
+
+
+# What is done to the training data, if anything, and to the test data.
+FAULTS = {
+    "none": (None, list),
+    "the middle frame is 9999": (None, wild),
+    "also in all of training": (wild, wild),
+    "padded with NaN": (None, lambda X: padded(X, np.nan)),
+    "padded with zeros": (None, lambda X: padded(X, 0)),
+    "also in training": (lambda X: padded(X, 0),) * 2,
+    "ends held for half the length": (None, held),
+    "the same, with 3% of noise": (None, lambda X: held(X, 0.03)),
+    "a channel is zero": (None, lambda X: scaled(X, 0)),
+    "a channel is NaN": (None, lambda X: scaled(X, np.nan)),
+    "a channel is 1,000 times larger": (None, lambda X: scaled(X, 1000)),
+}
+
+
+def fitted(X, y, **arguments):
+    return LikelihoodBankClassifier(**({"random_state": 0} | arguments)).fit(X, y)
+
+
+def first_fold(data):
+    train, test = next(folds(data))
+    return take(data.X, train), data.y[train], take(data.X, test), data.y[test]
+
+
+def faults(folder, names):
+    """Yield the percent right under each fault, and whether there was a warning."""
+    sets = [first_fold(load(folder, name)) for name in names]
+    banks = [fitted(X, y) for X, y, _, _ in sets]
+    for fault, (in_training, in_test) in FAULTS.items():
+        row = [fault]
+        for (X, y, X_test, y_test), clean in zip(sets, banks, strict=True):
+            bank = fitted(in_training(X), y) if in_training else clean
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                accuracy = 100 * bank.score(in_test(X_test), y_test)
+            row.append(f"{accuracy:.1f}" + ", warns" * bool(caught))
+        yield row
+
+
+def static_columns(folder):
+    """Yield the percent right on all folds of the shoulder exercises."""
+    data, rng = load(folder, "shoulder_exercises"), np.random.default_rng(0)
+    subjects, codes = (
+        np.unique(a, return_inverse=True)[1] for a in (data.groups, data.y)
+    )
+    columns = {
+        "none": np.empty((len(codes), 0)),
+        "three random numbers a subject": rng.normal(size=(len(codes), 3))[subjects],
+        "the class's number, with noise of 0.5": rng.normal(codes, 0.5)[:, None],
+    }
+    for name, values in columns.items():
+        X = [
+            np.hstack([x, np.tile(row, (len(x), 1))])
+            for x, row in zip(data.X, values, strict=True)
+        ]
+        right = [
+            fitted(take(X, train), data.y[train]).predict(take(X, test)) == data.y[test]
+            for train, test in folds(data)
+        ]
+        yield name, f"{100 * np.concatenate(right).mean():.1f}"
+
+
+def invariances(folder, names):
+    """Yield the largest change of a probability under what should change nothing."""
+
+    def timed(origin):
+        return lambda x: pd.DataFrame(x, origin + 0.01 * np.arange(len(x)))
+
+    for name in names:
+        X, y, X_test, _ = first_fold(load(folder, name))
+
+        def proba(change, X=X, y=y, X_test=X_test, **arguments):
+            bank = fitted(list(map(change, X)), y, **arguments)
+            return bank.predict_proba(list(map(change, X_test)))
+
+        plain = proba(np.asarray)
+        changes = [
+            proba(timed(EPOCH), dt="index") - proba(timed(0), dt="index"),
+            proba(np.fliplr) - plain,
+            proba(np.asarray, random_state=1) - plain,
+        ]
+        yield name, *(f"{np.abs(change).max():.1g}" for change in changes)
+
+
+def harm(folder):
+    """Clean half of each training part by the other; yield the sets that it changes."""
+    for path in sorted([*folder.glob("*.npz"), *folder.glob("archive/*.npz")]):
+        X = first_fold(load(path.parent, path.stem))[0]
+        data = Sequences.from_lengths(np.vstack(X), list(map(len, X)))
+        order = np.random.default_rng(0).permutation(len(X))
+        cleaning, data = Cleaning.learn(data.take(order[::2])), data.take(order[1::2])
+        bare = cleaning.padding.removed(data)
+        n_glitches = np.isnan(cleaning.glitches.removed(bare).frames).sum()
+        n_glitches -= np.isnan(bare.frames).sum()
+        cut = 1 - len(cleaning.apply(data).paths.frames) / len(data.frames)
+        n_warnings = sum(marks.any() for marks in cleaning.faults(data))
+        if cut or n_glitches or n_warnings or len(cleaning.static):
+            yield path.stem, f"{cut:.2%}", n_glitches, len(cleaning.static), n_warnings
+
+
+def main():
+    arguments = parser(__doc__)
+    tables = ["faults", "static", "invariances", "harm"]
+    arguments.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    arguments.add_argument(
+        "--sets", nargs="+", default=["japanese_vowels", "characters"]
+    )
+    options = arguments.parse_args()
+    folder, names = options.data, options.sets
+    if "faults" in options.tables:
+        print_table(["Fault", *names], faults(folder, names))
+    if "static" in options.tables:
+        print_table(["Static columns", "shoulder_exercises"], static_columns(folder))
+    if "invariances" in options.tables:
+        header = ["Set", "times since 1970", "columns reversed", "another seed"]
+        print_table(header, invariances(folder, names))
+    if "harm" in options.tables:
+        header = ["Set", "frames cut", "glitches", "static columns", "warnings"]
+        print_table(header, harm(folder))
+
+
+if __name__ == "__main__":
+    main()

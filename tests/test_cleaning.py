@@ -1,0 +1,263 @@
+"""Recordings as they come: what is cleaned, what is left alone, and the warnings."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose, assert_array_equal
+from ragged import strokes
+
+from skdiffusion import LikelihoodBankClassifier
+from skdiffusion._core.features import trajectories
+from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.features.profiles import profile, quantiles
+from skdiffusion._core.sequences import Sequences
+from skdiffusion.datasets import load_japanese_vowels
+from skdiffusion.preprocessing import TrajectoryFeatures
+
+VOWELS, SPEAKERS = load_japanese_vowels(return_X_y=True)
+X, y, X_TEST, y_TEST = (
+    VOWELS[:270:2],
+    SPEAKERS[:270:2],
+    VOWELS[270::3],
+    SPEAKERS[270::3],
+)
+
+
+@pytest.fixture(scope="module")
+def bank():
+    return LikelihoodBankClassifier(random_state=0).fit(X, y)
+
+
+def pack(X, times=None):
+    stacked = None if times is None else np.concatenate(times)
+    return Sequences.from_lengths(np.vstack(X), [len(x) for x in X], stacked)
+
+
+def cleaned(X, X_test=None):
+    """Return the paths in the units of X."""
+    cleaning = Cleaning.learn(pack(X))
+    paths = cleaning.apply(pack(X if X_test is None else X_test)).paths
+    return paths.split(cleaning.in_units(paths).frames)
+
+
+def assert_same(got, expected):
+    assert list(map(len, got)) == list(map(len, expected))
+    assert_allclose(np.vstack(got), np.vstack(expected), atol=1e-9)
+
+
+def wild(X, value=9999, width=1):
+    X = [x.copy() for x in X]
+    for x in X:
+        x[len(x) // 2 :][:width] = value
+    return X
+
+
+def padded(X, value, length=30, in_front=False):
+    widths = [(0, length - len(x))[:: -1 if in_front else 1] for x in X]
+    pairs = zip(X, widths, strict=True)
+    return [np.pad(x, [width, (0, 0)], constant_values=value) for x, width in pairs]
+
+
+def held(X):
+    return [np.pad(x, [(len(x) // 2,) * 2, (0, 0)], mode="edge") for x in X]
+
+
+def with_static(X, values):
+    pairs = zip(X, values, strict=True)
+    return [np.hstack([x, np.tile(row, (len(x), 1))]) for x, row in pairs]
+
+
+def test_a_profile_is_of_the_entries_that_are_there():
+    rng = np.random.default_rng(0)
+    X = rng.integers(5, size=(4, 20, 2)) * np.where(
+        rng.random((4, 20, 2)) < 0.3, np.nan, 1
+    )
+    got = np.array(profile(pack(list(X))))
+    for s, i in np.ndindex(4, 2):
+        x = X[s, ~np.isnan(X[s, :, i]), i]
+        threes = sliding_window_view(x, 3)
+        sustained = threes.max(axis=1).min(), threes.min(axis=1).max()
+        n_changes = np.count_nonzero(np.diff(x))
+        assert_array_equal(
+            got[:, s, i], [min(x), max(x), *sustained, len(x), n_changes]
+        )
+
+
+def test_a_weight_in_a_quantile_is_a_repetition():
+    rng = np.random.default_rng(0)
+    values, weights = rng.normal(size=(30, 3)), rng.integers(1, 4, 30)
+    values[::4, 1] = np.nan
+    repeated = values.repeat(weights, axis=0)
+    expected = np.nanquantile(repeated, 0.9, axis=0, method="inverted_cdf")
+    assert_array_equal(quantiles(values, weights, 0.9), expected)
+
+
+def test_the_front_ends_limits_hold_the_frames_of_one_long_odd_sequence():
+    X = np.random.default_rng(0).normal(size=(40, 33, 1))
+    X[0] *= 50
+    low, high = (sign * np.sort(sign * X.ravel())[-7] for sign in (-1, 1))
+    expected = [low - (high - low) / 2, high + (high - low) / 2]
+    assert_allclose(trajectories.limits(pack(list(X)))[:, 0], expected)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("share", [0, 0.2, 1])
+@pytest.mark.parametrize("value", [9999, -99])
+def test_wild_frames_count_as_missing(value, share, width):
+    X_long = [x for x in X if len(x) > 9]
+    n_wild = int(share * len(X_long))
+    got, expected = (
+        cleaned(
+            wild(X_long[:n_wild], code, width) + X_long[n_wild:],
+            wild(X_long, code, width),
+        )
+        for code in (value, np.nan)
+    )
+    assert_same(got, expected)
+
+
+def test_wild_frames_cost_no_accuracy(bank):
+    least = bank.score(X_TEST, y_TEST) - 0.02
+    assert bank.score(wild(X_TEST), y_TEST) >= least
+    assert (
+        LikelihoodBankClassifier().fit(wild(X), y).score(wild(X_TEST), y_TEST) >= least
+    )
+
+
+def test_a_wild_frame_moves_no_constant_or_static_column():
+    dirty = wild(with_static(X, np.column_stack([y % 2, np.ones(len(y))])))
+    cleaning = Cleaning.learn(pack(dirty))
+    assert (sorted(cleaning.channels), list(cleaning.static)) == ([*range(12)], [12])
+
+
+def test_spikes_that_training_shows_stay():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 50, 1))
+    X[::3, 20] += 200
+    assert_same(cleaned(X[:20], X[20:]), X[20:])
+
+
+def test_a_sequence_that_is_large_throughout_has_no_glitches():
+    assert_same(cleaned(X, [1000 * X[0]]), [1000 * X[0]])
+
+
+@pytest.mark.parametrize("in_front", [False, True])
+@pytest.mark.parametrize("value", [np.nan, 0])
+def test_padding_changes_nothing(bank, value, in_front):
+    dirty, dirty_test = (padded(part, value, in_front=in_front) for part in (X, X_TEST))
+    assert_allclose(bank.predict_proba(dirty_test), bank.predict_proba(X_TEST))
+    expected = TrajectoryFeatures().fit(X, y).transform(X_TEST)
+    assert_same(TrajectoryFeatures().fit(dirty, y).transform(dirty_test), expected)
+
+
+def test_padding_has_no_duration():
+    times = [np.arange(len(x)) ** 1.2 for x in X]
+    cleaning = Cleaning.learn(pack(X, times))
+    longer = [np.pad(x, [(1, 1), (0, 0)], constant_values=np.nan) for x in X]
+    got = cleaning.apply(pack(longer, [np.r_[0, 5 + t, 99] for t in times]))
+    assert_allclose(got.paths.frames, cleaning.apply(pack(X, times)).paths.frames)
+
+
+def test_a_baseline_of_zeros_keeps_the_place_of_a_bump():
+    starts = np.random.default_rng(0).integers(2, 30, 40)
+    X = [np.roll(np.pad(np.hanning(10), (0, 30)), start)[:, None] for start in starts]
+    assert_same(cleaned(X[:20], X[20:]), X[20:])
+    assert_same(cleaned(X[:20], [np.zeros((40, 1))]), [np.zeros((40, 1))])
+
+
+def test_held_ends_are_cut(bank):
+    assert_allclose(bank.predict_proba(held(X_TEST)), bank.predict_proba(X_TEST))
+
+
+def test_ends_at_rest_are_cut():
+    rng = np.random.default_rng(0)
+    noisy = [x + rng.normal(0, 0.003, x.shape) for x in held(X_TEST)]
+    # A real frame that is as near to the end as noise goes with it.
+    assert_allclose(list(map(len, cleaned(X, noisy))), list(map(len, X_TEST)), atol=1)
+
+
+def test_sequences_of_one_length_get_it_back():
+    X = np.random.default_rng(0).normal(size=(20, 30, 2)).cumsum(axis=1)
+    longer = [np.pad(x, [(n, 7), (0, 0)], mode="edge") for n, x in enumerate(X)]
+    assert_same(cleaned(X, longer), X)
+
+
+def test_stillness_that_training_shows_stays():
+    assert_same(cleaned(held(X), held(X_TEST)), held(X_TEST))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: 0 * x, "constant in feature 'c' .* pass NaN"),
+        (lambda x: 1000 * x, "feature 'c' .* other units"),
+        (lambda x: x / 1000, "feature 'c' .* other units"),
+        (lambda x: x + 273, "feature 'c' .* other units"),
+    ],
+)
+@pytest.mark.parametrize("n_sequences", [1, 20])
+def test_a_warning_names_the_faulty_feature(change, message, n_sequences):
+    frames = [pd.DataFrame(x[:, :3], columns=list("abc")) for x in X[:20]]
+    faulty = [frame.assign(c=change(frame["c"])) for frame in frames[:n_sequences]]
+    with pytest.warns(UserWarning, match=message) as caught:
+        TrajectoryFeatures().fit(frames).transform(faulty)
+    assert len(caught) == 1
+
+
+def test_the_bank_warns_too(bank):
+    with pytest.warns(UserWarning, match="constant in feature 0 "):
+        bank.predict([x * np.r_[0, np.ones(11)] for x in X_TEST])
+
+
+def test_what_is_clean_or_can_be_cleaned_gets_no_warning(bank):
+    absent = [x * np.r_[np.nan, np.ones(11)] for x in X_TEST]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for batch in (wild(X_TEST), padded(X_TEST, 0), absent, *([x] for x in X_TEST)):
+            bank.front_end_.transform(batch)
+
+
+def test_static_columns_are_set_apart():
+    values = np.random.default_rng(0).normal(size=(len(X), 1))
+    dirty = with_static(X, values)
+    dirty[0][1:, -1] = dirty[1][:, -1] = values[1] = np.nan
+    cleaning = Cleaning.learn(pack(dirty))
+    static = cleaning.apply(pack(dirty)).static
+    assert_allclose(cleaning.mean[-1] + cleaning.scale[-1] * static, values)
+    expected = TrajectoryFeatures().fit_transform(X, y)
+    assert_same(TrajectoryFeatures().fit_transform(dirty, y), expected)
+
+
+@pytest.mark.parametrize("length", [1, 6])
+def test_where_nothing_moves_every_column_is_a_channel(length):
+    X = np.random.default_rng(0).normal(size=(9, 1, 3)).repeat(length, axis=1)
+    assert_same(cleaned(X), X)
+
+
+@pytest.mark.parametrize(("n_absent", "n_left"), [(1, len(X[0])), (30, 0)])
+def test_a_channel_that_is_often_absent_is_filled(n_absent, n_left):
+    absent = [x * np.r_[np.nan, np.ones(11)] for x in X[:n_absent]]
+    assert np.isnan(np.vstack(cleaned(absent + X[n_absent:]))).sum() == n_left
+
+
+@pytest.mark.parametrize("ticks", [(1, 2), (8, 13)])
+def test_times_since_1970_are_as_times_from_zero(ticks):
+    X, y, _ = strokes()
+    rng = np.random.default_rng(0)
+    times = [1e-3 * rng.integers(*ticks, len(x)).cumsum() for x in X]
+
+    def proba(origin):
+        frames = [pd.DataFrame(x, origin + t) for x, t in zip(X, times, strict=True)]
+        bank = LikelihoodBankClassifier(dt="index", random_state=0).fit(frames, y)
+        return bank.predict_proba([-frame for frame in frames])
+
+    assert_allclose(proba(1.7e9), proba(0), atol=0.01)
+
+
+def test_the_order_of_the_columns_does_not_matter(bank):
+    other = LikelihoodBankClassifier(random_state=0).fit(list(map(np.fliplr, X)), y)
+    got = other.predict_proba(list(map(np.fliplr, X_TEST)))
+    assert_allclose(got, bank.predict_proba(X_TEST), atol=0.01)
