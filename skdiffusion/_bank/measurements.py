@@ -28,9 +28,8 @@ stored_as("logistic")(Logistic)
 _LEAST_MISSING = 0.25  # with fewer gaps, interpolation loses little
 _N_FOLDS = 5
 _GAINS = (0.5, 1.0, 2.0, 4.0, 8.0)  # the scale of the design, so of the logits' prior
-_RELEVANCE_ROUNDS = 2  # more of them fit the noise
 _RELEVANCE_PRIOR = 0.1  # draws a factor to one, as this share of a channel would
-_N_LANDMARKS = 256  # twice as many gain nothing on thousands of hospital stays
+_N_LANDMARKS = 256  # more gain nothing on thousands of hospital stays
 _LINEAR, _RADIAL = 0.5, 2.0  # the size of each kernel's columns
 _JITTER = 1e-4  # keeps landmarks that are nearly alike from being told apart
 
@@ -144,9 +143,9 @@ def _folds(blocks: Array, targets: Array) -> Array:
 def _cross_validated(
     scores: Array, targets: Array, folds: Array
 ) -> tuple[float, Array]:
-    """Raise the gain while the held-out likelihood rises; return it and the evidence."""
+    """Raise the gain while the held-out likelihood rises; return it and evidence."""
     if not folds.any():
-        return 1.0, np.zeros_like(targets)
+        return 1.0, np.full_like(targets, np.nan)
     tests = [folds == fold for fold in np.unique(folds)]
     bases = [Basis.learn(scores[~test], targets[~test]) for test in tests]
     shares, best = log_shares(targets.sum(axis=0)), -np.inf
@@ -168,27 +167,25 @@ def _relevance(centred: Array, targets: Array) -> Array:
     """Return a scale for each score: a factor for its channel, and one for its kind.
 
     A linear model is fitted, and a factor grows if its coefficients are larger than
-    their prior predicts. That is MacKay's update for automatic relevance
-    determination, with a diagonal Hessian.
+    their prior predicts. That is one of MacKay's updates for automatic relevance
+    determination, with a diagonal Hessian. More of them fit the noise.
     """
     variance = np.average(centred**2, axis=0, weights=targets.sum(axis=1))
     scale = _normalised(np.ptp(centred, axis=0) > 0, variance)
-    for _ in range(_RELEVANCE_ROUNDS):
-        design = _flat(centred, scale)
-        model = Logistic.blank(scale.size, targets.shape[1]).fitted(design, targets)
-        found = (model.coef**2).sum(axis=1).reshape(scale.shape)
-        curvature = model.curvatures(design, targets).sum() * variance * scale**2
-        expected = curvature / (1 + curvature)
-        if not (found.any() and expected.any()):
-            break
-        found *= expected.sum() / found.sum()
-        prior = _RELEVANCE_PRIOR * expected.sum(axis=1).mean()
-        for axis in (1, 0):
-            factor = found.sum(axis, keepdims=True) + prior
-            factor /= expected.sum(axis, keepdims=True) + prior
-            found, scale = found / factor, scale * np.sqrt(factor)
-        scale = _normalised(scale, variance)
-    return scale
+    design = _flat(centred, scale)
+    model = Logistic.blank(scale.size, targets.shape[1]).fitted(design, targets)
+    found = (model.coef**2).sum(axis=1).reshape(scale.shape)
+    curvature = model.curvatures(design, targets).sum() * variance * scale**2
+    expected = curvature / (1 + curvature)
+    if not (found.any() and expected.any()):
+        return scale
+    found *= expected.sum() / found.sum()
+    prior = _RELEVANCE_PRIOR * expected.sum(axis=1).mean()
+    for axis in (1, 0):
+        factor = found.sum(axis, keepdims=True) + prior
+        factor /= expected.sum(axis, keepdims=True) + prior
+        found, scale = found / factor, scale * np.sqrt(factor)
+    return _normalised(scale, variance)
 
 
 def _normalised(scale: Array, variance: Array) -> Array:
