@@ -1,4 +1,4 @@
-"""Sparse, irregular series: the default bank beside boosting on each channel's summaries.
+"""Sparse series: the default bank beside boosting on summaries of each channel.
 
 Both predict death in hospital from two days of intensive care, with the five values
 that are known on admission. The table has each test fold's area under the ROC curve.

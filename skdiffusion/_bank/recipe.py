@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.base import clone
 
-from skdiffusion._bank import static
+from skdiffusion._bank import measurements, static
 from skdiffusion._bank.views import Source
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
@@ -25,6 +25,7 @@ FISHER = "fisher"
 
 SOURCES: dict[str, Source] = {
     "static": Source(static.learn, 1.0),
+    "measurements": Source(measurements.learn, 1.0),
 }
 """The views beside the members. Their names are part of the stored state."""
 
