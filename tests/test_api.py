@@ -35,6 +35,7 @@ CORE_LAYERS = [
     "hmm",
     "network",
     "features",
+    "fisher",
 ]
 CORE_LAYER_OF = {
     name: n for n, layer in enumerate(CORE_LAYERS) for name in layer.split()

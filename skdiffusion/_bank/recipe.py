@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.base import clone
 
-from skdiffusion._bank import measurements, static
+from skdiffusion._bank import fisher, measurements, static
 from skdiffusion._bank.views import Source
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
@@ -24,6 +24,7 @@ FISHER = "fisher"
 """The name of the view that the bank's argument of that name turns on and off."""
 
 SOURCES: dict[str, Source] = {
+    FISHER: Source(fisher.learn, 10.0),
     "static": Source(static.learn, 1.0),
     "measurements": Source(measurements.learn, 1.0),
 }

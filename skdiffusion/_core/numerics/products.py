@@ -36,7 +36,7 @@ _ROUNDING = 1e-17  # a weight below this share of the largest is lost in a sum
 
 
 @helper
-def _four_rows(
+def four_rows(
     left: Array, row: int, skip: int, right: Array, column: int, start: int, stop: int
 ) -> tuple[Lanes, Lanes, Lanes, Lanes]:
     """Multiply four rows of `left`, from `skip` on, by `right`, over start:stop.
@@ -61,7 +61,7 @@ def multiply(matrix: Array, tile: Array, result: Array) -> None:
     """Write ``matrix @ tile``, for a tile of `WIDTH` columns."""
     zero = np.int64(0)
     for i in range(0, len(matrix), 4):
-        sums = _four_rows(matrix, i, zero, tile, zero, zero, len(tile))
+        sums = four_rows(matrix, i, zero, tile, zero, zero, len(tile))
         for r in range(4):
             if i + r < len(matrix):
                 store(result, (i + r, 0), sums[r])
@@ -117,7 +117,7 @@ def diagonal_logs(
         has_missing |= not is_complete
         n_terms = 2 * n if is_complete else 3 * n
         for k in range(0, n_gaussians, 4):
-            sums = _four_rows(coefficients, k, zero, tile, zero, zero, n_terms)
+            sums = four_rows(coefficients, k, zero, tile, zero, zero, n_terms)
             for r in range(4):
                 if k + r < n_gaussians:
                     store(result, (k + r, t), sums[r] + is_complete * totals[k + r])
@@ -141,12 +141,13 @@ def add_powers(weights: Array, units: Array, frames: Array, result: Array) -> No
         # Sum over the frames of the tile: weights @ powers.
         for column in range(0, n_columns, WIDTH):
             for k in range(0, n_gaussians, 4):
-                sums = _four_rows(weights, k, t, tile, column, zero, size)
-                _add_rows(result, k, column, sums)
+                sums = four_rows(weights, k, t, tile, column, zero, size)
+                add_rows(result, k, column, sums)
 
 
 @helper
-def _add_rows(result: Array, row: int, column: int, sums: tuple[Lanes, ...]) -> None:
+def add_rows(result: Array, row: int, column: int, sums: tuple[Lanes, ...]) -> None:
+    """Add the result of `four_rows` to a matrix, as far as that has rows."""
     for r in range(4):
         if row + r < len(result):
             store(result, (row + r, column), load(result, (row + r, column)) + sums[r])
@@ -168,10 +169,8 @@ def gaussian_logs(maps: Array, log_peak: Array, rows: Array, result: Array) -> N
             total = splat(0.0)
             for i in range(0, n, 4):
                 # Whiten four entries: by the triangle, and by the columns after it.
-                near = _four_rows(
-                    flat, k * n + i, zero, tile, zero, zero, min(i + 4, n)
-                )
-                far = _four_rows(flat, k * n + i, zero, tile, zero, n, width)
+                near = four_rows(flat, k * n + i, zero, tile, zero, zero, min(i + 4, n))
+                far = four_rows(flat, k * n + i, zero, tile, zero, n, width)
                 for r in range(4):
                     if i + r < n:
                         total += (near[r] + far[r]) * (near[r] + far[r])
@@ -203,8 +202,8 @@ def add_grams(rows: Array, weights: Array, result: Array) -> None:
             if size == _BLOCK or t == n_rows - 1:
                 for i in range(0, width, 4):
                     for j in range(0, i + 1, WIDTH):
-                        sums = _four_rows(weighted.T, i, zero, tile, j, zero, size)
-                        _add_rows(gram, i, j, sums)
+                        sums = four_rows(weighted.T, i, zero, tile, j, zero, size)
+                        add_rows(gram, i, j, sums)
                 size = 0
         # Mirror the triangle.
         for i in range(width):

@@ -1,0 +1,1 @@
+"""Fisher scores of patches of sequences, and the ridge regression on them."""

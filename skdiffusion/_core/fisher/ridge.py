@@ -1,0 +1,269 @@
+"""Ridge regression on many more scores than there are sequences.
+
+The scores come in groups, each with a weight. With a constant feature, the kernel of two
+sequences is
+
+    K[i, j] = 1 + sum_g weight[g] * scores[i, g] @ scores[j, g]
+
+and the dual solution is ``H @ targets``, for ``H = inv(K + diag(ridge / counts))``. The
+residuals of a block b of sequences, had it been left out, are
+``inv(H[b, b]) @ dual[b]``. So held-out predictions are exact and free, and their squared
+error chooses the weights and the ridge.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import cholesky, eigh, lapack
+from scipy.optimize import minimize
+
+from skdiffusion._core.arrays import Array
+
+RIDGE = 0.03
+"""Where the search starts, for group weights that sum to one."""
+PULL = 0.5
+"""The precision of the prior on each log weight, which few sequences hardly move."""
+
+_N_EVALUATIONS = 6  # of the search; further ones gain nothing on new data
+_FURTHEST = 5.0  # a log weight goes from its start
+_LEAST_NOISE = 5e-5  # on a Gram matrix's diagonal; above the rounding of float32
+_SPARE_ROWS = 32  # of memory, beside one for each target
+
+
+class Sample(NamedTuple):
+    """Training rows.
+
+    Attributes
+    ----------
+    scores : ndarray of shape (n, n_scores)
+    targets : ndarray of shape (n, n_targets)
+    counts : ndarray of shape (n,)
+        How often each row counts.
+    blocks : ndarray of shape (n,)
+        Rows with the same number are held out together.
+    """
+
+    scores: Array
+    targets: Array
+    counts: Array
+    blocks: Array
+
+
+class Rows(NamedTuple):
+    """Scores in float32, and the constant feature, which would cost them digits."""
+
+    scores: Array
+    constants: Array
+
+
+class Memory(NamedTuple):
+    """The curvature of the squared error on past rows, in little room.
+
+    Attributes
+    ----------
+    codes, units, constants : ndarray of shape (n_rows, n_scores), (n_rows,), (n_rows,)
+        `Rows` that are the past's leading singular vectors times their values, with
+        the scores as bytes.
+    rest : float
+        The curvature that all other singular vectors give in a new row's direction.
+    """
+
+    codes: Array
+    units: Array
+    constants: Array
+    rest: float
+
+    @classmethod
+    def of(
+        cls, rows: Rows, kernel: Array, counts: Array, n_rows: int, rest: float
+    ) -> Self:
+        """Compress rows to at most `n_rows`; `kernel` is their Gram matrix."""
+        roots, n = np.sqrt(counts), len(counts)
+        kernel = kernel * np.outer(roots, roots)
+        values, vectors = eigh(kernel, subset_by_index=(max(n - n_rows, 0), n - 1))
+        if n > n_rows:
+            # Each row's Rayleigh quotient under the other rows, on average.
+            tail = kernel - (vectors * values) @ vectors.T
+            overlap = (tail**2).sum() - (np.diag(tail) ** 2).sum()
+            rest += float(overlap / max(np.trace(tail), _LEAST_NOISE))
+        mixes = vectors.T * roots
+        scores = mixes.astype(np.float32) @ rows.scores
+        units = np.abs(scores).max(axis=1) / 127 + np.finfo(np.float32).tiny
+        codes = np.rint(scores / units[:, None]).astype(np.int8)
+        return cls(codes, units, mixes @ rows.constants, rest)
+
+    def rows(self, weight: float = 1.0) -> Rows:
+        """Return rows that stand for the past, if that counts `weight` times."""
+        root = weight**0.5
+        units = (root * self.units).astype(np.float32)
+        return Rows(self.codes * units[:, None], root * self.constants)
+
+
+@dataclass(frozen=True, eq=False)
+class Ridge:
+    """A linear map, with enough memory of its data to learn from more.
+
+    Attributes
+    ----------
+    sizes, weights : ndarray of shape (n_groups,)
+        The number of scores in each group, and its weight in the kernel.
+    coefficients : ndarray of shape (n_targets, n_scores)
+    intercepts : ndarray of shape (n_targets,)
+    """
+
+    sizes: Array
+    weights: Array
+    ridge: float
+    coefficients: Array
+    intercepts: Array
+    memory: Memory
+
+    @classmethod
+    def start(cls, sizes: Array, weights: Array, ridge: float, mean: Array) -> Self:
+        """Return the map that has seen no data, and always gives `mean`."""
+        coefficients, none = np.zeros((len(mean), sizes.sum()), np.float32), np.zeros(0)
+        memory = Memory(np.zeros((0, sizes.sum()), dtype=np.int8), none, none, 0.0)
+        return cls(sizes, weights, ridge, coefficients, mean, memory)
+
+    def predict(self, scores: Array) -> Array:
+        """Return the targets; float64 keeps a row's place in the batch from showing."""
+        return scores @ self._transposed + self.intercepts
+
+    def updated(self, sample: Sample, past_weight: float = 1.0) -> tuple[Self, Array]:
+        """Learn from more rows; also predict each with its block held out.
+
+        The change of the coefficients is a ridge regression of the new rows' residuals,
+        and of zero for the rows of the memory. While that holds all past rows, the
+        result is that of one fit on all.
+        """
+        n, past = len(sample.scores), self.memory.rows(past_weight)
+        rows = _stacked(Rows(sample.scores, np.ones(n)), past)
+        counts = np.append(sample.counts, np.ones(len(past.scores)))
+        kernel, rest = self._kernel(rows), past_weight * self.memory.rest
+        inverse = _inverse(kernel, (self.ridge + rest) / counts)
+        predicted = sample.scores @ self.coefficients.T + self.intercepts
+        dual = inverse[:, :n] @ (sample.targets - predicted)
+        errors = _block_inverse(inverse[:n, :n], sample.blocks) @ dual[:n]
+        change = dual.T.astype(np.float32) @ rows.scores
+        change *= np.repeat(self.weights, self.sizes)
+        result = replace(
+            self,
+            coefficients=self.coefficients + change,
+            intercepts=self.intercepts + rows.constants @ dual,
+            memory=Memory.of(rows, kernel, counts, self._n_rows, rest),
+        )
+        return result, sample.targets - errors
+
+    def averaged(self, other: Self, share: float) -> Self:
+        """Join with the map of another part of the data, which has a `share` of it.
+
+        The mean of such maps is nearly as good as one fit, at a cost that is linear in
+        the number of rows (Zhang, Duchi and Wainwright, 2015).
+        """
+        rows = _stacked(self.memory.rows(), other.memory.rows())
+        counts, rest = np.ones(len(rows.scores)), self.memory.rest + other.memory.rest
+        return replace(
+            self,
+            coefficients=(1 - share) * self.coefficients + share * other.coefficients,
+            intercepts=(1 - share) * self.intercepts + share * other.intercepts,
+            memory=Memory.of(rows, self._kernel(rows), counts, self._n_rows, rest),
+        )
+
+    @property
+    def _n_rows(self) -> int:
+        return len(self.intercepts) + _SPARE_ROWS
+
+    @cached_property
+    def _transposed(self) -> Array:
+        return self.coefficients.astype(np.float64).T
+
+    def _kernel(self, rows: Rows) -> Array:
+        kernel = np.outer(rows.constants, rows.constants)
+        for weight, gram in zip(
+            self.weights, _grams(rows.scores, self.sizes), strict=True
+        ):
+            kernel += weight * gram
+        return kernel
+
+
+def choose(sample: Sample, sizes: Array) -> tuple[Array, float]:
+    """Return the weights, summing to one, and the ridge with the least held-out error."""
+    kernels = np.array(list(_grams(sample.scores, sizes)), dtype=np.float64)
+    start = np.append(np.full(len(sizes), 1 / len(sizes)), RIDGE)
+    steps = minimize(
+        lambda steps: search_objective(steps, start, kernels, sample),
+        np.zeros(len(start)),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=[(-_FURTHEST, None)] * len(sizes) + [(-_FURTHEST, _FURTHEST)],
+        options={"maxfun": _N_EVALUATIONS, "maxiter": _N_EVALUATIONS},
+    ).x
+    # Rounded, the choice does not follow the last digits of the scores.
+    best = start * np.exp(np.round(steps, 1))
+    return best[:-1] / best[:-1].sum(), float(best[-1] / best[:-1].sum())
+
+
+def search_objective(
+    steps: Array, start: Array, kernels: Array, sample: Sample
+) -> tuple[float, Array]:
+    """Return ``n/2 log(held-out squared error) + PULL/2 |steps|^2``, and its gradient.
+
+    The groups' weights and then the ridge are ``start * exp(steps)``.
+    """
+    values, counts = start * np.exp(steps), sample.counts
+    inverse = _inverse(np.tensordot(values[:-1], kernels, 1) + 1, values[-1] / counts)
+    dual = inverse @ (sample.targets - counts @ sample.targets / counts.sum())
+    solver = _block_inverse(inverse, sample.blocks)
+    errors = solver @ dual
+    weighted = counts[:, None] * errors
+    total, n = float((weighted * errors).sum()) + 1e-12, len(counts)
+    # A change dK of the kernel changes H by -H dK H, in `dual` and in each H[b, b].
+    back = solver @ weighted
+    within = sparse.csr_array(
+        (back @ errors.T) * (sample.blocks[:, None] == sample.blocks)
+    )
+    slope = inverse @ (within @ inverse - back @ dual.T) * (n / total)
+    gradient = np.append(np.tensordot(kernels, slope, 2), np.diag(slope) @ (1 / counts))
+    return n / 2 * np.log(
+        total
+    ) + PULL / 2 * steps @ steps, gradient * values + PULL * steps
+
+
+def _stacked(first: Rows, second: Rows) -> Rows:
+    if len(second.scores) == 0:  # the scores may be too large to copy
+        return first
+    return Rows(*map(np.concatenate, zip(first, second, strict=True)))
+
+
+def _grams(scores: Array, sizes: Array) -> Iterator[Array]:
+    return (
+        group @ group.T for group in np.split(scores, np.cumsum(sizes)[:-1], axis=1)
+    )
+
+
+def _inverse(kernel: Array, noise: Array) -> Array:
+    """Invert a Gram matrix plus a diagonal."""
+    diagonal = np.maximum(noise, _LEAST_NOISE * np.diag(kernel))
+    factor = cholesky(kernel + np.diag(diagonal), lower=True, overwrite_a=True)
+    lower, _ = lapack.dpotri(factor, lower=True, overwrite_c=True)
+    return lower + np.tril(lower, -1).T
+
+
+def _block_inverse(matrix: Array, blocks: Array) -> sparse.csr_array:
+    """Invert each block's square of a matrix, and drop all between blocks."""
+    _, which, sizes = np.unique(blocks, return_inverse=True, return_counts=True)
+    order, rows, columns, values = np.argsort(which, kind="stable"), [], [], []
+    for size in np.unique(sizes):
+        members = order[sizes[which[order]] == size].reshape(-1, size)
+        i, j = np.broadcast_arrays(members[:, :, None], members[:, None, :])
+        rows.append(i.ravel())
+        columns.append(j.ravel())
+        values.append(np.linalg.inv(matrix[i, j]).ravel())
+    places = np.concatenate(rows), np.concatenate(columns)
+    return sparse.csr_array((np.concatenate(values), places), shape=matrix.shape)
