@@ -13,7 +13,7 @@ _GOLDEN_ANGLE = 2.399963229728653  # its multiples never repeat, and spread even
 
 
 def ranks(data: Sequences) -> Array:
-    """Number the distinct sequences from zero; copies get the same number.
+    """Return each sequence's rank among the distinct ones; copies share theirs.
 
     The numbers follow a smooth function of the frames that treats all features alike.
     So for standardised data, neither rounding nor the order of the columns moves them.

@@ -7,7 +7,7 @@ A *patch* is `n_taps` consecutive means of `dilation` frames. It becomes a *row*
     1                     the logarithm of the size, a root mean square
     1                     a one
 
-Each SIMD lane holds one patch. The means of all blocks of a sequence are computed first,
+Each SIMD lane holds one patch. The means of a sequence's blocks are computed first,
 so that a tap of `WIDTH` neighbouring patches is one load.
 """
 
@@ -49,7 +49,7 @@ class Grid(NamedTuple):
 def sample_rows(
     frames: Array, offsets: Array, grid: Grid, sequences: Array, places: Array
 ) -> Array:
-    """Return the rows of chosen patches, with the plain size and a shape not divided."""
+    """Return the rows of chosen patches, as `_cut` leaves them."""
     n_features = frames.shape[1]
     tile = zeros(n_features * (grid.n_taps + 1) + 2)
     result, means = np.empty((len(places), len(tile))), np.empty((0, 0))
@@ -152,7 +152,7 @@ def _segment(patch: int, n_patches: int, n_segments: int) -> int:
 
 @kernel
 def _block_means(frames: Array, grid: Grid) -> Array:
-    """Average the blocks of all patches; the first and the last frame go on for ever."""
+    """Average the blocks of all patches; the end frames go on for ever."""
     (n_frames, n_features), (n_taps, dilation, stride) = frames.shape, grid
     n_blocks = -(-n_frames // stride) + (n_taps - 1) * (dilation // stride)
     means, sums = np.empty((n_features, n_blocks)), np.empty(n_frames + 1)

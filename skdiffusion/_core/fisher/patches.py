@@ -80,7 +80,7 @@ _SIGNALS: dict[str, Callable[[Sequences, Array], Array]] = {
 
 
 class Reading(NamedTuple):
-    """A kind of patch: of which signal, how long, and in at most how many dimensions."""
+    """A kind of patch: its signal, its length, and the most dimensions of its shape."""
 
     signal: str
     n_taps: int
@@ -144,7 +144,7 @@ class PatchMixture:
         return 2 * self.means.size + len(self.weights)
 
     def roots(self, signal: Sequences) -> Array:
-        """Return the gradients' signed roots, shaped (n_sequences, n_slices, n_scores)."""
+        """Return the gradients' signed roots, by sequence, slice and parameter."""
         result = np.empty((len(signal), len(SLICES), self.n_scores), dtype=np.float32)
         grid, arrays = _grid(self.n_taps, self.dilation), self._for_kernel
         frames, offsets = plain(signal.frames), np.array(signal.offsets)
@@ -243,7 +243,7 @@ class PatchScores:
 
     @property
     def group_sizes(self) -> Array:
-        """The numbers of scores in each reading's whole blocks, and in its sliced ones."""
+        """How many scores each reading has in whole blocks, and in sliced ones."""
         return np.array([sum(sizes) for sizes in self._block_sizes])
 
     def signals(self, paths: Sequences) -> dict[str, Sequences]:
@@ -268,7 +268,7 @@ class PatchScores:
         return np.hstack(blocks)
 
     def transform(self, paths: Sequences, n_jobs: int | None = None) -> Array:
-        """Return a row of float32 for each sequence; each group has at most unit length."""
+        """Return a row of float32 for each sequence; each group has unit length."""
         result = np.empty((len(paths), self.n_scores), dtype=np.float32)
         chunks = _chunks(paths)
         rows = np.split(result, np.cumsum([len(chunk) for chunk in chunks])[:-1])

@@ -1,14 +1,14 @@
 """Ridge regression on many more scores than there are sequences.
 
-The scores come in groups, each with a weight. With a constant feature, the kernel of two
-sequences is
+The scores come in groups, each with a weight. With a constant feature, the kernel of
+two sequences is
 
     K[i, j] = 1 + sum_g weight[g] * scores[i, g] @ scores[j, g]
 
 and the dual solution is ``H @ targets``, for ``H = inv(K + diag(ridge / counts))``. The
 residuals of a block b of sequences, had it been left out, are
-``inv(H[b, b]) @ dual[b]``. So held-out predictions are exact and free, and their squared
-error chooses the weights and the ridge.
+``inv(H[b, b]) @ dual[b]``. So held-out predictions are exact and free, and their
+squared error chooses the weights and the ridge.
 """
 
 from __future__ import annotations
@@ -193,7 +193,7 @@ class Ridge:
 
 
 def choose(sample: Sample, sizes: Array) -> tuple[Array, float]:
-    """Return the weights, summing to one, and the ridge with the least held-out error."""
+    """Return the weights, which sum to one, and the ridge that predict best."""
     kernels = np.array(list(_grams(sample.scores, sizes)), dtype=np.float64)
     start = np.append(np.full(len(sizes), 1 / len(sizes)), RIDGE)
     steps = minimize(
