@@ -19,6 +19,8 @@ def _from_format_1(cls: type, state: State) -> State:
     """Gather loose private attributes into records."""
     if "discriminative" in state:  # a bank, fitted or not
         state["fisher"] = "auto"
+    if "variance_floor" in state:  # a mixture, fitted or not
+        state["prior_type"] = "weak"
     if "n_features_in_" not in state:
         return state
     schema = {

@@ -14,6 +14,7 @@ from skdiffusion._core.emissions.mixture import RELATIVE_FLOOR, Mixtures
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sde import pooling
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
@@ -40,6 +41,7 @@ class _BaseGMM(BaseDensity):
     variance_floor: ArrayLike | None = None
     weights_init: ArrayLike | None = None
     means_init: ArrayLike | None = None
+    prior_type: str = "weak"
 
     def score_components(self, X: SequencesLike) -> list[Array]:
         """Return each frame's log density under each component.
@@ -82,6 +84,9 @@ class DiagonalGMMDensity(_BaseGMM):
     means_init, variances_init : array-like of shape (n_components, n_features), \
 default=None
         Start values, in the data's units.
+    prior_type : {"weak", "pooled"}, default="weak"
+        "pooled" is for classifying from few sequences. It adds a strong pull towards
+        the scatter of all of a bank's classes about their mean paths.
     frozen : collection of {"weights", "means", "variances"}, default=()
         The parameters that keep their start values.
     alpha : float, default=None
@@ -145,6 +150,9 @@ class GMMDensity(_BaseGMM):
     covariances_init : array-like of shape ([n_components,] n_features, n_features), \
 default=None
         Start values, in the data's units.
+    prior_type : {"weak", "pooled"}, default="weak"
+        "pooled" is for classifying from few sequences. It adds a strong pull towards
+        the scatter of all of a bank's classes about their mean paths.
     frozen : collection of {"weights", "means", "covariances"}, default=()
         The parameters that keep their start values.
     alpha : float, default=None
@@ -188,6 +196,11 @@ class _Blueprint(FrameBlueprint[GMM]):
 
     def check_arguments(self) -> None:
         check_integer(self.density.n_components, "n_components", minimum=1)
+        check_option(self.density.prior_type, "prior_type", ("weak", "pooled"))
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.density.prior_type == "pooled"
 
     def family(self, summary: Summary, n_states: int, alpha: float) -> Mixtures:
         shape = self.density.n_components, len(summary.scale)
@@ -213,6 +226,9 @@ class _Blueprint(FrameBlueprint[GMM]):
             self._floor(summary),
             given,
             self.frozen(("weights", "means", noise_name)),
+            pooling.pseudo_scatter(summary, alpha / (n_states * shape[0]))
+            if self.is_pooled
+            else None,
         )
 
     def _floor(self, summary: Summary) -> Array:

@@ -6,7 +6,8 @@ Parameters are in standardised units, with the ``n_states * n_components`` Gauss
 on one axis, in the blocks that `components` describes.
 
 The prior gives every component `alpha` pseudo-counts: frames that have the mean and the
-variances of all the data, and no correlation.
+variances of all the data, and no correlation. The pooled prior adds some that bear on the
+covariances alone; see `sde.pooling`.
 """
 
 from __future__ import annotations
@@ -102,6 +103,8 @@ class Mixtures:
         One state's start values, as attributes.
     frozen : frozenset
         Names of attributes that are not learned.
+    pooled : (ndarray of shape (n_features, n_features), float) or None
+        The scatter of each Gaussian's pooled pseudo-counts, and their number.
     """
 
     n_states: int
@@ -114,6 +117,7 @@ class Mixtures:
     floor: Array | None = None
     given: Attributes = field(default_factory=dict)
     frozen: frozenset[str] = frozenset()
+    pooled: tuple[Array, float] | None = None
     has_memory = False
 
     @property
@@ -191,7 +195,7 @@ class Mixtures:
         if "means" not in self.frozen:
             means = _mean(moments[..., :-1, -1], moments[..., -1:, -1], means)
         if self._type.noise_name not in self.frozen:
-            scatter, count = self._tied(*_scatter(moments, means))
+            scatter, count = self._tied(*self._scatter(moments, means))
             covariances = self._floored(
                 _mean(scatter, count[..., None, None], covariances)
             )
@@ -199,7 +203,7 @@ class Mixtures:
 
     def log_prior(self, params: MixtureParams) -> float:
         """Return the expected log density of the pseudo-counts."""
-        scatter, count = _scatter(self.alpha * self._prior, params.means)
+        scatter, count = self._scatter(self.alpha * self._prior, params.means)
         frames = gaussian.expected_log_density(params.covariances, scatter, count)
         return frames + self._table.log_prior(params.weights)
 
@@ -208,7 +212,7 @@ class Mixtures:
         moments = leaf(statistics, "moments") + self.alpha * self._prior
         offset = moments[..., :-1, -1] - moments[..., -1:, -1] * params.means
         whiten, _ = gaussian.whitener(params.covariances)
-        scatter, count = self._tied(*_scatter(moments, params.means))
+        scatter, count = self._tied(*self._scatter(moments, params.means))
         covariances = params.covariances[: len(scatter)]
         noise = gaussian.covariance_gradient(covariances, scatter, count)
         free_means, free_noise = self._free
@@ -345,6 +349,15 @@ class Mixtures:
         floor = RELATIVE_FLOOR if self.floor is None else self.floor / self.scale**2
         blocks = np.broadcast_to(floor, self.scale.shape).reshape(self._blocks)
         return gaussian.floored(covariances, blocks)
+
+    def _scatter(self, moments: Array, means: Array) -> tuple[Array, Array]:
+        scatter, count = _scatter(moments, means)
+        if self.pooled is None:
+            return scatter, count
+        shared, n_shared = self.pooled
+        if self._type.is_diagonal:
+            shared = gaussian.diagonal(shared)[:, None, None]
+        return scatter + shared, count + n_shared
 
     def _tied(self, scatter: Array, count: Array) -> tuple[Array, Array]:
         if not self._type.is_tied:

@@ -28,11 +28,8 @@ def pseudo_counts(
     summary: Summary, form: StandardForm, alpha: float
 ) -> tuple[Array, float]:
     """Return the Gram matrix of the pseudo-counts, and their number of steps."""
-    assert summary.pairs is not None
     d, n = form.n_observed, form.n_units
-    n_steps = alpha * _SEQUENCES * (summary.length - 1)
-    noise = np.outer([_NOISE_BEFORE, _NOISE_AFTER], summary.varies).ravel()
-    pairs = n_steps * summary.pairs + np.diag(alpha * summary.n_frames * noise)
+    pairs, n_steps = _pairs(summary, alpha)
     units = np.eye(d, n) * (summary.scale / form.scale[:d])[:, None]
     # From a pair of frames to a row; the activation is taken as its tangent at zero.
     rows = np.zeros((2 * d, form.row_size))
@@ -40,3 +37,17 @@ def pseudo_counts(
     rows[:d, n : 2 * n] = units * form.slope(np.zeros(n))
     rows[:d, form.x_columns] = units
     return rows.T @ pairs @ rows, n_steps
+
+
+def pseudo_scatter(summary: Summary, alpha: float) -> tuple[Array, float]:
+    """Return the same for a density without memory: of the later frames alone."""
+    pairs, n_steps = _pairs(summary, alpha)
+    later = slice(len(summary.scale), None)
+    return pairs[later, later].copy(), n_steps
+
+
+def _pairs(summary: Summary, alpha: float) -> tuple[Array, float]:
+    assert summary.pairs is not None
+    n_steps = alpha * _SEQUENCES * (summary.length - 1)
+    noise = np.outer([_NOISE_BEFORE, _NOISE_AFTER], summary.varies).ravel()
+    return n_steps * summary.pairs + np.diag(alpha * summary.n_frames * noise), n_steps
