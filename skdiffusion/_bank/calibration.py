@@ -38,8 +38,8 @@ class Calibrator(Protocol):
 
     def fitted(
         self, held_out: dict[str, Array], codes: Array, counts: Array, shares: Array
-    ) -> Self:
-        """Return the calibrator that has learned from held-out evidence.
+    ) -> tuple[Self, float]:
+        """Return the calibrator that has learned from held-out evidence, and its loss.
 
         Sequence ``i`` is of class ``codes[i]``, and counts ``counts[i]`` times.
         """
@@ -63,7 +63,7 @@ class LogLinearPool:
 
     def fitted(
         self, held_out: dict[str, Array], codes: Array, counts: Array, shares: Array
-    ) -> Self:
+    ) -> tuple[Self, float]:
         """Minimise the log loss, under a prior that is centred on these weights.
 
         A sequence is left out if any evidence on it is NaN, or rules out its class.
@@ -94,16 +94,16 @@ class LogLinearPool:
 
         start = np.append(np.ones(len(names)), 0.0)
         spreads = np.append(np.full(len(names), _TRUST_STD), _SCALE_STD)
-        *trust, log_scale = minimize(
+        best = minimize(
             loss,
             start,
             jac=True,
             method="L-BFGS-B",
             bounds=[(_LEAST_TRUST, None)] * len(names) + [(-20, 20)],
             tol=_TOLERANCE,
-        ).x
-        weights = defaults * trust * np.exp(log_scale)
-        return replace(self, weights=dict(zip(names, weights.tolist(), strict=True)))
+        )
+        learned = (defaults * best.x[:-1] * np.exp(best.x[-1])).tolist()
+        return replace(self, weights=dict(zip(names, learned, strict=True))), best.fun
 
     def logits(self, evidence: dict[str, Array], priors: Array, shares: Array) -> Array:
         """Return the log posteriors, up to a constant for each sequence."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
-from skdiffusion._bank.members import Members, Plan
+from skdiffusion._bank.members import Candidate, Members, Plan
 from skdiffusion._bank.recipe import Recipe
 from skdiffusion._bank.views import Batch, Lesson, Source, View, blocks_of
 from skdiffusion._core.arrays import Array
@@ -27,6 +28,7 @@ from skdiffusion.preprocessing._trajectory import (
 MEMBERS = "members"
 """The name of the members among the views."""
 
+_LOSS_DIGITS = 6  # losses that agree this far tie, and the first candidate wins
 _SHARES_WEIGHT = 0.5  # a ridge's evidence has the shares in it, and the members' not
 
 
@@ -90,13 +92,11 @@ class Ensemble:
         seed = getattr(members.plan.template, "random_state", settings.random_state)
         blocks = blocks_of(batch.data, codes, groups)
         lesson = Lesson(batch, codes, len(priors), blocks, draw_seed(seed))
-        hold_out = (
-            members.subtracted if settings.estimator is None else members.refitted
+        judge = members.cross_fitted if settings.estimator is None else members.refitted
+        candidates = judge(
+            replace(lesson, batch=described), discriminative=settings.discriminative
         )
-        evidence = hold_out(replace(lesson, batch=described))
-        if settings.discriminative:
-            members = members.discriminated(described, codes, log(lesson.shares))
-        return replace(blank, members=members)._joined(settings, lesson, evidence)
+        return blank._joined(settings, lesson, candidates)
 
     def with_sharpness(self, sharpness: float | None) -> Self:
         """Return the ensemble whose members have another inverse temperature."""
@@ -168,20 +168,25 @@ class Ensemble:
             replace(batch, data=data),
         )
 
-    def _joined(self, settings: Settings, lesson: Lesson, evidence: Array) -> Self:
-        """Add the other views to members that gave some held-out evidence."""
-        views, held_out, defaults = {}, {MEMBERS: evidence}, {}
+    def _joined(
+        self, settings: Settings, lesson: Lesson, candidates: list[Candidate]
+    ) -> Self:
+        """Learn the other views, and keep the members that do best beside them."""
+        views, held_out, defaults = {}, {}, {}
         for name, source in settings.sources.items():
             if (learned := source.learn(lesson)) is not None:
                 views[name], held_out[name] = learned
                 defaults |= {name: source.weight, SHARES: _SHARES_WEIGHT}
         if settings.learns_sharpness:
             defaults[MEMBERS] = 1.0
-        pool = LogLinearPool(defaults).fitted(
-            held_out, lesson.codes, lesson.batch.data.weights, lesson.shares
-        )
+        labels = lesson.codes, lesson.batch.data.weights, lesson.shares
+        fits = [
+            LogLinearPool(defaults).fitted({MEMBERS: evidence} | held_out, *labels)
+            for _, evidence in candidates
+        ]
+        best = int(np.argmin(np.round([loss for _, loss in fits], _LOSS_DIGITS)))
+        members, weights = candidates[best].members, dict(fits[best][0].weights)
         # The members' weight goes into their sharpness, where users can see it.
-        weights, sharpness = dict(pool.weights), self.members.sharpness
-        sharpness = sharpness and sharpness * weights.pop(MEMBERS, 1.0)
-        joined = replace(self, views=views, calibrator=LogLinearPool(weights))
-        return joined.with_sharpness(sharpness)
+        sharpness = members.sharpness and members.sharpness * weights.pop(MEMBERS, 1.0)
+        members = replace(members, sharpness=sharpness)
+        return type(self)(members, views, LogLinearPool(weights), self.cleaning)

@@ -6,16 +6,17 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
 from skdiffusion._bank import foreign, mmi, workers
-from skdiffusion._bank.views import Batch, Lesson
+from skdiffusion._bank.views import Batch, Lesson, content_ranks
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import score_together
 from skdiffusion._core.model import add
+from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise
 from skdiffusion._densities.base.density import BaseDensity
@@ -27,8 +28,12 @@ from skdiffusion._persistence import stored_as
 from skdiffusion._training.solvers import Problem
 from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_of
 
-_N_FOLDS = 6
+_N_FOLDS = 6  # even, so that they make two halves
+_MOST_SCORES = 40_000  # sequences times classes, which would grow as a square
+_MOST_JUDGED = 2_000  # sequences; enough to fix a few weights
 
+Steps = list[list[Array]]
+"""For each member, the steps of its displacement."""
 Outcome = tuple[BaseEstimator | None, bool]
 """A member, and whether its training ran out of iterations."""
 
@@ -54,7 +59,7 @@ class Plan:
     schema: DataSchema | None
     summary: Summary | None
     n_varying: int
-    displacements: list[list[Array]] = field(default_factory=list)
+    displacements: Steps = field(default_factory=list)
 
     @classmethod
     def measure(
@@ -162,52 +167,137 @@ class Members:
 
     def discriminated(self, described: Batch, codes: Array, log_priors: Array) -> Self:
         """Move the members towards telling the classes apart."""
-        data, handles = described.data, self.handles
-        steps = mmi.displacements(
-            handles, data, codes, self.plan.units(data), log_priors, described.n_jobs
-        )
-        return replace(
-            self,
-            densities=list(map(mmi.displaced, handles, steps)),
-            plan=replace(self.plan, displacements=steps),
-        )
+        return self._displaced(self._steps(described, codes, log_priors))
 
-    def subtracted(self, lesson: Lesson) -> Array:
-        """Return held-out evidence, from the statistics of the other folds."""
-        data, codes, folds = lesson.batch.data, lesson.codes, _folds(lesson)
-        rows = [np.flatnonzero(folds == fold) for fold in np.unique(folds)]
-        parts = [data.take(each) for each in rows]
+    def cross_fitted(self, lesson: Lesson, *, discriminative: bool) -> list[Candidate]:
+        """Return these members and, if asked, discriminative ones, without refitting.
 
-        def column(code: int) -> Array:
-            result, member = np.full(len(data), -np.inf), self.densities[code]
-            if member is None:
-                return result
-            model, params = fitted(member).model, fitted(member).params
-            statistics = {
-                fold: Problem(model, data.take(own)).expect(params, 0)[1]
-                for fold, each in enumerate(rows)
-                if len(own := each[codes[each] == code])
-            }
-            for fold, part in enumerate(parts):
-                others = [value for key, value in statistics.items() if key != fold]
-                if others:
-                    rest = model.maximise(params, reduce(add, others))
-                    result[rows[fold]] = Problem(model, part).score(rest)
-            return result
+        A fold is held out by maximising once on the other folds' statistics. MMI runs
+        on the even folds and on the odd ones. The members take half of each
+        displacement, so a fold is held out by leaving out that of its own half.
+        """
+        batch, folds = lesson.batch, _folds(lesson)
+        chosen, judged = _samples(lesson)
+        options: list[list[Steps]] = [[]]
+        members = [self]
+        if discriminative and all(chosen[folds % 2 == half].any() for half in (0, 1)):
+            halves = [
+                self._half_steps(lesson, np.flatnonzero(chosen & (folds % 2 != half)))
+                for half in (0, 1)
+            ]
+            both = [
+                [even + odd for even, odd in zip(*pair, strict=True)]
+                for pair in zip(*halves, strict=True)
+            ]
+            options.append(halves)
+            members.append(self._displaced(both))
+        scores = self._held_out(lesson, folds, judged, options)
+        return [
+            Candidate(each, self.tempered(held_out, batch.data))
+            for each, held_out in zip(members, scores, strict=True)
+        ]
 
-        columns = workers.each(column, range(lesson.n_classes), lesson.batch.n_jobs)
-        return self.tempered(np.column_stack(list(columns)), data)
-
-    def refitted(self, lesson: Lesson) -> Array:
-        """Return held-out evidence, from members that are fitted to the other folds."""
+    def refitted(self, lesson: Lesson, *, discriminative: bool) -> list[Candidate]:
+        """Return members of any kind, judged by fitting others to all folds but one."""
         batch, folds = replace(lesson.batch, verbose=0), _folds(lesson)
+
+        def finished(members: Members, rows: Array) -> Members:
+            if not discriminative or any(d is None for d in members.densities):
+                return members
+            part = replace(batch, data=batch.data.take(rows))
+            return members.discriminated(part, lesson.codes[rows], log(lesson.shares))
+
         scores = np.empty((len(folds), lesson.n_classes))
         blank = replace(self, densities=[None] * lesson.n_classes)
         for fold in np.unique(folds):
             rest = blank.trained(batch, np.where(folds == fold, -1, lesson.codes))
+            rest = finished(rest, np.flatnonzero(folds != fold))
             part = batch.data.take(np.flatnonzero(folds == fold))
             scores[folds == fold] = rest.log_densities(replace(batch, data=part))
-        return self.tempered(scores, batch.data)
+        members = finished(self, np.arange(len(folds)))
+        return [Candidate(members, self.tempered(scores, batch.data))]
+
+    def _steps(self, described: Batch, codes: Array, log_priors: Array) -> Steps:
+        data, units = described.data, self.plan.units(described.data)
+        return mmi.displacements(
+            self.handles, data, codes, units, log_priors, described.n_jobs
+        )
+
+    def _half_steps(self, lesson: Lesson, rows: Array) -> Steps:
+        part = replace(lesson.batch, data=lesson.batch.data.take(rows))
+        steps = self._steps(part, lesson.codes[rows], log(lesson.shares))
+        return [[step / 2 for step in member] for member in steps]
+
+    def _displaced(self, steps: Steps) -> Self:
+        return replace(
+            self,
+            densities=list(map(mmi.displaced, self.handles, steps)),
+            plan=replace(self.plan, displacements=steps),
+        )
+
+    def _held_out(
+        self, lesson: Lesson, folds: Array, judged: Array, options: list[list[Steps]]
+    ) -> Array:
+        """Return scores by option, sequence and class; NaN where not `judged`.
+
+        An option is the steps for the even and for the odd folds, or is empty.
+        """
+        data, codes = lesson.batch.data, lesson.codes
+        parts = {
+            fold: data.take(np.flatnonzero(judged & (folds == fold)))
+            for fold in np.unique(folds[judged])
+        }
+
+        def column(code: int) -> Array:
+            result = np.tile(np.where(judged, -np.inf, np.nan), (len(options), 1))
+            if (member := self.densities[code]) is None:
+                return result
+            handle = fitted(member)
+            model, statistics = handle.model, {}
+            for fold in np.unique(folds[codes == code]):
+                rows = np.flatnonzero((codes == code) & (folds == fold))
+                problem = Problem(model, data.take(rows))
+                _, statistics[fold] = problem.expect(handle.params, 0)
+            for fold, part in parts.items():
+                others = [value for key, value in statistics.items() if key != fold]
+                if not others:
+                    continue
+                rest = model.maximise(handle.params, reduce(add, others))
+                for scores, halves in zip(result, options, strict=True):
+                    params = (
+                        model.move(rest, iter(halves[fold % 2][code]))
+                        if halves
+                        else rest
+                    )
+                    scores[judged & (folds == fold)] = Problem(model, part).score(
+                        params
+                    )
+            return result
+
+        columns = workers.each(column, range(lesson.n_classes), lesson.batch.n_jobs)
+        return np.stack(list(columns), axis=-1)
+
+
+class Candidate(NamedTuple):
+    """Trained members, and their evidence as `Learned` has it."""
+
+    members: Members
+    held_out: Array
+
+
+def _samples(lesson: Lesson) -> tuple[Array, Array]:
+    """Mark the sequences for MMI, and those for held-out evidence.
+
+    Both are spread evenly over the classes, and keep copies together.
+    """
+    rank = content_ranks(lesson.batch.data)
+    keys, place = np.unique(lesson.codes * len(rank) + rank, return_inverse=True)
+    most = _MOST_SCORES // lesson.n_classes
+    chosen, judged = (
+        np.isin(place, np.arange(size) * len(keys) // size)
+        for size in (max(most, 1), np.clip(most // 2, 1, _MOST_JUDGED))
+    )
+    return chosen, judged
 
 
 def _folds(lesson: Lesson) -> Array:

@@ -8,12 +8,19 @@ that `_core.model` describes, so it stays a proper density. The displacements ma
 where a logit is the member's score, scaled as for probabilities, plus its log prior.
 The right class has to win by a margin, so that sequences which are only just right
 count too.
+
+Scoring every sequence under every class at each step would cost too much. So a *round*
+rescores only the *contests*, each sequence's own class and its strongest rivals, and
+the other scores stand still. That stand-in is right only near the round's start: a
+member can gain on it by swamping sequences that it is not watched on. So each round is
+short, its step is halved until the whole objective has risen without more errors, and
+the next round adds the new rivals.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic
 
 import numpy as np
@@ -30,14 +37,16 @@ from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._training.solvers import Problem
 
 SHARPNESS = 5.0
-"""The inverse temperature at which trained members give calibrated probabilities."""
+"""The inverse temperature at which members usually give calibrated probabilities."""
 # Training is colder than prediction, so that its few steps go to the near misses.
 _TRAINING_SHARPNESS = 8.0
 _MARGIN = 2.0
 _PULL = 0.1
-_N_STEPS = 8  # of L-BFGS; stopping early is part of the regularisation
+_N_ROUNDS = 2
+_N_STEPS = 4  # of L-BFGS in a round; stopping early is part of the regularisation
+_STEP_SHARES = (1.0, 0.5, 0.25)  # of a round's step, tried in turn
 _N_RIVALS = 3
-_LEAST_LOG_ODDS = -6.0  # a rival that starts out less likely keeps its first score
+_LEAST_LOG_ODDS = -6.0  # a rival that is less likely stays out of the contest
 _LEAST_ERROR = 1e-3  # a sequence with less adds nothing to the gradient
 _LONGEST_STEP = 3.0  # in any one coordinate
 _WITHOUT_PRIOR = 2.0**70  # statistics times this drown the prior's part of a gradient
@@ -45,32 +54,100 @@ _WITHOUT_PRIOR = 2.0**70  # statistics times this drown the prior's part of a gr
 
 @dataclass(frozen=True)
 class _Contender(Generic[Params]):
-    """A member, with the training sequences that it competes for."""
+    """A member, with the training sequences as its model takes them."""
 
     model: Model[Params]
     start: Params
     data: Sequences
     shapes: list[Array]
 
+    @property
+    def size(self) -> int:
+        """The number of coordinates."""
+        return sum(shape.size for shape in self.shapes)
+
     def moved(self, displacement: Array) -> Params:
         """Return the parameters at a displacement from the start."""
         return self.model.move(self.start, unflatten(displacement, self.shapes))
 
-    def score(self, params: Params) -> Array:
-        """Return the scores of the sequences."""
-        if len(self.data) == 0:
+    def score(self, params: Params, chosen: Array) -> Array:
+        """Return the scores of the sequences that a mask chooses."""
+        if not chosen.any():
             return np.zeros(0)
-        return Problem(self.model, self.data).score(params)
+        data = self.data if chosen.all() else self.data.take(np.flatnonzero(chosen))
+        return Problem(self.model, data).score(params)
 
     def gradient(self, params: Params, weights: Array) -> Array:
         """Differentiate the weighted sum of the scores."""
         used = np.flatnonzero(weights)
         if used.size == 0:
-            return np.zeros(sum(shape.size for shape in self.shapes))
+            return np.zeros(self.size)
         data = replace(self.data, weights=weights).take(used)
         _, statistics = Problem(self.model, data).expect(params, 0)
         gradient = self.model.gradient(params, scaled(statistics, _WITHOUT_PRIOR))
         return flatten(gradient) / _WITHOUT_PRIOR
+
+
+@dataclass(frozen=True)
+class _Objective:
+    """The objective, negated, as a function of all displacements in one vector."""
+
+    contenders: list[_Contender[Any]]
+    is_own: Array
+    weights: Array
+    scale: Array
+    log_priors: Array
+    n_jobs: int | None
+
+    def split(self, vector: Array) -> list[Array]:
+        """Return each member's part of a vector."""
+        sizes = [contender.size for contender in self.contenders]
+        return np.split(vector, np.cumsum(sizes)[:-1])
+
+    def rescored(
+        self, vector: Array, scores: Array, active: Array
+    ) -> tuple[Array, list[Any]]:
+        """Return the scores, renewed where `active`, and the members' parameters."""
+        steps, scores = self.split(vector), scores.copy()
+
+        def visit(k: int) -> Any:
+            params = self.contenders[k].moved(steps[k])
+            scores[active[:, k], k] = self.contenders[k].score(params, active[:, k])
+            return params
+
+        return scores, list(map_threads(visit, range(len(steps)), self.n_jobs))
+
+    def log_proba(self, scores: Array) -> Array:
+        """Return the log posteriors, with the right class held back by the margin."""
+        logits = self.scale * scores + self.log_priors - _MARGIN * self.is_own
+        return np.asarray(log_softmax(logits, axis=1))
+
+    def value(self, vector: Array, scores: Array) -> float:
+        """Return the loss, given the scores at a displacement."""
+        log_right = self.log_proba(scores)[self.is_own]
+        return float(_PULL * (vector @ vector) / 2 - self.weights @ log_right)
+
+    def errors(self, scores: Array) -> float:
+        """Return the weight of the sequences that get another class."""
+        best = (self.scale * scores + self.log_priors).argmax(axis=1)
+        return float(self.weights @ (best != self.is_own.argmax(axis=1)))
+
+    def in_contests(
+        self, scores: Array, active: Array, vector: Array
+    ) -> tuple[float, Array]:
+        """Return the loss and its gradient, if only the `active` scores can change."""
+        bounded = np.clip(vector, -_LONGEST_STEP, _LONGEST_STEP)
+        scores, params = self.rescored(bounded, scores, active)
+        errors = self.is_own - np.exp(self.log_proba(scores))
+        errors *= active & (np.abs(errors) > _LEAST_ERROR)
+        slopes = self.weights[:, None] * self.scale * errors
+        gradients = map_threads(
+            lambda k: self.contenders[k].gradient(params[k], slopes[:, k]),
+            range(len(params)),
+            self.n_jobs,
+        )
+        gradient = flatten(list(gradients)) * (bounded == vector)
+        return self.value(vector, scores), _PULL * vector - gradient
 
 
 def displacements(
@@ -98,53 +175,47 @@ def displacements(
     n_jobs : int or None
         How many classes are worked on at once.
     """
-    classes = range(len(members))
-
-    def each(function: Callable[[int], Any]) -> list[Any]:
-        return list(map_threads(function, classes, n_jobs))
-
-    is_own = codes[:, None] == classes
-    scale, offsets = _TRAINING_SHARPNESS / units[:, None], log_priors - _MARGIN * is_own
-    scores = np.column_stack(each(lambda k: members[k].score(data)))
-    weights = data.weights * np.isfinite((scores + offsets)[is_own])
-    offsets[is_own & (weights == 0)[:, None]] = 0.0
-    active = _contests(log_softmax(scale * scores + offsets, axis=1), is_own)
-    contenders = [
-        _contender(member, data.take(np.flatnonzero(rows)))
-        for member, rows in zip(members, active.T, strict=True)
-    ]
-    sizes = [sum(shape.size for shape in own.shapes) for own in contenders]
-
-    def split(vector: Array) -> list[Array]:
-        bounded = np.clip(vector, -_LONGEST_STEP, _LONGEST_STEP)
-        return np.split(bounded, np.cumsum(sizes)[:-1])
-
-    def loss(vector: Array) -> tuple[float, Array]:
-        steps = split(vector)
-
-        def visit(k: int) -> Any:
-            params = contenders[k].moved(steps[k])
-            scores[active[:, k], k] = contenders[k].score(params)
-            return params
-
-        params = each(visit)
-        log_proba = log_softmax(scale * scores + offsets, axis=1)
-        errors = is_own - np.exp(log_proba)
-        slopes = weights[:, None] * scale * errors * (np.abs(errors) > _LEAST_ERROR)
-        gradients = each(
-            lambda k: contenders[k].gradient(params[k], slopes[active[:, k], k])
-        )
-        value = _PULL * (vector @ vector) / 2 - weights @ log_proba[is_own]
-        return value, _PULL * vector - flatten(gradients)
-
-    options = {"maxiter": _N_STEPS, "maxfun": 2 * _N_STEPS}
-    best = minimize(
-        loss, np.zeros(sum(sizes)), jac=True, method="L-BFGS-B", options=options
+    is_own = codes[:, None] == range(len(members))
+    scores = np.column_stack(
+        list(map_threads(lambda m: m.score(data), members, n_jobs))
     )
+    # A sequence whose own class is impossible has nothing to teach.
+    rows = np.flatnonzero(np.isfinite((scores + log_priors)[is_own]))
+    data, scores, is_own = data.take(rows), scores[rows], is_own[rows]
+    contenders = [_contender(member, data) for member in members]
+    scale = _TRAINING_SHARPNESS / units[rows, None]
+    objective = _Objective(contenders, is_own, data.weights, scale, log_priors, n_jobs)
+    vector = np.zeros(sum(contender.size for contender in contenders))
+    active = np.zeros(is_own.shape, dtype=bool)
+    for _ in range(_N_ROUNDS):
+        active |= _contests(objective.log_proba(scores), is_own)
+        if active.any():
+            vector, scores = _round(objective, vector, scores, active)
     return [
-        list(unflatten(step, own.shapes))
-        for own, step in zip(contenders, split(best.x), strict=True)
+        list(unflatten(step, contender.shapes))
+        for contender, step in zip(contenders, objective.split(vector), strict=True)
     ]
+
+
+def _round(
+    objective: _Objective, start: Array, scores: Array, active: Array
+) -> tuple[Array, Array]:
+    """Return a displacement that is no worse than `start`, and all its scores."""
+    best = minimize(
+        partial(objective.in_contests, scores, active),
+        start,
+        jac=True,
+        method="L-BFGS-B",
+        options={"maxiter": _N_STEPS, "maxfun": 2 * _N_STEPS},
+    )
+    step = np.clip(best.x, -_LONGEST_STEP, _LONGEST_STEP) - start
+    value, errors = objective.value(start, scores), objective.errors(scores)
+    for share in _STEP_SHARES:
+        vector = start + share * step
+        new, _ = objective.rescored(vector, scores, np.ones_like(active))
+        if objective.value(vector, new) < value and objective.errors(new) <= errors:
+            return vector, new
+    return start, scores
 
 
 def displaced(member: Fitted[Any, Any], steps: list[Array]) -> BaseDensity:

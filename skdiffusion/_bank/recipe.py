@@ -11,13 +11,15 @@ from skdiffusion._bank import fisher, measurements, static
 from skdiffusion._bank.views import Source
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
+from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.hmm import HMMDensity
-from skdiffusion._densities.network import DiffusionNetworkDensity
+from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
 from skdiffusion.preprocessing import TrajectoryFeatures
 
 _CHAIN_STATES = 10
 _ERGODIC_STATES = 6
 _FRAMES_PER_STATE = 1.5  # with fewer, a short sequence could not reach the last state
+_MOST_CORRELATED = 40  # features; time and size grow as the square of their number
 _TOL_PER_FEATURE = 0.002
 
 FISHER = "fisher"
@@ -41,12 +43,15 @@ class Recipe:
         Gets the bank's `dt`.
     member : HMMDensity
         Gets its size, its topology and its tolerance from the data.
+    wide_emission : density
+        Takes the place of the member's own where there are many features.
     sources : dict of Source
         The other views, by name.
     """
 
     front_end: TrajectoryFeatures
     member: HMMDensity
+    wide_emission: BaseDensity
     sources: dict[str, Source]
 
     def sized(self, data: Sequences, aligned: bool, n_states: int | None) -> HMMDensity:
@@ -55,21 +60,21 @@ class Recipe:
             length = weighted_quantile(data.lengths, data.weights)
             room = int(np.ceil(length / _FRAMES_PER_STATE))
             n_states = min(_CHAIN_STATES if aligned else _ERGODIC_STATES, room)
-        return clone(self.member).set_params(
+        n_features, member = data.frames.shape[1], clone(self.member)
+        if n_features > _MOST_CORRELATED:
+            member.set_params(emission=clone(self.wide_emission))
+        return member.set_params(
             n_states=n_states,
             topology="left-to-right" if aligned else "ergodic",
-            tol=_TOL_PER_FEATURE * data.frames.shape[1],
+            tol=_TOL_PER_FEATURE * n_features,
         )
 
 
 DEFAULT = Recipe(
     TrajectoryFeatures(),
     HMMDensity(
-        emission=DiffusionNetworkDensity(
-            0, activation="linear", covariance_type="full", prior_type="pooled"
-        ),
-        solver="viterbi",
-        random_state=0,
+        emission=GMMDensity(prior_type="pooled"), solver="viterbi", random_state=0
     ),
+    DiagonalGMMDensity(prior_type="pooled"),
     SOURCES,
 )
