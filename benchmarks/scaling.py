@@ -1,6 +1,7 @@
 """Measure the start-up, the gain from a second core, and growth in time and memory."""
 
 import os
+import pickle
 import resource
 import sys
 import tempfile
@@ -87,12 +88,16 @@ def two_cores(folder):
         yield name, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}x"
 
 
+def peak_bytes():
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)
+
+
 def peak_memory(name, folder):
     """Return the peak of the whole process, X included, over the size of X."""
     X = data_for(name, standard_load(folder, 10_000_000))
     DENSITIES[name].fit(list(X))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / X.nbytes
+    return peak_bytes() / X.nbytes
 
 
 def growth(folder):
@@ -104,12 +109,45 @@ def growth(folder):
         yield name, *(f"{ratio:.1f}x" for ratio in ratios)
 
 
+def fit_default(n_classes=10, n_features=10, n_each=20):
+    """Return the default bank's CPU seconds, peak bytes and stored bytes.
+
+    Each class is a random walk of 100 frames, under walks that are half as wide again.
+    """
+    rng, y = np.random.default_rng(0), np.arange(n_classes * n_each) % n_classes
+    steps = rng.normal(size=(n_classes, 100, n_features))[y]
+    X = (steps + 1.5 * rng.normal(size=steps.shape)).cumsum(axis=1)
+    few = np.flatnonzero(y < 2)[:12]
+    LikelihoodBankClassifier().fit(X[few], y[few])  # loads the compiled code
+    start = time.process_time()
+    bank = LikelihoodBankClassifier().fit(X, y)
+    return time.process_time() - start, peak_bytes(), len(pickle.dumps(bank))
+
+
+def growth_of_default():
+    cases = {
+        "10 classes of 20 sequences, 10 features": {},
+        "100 classes": {"n_classes": 100},
+        "200 sequences a class": {"n_each": 200},
+        "30 features": {"n_features": 30},
+        "100 features": {"n_features": 100},
+    }
+    base = None
+    for name, sizes in cases.items():
+        seconds, peak, stored = in_new_process(partial(fit_default, **sizes))
+        base = base or seconds
+        figures = seconds, seconds / base, peak / 1e9, stored / 1e6
+        yield name, *(f"{figure:.1f}" for figure in figures)
+
+
 def main():
     folder = parser(__doc__).parse_args().data
     print_table(("First fit", "Compiling (s)", "Later processes (s)"), start_up(folder))
     print_table(("Fit", "One core (s)", "Two (s)", "Ratio"), two_cores(folder))
     header = "Density", "10 times the sequences", "10 times as long", "Peak memory"
     print_table(header, growth(folder))
+    header = "Default bank", "Fit (s)", "Ratio", "Peak memory (GB)", "Stored (MB)"
+    print_table(header, growth_of_default())
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Discriminative training against its objective, written out from the bank's scores."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,9 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 from oracles import mmi as oracle
 from ragged import densities
+from sklearn.base import clone
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._bank import mmi
+from skdiffusion._bank import mmi, recipe
 
 MEMBERS = ["recipe", "diagonal", "full", "hmm", "ergodic", "switching", "observed"]
 
@@ -26,51 +28,81 @@ def overlapping_classes():
 X, y, weights = overlapping_classes()
 
 
+def bank(name, **arguments):
+    """Return a bank that takes one discriminative step on all the sequences."""
+    member = densities().get(name) or clone(recipe.DEFAULT.member).set_params(
+        n_states=3
+    )
+    return LikelihoodBankClassifier(member, **{"discriminative": True} | arguments)
+
+
 def fit(name, monkeypatch, displace):
-    """Fit with `displace` as the optimiser; return the scores, and what they are of."""
+    """Return the scores after one unchecked round, with `displace` as its optimiser."""
 
-    def minimize(loss, start, **options):
-        return SimpleNamespace(x=displace(loss, start, **options))
+    def one_round(objective, start, scores, active):
+        return displace(partial(objective.in_contests, scores, active), start), scores
 
-    bank = LikelihoodBankClassifier(densities().get(name), discriminative=True)
     with monkeypatch.context() as patch:
-        patch.setattr(mmi, "minimize", minimize)
-        bank.fit(X, y, sample_weight=weights)
-    frames = bank.front_end_.transform(X) if name == "recipe" else X
-    return bank.score_classes(X), frames
+        patch.setattr(mmi, "_round", one_round)
+        patch.setattr(mmi, "_N_ROUNDS", 1)
+        return bank(name).fit(X, y, sample_weight=weights).score_classes(X)
 
 
 @pytest.mark.parametrize("name", MEMBERS)
 def test_the_optimiser_sees_the_objective_and_raises_it(name, monkeypatch):
-    seen, minimize = [], mmi.minimize
+    seen = []
 
-    def stay(loss, start, **options):
+    def stay(loss, start):
         seen.append((start, -loss(start)[0]))
         return start
 
-    def wander(loss, start, **options):
+    def wander(loss, start):
         step = np.random.default_rng(0).normal(0, 0.05, start.shape)
         seen.append((step, -loss(step)[0]))
         return step
 
-    def optimise(loss, start, **options):
-        best = minimize(loss, start, **options).x
-        seen.append((best, -loss(best)[0]))
-        return best
-
-    fits = [fit(name, monkeypatch, displace) for displace in (stay, wander, optimise)]
-    first, whole = fits[0][0], []
-    for (scores, frames), (step, value) in zip(fits, seen, strict=True):
-        in_contest = oracle.pruned(scores, first, frames, y, weights)
-        expected = oracle.objective(in_contest, frames, y, weights, step)
+    fits = [fit(name, monkeypatch, displace) for displace in (stay, wander)]
+    for scores, (step, value) in zip(fits, seen, strict=True):
+        in_contest = oracle.pruned(scores, fits[0], X, y, weights)
+        expected = oracle.objective(in_contest, X, y, weights, step)
         assert_allclose(value, expected, rtol=1e-8)
-        whole.append(oracle.objective(scores, frames, y, weights, step))
     assert not np.allclose(in_contest, scores)  # some rivals were left out
     # With all rivals put back, it still rises by a tenth of the way to its bound of 0.
-    assert whole[2] > 0.9 * whole[0]
+    trained = bank(name).fit(X, y, sample_weight=weights)
+    before = oracle.objective(fits[0], X, y, weights, [])
+    assert whole_objective(trained, X, y, weights) > 0.9 * before
+
+
+def whole_objective(trained, X, y, weights):
+    steps = [np.ravel(s) for member in trained._plan.displacements for s in member]
+    step = np.concatenate([[], *steps])
+    return oracle.objective(trained.score_classes(X), X, y, weights, step)
 
 
 def test_training_starts_from_the_generative_fit(monkeypatch):
-    scores, _ = fit("hmm", monkeypatch, lambda loss, start, **options: start)
-    bank = LikelihoodBankClassifier(densities()["hmm"]).fit(X, y, sample_weight=weights)
-    assert_allclose(scores, bank.score_classes(X), rtol=1e-10)
+    scores = fit("hmm", monkeypatch, lambda loss, start: start)
+    generative = bank("hmm", discriminative=False).fit(X, y, sample_weight=weights)
+    assert_allclose(scores, generative.score_classes(X), rtol=1e-10)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_many_classes_that_overlap_do_not_collapse(seed):
+    """Most classes are then out of a sequence's contest, but close behind."""
+    rng, y, ones = np.random.default_rng(seed), np.arange(160) % 8, np.ones(160)
+    centres = 0.15 * rng.normal(size=(8, 4))
+    X = centres[y, None] + rng.normal(size=(160, 1, 4)) + rng.normal(size=(160, 12, 4))
+    before, after = (
+        bank("recipe", discriminative=flag, sharpness=8).fit(X, y)
+        for flag in (False, True)
+    )
+    assert after.score(X, y) > before.score(X, y)
+    assert whole_objective(after, X, y, ones) > whole_objective(before, X, y, ones)
+
+
+def test_a_round_that_goes_astray_is_not_taken(monkeypatch):
+    def astray(loss, start, **options):
+        return SimpleNamespace(x=np.random.default_rng(0).normal(0, 2, start.shape))
+
+    monkeypatch.setattr(mmi, "minimize", astray)
+    moved, generative = (bank("hmm", discriminative=f).fit(X, y) for f in (True, False))
+    assert_allclose(moved.score_classes(X), generative.score_classes(X), rtol=1e-10)

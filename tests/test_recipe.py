@@ -86,7 +86,7 @@ def test_the_discriminative_gradient_is_the_slope_of_its_loss(name, monkeypatch)
     monkeypatch.setattr(mmi, "minimize", spy)
     monkeypatch.setattr(mmi, "_LEAST_ERROR", 0.0)
     LikelihoodBankClassifier(densities()[name], discriminative=True).fit(noisy(), y)
-    ((loss, start),) = losses
+    loss, start = losses[0]
     value, gradient = loss(start)
     direction = gradient * np.random.default_rng(0).random(gradient.shape)
     # One-sided, since a leak may sit at its bound.
