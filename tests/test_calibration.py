@@ -41,10 +41,9 @@ def subjects(n_subjects, seed, n_repeats=4):
 def test_the_weights_minimise_the_loss():
     labels, evidence = views(40)
     counts, defaults = 1.0 + np.arange(40) % 3, {"good": 2.0, "shares": 0.5}
-    pool, loss = LogLinearPool(defaults).fitted(evidence, labels, counts, SHARES)
+    pool = LogLinearPool(defaults).fitted(evidence, labels, counts, SHARES)
     evidence["shares"] = np.tile(np.log(SHARES), (40, 1))
     least = oracle.loss(pool.weights, defaults, evidence, labels, counts)
-    assert_allclose(loss, least, rtol=1e-6)
     for name in defaults:
         for factor in 0.97, 1.03:
             other = pool.weights | {name: factor * pool.weights[name]}
@@ -54,7 +53,7 @@ def test_the_weights_minimise_the_loss():
 def test_many_sequences_give_the_true_weights():
     labels, evidence = views(5000)
     defaults = {"good": 3.0, "noise": 1.0, "shares": 0.5}
-    pool, _ = LogLinearPool(defaults).fitted(evidence, labels, np.ones(5000), SHARES)
+    pool = LogLinearPool(defaults).fitted(evidence, labels, np.ones(5000), SHARES)
     assert_allclose([pool.weights["good"], pool.weights["noise"]], [0.5, 0], atol=0.05)
     assert_allclose(pool.weights["shares"], 1, atol=0.15)
 
@@ -63,7 +62,7 @@ def test_a_few_separable_sequences_leave_the_weights_near_their_defaults():
     labels = np.arange(20) % 3
     evidence = {"one": 3 * np.eye(3)[labels], "other": 6 * np.eye(3)[labels]}
     defaults = {"one": 1.0, "other": 1.0}
-    pool, _ = LogLinearPool(defaults).fitted(evidence, labels, np.ones(20), SHARES)
+    pool = LogLinearPool(defaults).fitted(evidence, labels, np.ones(20), SHARES)
     assert_allclose(list(pool.weights.values()), 1, atol=0.1)
 
 
@@ -71,9 +70,9 @@ def test_sequences_without_evidence_on_their_class_are_left_out():
     (labels, evidence), ones = views(30), np.ones(30)
     blank = LogLinearPool({"good": 1.0})
     rest = {name: values[2:] for name, values in evidence.items()}
-    expected, _ = blank.fitted(rest, labels[2:], ones[2:], SHARES)
+    expected = blank.fitted(rest, labels[2:], ones[2:], SHARES)
     evidence["good"][0, labels[0]], evidence["noise"][1] = -np.inf, np.nan
-    assert blank.fitted(evidence, labels, ones, SHARES)[0] == expected
+    assert blank.fitted(evidence, labels, ones, SHARES) == expected
 
 
 def test_evidence_without_refits_is_close_to_that_of_refits(monkeypatch):
@@ -81,8 +80,8 @@ def test_evidence_without_refits_is_close_to_that_of_refits(monkeypatch):
 
     def spy(members, lesson, *, discriminative):
         quick = cross_fitted(members, lesson, discriminative=False)
-        seen["quick"] = quick[0].held_out
-        seen["slow"] = members.refitted(lesson, discriminative=False)[0].held_out
+        seen["quick"] = quick[1]
+        seen["slow"] = members.refitted(lesson, discriminative=False)[1]
         seen["seen"] = replace(members, front_end=None).evidence(lesson.batch)
         return quick
 

@@ -14,6 +14,7 @@ from sklearn.mixture import GaussianMixture
 from skdiffusion import (
     DiagonalGMMDensity,
     DiffusionNetworkDensity,
+    GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
 )
@@ -35,7 +36,16 @@ def test_the_default_on_the_vowels():
     accuracy = np.mean(bank.classes_[proba.argmax(axis=1)] == y[270:])
     assert accuracy > 0.98
     assert abs(proba.max(axis=1).mean() - accuracy) < 0.05
-    assert type(bank.estimators_[0].emissions_[0]) is DiffusionNetworkDensity
+
+
+@pytest.mark.parametrize(
+    ("n_features", "emission"),
+    [(3, DiffusionNetworkDensity), (4, GMMDensity), (21, DiagonalGMMDensity)],
+)
+def test_wider_data_gets_plainer_states(n_features, emission):
+    X = np.random.default_rng(0).normal(size=(6, 12, n_features)).cumsum(axis=1)
+    bank = LikelihoodBankClassifier().fit(X, np.arange(6) % 2)
+    assert type(bank.estimators_[0].emissions_[0]) is emission
 
 
 def test_the_default_tells_processes_apart_by_their_dynamics_alone():
@@ -142,6 +152,31 @@ def test_the_pooled_prior_is_a_regression_with_imagined_steps():
     expected = miss @ np.linalg.solve(noise, miss) + np.log(np.linalg.det(noise))
     got = net.score_frames(own[:1])[0][1]
     assert_allclose(got, -expected / 2 - np.log(2 * np.pi), rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [GMMDensity, DiagonalGMMDensity])
+def test_a_pooled_gaussian_borrows_the_scatter_about_the_mean_paths(kind):
+    rng, alpha, labels = np.random.default_rng(0), 0.2, np.arange(6) % 2
+    X = rng.normal(size=(6, 20, 2)).cumsum(axis=1)
+    X = (X - X.mean(axis=(0, 1))) / X.std(axis=(0, 1))
+    bank = LikelihoodBankClassifier(kind(prior_type="pooled", alpha=alpha))
+    member = bank.fit(X, labels).estimators_[0]
+
+    residuals = X.copy()
+    for label in (0, 1):
+        slices = X[labels == label].reshape(3, 10, 2, 2).mean(axis=(0, 2))
+        residuals[labels == label] -= slices.repeat(2, axis=0)
+    later, frames = residuals[:, 1:].reshape(-1, 2), X[labels == 0].reshape(-1, 2)
+    mean, n_pooled = frames.sum(axis=0) / (60 + alpha), 60 * alpha * 19
+    scatter = (frames - mean).T @ (frames - mean) + alpha * np.outer(mean, mean)
+    scatter += n_pooled * later.T @ later / len(later) + alpha * (1 + 30) * np.eye(2)
+    expected = scatter / (60 + alpha + n_pooled)
+
+    assert_allclose(member.means_[0], mean)
+    if kind is GMMDensity:
+        assert_allclose(member.covariances_[0], expected)
+    else:
+        assert_allclose(member.variances_[0], np.diag(expected))
 
 
 def test_n_jobs_changes_nothing_in_discriminative_training():

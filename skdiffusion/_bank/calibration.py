@@ -38,8 +38,8 @@ class Calibrator(Protocol):
 
     def fitted(
         self, held_out: dict[str, Array], codes: Array, counts: Array, shares: Array
-    ) -> tuple[Self, float]:
-        """Return the calibrator that has learned from held-out evidence, and its loss.
+    ) -> Self:
+        """Return the calibrator that has learned from held-out evidence.
 
         Sequence ``i`` is of class ``codes[i]``, and counts ``counts[i]`` times.
         """
@@ -63,7 +63,7 @@ class LogLinearPool:
 
     def fitted(
         self, held_out: dict[str, Array], codes: Array, counts: Array, shares: Array
-    ) -> tuple[Self, float]:
+    ) -> Self:
         """Minimise the log loss, under a prior that is centred on these weights.
 
         A sequence is left out if any evidence on it is NaN, or rules out its class.
@@ -103,7 +103,7 @@ class LogLinearPool:
             tol=_TOLERANCE,
         )
         learned = (defaults * best.x[:-1] * np.exp(best.x[-1])).tolist()
-        return replace(self, weights=dict(zip(names, learned, strict=True))), best.fun
+        return replace(self, weights=dict(zip(names, learned, strict=True)))
 
     def logits(self, evidence: dict[str, Array], priors: Array, shares: Array) -> Array:
         """Return the log posteriors, up to a constant for each sequence."""

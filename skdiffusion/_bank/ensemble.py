@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
-from skdiffusion._bank.members import Candidate, Members, Plan
+from skdiffusion._bank.members import Members, Plan
 from skdiffusion._bank.recipe import Recipe
 from skdiffusion._bank.views import Batch, Lesson, Source, View, blocks_of
 from skdiffusion._core.arrays import Array
@@ -28,7 +27,7 @@ from skdiffusion.preprocessing._trajectory import (
 MEMBERS = "members"
 """The name of the members among the views."""
 
-_LOSS_DIGITS = 6  # losses that agree this far tie, and the first candidate wins
+_MEMBERS_WEIGHT = 0.5  # beside other views, which see much of the same
 _SHARES_WEIGHT = 0.5  # a ridge's evidence has the shares in it, and the members' not
 
 
@@ -93,10 +92,10 @@ class Ensemble:
         blocks = blocks_of(batch.data, codes, groups)
         lesson = Lesson(batch, codes, len(priors), blocks, draw_seed(seed))
         judge = members.cross_fitted if settings.estimator is None else members.refitted
-        candidates = judge(
+        members, evidence = judge(
             replace(lesson, batch=described), discriminative=settings.discriminative
         )
-        return blank._joined(settings, lesson, candidates)
+        return replace(blank, members=members)._joined(settings, lesson, evidence)
 
     def with_sharpness(self, sharpness: float | None) -> Self:
         """Return the ensemble whose members have another inverse temperature."""
@@ -142,9 +141,7 @@ class Ensemble:
             cleaned = fit_front_end(front_end, schema, data, codes)
             cleaning = front_end_of(front_end).cleaning
             data = front_end_of(front_end).apply(data, batch.n_jobs, cleaned)
-            template = settings.recipe.sized(
-                data, front_end.aligned_, settings.n_states
-            )
+            template = settings.recipe.sized(data, front_end, settings.n_states)
             blueprint_of(template).check()
             schema = DataSchema("", data.frames.shape[1], None, [], schema.is_table)
         else:
@@ -168,25 +165,20 @@ class Ensemble:
             replace(batch, data=data),
         )
 
-    def _joined(
-        self, settings: Settings, lesson: Lesson, candidates: list[Candidate]
-    ) -> Self:
-        """Learn the other views, and keep the members that do best beside them."""
-        views, held_out, defaults = {}, {}, {}
+    def _joined(self, settings: Settings, lesson: Lesson, evidence: Array) -> Self:
+        """Add the other views to members that gave some held-out evidence."""
+        views, held_out, defaults = {}, {MEMBERS: evidence}, {}
         for name, source in settings.sources.items():
             if (learned := source.learn(lesson)) is not None:
                 views[name], held_out[name] = learned
                 defaults |= {name: source.weight, SHARES: _SHARES_WEIGHT}
         if settings.learns_sharpness:
-            defaults[MEMBERS] = 1.0
-        labels = lesson.codes, lesson.batch.data.weights, lesson.shares
-        fits = [
-            LogLinearPool(defaults).fitted({MEMBERS: evidence} | held_out, *labels)
-            for _, evidence in candidates
-        ]
-        best = int(np.argmin(np.round([loss for _, loss in fits], _LOSS_DIGITS)))
-        members, weights = candidates[best].members, dict(fits[best][0].weights)
+            defaults[MEMBERS] = _MEMBERS_WEIGHT if views else 1.0
+        pool = LogLinearPool(defaults).fitted(
+            held_out, lesson.codes, lesson.batch.data.weights, lesson.shares
+        )
         # The members' weight goes into their sharpness, where users can see it.
-        sharpness = members.sharpness and members.sharpness * weights.pop(MEMBERS, 1.0)
-        members = replace(members, sharpness=sharpness)
-        return type(self)(members, views, LogLinearPool(weights), self.cleaning)
+        weights, sharpness = dict(pool.weights), self.members.sharpness
+        sharpness = sharpness and sharpness * weights.pop(MEMBERS, 1.0)
+        joined = replace(self, views=views, calibrator=LogLinearPool(weights))
+        return joined.with_sharpness(sharpness)

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -169,39 +169,31 @@ class Members:
         """Move the members towards telling the classes apart."""
         return self._displaced(self._steps(described, codes, log_priors))
 
-    def cross_fitted(self, lesson: Lesson, *, discriminative: bool) -> list[Candidate]:
-        """Return these members and, if asked, discriminative ones, without refitting.
+    def cross_fitted(
+        self, lesson: Lesson, *, discriminative: bool
+    ) -> tuple[Self, Array]:
+        """Return the finished members, and their held-out evidence without refits.
 
         A fold is held out by maximising once on the other folds' statistics. MMI runs
-        on the even folds and on the odd ones. The members take half of each
-        displacement, so a fold is held out by leaving out that of its own half.
+        on the even folds and on the odd ones, and the members take half of each
+        displacement; so a fold is also held out by leaving out that of its own half.
         """
-        batch, folds = lesson.batch, _folds(lesson)
-        chosen, judged = _samples(lesson)
-        options: list[list[Steps]] = [[]]
-        members = [self]
-        if discriminative and all(chosen[folds % 2 == half].any() for half in (0, 1)):
-            halves = [
-                self._half_steps(lesson, np.flatnonzero(chosen & (folds % 2 != half)))
-                for half in (0, 1)
-            ]
-            both = [
-                [even + odd for even, odd in zip(*pair, strict=True)]
-                for pair in zip(*halves, strict=True)
-            ]
-            options.append(halves)
-            members.append(self._displaced(both))
-        scores = self._held_out(lesson, folds, judged, options)
-        return [
-            Candidate(each, self.tempered(held_out, batch.data))
-            for each, held_out in zip(members, scores, strict=True)
-        ]
+        folds, (chosen, judged) = _folds(lesson), _samples(lesson)
+        others = [np.flatnonzero(chosen & (folds % 2 != half)) for half in (0, 1)]
+        members, halves = self, []
+        if discriminative and all(rows.size for rows in others):
+            halves = [self._half_steps(lesson, rows) for rows in others]
+            members = self._displaced(
+                [list(map(np.add, *pair)) for pair in zip(*halves, strict=True)]
+            )
+        scores = self._held_out(lesson, folds, judged, halves)
+        return members, self.tempered(scores, lesson.batch.data)
 
-    def refitted(self, lesson: Lesson, *, discriminative: bool) -> list[Candidate]:
-        """Return members of any kind, judged by fitting others to all folds but one."""
+    def refitted(self, lesson: Lesson, *, discriminative: bool) -> tuple[Self, Array]:
+        """Do the same for members of any kind, by fitting them again for each fold."""
         batch, folds = replace(lesson.batch, verbose=0), _folds(lesson)
 
-        def finished(members: Members, rows: Array) -> Members:
+        def finished(members: Self, rows: Array) -> Self:
             if not discriminative or any(d is None for d in members.densities):
                 return members
             part = replace(batch, data=batch.data.take(rows))
@@ -215,7 +207,7 @@ class Members:
             part = batch.data.take(np.flatnonzero(folds == fold))
             scores[folds == fold] = rest.log_densities(replace(batch, data=part))
         members = finished(self, np.arange(len(folds)))
-        return [Candidate(members, self.tempered(scores, batch.data))]
+        return members, self.tempered(scores, batch.data)
 
     def _steps(self, described: Batch, codes: Array, log_priors: Array) -> Steps:
         data, units = described.data, self.plan.units(described.data)
@@ -236,11 +228,11 @@ class Members:
         )
 
     def _held_out(
-        self, lesson: Lesson, folds: Array, judged: Array, options: list[list[Steps]]
+        self, lesson: Lesson, folds: Array, judged: Array, halves: list[Steps]
     ) -> Array:
-        """Return scores by option, sequence and class; NaN where not `judged`.
+        """Return the scores, or NaN where not `judged`.
 
-        An option is the steps for the even and for the odd folds, or is empty.
+        Any `halves` are the steps for the even folds and for the odd ones.
         """
         data, codes = lesson.batch.data, lesson.codes
         parts = {
@@ -249,9 +241,9 @@ class Members:
         }
 
         def column(code: int) -> Array:
-            result = np.tile(np.where(judged, -np.inf, np.nan), (len(options), 1))
+            scores = np.where(judged, -np.inf, np.nan)
             if (member := self.densities[code]) is None:
-                return result
+                return scores
             handle = fitted(member)
             model, statistics = handle.model, {}
             for fold in np.unique(folds[codes == code]):
@@ -259,30 +251,17 @@ class Members:
                 problem = Problem(model, data.take(rows))
                 _, statistics[fold] = problem.expect(handle.params, 0)
             for fold, part in parts.items():
-                others = [value for key, value in statistics.items() if key != fold]
-                if not others:
-                    continue
-                rest = model.maximise(handle.params, reduce(add, others))
-                for scores, halves in zip(result, options, strict=True):
-                    params = (
-                        model.move(rest, iter(halves[fold % 2][code]))
-                        if halves
-                        else rest
-                    )
+                if others := [each for key, each in statistics.items() if key != fold]:
+                    params = model.maximise(handle.params, reduce(add, others))
+                    if halves:
+                        params = model.move(params, iter(halves[fold % 2][code]))
                     scores[judged & (folds == fold)] = Problem(model, part).score(
                         params
                     )
-            return result
+            return scores
 
         columns = workers.each(column, range(lesson.n_classes), lesson.batch.n_jobs)
-        return np.stack(list(columns), axis=-1)
-
-
-class Candidate(NamedTuple):
-    """Trained members, and their evidence as `Learned` has it."""
-
-    members: Members
-    held_out: Array
+        return np.column_stack(list(columns))
 
 
 def _samples(lesson: Lesson) -> tuple[Array, Array]:

@@ -9,11 +9,13 @@ from sklearn.base import clone
 
 from skdiffusion._bank import fisher, measurements, static
 from skdiffusion._bank.views import Source
+from skdiffusion._core.features.front_end import NARROW
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
+from skdiffusion._densities.network import DiffusionNetworkDensity
 from skdiffusion.preprocessing import TrajectoryFeatures
 
 _CHAIN_STATES = 10
@@ -42,27 +44,34 @@ class Recipe:
     front_end : TrajectoryFeatures
         Gets the bank's `dt`.
     member : HMMDensity
-        Gets its size, its topology and its tolerance from the data.
-    wide_emission : density
-        Takes the place of the member's own where there are many features.
+        Gets its size, its topology and its tolerance from the data. Its emission is
+        for narrow paths, the only ones on which dynamics add to the other views.
+    correlated, independent : density
+        The emissions for other paths: with few features, and with many.
     sources : dict of Source
         The other views, by name.
     """
 
     front_end: TrajectoryFeatures
     member: HMMDensity
-    wide_emission: BaseDensity
+    correlated: BaseDensity
+    independent: BaseDensity
     sources: dict[str, Source]
 
-    def sized(self, data: Sequences, aligned: bool, n_states: int | None) -> HMMDensity:
+    def sized(
+        self, data: Sequences, front_end: TrajectoryFeatures, n_states: int | None
+    ) -> HMMDensity:
         """Return a member that suits the front end's output."""
+        aligned = front_end.aligned_
         if n_states is None:
             length = weighted_quantile(data.lengths, data.weights)
             room = int(np.ceil(length / _FRAMES_PER_STATE))
             n_states = min(_CHAIN_STATES if aligned else _ERGODIC_STATES, room)
         n_features, member = data.frames.shape[1], clone(self.member)
         if n_features > _MOST_CORRELATED:
-            member.set_params(emission=clone(self.wide_emission))
+            member.set_params(emission=clone(self.independent))
+        elif front_end.support_.sum() > NARROW:
+            member.set_params(emission=clone(self.correlated))
         return member.set_params(
             n_states=n_states,
             topology="left-to-right" if aligned else "ergodic",
@@ -73,8 +82,13 @@ class Recipe:
 DEFAULT = Recipe(
     TrajectoryFeatures(),
     HMMDensity(
-        emission=GMMDensity(prior_type="pooled"), solver="viterbi", random_state=0
+        emission=DiffusionNetworkDensity(
+            0, activation="linear", covariance_type="full", prior_type="pooled"
+        ),
+        solver="viterbi",
+        random_state=0,
     ),
+    GMMDensity(prior_type="pooled"),
     DiagonalGMMDensity(prior_type="pooled"),
     SOURCES,
 )

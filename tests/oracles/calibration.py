@@ -4,7 +4,6 @@ import math
 
 TRUST_STD = 0.5
 SCALE_STD = 1.0
-STRAYS = 0.0
 
 
 def loss(weights, defaults, evidence, labels, counts):
@@ -20,8 +19,7 @@ def loss(weights, defaults, evidence, labels, counts):
             for name, table in evidence.items()
         ]
         odds = [math.exp(sum(column)) for column in zip(*rows, strict=True)]
-        right = (1 - STRAYS) * odds[label] / sum(odds) + STRAYS / len(odds)
-        total -= count * math.log(right)
+        total -= count * math.log(odds[label] / sum(odds))
     ratios = [weights[name] / defaults[name] for name in defaults]
     return total + min(penalty(ratios, step / 1000) for step in range(-4000, 4000))
 
