@@ -6,8 +6,8 @@ Parameters are in standardised units, with the ``n_states * n_components`` Gauss
 on one axis, in the blocks that `components` describes.
 
 The prior gives every component `alpha` pseudo-counts: frames that have the mean and the
-variances of all the data, and no correlation. The pooled prior adds some that bear on the
-covariances alone; see `sde.pooling`.
+variances of all the data, and no correlation. The pooled prior adds some that bear on
+the covariances alone; see `sde.pooling`.
 """
 
 from __future__ import annotations
