@@ -6,10 +6,10 @@ RUN := $(VENV)/bin/python
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 	VECLIB_MAXIMUM_THREADS=1
 PYTEST := -n 2 --dist loadgroup
-KERNEL_TESTS := simd markov network_batched summary properties network_tracking \
+KERNEL_TESTS := simd patches markov network_batched summary properties network_tracking \
 	network_gradients preprocessing online
 # These run every kernel that uses SIMD vectors, and open models stored at one width.
-SIMD_TESTS := simd markov network_batched summary storage
+SIMD_TESTS := simd patches markov network_batched summary storage
 
 .PHONY: test test-bounds test-widths test-oldest lint demo doc accuracy benchmark
 # The targets share one environment, and pip does not lock it.

@@ -27,7 +27,7 @@ from skdiffusion._core.arrays import Array
 
 RIDGE = 0.03
 """Where the search starts, for group weights that sum to one."""
-PULL = 0.5
+PULL = 1.0
 """The precision of the prior on each log weight, which few sequences hardly move."""
 
 _N_EVALUATIONS = 6  # of the search; further ones gain nothing on new data

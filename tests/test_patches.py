@@ -1,0 +1,182 @@
+"""The multi-scale Fisher scores, and the ridge regression on them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import patches as oracle
+from ragged import strokes
+from scipy.optimize import approx_fprime
+
+from skdiffusion import LikelihoodBankClassifier
+from skdiffusion._bank import fisher
+from skdiffusion._core.features.identity import ranks
+from skdiffusion._core.fisher import ridge
+from skdiffusion._core.fisher.kernels import SOFTNESS
+from skdiffusion._core.fisher.patches import SLICES, PatchMixture, PatchScores, Reading
+from skdiffusion._core.sequences import Sequences
+
+
+def stacked(X):
+    return Sequences.from_lengths(np.vstack(X), [len(x) for x in X])
+
+
+@pytest.mark.parametrize(
+    ("n_features", "n_taps", "dilation"), [(1, 9, 1), (2, 3, 2), (1, 5, 8), (6, 3, 4)]
+)
+def test_scores_are_the_gradient_of_the_patches_log_density(
+    n_features, n_taps, dilation
+):
+    rng = np.random.default_rng(0)
+    X = [rng.normal(size=(n, n_features)).cumsum(axis=0) for n in (1, 7, 70, 200)]
+    mixture = PatchMixture.learn(
+        stacked(X), Reading("levels", n_taps, 2), dilation, rng
+    )
+    for x, roots in zip(X[:3], mixture.roots(stacked(X)), strict=False):
+        points = (
+            oracle.rows(x, n_taps, dilation, mixture.least_size) @ mixture.projection.T
+        )
+        segments = ((np.arange(len(points)) + 0.5) / len(points) * 8).astype(int)
+        for index in 0, 2:
+            shares = SLICES[index, segments] / SLICES[index, segments].sum()
+            slope = oracle.gradient(
+                points, shares, mixture.weights, mixture.means, mixture.variances
+            )
+            assert_allclose(
+                roots[index] * np.sqrt(abs(slope) + SOFTNESS), slope, 1e-4, 1e-6
+            )
+
+
+def test_the_projection_standardises_the_training_patches():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 2)).cumsum(axis=0)
+    mixture = PatchMixture.learn(stacked([x]), Reading("levels", 5, 4), 2, rng)
+    points = oracle.rows(x, 5, 2, mixture.least_size) @ mixture.projection.T
+    assert_allclose(points.mean(axis=0), 0, atol=1e-9)
+    assert_allclose(points.std(axis=0), 1)
+    assert_allclose(np.cov(points[:, :4].T, bias=True), np.eye(4), atol=1e-9)
+
+
+def test_neither_order_nor_copies_nor_threads_change_the_scores():
+    X, _, _ = strokes(300)
+    counts = 1 + np.arange(300) % 3
+    data = replace(stacked(X), weights=counts * 1.0)
+    expected = PatchScores.learn(data, 0).transform(data)
+    order = np.random.default_rng(0).permutation(np.repeat(np.arange(300), counts))
+    patches = PatchScores.learn(stacked([X[i] for i in order]), 0, 2)
+    assert_array_equal(patches.transform(data, 2), expected)
+    assert_allclose(patches.transform(stacked(X[7:8]))[0], expected[7], atol=1e-7)
+    assert_allclose((expected**2).sum(axis=1), len(patches.group_sizes), rtol=1e-4)
+
+
+def test_ranks_tell_apart_sequences_whose_columns_are_swapped():
+    x = np.arange(6.0).reshape(3, 2)
+    first, swapped, copy = ranks(stacked([x, x[:, ::-1], x.copy()]))
+    assert first == copy != swapped
+
+
+SIZES, WEIGHTS, MEAN = np.array([30, 20]), np.array([0.8, 0.2]), np.array([0.2, 0.8])
+
+
+def sample(n, seed=0):
+    rng = np.random.default_rng(seed)
+    scores = (rng.normal(size=(n, 50)) / 5).astype(np.float32)
+    targets = np.eye(2)[1 * (scores[:, :3].sum(axis=1) > 0)]
+    return ridge.Sample(
+        scores, targets, rng.uniform(0.5, 2, n), rng.integers(n // 2, size=n)
+    )
+
+
+def refit(data, rows, new, weights=WEIGHTS, penalty=0.1, mean=MEAN):
+    scale = np.repeat(np.sqrt(weights), SIZES)
+    train = data.scores[rows] * scale, data.targets[rows], data.counts[rows]
+    return oracle.ridge(*train, penalty, mean, new * scale)
+
+
+def held_out(data, *args):
+    result = np.empty(data.targets.shape)
+    for block in np.unique(data.blocks):
+        rows = data.blocks == block
+        result[rows] = refit(data, ~rows, data.scores[rows], *args)
+    return result
+
+
+def test_the_ridge_and_its_held_out_predictions_equal_refits():
+    data, new = sample(20), sample(5, 1).scores
+    model, predicted = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN).updated(data)
+    assert_allclose(model.predict(new), refit(data, ..., new), atol=1e-5)
+    assert_allclose(predicted, held_out(data), atol=1e-5)
+
+
+@pytest.mark.parametrize("past_weight", [1.0, 0.999])
+def test_updates_equal_one_fit_while_the_memory_holds_all(past_weight):
+    data, new = sample(30), sample(5, 1).scores
+    model = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN)
+    for rows in np.split(np.arange(30), 3):
+        model, _ = model.updated(ridge.Sample(*(v[rows] for v in data)), past_weight)
+    assert_allclose(model.predict(new), refit(data, ..., new), atol=0.02)  # bytes
+
+
+def test_a_ridge_that_forgets_follows_the_new_labels():
+    data = sample(200)
+    model, _ = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN).updated(data)
+    new = sample(100, 1)
+    new = new._replace(targets=1 - new.targets)
+    kept, forgot = (
+        np.mean(
+            model.updated(new, w)[0].predict(data.scores).argmax(1)
+            == data.targets[:, 1]
+        )
+        for w in (1.0, 0.001)
+    )
+    assert kept > 0.7
+    assert forgot < 0.35
+
+
+def test_the_search_has_the_held_out_error_and_its_slope():
+    data, steps, start = (
+        sample(20),
+        np.array([0.3, -0.2, 0.5]),
+        np.array([0.5, 0.5, 0.1]),
+    )
+    groups = np.split(data.scores.astype(float), [30], axis=1)
+    kernels = np.array([group @ group.T for group in groups])
+
+    def naive(steps):
+        values = start * np.exp(steps)
+        mean = np.average(data.targets, axis=0, weights=data.counts)
+        errors = data.targets - held_out(data, values[:2], values[2], mean)
+        return (
+            10 * np.log(data.counts @ (errors**2).sum(1))
+            + ridge.PULL / 2 * steps @ steps
+        )
+
+    value, gradient = ridge.search_objective(steps, start, kernels, data)
+    assert_allclose(value, naive(steps))
+    assert_allclose(gradient, approx_fprime(steps, naive, 1e-6), atol=1e-4)
+
+
+def test_the_search_finds_the_group_that_matters():
+    weights, _ = ridge.choose(sample(200), SIZES)
+    assert weights[0] > 0.75
+
+
+def small_difference(n, seed):
+    """Long wandering paths, of which half have one brief wiggle."""
+    rng, y = np.random.default_rng(seed), np.arange(n) % 2
+    X = rng.normal(size=(n, 400)).cumsum(axis=1).cumsum(axis=1) / 30
+    for x in X[1::2]:
+        x[rng.integers(50, 330) + np.arange(16)] += 0.5 * np.sin(
+            np.arange(16) * np.pi / 2
+        )
+    return X[..., None], y
+
+
+@pytest.mark.parametrize("part_size", [2500, 20])
+def test_the_default_finds_a_class_in_a_small_part_of_the_signal(
+    part_size, monkeypatch
+):
+    monkeypatch.setattr(fisher, "_PART_SEQUENCES", part_size)
+    bank = LikelihoodBankClassifier().fit(*small_difference(60, 0))
+    assert bank.score(*small_difference(100, 1)) > 0.9
