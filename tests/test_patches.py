@@ -118,6 +118,19 @@ def test_updates_equal_one_fit_while_the_memory_holds_all(past_weight):
     assert_allclose(model.predict(new), refit(data, ..., new), atol=0.02)  # bytes
 
 
+def test_parts_are_averaged():
+    data, new = sample(30), sample(5, 1).scores
+    start, parts = (
+        ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN),
+        [range(20), range(20, 30)],
+    )
+    first, second = (
+        start.updated(ridge.Sample(*(v[p] for v in data)))[0] for p in parts
+    )
+    expected = np.average([refit(data, p, new) for p in parts], axis=0, weights=[2, 1])
+    assert_allclose(first.averaged(second, 1 / 3).predict(new), expected, atol=1e-5)
+
+
 def test_a_ridge_that_forgets_follows_the_new_labels():
     data = sample(200)
     model, _ = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN).updated(data)
@@ -173,10 +186,8 @@ def small_difference(n, seed):
     return X[..., None], y
 
 
-@pytest.mark.parametrize("part_size", [2500, 20])
-def test_the_default_finds_a_class_in_a_small_part_of_the_signal(
-    part_size, monkeypatch
-):
-    monkeypatch.setattr(fisher, "_PART_SEQUENCES", part_size)
-    bank = LikelihoodBankClassifier().fit(*small_difference(60, 0))
+@pytest.mark.parametrize("n_parts", [1, 2])
+def test_the_default_finds_a_class_in_a_small_part_of_the_signal(n_parts, monkeypatch):
+    monkeypatch.setattr(fisher, "_PART_SEQUENCES", 60)
+    bank = LikelihoodBankClassifier().fit(*small_difference(60 * n_parts, 0))
     assert bank.score(*small_difference(100, 1)) > 0.9

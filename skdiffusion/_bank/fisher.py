@@ -28,7 +28,7 @@ stored_as("ridge memory")(Memory)
 
 # One exact fit is cubic in its sequences, and holds all their scores.
 _PART_SEQUENCES, _PART_SCORES = 2500, 160_000_000
-_SEARCH_SEQUENCES = 640  # that choose the weights of the readings
+_SEARCH_SEQUENCES = 700  # that choose the weights of the readings
 _CHUNK_SEQUENCES = 64  # whose scores are held at once in a prediction
 
 
@@ -68,8 +68,8 @@ def learn(lesson: Lesson, readings: tuple[Reading, ...] = READINGS) -> Learned:
     for index, part in enumerate(examples.parts(patches)):
         sample = examples.sample(part, patches, batch.n_jobs)
         if start is None:
-            n = min(len(part), _SEARCH_SEQUENCES)
-            some = Sample(*(values[np.arange(n) * len(part) // n] for values in sample))
+            stride = -(-len(part) // _SEARCH_SEQUENCES)
+            some = Sample(*(values[::stride] for values in sample))
             start = Ridge.start(sizes, *choose(some, sizes), lesson.shares)
         new, held_out[part] = start.updated(sample)
         ridge = new if ridge is None else ridge.averaged(new, 1 / (index + 1))
