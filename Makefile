@@ -49,8 +49,9 @@ demo: $(VENV)/.installed-plot
 	$(RUN) examples/demo.py
 
 # These two need DATA, the folder of the benchmark sets; see doc/accuracy.md.
+# OPTIONS go to the script, as in OPTIONS="--only archive --jobs 2".
 accuracy: $(VENV)/.installed-benchmark
-	$(ONE_THREAD) $(RUN) benchmarks/accuracy.py $(DATA)
+	$(ONE_THREAD) $(RUN) benchmarks/accuracy.py $(DATA) $(OPTIONS)
 
 benchmark: $(VENV)/.installed-benchmark
 	$(ONE_THREAD) $(RUN) benchmarks/speed.py $(DATA)

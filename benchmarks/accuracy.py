@@ -1,21 +1,21 @@
-"""Classify the eight benchmark sets, beside hmmlearn and MiniRocket.
+"""Measure the default classifier on the eight sets and on the archive.
 
-Each result is kept under `--output`; delete that folder to measure afresh.
+Each result is kept under `--output`, so an interrupted run goes on. Ours are measured
+afresh after any change to the package's source.
 """
 
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import archive
 import matplotlib.pyplot as plt
 import numpy as np
-from common import parser, print_table
-from joblib import Memory
-from peers import MiniRocket, hmmlearn_for
-from protocols import calibration_error, error, evaluate, standard_error
-from recipes import ABLATIONS, plain_networks, tuned
+from common import load, parser, print_table
+from peers import RECORDED, MiniRocket, hmmlearn_for
+from protocols import Results, calibration_error, error, has_subjects, standard_error
+from recipes import Default
 from scipy.stats import gmean
 from sklearn.metrics import ConfusionMatrixDisplay
-
-from skdiffusion import LikelihoodBankClassifier
 
 SETS = {
     "arabic_digits": "Arabic",
@@ -27,68 +27,147 @@ SETS = {
     "spoken_digits": "spoken",
     "unistrokes": "unistr.",
 }
+WITH_BURSTS = ["spoken_digits", "unistrokes"]
+WITH_CONFUSIONS = ["spoken_digits", "shoulder_exercises"]
 PEERS = {"hmmlearn": hmmlearn_for, "MiniRocket": MiniRocket()}
-DEFAULT = {"default": LikelihoodBankClassifier()}
+SECTIONS = ["archive", "eight", "ablation", "calibration", "few", "bursts"]
 
 
-class Results:
-    def __init__(self, folder, output):
-        self.folder, self.evaluate = folder, Memory(output, verbose=0).cache(evaluate)
+@dataclass
+class Report:
+    """Prints the tables; each of `SECTIONS` is a method."""
 
-    def of(self, model, protocol="all", names=SETS):
-        return [
-            self.evaluate(
-                model(n) if callable(model) else model, self.folder, n, protocol
-            )
-            for n in names
+    results: Results
+    names: list[str]
+    archive_results: Results
+    archive_names: list[str]
+    measures_peers: bool
+
+    def archive(self):
+        if self.archive_names:
+            archive.report(self.archive_results, self.archive_names)
+
+    def eight(self):
+        runs = self.results.of(Default(), self.names)
+        errors = [f"{standard_error(run):.1f}" for run in runs]
+        last = ["the default's standard error", *errors, ""]
+        self.print("Errors (%)", [*self.comparison(runs, "all"), last], "Ratio")
+        if set(WITH_CONFUSIONS) <= set(self.names):
+            plot_confusions(self.results)
+
+    def ablation(self):
+        runs = self.results.of(Default(), self.names)
+        rows = (self.row(label, runs, "all", key) for label, key in ablations(runs))
+        self.print("Ablation: errors (%)", rows, "Ratio")
+        if self.archive_names:
+            runs = self.archive_results.of(Default(), self.archive_names, "timed")
+            table = archive.published(self.archive_results.folder)
+            right = {
+                label: [100 - error(run, key) for run in runs]
+                for label, key in ablations(runs)
+            }
+            means = archive.means(table.loc[self.archive_names].assign(**right))
+            archive.print_accuracy("Ablation: mean right (%)", means[list(right)].T)
+
+    def calibration(self):
+        results = self.results
+        known = [n for n in self.names if has_subjects(load(results.folder, n))]
+        plain = dict(zip(self.names, results.of(Default(), self.names), strict=True))
+        grouped = dict(zip(known, results.of(Default(), known, "groups"), strict=True))
+
+        def row(label, runs, measure):
+            cells = (f"{measure(runs[n]):.3f}" if n in runs else "" for n in self.names)
+            return label, *cells
+
+        rows = [
+            row("calibration error", plain, calibration_error),
+            row("the same with `groups`", grouped, calibration_error),
+            row("share wrong with `groups`", grouped, lambda run: error(run) / 100),
         ]
+        self.print("Probabilities", rows)
 
-    def error_rows(self, models, protocol="all"):
-        """Yield the errors, and the geometric mean of their ratios to hmmlearn's."""
-        base = list(map(error, self.of(hmmlearn_for, protocol)))
-        for label, model in models.items():
-            errors = np.array(list(map(error, self.of(model, protocol))))
-            yield label, *(f"{e:.2f}" for e in errors), f"{gmean(errors / base):.2f}"
+    def few(self):
+        runs = self.results.of(Default(), self.names, "few")
+        self.print("Five a class: errors (%)", self.comparison(runs, "few"), "Ratio")
 
-    def burst_rows(self, names=("spoken_digits", "unistrokes")):
-        timed = {"default": LikelihoodBankClassifier(dt="index")}
-        for label, model in (PEERS | timed).items():
-            protocol = "bursts" if label in timed else "bursts, interpolated"
-            errors = map(error, self.of(model, protocol, names))
-            yield label, *(f"{e:.2f}" for e in errors)
+    def bursts(self):
+        part = replace(self, names=[n for n in self.names if n in WITH_BURSTS])
+        rows = {label: part.peer(label, "bursts, interpolated") for label in PEERS}
+        runs = self.results.of(Default(dt="index"), part.names, "bursts")
+        rows["default"] = map(error, runs)
+        cells = ([label, *(f"{e:.2f}" for e in row)] for label, row in rows.items())
+        part.print("With bursts: errors (%)", cells)
+
+    def print(self, title, rows, *last):
+        if self.names:
+            print_table([title, *map(SETS.get, self.names), *last], rows)
+
+    def peer(self, label, protocol):
+        """Return a peer's errors."""
+        if self.measures_peers:
+            return list(map(error, self.results.of(PEERS[label], self.names, protocol)))
+        names = WITH_BURSTS if "bursts" in protocol else SETS
+        recorded = dict(zip(names, RECORDED[label, protocol], strict=True))
+        return [recorded[name] for name in self.names]
+
+    def comparison(self, runs, protocol):
+        for label in PEERS:
+            errors = self.peer(label, protocol)
+            yield label, *(f"{e:.2f}" for e in errors), self.ratio(errors, protocol)
+        yield self.row("default", runs, protocol)
+
+    def row(self, label, runs, protocol, key="predicted"):
+        errors = [error(run, key) for run in runs]
+        # No error at all counts as half of one, or it would take the ratio to zero.
+        least = [50 / len(run.y) for run in runs]
+        ratio = self.ratio(np.maximum(errors, least), protocol)
+        return label, *(f"{e:.2f}" for e in errors), ratio
+
+    def ratio(self, errors, protocol):
+        """Return the geometric mean of the errors over hmmlearn's."""
+        base = self.peer("hmmlearn", protocol)
+        return f"{gmean(np.divide(errors, base)):.2f}" if base else ""
 
 
-def plot_confusions(results, path):
+def ablations(runs):
+    """Return the label of each row of an ablation, and the key of its predictions."""
+    keys = sorted({key for run in runs for key in run if key.startswith("without")})
+    return [("default", "predicted"), *zip(keys, keys, strict=True)]
+
+
+def plot_confusions(results):
     figure, axes = plt.subplots(1, 2, figsize=(9, 4.3), layout="constrained")
-    names = "spoken_digits", "shoulder_exercises"
-    outcomes = results.of(DEFAULT["default"], names=names)
-    for ax, name, own in zip(axes, names, outcomes, strict=True):
+    runs = results.of(Default(), WITH_CONFUSIONS)
+    for ax, name, run in zip(axes, WITH_CONFUSIONS, runs, strict=True):
         ConfusionMatrixDisplay.from_predictions(
-            own.y, own.predicted, ax=ax, cmap="Blues", colorbar=False
+            run.y, run.predicted, ax=ax, cmap="Blues", colorbar=False
         )
         ax.set_title(name)
-    figure.savefig(path, dpi=90)
+    figure.savefig(results.output / "confusion.png", dpi=90)
 
 
 def main():
     arguments = parser(__doc__)
-    arguments.add_argument("--output", type=Path, default=Path("build/accuracy"))
+    add = arguments.add_argument
+    add("--output", type=Path, default=Path("build/accuracy"))
+    add("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="these tables")
+    add("--sets", nargs="+", metavar="NAME", help="only these sets")
+    add("--jobs", type=int, default=1, help="processes, each with a set of its own")
+    add("--peers", action="store_true", help="measure their errors on the eight sets")
     args = arguments.parse_args()
-    results, header = Results(args.data, args.output), [*SETS.values(), "Ratio"]
-    default = results.of(DEFAULT["default"])
-    plot_confusions(results, args.output / "confusion.png")
-    print_table(
-        ["The default", *SETS.values()],
-        [
-            ["standard error (%)", *(f"{standard_error(r):.1f}" for r in default)],
-            ["calibration error", *(f"{calibration_error(r):.3f}" for r in default)],
-        ],
+    folder = args.data / "archive"
+    groups = list(SETS), list(archive.published(folder).index)
+    if unknown := set(args.sets or ()).difference(*groups):
+        arguments.error(f"there is no set named {', '.join(sorted(unknown))}")
+    names, archive_names = (
+        [name for name in group if name in (args.sets or group)] for group in groups
     )
-    print_table(["Five a class", *header], results.error_rows(PEERS | DEFAULT, "few"))
-    print_table(["With bursts", "spoken", "unistrokes"], results.burst_rows())
-    print_table(["Ablation", *header], results.error_rows(ABLATIONS))
-    searches = {"plain networks, tuned": plain_networks(), "tuned": tuned()}
-    print_table(["Errors (%)", *header], results.error_rows(PEERS | DEFAULT | searches))
+    results = Results(args.data, args.output, args.jobs)
+    report = Report(
+        results, names, replace(results, folder=folder), archive_names, args.peers
+    )
+    for section in args.only:
+        getattr(report, section)()
 
 
 if __name__ == "__main__":

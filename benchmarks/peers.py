@@ -1,8 +1,10 @@
 """The two peers, as classifiers of ragged sequences."""
 
 import logging
+from importlib.metadata import version
 
 import numpy as np
+import pandas as pd
 from aeon.classification.convolution_based import MiniRocketClassifier
 from hmmlearn.hmm import GaussianHMM
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -10,9 +12,22 @@ from sklearn.preprocessing import StandardScaler
 
 logging.getLogger("hmmlearn").setLevel(logging.ERROR)
 
+# Percent wrong, as `accuracy.py --peers` measured it with hmmlearn 0.3.3 and aeon 1.6.
+# That is slow, and nothing in this library can change it.
+RECORDED = {
+    ("hmmlearn", "all"): [1.95, 2.47, 1.62, 74.74, 3.66, 11.43, 13.63, 1.74],
+    ("MiniRocket", "all"): [1.59, 1.65, 3.51, 80.64, 2.03, 9.29, 19.57, 0.76],
+    ("hmmlearn", "few"): [17.24, 5.67, 5.77, 87.44, 13.80, 28.57, 37.20, 3.88],
+    ("MiniRocket", "few"): [12.03, 5.12, 14.50, 85.51, 15.56, 16.43, 46.27, 2.84],
+    ("hmmlearn", "bursts, interpolated"): [19.60, 3.26],
+    ("MiniRocket", "bursts, interpolated"): [22.83, 1.65],
+}
+
 
 class HmmlearnBank(ClassifierMixin, BaseEstimator):
     """One GaussianHMM a class, on standardised features and central differences."""
+
+    version = version("hmmlearn")
 
     def __init__(self, n_states=10, covariance_type="full", ergodic=False):
         self.n_states = n_states
@@ -65,6 +80,8 @@ class HmmlearnBank(ClassifierMixin, BaseEstimator):
 class MiniRocket(ClassifierMixin, BaseEstimator):
     """aeon's classifier, on standardised sequences resampled to the median length."""
 
+    version = version("aeon")
+
     def fit(self, X, y):
         self.length_ = max(int(np.median([len(x) for x in X])), 16)
         self.scaler_ = StandardScaler().fit(np.vstack(X))
@@ -80,11 +97,17 @@ class MiniRocket(ClassifierMixin, BaseEstimator):
             [
                 [
                     np.interp(grid, np.linspace(0, 1, len(x)), column)
-                    for column in self.scaler_.transform(x).T
+                    for column in self.scaler_.transform(filled(x)).T
                 ]
                 for x in X
             ]
         )
+
+
+def filled(x):
+    if not np.isnan(x).any():
+        return x
+    return pd.DataFrame(x).interpolate(limit_direction="both").to_numpy()
 
 
 def with_differences(x):

@@ -1,21 +1,73 @@
-"""The ways in which a classifier is tested: on all data, on little, and with gaps."""
+"""The ways in which a classifier is tested, and the folder that keeps the results."""
 
+import hashlib
+import inspect
+import time
 import warnings
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
+import joblib
 import numpy as np
 import pandas as pd
 from common import folds, load, take
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import GridSearchCV, GroupKFold, StratifiedKFold
 from sklearn.utils import Bunch
 
+import skdiffusion
+
 N_FEW, N_DRAWS = 5, 3
-N_INNER_FOLDS = 3
+
+
+@dataclass
+class Results:
+    """Evaluates what `output` does not hold yet, so an interrupted run goes on."""
+
+    folder: Path
+    output: Path
+    n_jobs: int = 1
+
+    def of(self, model, names, protocol="all"):
+        """Return a result for each set; `model` may be a function of the set's name."""
+        models = [model(name) if callable(model) else model for name in names]
+        paths = [self.path(*pair, protocol) for pair in zip(models, names, strict=True)]
+        joblib.Parallel(self.n_jobs, batch_size=1)(
+            joblib.delayed(keep)(path, own, self.folder, name, protocol)
+            for path, own, name in zip(paths, models, names, strict=True)
+            if not path.exists()
+        )
+        return [Bunch(**np.load(path)) for path in paths]
+
+    def path(self, model, name, protocol):
+        """Hash the set, the configuration, and a peer's version or else our source."""
+        version = getattr(model, "version", None) or source_hash(type(model))
+        data = content_hash(self.folder / f"{name}.npz")
+        key = joblib.hash(repr((data, protocol, model.get_params(), version)))
+        return self.output / f"{name}-{type(model).__name__}-{key[:12]}.npz"
+
+
+@cache
+def source_hash(cls):
+    files = sorted(Path(skdiffusion.__file__).parent.rglob("*.py"))
+    return content_hash(*files, Path(inspect.getfile(cls)), Path(__file__))
+
+
+def content_hash(*files):
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def keep(path, *arguments):
+    """Evaluate, and write the file whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".draft.npz")
+    np.savez(draft, **evaluate(*arguments))
+    draft.replace(path)
 
 
 def evaluate(model, folder, name, protocol="all"):
-    """Return the labels, predictions and any confidences of all test folds."""
+    """Return the labels, predictions, confidences and CPU times of all test folds."""
     warnings.simplefilter("ignore", ConvergenceWarning)
     data, rng = load(folder, name), np.random.default_rng(0)
     X, splits = data.X, list(folds(data))
@@ -27,32 +79,40 @@ def evaluate(model, folder, name, protocol="all"):
         times = data.times or [np.arange(len(x)) for x in X]
         X = [with_bursts(x, own, rng) for x, own in zip(X, times, strict=True)]
         X = [x.dropna() if protocol == "bursts" else interpolated(x) for x in X]
-    parts = [predict(model, X, data, train, test) for train, test in splits]
-    return Bunch(**{key: np.concatenate([p[key] for p in parts]) for key in parts[0]})
+    elif protocol == "timed":
+        # A rehearsal on two classes loads or compiles the kernels.
+        some = few(splits[0][0], data.y, rng)[: 2 * N_FEW]
+        predict(model, X, data.y, some, some)
+    groups = data.groups if protocol == "groups" else None
+    parts = [predict(model, X, data.y, *split, groups) for split in splits]
+    # A fold that has no use for a view predicts the same without it.
+    return {
+        name: np.concatenate([part.get(name, part["predicted"]) for part in parts])
+        for name in set().union(*parts)
+    }
 
 
-def predict(model, X, data, train, test):
-    model = clone(model)
-    if isinstance(model, GridSearchCV):
-        model.cv = inner_folds(data, train)
-    model.fit(take(X, train), data.y[train])
-    if not hasattr(model, "predict_proba"):
-        return {"y": data.y[test], "predicted": model.predict(take(X, test))}
-    proba = model.predict_proba(take(X, test))
-    predicted = model.classes_[proba.argmax(axis=1)]
-    return {"y": data.y[test], "predicted": predicted, "confidence": proba.max(axis=1)}
+def predict(model, X, y, train, test, groups=None):
+    subjects = {} if groups is None else {"groups": groups[train]}
+    start, result = time.process_time(), {"y": y[test]}
+    model = clone(model).fit(take(X, train), y[train], **subjects)
+    if hasattr(model, "predict_proba"):
+        proba = model.predict_proba(take(X, test))
+        result["predicted"] = model.classes_[proba.argmax(axis=1)]
+        result["confidence"] = proba.max(axis=1)
+    else:
+        result["predicted"] = model.predict(take(X, test))
+    result["seconds"] = [time.process_time() - start]
+    if hasattr(model, "predict_ablated"):
+        result |= model.predict_ablated(take(X, test))
+    return result
 
 
-def inner_folds(data, train):
-    """Split the training part, by subject where there are enough of them."""
-    y = data.y[train]
-    if data.groups is not None:
-        groups = data.groups[train]
-        if min(len(set(groups[y == label])) for label in set(y)) >= N_INNER_FOLDS:
-            return list(GroupKFold(N_INNER_FOLDS).split(y, y, groups))
-    return list(
-        StratifiedKFold(N_INNER_FOLDS, shuffle=True, random_state=0).split(y, y)
-    )
+def has_subjects(data):
+    """Tell whether several subjects are known, and are not the classes."""
+    if data.groups is None:
+        return False
+    return 1 < len(set(data.groups)) < len(set(zip(data.groups, data.y, strict=True)))
 
 
 def few(train, y, rng):
@@ -74,8 +134,8 @@ def interpolated(frame):
     return frame.interpolate(method="index").to_numpy()
 
 
-def error(result):
-    return 100 * np.mean(result.predicted != result.y)
+def error(result, ablation="predicted"):
+    return 100 * np.mean(result.get(ablation, result.predicted) != result.y)
 
 
 def standard_error(result):
