@@ -7,6 +7,7 @@ from skdiffusion._densities.custom import FrameDensity
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
 from skdiffusion._densities.network import DiffusionNetworkDensity
+from skdiffusion._fisher import FisherScores
 
 __version__ = "0.1.0"
 
@@ -14,6 +15,7 @@ __all__ = [
     "CategoricalDensity",
     "DiagonalGMMDensity",
     "DiffusionNetworkDensity",
+    "FisherScores",
     "FrameDensity",
     "GMMDensity",
     "HMMDensity",

@@ -8,6 +8,7 @@ from skdiffusion import (
     CategoricalDensity,
     DiagonalGMMDensity,
     DiffusionNetworkDensity,
+    FisherScores,
     GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
@@ -71,4 +72,6 @@ TRANSFORMERS = {
     "framewise": Framewise(StandardScaler()),
     "clock": ClockFeatures(),
     "trajectory": TrajectoryFeatures(),
+    "fisher": FisherScores(),
+    "hmm fisher": FisherScores(densities()["hmm"]),
 }

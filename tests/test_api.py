@@ -21,6 +21,7 @@ LAYERS = [
     "_input _migrations _persistence preprocessing",
     "_training",
     "_densities",
+    "_fisher",
     "_bank",
     "__init__ datasets plotting testing",
 ]

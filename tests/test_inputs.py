@@ -182,7 +182,7 @@ TIMED = {
     "default bank": LikelihoodBankClassifier(dt="index"),
 } | {
     name: clone(TRANSFORMERS[name]).set_params(dt="index")
-    for name in ("deltas", "clock", "trajectory")
+    for name in ("deltas", "clock", "trajectory", "fisher")
 }
 
 

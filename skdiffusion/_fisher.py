@@ -1,0 +1,205 @@
+"""From sequences to a table, by the gradient of a density's log-likelihood."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Self
+
+from numpy.typing import ArrayLike
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.features.gradients import GradientScores
+from skdiffusion._core.fisher.patches import PatchScores
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._densities.base.blueprint import blueprint_of
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._densities.base.fitting import fit_afresh, measure
+from skdiffusion._input.arguments import Seed, check_dt, draw_seed
+from skdiffusion._input.forms import SequencesLike, is_table
+from skdiffusion._input.schema import DataSchema, warn_of_table
+from skdiffusion._input.targets import weighted
+from skdiffusion._persistence import StoredEstimator, stored_as
+from skdiffusion.preprocessing._trajectory import learn_cleaning, warn_of_faults
+
+stored_as("gradient scores")(GradientScores)
+
+
+class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEstimator):
+    """Describe each sequence by how it would change a density of all sequences.
+
+    The Fisher score of a sequence is the gradient of its log-likelihood. Its size does
+    not depend on the sequence's length, so any estimator of tables can follow: a
+    regression, a clustering, an embedding.
+
+    Parameters
+    ----------
+    estimator : density, default=None
+        One of this library's densities, of which a clone is fitted to all sequences.
+        None means the recommended recipe, which takes raw sequences: Gaussian mixtures
+        of short patches, at several scales of time.
+    dt : float or "index", default=1.0
+        "index" makes the recipe read each sequence's times from its pandas index. Any
+        number means that frames are evenly spaced.
+    random_state : int, RandomState instance or None, default=None
+        Overrides the seed of `estimator`, or that of the recipe, which is fixed.
+    n_jobs : int, default=None
+        The number of threads. It does not change any result.
+
+    Attributes
+    ----------
+    estimator_ : density or None
+        The fitted clone of `estimator`.
+    n_features_in_ : int
+        The number of columns of each sequence.
+    feature_names_in_ : ndarray of shape (n_columns,)
+        Their names, if the sequences were DataFrames.
+
+    Examples
+    --------
+    >>> from skdiffusion import DiagonalGMMDensity, FisherScores
+    >>> from skdiffusion.datasets import load_japanese_vowels
+    >>> X, _ = load_japanese_vowels(return_X_y=True)
+    >>> FisherScores(DiagonalGMMDensity(4), random_state=0).fit_transform(X).shape
+    (640, 100)
+    """
+
+    estimator_: BaseDensity | None
+    _cleaning: Cleaning
+    _scores: GradientScores | PatchScores
+
+    def __init__(
+        self,
+        estimator: BaseDensity | None = None,
+        *,
+        dt: float | str = 1.0,
+        random_state: Seed = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.estimator = estimator
+        self.dt = dt
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+
+    def fit(
+        self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Fit the density, and learn how to normalise its gradients.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences. NaN marks a missing entry.
+        y : ignored
+            There for pipelines.
+        sample_weight : array-like of shape (n_sequences,), default=None
+            How often each sequence counts.
+
+        Returns
+        -------
+        self : estimator
+            Fitted; or, if an error is raised, as it was before.
+        """
+        self._check_params()
+        blueprint = None if self.estimator is None else blueprint_of(self.estimator)
+        timed = self.dt == "index" if blueprint is None else blueprint.is_timed
+        schema, data = DataSchema.learn(self, X, timed=timed)
+        if schema.is_table and (blueprint is None or blueprint.is_of_time):
+            warn_of_table(data)
+        data = weighted(data, sample_weight)
+        if self.estimator is None:
+            self._fit_recipe(schema, data)
+        else:
+            self._fit_density(clone(self.estimator), schema, data)
+        self._schema, self._is_timed = schema.describe(self), timed
+        return self
+
+    def transform(self, X: SequencesLike) -> Array:
+        """Return the normalised gradient of each sequence's log-likelihood.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        ndarray of shape (n_sequences, n_scores)
+            Single precision from the recipe, whose scores are many; otherwise double.
+        """
+        check_is_fitted(self)
+        data = self._schema.read(X, timed=self._is_timed)
+        if is_table(X) and not self._schema.is_table:
+            warn_of_table(data)
+        scores = self._scores
+        require_memory(
+            len(data) * scores.n_scores * (0.5 if self.estimator_ is None else 1),
+            f"The {scores.n_scores} scores of {len(data)} sequences at once",
+        )
+        if isinstance(scores, PatchScores):
+            warn_of_faults(self._schema, self._cleaning, data)
+            return scores.transform(self._cleaning.apply(data).paths, self.n_jobs)
+        assert self.estimator_ is not None
+        handle = fitted(self.estimator_)
+        data = handle.separate(data)
+        return scores.transform(handle.model, handle.params, data, self.n_jobs)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = tags.input_tags.allow_nan = True
+        if isinstance(self.estimator, BaseDensity):
+            tags.input_tags = get_tags(self.estimator).input_tags
+        else:
+            tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return self._scores.n_scores
+
+    def _check_params(self) -> None:
+        check_dt(self.dt)
+        if self.estimator is None:
+            return
+        if not isinstance(self.estimator, BaseDensity):
+            raise TypeError(
+                "estimator must be one of this library's densities, which give their "
+                f"gradients, and {self.estimator!r} is not."
+            )
+        if self.dt != 1.0:
+            raise ValueError(
+                "dt belongs to the default recipe. With an estimator, set it on that."
+            )
+        blueprint_of(self.estimator).check()
+
+    def _fit_recipe(self, schema: DataSchema, data: Sequences) -> None:
+        seed = draw_seed(0 if self.random_state is None else self.random_state)
+        cleaning = learn_cleaning(schema, data)
+        scores = PatchScores.learn(cleaning.apply(data).paths, seed, self.n_jobs)
+        self.estimator_, self._cleaning, self._scores = None, cleaning, scores
+
+    def _fit_density(
+        self, density: BaseDensity, schema: DataSchema, data: Sequences
+    ) -> None:
+        if self.random_state is not None:
+            density.random_state = draw_seed(self.random_state)
+        if self.n_jobs is not None:
+            density.n_jobs = self.n_jobs
+        summary = measure(density, schema, data)
+        density, exhausted = fit_afresh(density, schema, summary, data)
+        if exhausted:
+            warnings.warn(
+                f"{type(density).__name__} did not converge. Raise max_iter or tol.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        handle = fitted(density)
+        data = handle.separate(data)
+        scores = GradientScores.learn(handle.model, handle.params, data, self.n_jobs)
+        self.estimator_, self._scores = density, scores
