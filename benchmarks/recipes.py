@@ -3,7 +3,7 @@
 import numpy as np
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._core.numerics.tables import log
+from skdiffusion._core.numerics.tables import normalise
 
 
 class Default(LikelihoodBankClassifier):
@@ -11,11 +11,13 @@ class Default(LikelihoodBankClassifier):
 
     def predict_ablated(self, X):
         """Silence one view at a time; the others keep the weights that they learned."""
-        batch, views = self._read(X), {"members": self._members, **self._views}
+        ensemble, shares = self._ensemble, normalise(self.class_count_)
+        batch = ensemble.cleaned(self._schema, self._read(X))
+        views = {"members": ensemble.members, **ensemble.views}
         evidence = {name: view.evidence(batch) for name, view in views.items()}
         predictions = {}
         for name, scores in evidence.items():
             rest = evidence | {name: np.zeros_like(scores)}
-            logits = self._calibrator.logits(rest, log(self.class_prior_))
+            logits = ensemble.calibrator.logits(rest, self.class_prior_, shares)
             predictions[f"without {name}"] = self.classes_[logits.argmax(axis=1)]
         return predictions

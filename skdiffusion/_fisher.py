@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.exceptions import ConvergenceWarning
@@ -43,7 +44,8 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
     estimator : density, default=None
         One of this library's densities, of which a clone is fitted to all sequences.
         None means the recommended recipe, which takes raw sequences: Gaussian mixtures
-        of short patches, at several scales of time.
+        of short patches, at several scales of time. Features that never change within
+        a sequence follow its scores, standardised.
     dt : float or "index", default=1.0
         "index" makes the recipe read each sequence's times from its pandas index. Any
         number means that frames are evenly spaced.
@@ -71,7 +73,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
     """
 
     estimator_: BaseDensity | None
-    _cleaning: Cleaning
+    _cleaning: Cleaning | None
     _scores: GradientScores | PatchScores
 
     def __init__(
@@ -137,14 +139,18 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         data = self._schema.read(X, timed=self._is_timed)
         if is_table(X) and not self._schema.is_table:
             warn_of_table(data)
-        scores = self._scores
+        scores, n_scores = self._scores, self._n_features_out
         require_memory(
-            len(data) * scores.n_scores * (0.5 if self.estimator_ is None else 1),
-            f"The {scores.n_scores} scores of {len(data)} sequences at once",
+            len(data) * n_scores * (0.5 if self.estimator_ is None else 1),
+            f"The {n_scores} scores of {len(data)} sequences at once",
         )
         if isinstance(scores, PatchScores):
+            assert self._cleaning is not None
             warn_of_faults(self._schema, self._cleaning, data)
-            return scores.transform(self._cleaning.apply(data).paths, self.n_jobs)
+            cleaned = self._cleaning.apply(data)
+            table = scores.transform(cleaned.paths, self.n_jobs)
+            static = np.nan_to_num(cleaned.static).astype(table.dtype)
+            return np.hstack([table, static]) if static.size else table
         assert self.estimator_ is not None
         handle = fitted(self.estimator_)
         data = handle.separate(data)
@@ -161,7 +167,8 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
 
     @property
     def _n_features_out(self) -> int:
-        return self._scores.n_scores
+        n_static = 0 if self._cleaning is None else len(self._cleaning.static)
+        return self._scores.n_scores + n_static
 
     def _check_params(self) -> None:
         check_dt(self.dt)
@@ -202,4 +209,4 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         handle = fitted(density)
         data = handle.separate(data)
         scores = GradientScores.learn(handle.model, handle.params, data, self.n_jobs)
-        self.estimator_, self._scores = density, scores
+        self.estimator_, self._cleaning, self._scores = density, None, scores

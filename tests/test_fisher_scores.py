@@ -159,6 +159,16 @@ def test_names_and_pandas_output(scores):
     assert list(scores.feature_names_in_) == ["a", "b"]
 
 
+def test_a_static_column_follows_the_scores():
+    ages = np.arange(20.0, 32.0)
+    wide = [np.insert(x, 0, age, axis=1) for x, age in zip(X, ages, strict=True)]
+    scores = FisherScores()
+    table = scores.fit_transform(wide)
+    assert table.shape[1] == len(scores.get_feature_names_out())
+    assert_allclose(table[:, :-1], FisherScores().fit_transform(X), atol=1e-4)
+    assert np.corrcoef(table[:, -1], ages)[0, 1] == pytest.approx(1)
+
+
 @BOTH
 def test_an_oversized_table_is_refused(scores, monkeypatch):
     scores = clone(scores).fit(X)

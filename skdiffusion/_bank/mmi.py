@@ -28,7 +28,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Model, Params, scaled
+from skdiffusion._core.features.gradients import likelihood_gradient
+from skdiffusion._core.model import Model, Params
 from skdiffusion._core.numerics.optimise import flatten, unflatten
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
@@ -49,7 +50,6 @@ _N_RIVALS = 3
 _LEAST_LOG_ODDS = -6.0  # a rival that is less likely stays out of the contest
 _LEAST_ERROR = 1e-3  # a sequence with less adds nothing to the gradient
 _LONGEST_STEP = 3.0  # in any one coordinate
-_WITHOUT_PRIOR = 2.0**70  # statistics times this drown the prior's part of a gradient
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,7 @@ class _Contender(Generic[Params]):
             return np.zeros(self.size)
         data = replace(self.data, weights=weights).take(used)
         _, statistics = Problem(self.model, data).expect(params, 0)
-        gradient = self.model.gradient(params, scaled(statistics, _WITHOUT_PRIOR))
-        return flatten(gradient) / _WITHOUT_PRIOR
+        return likelihood_gradient(self.model, params, statistics)
 
 
 @dataclass(frozen=True)
