@@ -132,7 +132,7 @@ def harm(folder):
         order = np.random.default_rng(0).permutation(len(X))
         cleaning, data = Cleaning.learn(data.take(order[::2])), data.take(order[1::2])
         bare = cleaning.padding.removed(data)
-        n_glitches = np.isnan(cleaning.glitches.removed(bare).frames).sum()
+        n_glitches = np.isnan(cleaning.readings(data).frames).sum()
         n_glitches -= np.isnan(bare.frames).sum()
         cut = 1 - len(cleaning.apply(data).paths.frames) / len(data.frames)
         n_warnings = sum(marks.any() for marks in cleaning.faults(data))

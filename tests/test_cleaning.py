@@ -119,6 +119,18 @@ def test_wild_frames_count_as_missing(value, share, width):
     assert_same(got, expected)
 
 
+def test_a_burst_of_an_absurd_code_counts_as_missing():
+    X_long = [x for x in X if len(x) > 14]
+    assert_same(*(cleaned(wild(X_long, code, 5)) for code in (9999, np.nan)))
+    assert_same(cleaned(padded(X, -9999)), X)
+
+
+def test_a_plateau_stays():
+    X = np.random.default_rng(0).normal(size=(20, 50, 1))
+    X[::2, 20:25] = 500
+    assert_same(cleaned(X), X)
+
+
 def test_wild_frames_cost_no_accuracy(bank):
     least = bank.score(X_TEST, y_TEST) - 0.02
     assert bank.score(wild(X_TEST), y_TEST) >= least

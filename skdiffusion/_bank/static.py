@@ -15,6 +15,7 @@ import numpy as np
 
 from skdiffusion._bank.views import Batch, Learned, Lesson
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._persistence import stored_as
 
 _N_FOLDS = 20  # each is then scored by nearly all of the data
@@ -68,9 +69,7 @@ def learn(lesson: Lesson) -> Learned | None:
 
 def _moments(values: Array, weights: Array, codes: Array, n_classes: int) -> Array:
     powers = np.nan_to_num([~np.isnan(values), values, values**2])
-    moments = np.zeros((3, n_classes, values.shape[1]))
-    np.add.at(moments, (slice(None), codes), powers * weights[:, None])
-    return moments
+    return (indicators(codes, n_classes) * weights) @ powers
 
 
 def _evidence(moments: Array, values: Array) -> Array:

@@ -193,7 +193,7 @@ def warn_of_faults(
     if is_dead.any():
         ids = data.ids[is_dead.any(axis=1)]
         warnings.warn(
-            f"X is constant in {names(is_dead.any(axis=0))} throughout {len(ids)} of "
+            f"X is constant in {names(is_dead.sum(axis=0))} throughout {len(ids)} of "
             f"its sequences, first in sequence {ids[0]}, and never was in fit. If the "
             "sensor was dead or absent, pass NaN there: a constant is a reading.",
             UserWarning,

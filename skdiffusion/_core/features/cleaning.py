@@ -9,7 +9,7 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features import trajectories
-from skdiffusion._core.features.ends import Padding, Stillness
+from skdiffusion._core.features.ends import Padding, Stillness, without_empty_ends
 from skdiffusion._core.features.faults import Extremes, Glitches
 from skdiffusion._core.features.profiles import Profile, profile
 from skdiffusion._core.sequences import Sequences
@@ -57,7 +57,8 @@ class Cleaning:
     """
 
     padding: Padding
-    glitches: Glitches
+    bursts: Glitches
+    spikes: Glitches
     stillness: Stillness
     extremes: Extremes
     mean: Array
@@ -72,8 +73,10 @@ class Cleaning:
         """Measure the training data, each step on what the one before leaves."""
         padding = Padding.learn(data)
         data = padding.removed(data)
-        glitches = Glitches.learn(data)
-        data = glitches.removed(data)
+        bursts = Glitches.learn(data, in_bursts=True)
+        data = bursts.removed(data)
+        spikes = Glitches.learn(data, in_bursts=False)
+        data = without_empty_ends(spikes.removed(data))
         mean, scale, varies, _ = column_moments(data)
         seen = profile(data)
         moves = varies & (seen.n_changes > 0).any(axis=0)
@@ -84,7 +87,8 @@ class Cleaning:
         is_partial = (seen.n_entries[:, moves] == 0).any(axis=1)
         return cls(
             padding,
-            glitches,
+            bursts,
+            spikes,
             Stillness.learn(data),
             Extremes.learn(seen, data.weights),
             mean,
@@ -105,7 +109,8 @@ class Cleaning:
 
     def readings(self, data: Sequences) -> Sequences:
         """Return the data without padding and glitches, in its own units."""
-        return self.glitches.removed(self.padding.removed(data))
+        data = self.bursts.removed(self.padding.removed(data))
+        return without_empty_ends(self.spikes.removed(data))
 
     def faults(self, data: Sequences) -> tuple[Array, Array]:
         """Mark each sequence's dead features, and the features in other units."""

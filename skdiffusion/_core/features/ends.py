@@ -37,8 +37,8 @@ class Padding:
     @classmethod
     def learn(cls, data: Sequences) -> Self:
         """Take zeros for padding where training has none, or is padded with them."""
-        data = cls(np.zeros(2, dtype=bool)).removed(data)
-        is_zero, weights = ~data.frames.any(axis=1), data.weights
+        data = without_empty_ends(data)
+        is_zero, weights = _is_zero(data), data.weights
         runs = _runs(data, is_zero)
         is_unusual = weights @ (runs > 0) <= _RARE * weights.sum()
         if not _common_length(data):
@@ -56,9 +56,8 @@ class Padding:
 
     def removed(self, data: Sequences) -> Sequences:
         """Return the sequences without padding; one that is all padding stays."""
-        if np.isnan(data.frames.min()):
-            data = _trimmed(data, _runs(data, np.isnan(data.frames).all(axis=1)))
-        return _trimmed(data, _runs(data, ~data.frames.any(axis=1)) * self.zeros)
+        data = without_empty_ends(data)
+        return _trimmed(data, _runs(data, _is_zero(data)) * self.zeros)
 
 
 @dataclass(frozen=True)
@@ -105,6 +104,17 @@ class Stillness:
         last = np.minimum(excess - first, spare[:, 1])
         first = np.minimum(excess - last, spare[:, 0])
         return _trimmed(data, np.column_stack([first, last]))
+
+
+def without_empty_ends(data: Sequences) -> Sequences:
+    """Drop the rows of NaN at both ends of each sequence that has any other."""
+    if not np.isnan(data.frames.min()):
+        return data
+    return _trimmed(data, _runs(data, np.all(np.isnan(data.frames), axis=1)))
+
+
+def _is_zero(data: Sequences) -> Array:
+    return np.all(data.frames == 0, axis=1)
 
 
 def _common_length(data: Sequences) -> int:

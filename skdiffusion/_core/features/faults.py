@@ -38,21 +38,28 @@ class Glitches:
         The range that most training sequences stay in. A sequence may widen it.
     height : ndarray of shape (n_features,)
         How many such ranges outside it a glitch lies.
+    in_bursts : bool
+        Whether a run of one value counts as one entry. Real signals have plateaus, so
+        then only an absurd value is a glitch.
     """
 
     floor: Array
     ceiling: Array
     height: Array
+    in_bursts: bool
 
     @classmethod
-    def learn(cls, data: Sequences) -> Self:
+    def learn(cls, data: Sequences, *, in_bursts: bool) -> Self:
         """Measure the spikes of the training data, which may itself have glitches."""
-        seen, weights = profile(data), data.weights
+        seen, weights = profile(data, in_bursts), data.weights
         draft = cls(
             quantiles(seen.floor, weights, _UNCOMMON),
             quantiles(seen.ceiling, weights, 1 - _UNCOMMON),
-            np.empty(0),
+            np.full(data.frames.shape[1], _ABSURD),
+            in_bursts,
         )
+        if in_bursts:
+            return draft
         floor, ceiling = draft._sustained(seen)
         peaks = np.array([-seen.low, seen.high])
         heights = (peaks - [-floor, ceiling]) / (ceiling - floor)
@@ -64,7 +71,7 @@ class Glitches:
 
     def removed(self, data: Sequences) -> Sequences:
         """Return the sequences with NaN for each glitch."""
-        seen = profile(data)
+        seen = profile(data, self.in_bursts)
         floor, ceiling = self._sustained(seen)
         margin = self.height * (ceiling - floor)
         low, high = floor - margin, ceiling + margin

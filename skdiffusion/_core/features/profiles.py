@@ -32,10 +32,10 @@ class Profile(NamedTuple):
     n_changes: Array
 
 
-def profile(data: Sequences) -> Profile:
-    """Measure each feature of each sequence."""
+def profile(data: Sequences, skips_repeats: bool = False) -> Profile:
+    """Measure each feature of each sequence; a run of one value may count once."""
     result = np.empty((len(Profile._fields), len(data), data.frames.shape[1]))
-    _write_profile(plain(data.frames), data.offsets, result)
+    _write_profile(plain(data.frames), data.offsets, skips_repeats, result)
     result[np.isinf(result)] = np.nan
     return Profile(*result)
 
@@ -50,14 +50,16 @@ def quantiles(values: Array, weights: Array, share: float) -> Array:
 
 
 @kernel
-def _write_profile(frames: Array, offsets: Array, result: Array) -> None:
+def _write_profile(
+    frames: Array, offsets: Array, skips_repeats: bool, result: Array
+) -> None:
     for s, i in np.ndindex(result.shape[1:]):
         low, high, floor, ceiling = np.inf, -np.inf, np.inf, -np.inf
         last = before_last = 0.0
         n_entries = n_changes = 0
         for t in range(offsets[s], offsets[s + 1]):
             x = frames[t, i]
-            if np.isnan(x):
+            if np.isnan(x) or (skips_repeats and n_entries > 0 and x == last):
                 continue
             low, high = min(low, x), max(high, x)
             if n_entries >= 2:
