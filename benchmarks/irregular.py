@@ -45,23 +45,23 @@ def boosting(data, train, test):
     return model.fit(table[train], data.y[train]).predict_proba(table[test])[:, 1]
 
 
-def row(method, data, n_folds):
+def row(method, data, chosen):
     areas, losses, start = [], [], time.process_time()
-    for train, test in list(folds(data))[:n_folds]:
+    for train, test in take(list(folds(data)), chosen):
         risk = method(data, train, test)
         areas.append(roc_auc_score(data.y[test], risk))
         losses.append(log_loss(data.y[test], risk))
     seconds = (time.process_time() - start) / len(areas)
     figures = [*areas, np.mean(areas), np.mean(losses)]
-    return [method.__name__, *(f"{figure:.3f}" for figure in figures), f"{seconds:.0f}"]
+    return [method.__name__, *(f"{figure:.4f}" for figure in figures), f"{seconds:.0f}"]
 
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
-    arguments.add_argument("--folds", type=int, default=5, choices=range(1, 6))
+    arguments.add_argument("--folds", type=int, nargs="+", default=range(5))
     options = arguments.parse_args()
     data = stays(options.data / "irregular")
     print_table(
-        ["Method", *range(options.folds), "Mean AUC", "Log loss", "CPU seconds a fold"],
+        ["Method", *options.folds, "Mean AUC", "Log loss", "CPU seconds a fold"],
         (row(method, data, options.folds) for method in (boosting, bank)),
     )

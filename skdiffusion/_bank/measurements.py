@@ -30,7 +30,7 @@ _N_FOLDS = 5
 _GAINS = (0.5, 1.0, 2.0, 4.0, 8.0)  # the scale of the design, so of the logits' prior
 _RELEVANCE_PRIOR = 0.1  # draws a factor to one, as this share of a channel would
 _N_LANDMARKS = 256  # more gain nothing on thousands of hospital stays
-_LINEAR, _RADIAL = 0.5, 2.0  # the size of each kernel's columns
+_LINEAR, _RADIAL = 0.5, 1.5  # the size of each kernel's columns
 _JITTER = 1e-4  # keeps landmarks that are nearly alike from being told apart
 
 

@@ -28,7 +28,7 @@ _SLICES = np.array([0.0, 0.5, 1.0])  # their centres, as shares of a sequence's 
 _SLICE_REACH = 1 / 6  # over this share of the duration, a weight falls by a factor of e
 _DECIMALS = 6  # statistics that differ only by rounding must share a rank
 _BEND = 0.35  # the size of a squared score: an effect is expected to be mostly monotone
-_PRESENCE = 2.0  # a channel that half the sequences lack then has a variance of one
+_PRESENCE = 3.0  # one flag stands for the whole channel, so it outweighs a statistic
 
 
 def trimmed(data: Sequences) -> Sequences:
