@@ -177,8 +177,11 @@ class Ensemble:
         pool = LogLinearPool(defaults).fitted(
             held_out, lesson.codes, lesson.batch.data.weights, lesson.shares
         )
+        # Views that lack a block give weaker evidence than the final ones will.
+        caution = 1 - 1 / max(int(lesson.blocks.max()) + 1, 2)
+        weights = {name: caution * weight for name, weight in pool.weights.items()}
         # The members' weight goes into their sharpness, where users can see it.
-        weights, sharpness = dict(pool.weights), self.members.sharpness
+        sharpness = self.members.sharpness
         sharpness = sharpness and sharpness * weights.pop(MEMBERS, 1.0)
         joined = replace(self, views=views, calibrator=LogLinearPool(weights))
         return joined.with_sharpness(sharpness)
