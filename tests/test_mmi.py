@@ -44,7 +44,7 @@ def fit(name, monkeypatch, displace):
 
     with monkeypatch.context() as patch:
         patch.setattr(mmi, "_round", one_round)
-        patch.setattr(mmi, "_N_ROUNDS", 1)
+        patch.setattr(mmi, "N_ROUNDS", 1)
         return bank(name).fit(X, y, sample_weight=weights).score_classes(X)
 
 

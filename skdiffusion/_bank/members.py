@@ -167,7 +167,7 @@ class Members:
 
     def discriminated(self, described: Batch, codes: Array, log_priors: Array) -> Self:
         """Move the members towards telling the classes apart."""
-        return self._displaced(self._steps(described, codes, log_priors))
+        return self._displaced(self._steps(described, codes, log_priors, mmi.N_ROUNDS))
 
     def cross_fitted(
         self, lesson: Lesson, *, discriminative: bool
@@ -209,15 +209,18 @@ class Members:
         members = finished(self, np.arange(len(folds)))
         return members, self.tempered(scores, batch.data)
 
-    def _steps(self, described: Batch, codes: Array, log_priors: Array) -> Steps:
+    def _steps(
+        self, described: Batch, codes: Array, log_priors: Array, n_rounds: int
+    ) -> Steps:
         data, units = described.data, self.plan.units(described.data)
         return mmi.displacements(
-            self.handles, data, codes, units, log_priors, described.n_jobs
+            self.handles, data, codes, units, log_priors, described.n_jobs, n_rounds
         )
 
     def _half_steps(self, lesson: Lesson, rows: Array) -> Steps:
         part = replace(lesson.batch, data=lesson.batch.data.take(rows))
-        steps = self._steps(part, lesson.codes[rows], log(lesson.shares))
+        # A second round would add little beside the other views.
+        steps = self._steps(part, lesson.codes[rows], log(lesson.shares), n_rounds=1)
         return [[step / 2 for step in member] for member in steps]
 
     def _displaced(self, steps: Steps) -> Self:

@@ -43,7 +43,7 @@ SHARPNESS = 5.0
 _TRAINING_SHARPNESS = 8.0
 _MARGIN = 2.0
 _PULL = 0.1
-_N_ROUNDS = 2
+N_ROUNDS = 2
 _N_STEPS = 4  # of L-BFGS in a round; stopping early is part of the regularisation
 _STEP_SHARES = (1.0, 0.5, 0.25)  # of a round's step, tried in turn
 _N_RIVALS = 3
@@ -156,6 +156,7 @@ def displacements(
     units: Array,
     log_priors: Array,
     n_jobs: int | None,
+    n_rounds: int,
 ) -> list[list[Array]]:
     """Return each member's steps for `displaced`.
 
@@ -173,6 +174,8 @@ def displacements(
         Of the classes.
     n_jobs : int or None
         How many classes are worked on at once.
+    n_rounds : int
+        How often the rivals are chosen.
     """
     is_own = codes[:, None] == range(len(members))
     scores = np.column_stack(
@@ -186,7 +189,7 @@ def displacements(
     objective = _Objective(contenders, is_own, data.weights, scale, log_priors, n_jobs)
     vector = np.zeros(sum(contender.size for contender in contenders))
     active = np.zeros(is_own.shape, dtype=bool)
-    for _ in range(_N_ROUNDS):
+    for _ in range(n_rounds):
         active |= _contests(objective.log_proba(scores), is_own)
         if active.any():
             vector, scores = _round(objective, vector, scores, active)
