@@ -173,3 +173,16 @@ def test_a_class_that_has_not_come_yet_has_no_probability():
     bank.partial_fit(X[:2], y[:2], classes=[0, 1, 2])
     assert_array_equal(bank.predict_proba(X)[:, 2], 0)
     assert bank.partial_fit(X[2:], y[2:]).score(X, y) == 1
+
+
+def test_fisher_scores_rescue_members_that_cannot_see_the_class():
+    rng, y = np.random.default_rng(0), np.arange(80) % 2
+    phases = np.outer(0.5 + 0.5 * y, np.arange(50)) + rng.uniform(0, 7, (80, 1))
+    X = rng.uniform(1, 2, (80, 1)) * np.sin(phases) + 0.1 * rng.normal(size=(80, 50))
+
+    def accuracy(fisher):
+        bank = LikelihoodBankClassifier(HMMDensity(1), fisher=fisher, random_state=0)
+        return bank.fit(X[:40, :, None], y[:40]).score(X[40:, :, None], y[40:])
+
+    assert accuracy("auto") < 0.75
+    assert accuracy(True) == 1

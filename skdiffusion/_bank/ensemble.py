@@ -167,7 +167,8 @@ class Ensemble:
 
     def _joined(self, settings: Settings, lesson: Lesson, evidence: Array) -> Self:
         """Add the other views to members that gave some held-out evidence."""
-        views, held_out, defaults = {}, {MEMBERS: evidence}, {}
+        views, held_out = {}, {MEMBERS: evidence}
+        defaults: dict[str, float] = {}
         for name, source in settings.sources.items():
             if (learned := source.learn(lesson)) is not None:
                 views[name], held_out[name] = learned
