@@ -28,7 +28,7 @@ SHARES = "shares"
 
 # A few sequences say more of how sure to be than of which view to believe.
 _TRUST_STD = 0.5
-_SCALE_STD = 1.0
+_SCALE_STD = 0.6
 _LEAST_TRUST = 1e-3  # as good as none, but a class that a view rules out stays out
 _TOLERANCE = 1e-12  # so that the order of the sequences moves no digit that matters
 

@@ -28,7 +28,7 @@ FISHER = "fisher"
 """The name of the view that the bank's argument of that name turns on and off."""
 
 SOURCES: dict[str, Source] = {
-    FISHER: Source(fisher.learn, 10.0),
+    FISHER: Source(fisher.learn, 8.0),
     "static": Source(static.learn, 1.0),
     "measurements": Source(measurements.learn, 1.0),
 }
