@@ -27,7 +27,7 @@ from skdiffusion.preprocessing._trajectory import (
 MEMBERS = "members"
 """The name of the members among the views."""
 
-_MEMBERS_WEIGHT = 0.5  # beside other views, which see much of the same
+_MEMBERS_WEIGHT = 0.25  # beside other views, which see much of the same
 _SHARES_WEIGHT = 0.5  # a ridge's evidence has the shares in it, and the members' not
 
 

@@ -29,6 +29,9 @@ stored_as("ridge memory")(Memory)
 # One exact fit is cubic in its sequences, and holds all their scores.
 _PART_SEQUENCES, _PART_SCORES = 2500, 160_000_000
 _SEARCH_SEQUENCES = 700  # that choose the weights of the readings
+# Patches cannot do without a feature, and the members can. So evidence fades with this
+# power of the share of the features that a sequence has: to a half for one in twelve.
+_ABSTENTION = 8
 _CHUNK_SEQUENCES = 64  # whose scores are held at once in a prediction
 
 
@@ -56,7 +59,12 @@ class FisherView:
         return replace(self, ridge=ridge)
 
     def _predict(self, paths: Sequences) -> Array:
-        return self.ridge.predict(self.patches.transform(paths))
+        predicted, usual = (
+            self.ridge.predict(self.patches.transform(paths)),
+            self.ridge.intercepts,
+        )
+        present = 1 - np.isnan(paths.frames[paths.starts]).mean(axis=1, keepdims=True)
+        return usual + present**_ABSTENTION * (predicted - usual)
 
 
 def learn(lesson: Lesson, readings: tuple[Reading, ...] = READINGS) -> Learned:
