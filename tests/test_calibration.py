@@ -15,7 +15,7 @@ from sklearn.model_selection import GroupKFold, cross_validate
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
 from skdiffusion._bank.calibration import LogLinearPool
-from skdiffusion._bank.members import Members
+from skdiffusion._bank.views.members import Members
 
 X, y, groups = strokes()
 SHARES = np.array([0.5, 0.3, 0.2])

@@ -13,8 +13,8 @@ from scipy.stats import norm, rankdata
 from sklearn.linear_model import LogisticRegression
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._bank.measurements import learn
-from skdiffusion._bank.views import Batch, Lesson, blocks_of
+from skdiffusion._bank.views.base import Batch, Lesson, blocks_of
+from skdiffusion._bank.views.measurements import learn
 from skdiffusion._core.features import measurements
 from skdiffusion._core.numerics.logistic import Logistic
 from skdiffusion._core.sequences import Sequences
@@ -213,7 +213,7 @@ def test_the_bank_learns_from_the_pattern_of_measurement(dt):
     bank = LikelihoodBankClassifier(dt=dt).fit(X, y)
     assert bank.score(*test) > 0.9
     stored = pickle.dumps(bank)
-    assert b"_bank.measurements" not in stored and b"skdiffusion._core" not in stored
+    assert b"_bank.views" not in stored and b"skdiffusion._core" not in stored
     copy = pickle.loads(stored)
     assert_array_equal(copy.predict_proba(test[0]), bank.predict_proba(test[0]))
     assert copy.partial_fit(*visits(30, 2)).score(*test) > 0.9

@@ -11,7 +11,8 @@ from ragged import densities
 from sklearn.base import clone
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._bank import mmi, recipe
+from skdiffusion._bank import recipe
+from skdiffusion._bank.views import mmi
 
 MEMBERS = ["recipe", "diagonal", "full", "hmm", "ergodic", "switching", "observed"]
 

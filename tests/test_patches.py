@@ -10,7 +10,7 @@ from ragged import strokes
 from scipy.optimize import approx_fprime
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._bank import fisher
+from skdiffusion._bank.views import fisher
 from skdiffusion._core.features.identity import ranks
 from skdiffusion._core.fisher import ridge
 from skdiffusion._core.fisher.kernels import SOFTNESS

@@ -18,7 +18,7 @@ from skdiffusion import (
     HMMDensity,
     LikelihoodBankClassifier,
 )
-from skdiffusion._bank import mmi
+from skdiffusion._bank.views import mmi
 from skdiffusion.datasets import load_japanese_vowels
 
 X, y, _ = strokes()

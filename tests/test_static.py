@@ -8,8 +8,8 @@ from ragged import strokes
 from scipy import stats
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._bank import static
-from skdiffusion._bank.views import Batch, Lesson
+from skdiffusion._bank.views import static
+from skdiffusion._bank.views.base import Batch, Lesson
 from skdiffusion._core.features.cleaning import Cleaned
 from skdiffusion._core.sequences import Sequences
 

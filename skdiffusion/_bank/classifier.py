@@ -15,10 +15,11 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skdiffusion._bank import mmi, recipe
+from skdiffusion._bank import recipe
 from skdiffusion._bank.ensemble import Ensemble, Settings
-from skdiffusion._bank.members import Members
-from skdiffusion._bank.views import Batch, check_groups, labelled
+from skdiffusion._bank.views import mmi
+from skdiffusion._bank.views.base import Batch, check_groups, labelled
+from skdiffusion._bank.views.members import Members
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import log, normalise
 from skdiffusion._densities.base.blueprint import blueprint_of

@@ -8,9 +8,9 @@ from typing import Self
 from sklearn.base import BaseEstimator, clone
 
 from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
-from skdiffusion._bank.members import Members, Plan
 from skdiffusion._bank.recipe import Recipe
-from skdiffusion._bank.views import Batch, Lesson, Source, View, blocks_of
+from skdiffusion._bank.views.base import Batch, Lesson, Source, View, blocks_of
+from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.numerics.tables import log

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.base import clone
 
-from skdiffusion._bank import fisher, measurements, static
-from skdiffusion._bank.views import Source
+from skdiffusion._bank.views import fisher, measurements, static
+from skdiffusion._bank.views.base import Source
 from skdiffusion._core.features.front_end import NARROW
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile

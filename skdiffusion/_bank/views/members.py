@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from skdiffusion._bank import foreign, mmi, workers
-from skdiffusion._bank.views import Batch, Lesson, content_ranks
+from skdiffusion._bank import workers
+from skdiffusion._bank.views import foreign, mmi
+from skdiffusion._bank.views.base import Batch, Lesson, content_ranks
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import score_together
 from skdiffusion._core.model import add

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import log_softmax
 from sklearn.metrics.pairwise import rbf_kernel
 
-from skdiffusion._bank.views import Batch, Learned, Lesson
+from skdiffusion._bank.views.base import Batch, Learned, Lesson
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.identity import ranks
 from skdiffusion._core.features.measurements import Measurements, missing_share

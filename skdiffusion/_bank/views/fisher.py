@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from skdiffusion._bank.views import Batch, Learned, Lesson
+from skdiffusion._bank.views.base import Batch, Learned, Lesson
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.identity import distinct
 from skdiffusion._core.fisher.patches import (
