@@ -92,6 +92,13 @@ class Lesson:
         counts = np.bincount(self.codes, self.batch.data.weights, self.n_classes)
         return normalise(counts)
 
+    def folds(self, n_folds: int) -> Array:
+        """Deal out the blocks, class by class, and return each sequence's fold."""
+        classes = np.full(self.blocks.max() + 1, self.n_classes)
+        np.minimum.at(classes, self.blocks, self.codes)
+        turns = np.argsort(np.argsort(classes, kind="stable"))
+        return turns[self.blocks] % n_folds
+
 
 def content_ranks(data: Sequences) -> Array:
     """Rank the sequences by their content, whatever its units; copies tie."""

@@ -107,9 +107,9 @@ def learn(lesson: Lesson) -> Learned | None:
         return None
     measurements = Measurements.learn(data)
     scores, targets, rows = _merged(measurements, data, lesson.codes, lesson.n_classes)
-    blocks = np.full(len(scores), lesson.blocks.max())
-    np.minimum.at(blocks, rows, lesson.blocks)
-    gain, held_out = _cross_validated(scores, targets, _folds(blocks, targets))
+    folds = np.full(len(scores), _N_FOLDS)
+    np.minimum.at(folds, rows, lesson.folds(_N_FOLDS))
+    gain, held_out = _cross_validated(scores, targets, folds)
     basis = Basis.learn(scores, targets)
     design = gain * basis.design(scores)
     model = Logistic.blank(design.shape[1], lesson.n_classes).updated(design, targets)
@@ -129,15 +129,6 @@ def _merged(
     targets = np.zeros((rows.max() + 1, n_classes))
     np.add.at(targets, (rows, codes), data.weights)
     return scores[np.unique(rows, return_index=True)[1]], targets, rows
-
-
-def _folds(blocks: Array, targets: Array) -> Array:
-    """Deal the blocks out to the folds, class by class."""
-    blocks = np.unique(blocks, return_inverse=True)[1]
-    totals = np.zeros((blocks.max() + 1, targets.shape[1]))
-    np.add.at(totals, blocks, targets)
-    turns = np.argsort(np.argsort(totals.argmax(axis=1), kind="stable"))
-    return np.asarray(turns[blocks] % _N_FOLDS)
 
 
 def _cross_validated(

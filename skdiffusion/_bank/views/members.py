@@ -179,7 +179,7 @@ class Members:
         on the even folds and on the odd ones, and the members take half of each
         displacement; so a fold is also held out by leaving out that of its own half.
         """
-        folds, (chosen, judged) = _folds(lesson), _samples(lesson)
+        folds, (chosen, judged) = lesson.folds(_N_FOLDS), _samples(lesson)
         others = [np.flatnonzero(chosen & (folds % 2 != half)) for half in (0, 1)]
         members, halves = self, []
         if discriminative and all(rows.size for rows in others):
@@ -192,7 +192,7 @@ class Members:
 
     def refitted(self, lesson: Lesson, *, discriminative: bool) -> tuple[Self, Array]:
         """Do the same for members of any kind, by fitting them again for each fold."""
-        batch, folds = replace(lesson.batch, verbose=0), _folds(lesson)
+        batch, folds = replace(lesson.batch, verbose=0), lesson.folds(_N_FOLDS)
 
         def finished(members: Self, rows: Array) -> Self:
             if not discriminative or any(d is None for d in members.densities):
@@ -281,14 +281,6 @@ def _samples(lesson: Lesson) -> tuple[Array, Array]:
         for size in (max(most, 1), np.clip(most // 2, 1, _MOST_JUDGED))
     )
     return chosen, judged
-
-
-def _folds(lesson: Lesson) -> Array:
-    """Deal out the blocks to folds, class by class."""
-    classes = np.full(lesson.blocks.max() + 1, lesson.n_classes)
-    np.minimum.at(classes, lesson.blocks, lesson.codes)
-    turns = np.argsort(np.argsort(classes, kind="stable"))
-    return turns[lesson.blocks] % _N_FOLDS
 
 
 def _n_varying(summary: Summary) -> int:

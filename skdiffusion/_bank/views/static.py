@@ -59,7 +59,7 @@ def learn(lesson: Lesson) -> Learned | None:
         codes = lesson.codes[rows]
         return _moments(values[rows], weights[rows], codes, lesson.n_classes)
 
-    folds = lesson.blocks % _N_FOLDS
+    folds = lesson.folds(_N_FOLDS)
     held_out = np.empty((len(values), lesson.n_classes))
     for fold in np.unique(folds):
         rows = folds == fold
