@@ -3,7 +3,7 @@
 import math
 
 TRUST_STD = 0.5
-SCALE_STD = 1.0
+SCALE_STD = 0.6
 
 
 def loss(weights, defaults, evidence, labels, counts):
