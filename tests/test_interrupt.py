@@ -3,6 +3,7 @@
 import signal
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -40,10 +41,11 @@ def test_a_fit_and_its_threads_stop(name, n_jobs):
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(delay, ctrl_c).start()
             model.fit([2 * x for x in X], y)
-    for thread in threading.enumerate():
-        if thread.name.startswith("skdiffusion"):
-            thread.join(timeout=60)
-            assert not thread.is_alive()
+    # A thread that was starting at the interrupt is listed, but cannot be joined yet.
+    deadline = time.monotonic() + 60
+    while any(t.name.startswith("skdiffusion") for t in threading.enumerate()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
     assert_array_equal(outputs(model, X), before)
 
 
