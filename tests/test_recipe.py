@@ -219,6 +219,21 @@ def test_a_glitch_decides_no_class(vowels):
     assert bank.score([spiked(x, 0, 30) for x in X_test], y_test) > 0.93
 
 
+def test_a_sequence_without_a_channel_is_left_to_the_members():
+    # Two channels measure one level, so a patch with only one is like none in training.
+    rng, y = np.random.default_rng(1), np.arange(120) % 3
+    X = y[:, None, None] - 1 + 0.2 * rng.normal(size=(120, 1, 1))
+    X = X + 0.3 * rng.normal(size=(120, 20, 1)) + 0.05 * rng.normal(size=(120, 20, 2))
+    joined, members = (
+        LikelihoodBankClassifier(fisher=fisher)
+        .fit(X[:30], y[:30])
+        .score(X[30:] * [np.nan, 1], y[30:])
+        for fisher in (True, False)
+    )
+    assert members > 0.95
+    assert joined > members - 0.03
+
+
 def test_a_flag_that_rose_once_decides_no_class(vowels):
     X, y, X_test, y_test = vowels
     X, X_test = ([np.pad(x, [(0, 0), (0, 1)]) for x in own] for own in (X, X_test))
