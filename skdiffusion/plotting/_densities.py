@@ -1,23 +1,14 @@
-"""Pictures of fitted models, in the manner of scikit-learn's displays.
-
-Make one with ``from_estimator``. It keeps the numbers that it shows, so ``plot`` can
-draw them again, and its ``ax_`` and ``figure_`` are there to be adjusted. These need
-matplotlib.
-"""
+"""Displays of a density."""
 
 from __future__ import annotations
 
-import warnings
-from abc import ABCMeta, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 from sklearn.base import BaseEstimator
-from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
@@ -25,62 +16,17 @@ from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._input.arguments import Seed, check_integer, check_number
 from skdiffusion._input.columns import column_indices
-from skdiffusion._input.forms import SequencesLike, is_pandas
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion.plotting._base import Display, Drawn, alone, pattern
 
 if TYPE_CHECKING:
-    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
-
-__all__ = [
-    "EvidenceDisplay",
-    "ForecastDisplay",
-    "HistoryDisplay",
-    "SampleDisplay",
-    "StateDisplay",
-]
-
-_Drawn: TypeAlias = "tuple[str, str, Sequence[tuple[Artist, str]]]"
-Pattern = TypeVar("Pattern")
 
 _MOST_PATHS = 50  # of the data; more would hide each other
 
 
-class _Display(metaclass=ABCMeta):
-    def plot(self, *, ax: Axes | None = None) -> Self:
-        """Draw the picture.
-
-        Parameters
-        ----------
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
-
-        Returns
-        -------
-        self
-            With ``ax_`` and ``figure_``.
-        """
-        if ax is None:
-            import matplotlib.pyplot as plt
-
-            _, ax = plt.subplots(layout="constrained")
-        self.ax_, self.figure_ = ax, ax.figure
-        x_label, y_label, entries = self._draw(ax)
-        # Names come from the user, and a dollar sign in one is not mathematics.
-        ax.set_xlabel(x_label, parse_math=False)
-        ax.set_ylabel(y_label, parse_math=False)
-        # Set afterwards, a name that starts with an underscore is not dropped.
-        legend = ax.legend([artist for artist, _ in entries], ["."] * len(entries))
-        for text, (_, name) in zip(legend.get_texts(), entries, strict=True):
-            text.set(text=name, parse_math=False)
-        return self
-
-    @abstractmethod
-    def _draw(self, ax: Axes) -> _Drawn:
-        """Return the axes' labels, and the artists and names of the legend."""
-
-
 @dataclass(kw_only=True, eq=False, repr=False)
-class SampleDisplay(_Display):
+class SampleDisplay(Display):
     """Paths that a density draws, over those of the data.
 
     Parameters
@@ -161,14 +107,14 @@ class SampleDisplay(_Display):
             y_label=y_label,
         ).plot(ax=ax)
 
-    def _draw(self, ax: Axes) -> _Drawn:
+    def _draw(self, ax: Axes) -> Drawn:
         data = [ax.plot(*path.T, color="0.75", linewidth=1)[0] for path in self.data]
         samples = [ax.plot(*path.T, color="C0")[0] for path in self.samples]
         return self.x_label, self.y_label, [(data[0], "data"), (samples[0], "samples")]
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class StateDisplay(_Display):
+class StateDisplay(Display):
     """The likeliest states of an HMM, as colours behind one feature.
 
     Parameters
@@ -211,7 +157,7 @@ class StateDisplay(_Display):
         -------
         StateDisplay
         """
-        X = _alone(sequence)
+        X = alone(sequence)
         view = _View(estimator, X, "decode")
         column, name = view.column(feature)
         return cls(
@@ -222,7 +168,7 @@ class StateDisplay(_Display):
             y_label=name,
         ).plot(ax=ax)
 
-    def _draw(self, ax: Axes) -> _Drawn:
+    def _draw(self, ax: Axes) -> Drawn:
         times, entries = self.times, []
         edges = np.concatenate([times[:1], (times[:-1] + times[1:]) / 2, times[-1:]])
         starts = np.flatnonzero(np.diff(self.states, prepend=-1))
@@ -234,7 +180,7 @@ class StateDisplay(_Display):
                 transform=ax.get_xaxis_transform(),
                 facecolor=f"C{state}",
                 alpha=0.3,
-                hatch=_pattern(state, [None, "//", "..", "xx"]),
+                hatch=pattern(state, [None, "//", "..", "xx"]),
             )
             entries.append((band, f"state {state}"))
         ax.plot(times, self.values, color="black", linewidth=1)
@@ -242,7 +188,7 @@ class StateDisplay(_Display):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class ForecastDisplay(_Display):
+class ForecastDisplay(Display):
     """One feature of a sequence, and its forecast with a band.
 
     Parameters
@@ -302,7 +248,7 @@ class ForecastDisplay(_Display):
         ForecastDisplay
         """
         check_number(coverage, "coverage", positive=True, below=1)
-        X = _alone(sequence)
+        X = alone(sequence)
         view = _View(estimator, X, "forecast")
         (column, name), features = view.column(feature), view.handle.columns.features
         if column not in features:
@@ -320,7 +266,7 @@ class ForecastDisplay(_Display):
             y_label=name,
         ).plot(ax=ax)
 
-    def _draw(self, ax: Axes) -> _Drawn:
+    def _draw(self, ax: Axes) -> Drawn:
         future, margin = self.future_times, ndtri(0.5 + self.coverage / 2) * self.std
         (seen,) = ax.plot(self.times, self.values, color="black", linewidth=1)
         (mean,) = ax.plot(future, self.mean, "C0-" if len(future) > 1 else "C0o")
@@ -332,91 +278,7 @@ class ForecastDisplay(_Display):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class EvidenceDisplay(_Display):
-    """The probability of each class, as the frames of a sequence arrive.
-
-    Parameters
-    ----------
-    lengths : ndarray of shape (n_points,)
-        How many frames have been seen.
-    probabilities : ndarray of shape (n_points, n_classes)
-        What the classifier says of the sequence, were it to end there.
-    display_labels : array-like of shape (n_classes,)
-        The names of the classes.
-    """
-
-    lengths: Array
-    probabilities: Array
-    display_labels: Array
-
-    @classmethod
-    def from_estimator(
-        cls,
-        estimator: BaseEstimator,
-        sequence: ArrayLike,
-        *,
-        n_points: int = 100,
-        display_labels: ArrayLike | None = None,
-        ax: Axes | None = None,
-    ) -> Self:
-        """Classify ever longer beginnings of one sequence.
-
-        On words and strokes, the default bank reads a beginning as a whole one, and
-        this warns. A bank of HMMs can decide early.
-
-        Parameters
-        ----------
-        estimator : classifier
-            A fitted bank, or a pipeline or search that ends in one.
-        sequence : array-like of shape (n_frames, n_features)
-            One sequence.
-        n_points : int, default=100
-            The most beginnings to classify.
-        display_labels : array-like of shape (n_classes,), default=None
-            None means the estimator's `classes_`.
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
-
-        Returns
-        -------
-        EvidenceDisplay
-        """
-        check_integer(n_points, "n_points", minimum=1)
-        if not hasattr(estimator, "predict_proba"):
-            raise TypeError(f"This needs a classifier, got {type(estimator).__name__}.")
-        check_is_fitted(estimator)
-        names = np.asarray(
-            estimator.classes_ if display_labels is None else display_labels
-        )
-        if names.shape != estimator.classes_.shape:
-            raise ValueError(f"display_labels needs {len(estimator.classes_)} names.")
-        final = getattr(estimator, "best_estimator_", estimator)
-        final = final[-1] if isinstance(final, Pipeline) else final
-        if getattr(getattr(final, "front_end_", None), "aligned_", False):
-            warnings.warn(
-                "This bank lays its clock over each beginning as if that were whole, "
-                "so its early probabilities mislead. Use a bank of HMMs for those.",
-                UserWarning,
-                stacklevel=2,
-            )
-        (whole,) = _alone(sequence)
-        rows = whole.iloc if is_pandas(whole) else whole
-        stops = np.unique(-(-len(whole) * np.arange(1, n_points + 1) // n_points))
-        probabilities = estimator.predict_proba([rows[:stop] for stop in stops])
-        display = cls(lengths=stops, probabilities=probabilities, display_labels=names)
-        return display.plot(ax=ax)
-
-    def _draw(self, ax: Axes) -> _Drawn:
-        lines = ax.plot(self.lengths, self.probabilities)
-        for index, line in enumerate(lines):
-            line.set_linestyle(_pattern(index, ["-", "--", ":", "-."]))
-        ax.set_ylim(-0.03, 1.03)
-        entries = zip(lines, map(str, self.display_labels), strict=True)
-        return "frames seen", "probability", list(entries)
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class HistoryDisplay(_Display):
+class HistoryDisplay(Display):
     """The objective after each iteration of training.
 
     Parameters
@@ -458,10 +320,10 @@ class HistoryDisplay(_Display):
             histories["held out"] = estimator.validation_history_
         return cls(histories=histories).plot(ax=ax)
 
-    def _draw(self, ax: Axes) -> _Drawn:
+    def _draw(self, ax: Axes) -> Drawn:
         entries = []
         for index, (name, history) in enumerate(self.histories.items()):
-            style = _pattern(index, [".-", ".--", ".:", ".-."])
+            style = pattern(index, [".-", ".--", ".:", ".-."])
             (line,) = ax.plot(range(1, len(history) + 1), history, style)
             entries.append((line, name))
         ax.locator_params(axis="x", integer=True)
@@ -487,18 +349,3 @@ class _View:
     def column(self, feature: int | str) -> tuple[int, str]:
         (index,) = column_indices([feature], "feature", self.labels)
         return index, self.labels[index] or f"feature {index}"
-
-
-def _alone(sequence: Any) -> list[Any]:
-    if (
-        isinstance(sequence, list | tuple)
-        and len(sequence)
-        and np.ndim(sequence[0]) > 1
-    ):
-        raise ValueError("This display takes one sequence, such as X[0].")
-    return [sequence if is_pandas(sequence) else np.asanyarray(sequence)]
-
-
-def _pattern(index: int, patterns: list[Pattern]) -> Pattern:
-    """Tell curves apart once the ten usual colours have run out."""
-    return patterns[index // 10 % len(patterns)]

@@ -1,0 +1,26 @@
+"""Pictures of fitted models, in the manner of scikit-learn's displays.
+
+Make one with ``from_estimator``. It keeps the numbers that it shows, so ``plot`` can
+draw them again, and its ``ax_`` and ``figure_`` are there to be adjusted. These need
+matplotlib.
+"""
+
+from skdiffusion.plotting._bank import EvidenceDisplay
+from skdiffusion.plotting._densities import (
+    ForecastDisplay,
+    HistoryDisplay,
+    SampleDisplay,
+    StateDisplay,
+)
+
+__all__ = [
+    "EvidenceDisplay",
+    "ForecastDisplay",
+    "HistoryDisplay",
+    "SampleDisplay",
+    "StateDisplay",
+]
+
+# Pickles name the public path, so that private modules can move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
