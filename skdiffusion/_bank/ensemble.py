@@ -125,6 +125,11 @@ class Ensemble:
             },
         )
 
+    def widened(self, is_known: Array) -> Self:
+        """Make room for new classes, which `updated` then teaches; see `View`."""
+        views = {name: view.widened(is_known) for name, view in self.views.items()}
+        return replace(self, members=self.members.widened(is_known), views=views)
+
     @classmethod
     def _blank(
         cls,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +17,8 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.targets import check_labels, weighted
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,24 @@ class View(Protocol):
 
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Return the view that has also learned from a batch of classes `codes`."""
+
+    def widened(self, is_known: Array) -> Self:
+        """Return the view with room for new classes, which `updated` then teaches it.
+
+        `is_known` has an entry for each class to be, and marks the present ones.
+        """
+
+
+def spread(values: Array, is_known: Array, axis: int = 0) -> Array:
+    """Insert zeros for new classes along the axis of the classes."""
+    places = np.cumsum(is_known)[~is_known]
+    return np.insert(values, places, 0, axis=axis)
+
+
+def spread_list(items: list[Item], is_known: Array, blank: Item) -> list[Item]:
+    """Insert `blank` for new classes in a list that has an item for each class."""
+    known = iter(items)
+    return [next(known) if flag else blank for flag in is_known]
 
 
 class Learned(NamedTuple):

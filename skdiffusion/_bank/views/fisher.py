@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from skdiffusion._bank.views.base import Batch, Learned, Lesson
+from skdiffusion._bank.views.base import Batch, Learned, Lesson, spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.identity import distinct
 from skdiffusion._core.fisher.patches import (
@@ -56,6 +56,15 @@ class FisherView:
         for part in examples.parts(self.patches):
             sample = examples.sample(part, self.patches, batch.n_jobs)
             (ridge, _), past_weight = ridge.updated(sample, past_weight), 1.0
+        return replace(self, ridge=ridge)
+
+    def widened(self, is_known: Array) -> Self:
+        """Make room for new classes, whose indicators were zero on all past rows."""
+        ridge = replace(
+            self.ridge,
+            coefficients=spread(self.ridge.coefficients, is_known),
+            intercepts=spread(self.ridge.intercepts, is_known),
+        )
         return replace(self, ridge=ridge)
 
     def _predict(self, paths: Sequences) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import log_softmax
 from sklearn.metrics.pairwise import rbf_kernel
 
-from skdiffusion._bank.views.base import Batch, Learned, Lesson
+from skdiffusion._bank.views.base import Batch, Learned, Lesson, spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.identity import ranks
 from skdiffusion._core.features.measurements import Measurements, missing_share
@@ -98,6 +98,12 @@ class MeasurementView:
         scores, targets, _ = _merged(self.measurements, batch.data, codes, n_classes)
         design = self.gain * self.basis.design(scores)
         return replace(self, model=self.model.updated(design, targets, past_weight))
+
+    def widened(self, is_known: Array) -> Self:
+        """Make room for new classes."""
+        coef = spread(self.model.coef, is_known, axis=1)
+        counts = spread(self.model.counts, is_known)
+        return replace(self, model=replace(self.model, coef=coef, counts=counts))
 
 
 def learn(lesson: Lesson) -> Learned | None:

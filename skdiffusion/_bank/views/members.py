@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 
 from skdiffusion._bank import workers
 from skdiffusion._bank.views import foreign, mmi
-from skdiffusion._bank.views.base import Batch, Lesson, content_ranks
+from skdiffusion._bank.views.base import Batch, Lesson, content_ranks, spread_list
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import score_together
 from skdiffusion._core.model import add
@@ -138,6 +138,15 @@ class Members:
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Add a batch to the sufficient statistics of each class."""
         return self.trained(self.described(batch), codes, past_weight)
+
+    def widened(self, is_known: Array) -> Self:
+        """Make room for new classes, whose members will have no displacement."""
+        steps = self.plan.displacements
+        plan = replace(
+            self.plan, displacements=steps and spread_list(steps, is_known, [])
+        )
+        densities = spread_list(self.densities, is_known, None)
+        return replace(self, densities=densities, plan=plan, exhausted=[])
 
     def trained(
         self, described: Batch, codes: Array, past_weight: float | None = None
@@ -300,7 +309,7 @@ def _learn(
         assert plan.schema is not None and plan.summary is not None
         return fit_afresh(copy.deepcopy(plan.template), plan.schema, plan.summary, data)
     member = update(member, data, past_weight)
-    if steps is not None and len(data):
+    if steps and len(data):
         member = mmi.displaced(fitted(member), steps)
     return member, False
 

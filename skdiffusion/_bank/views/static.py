@@ -13,7 +13,7 @@ from typing import Self
 
 import numpy as np
 
-from skdiffusion._bank.views.base import Batch, Learned, Lesson
+from skdiffusion._bank.views.base import Batch, Learned, Lesson, spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._persistence import stored_as
@@ -47,6 +47,10 @@ class StaticView:
         n_classes = self.moments.shape[1]
         new = _moments(batch.cleaned.static, batch.data.weights, codes, n_classes)
         return replace(self, moments=past_weight * self.moments + new)
+
+    def widened(self, is_known: Array) -> Self:
+        """Make room for new classes."""
+        return replace(self, moments=spread(self.moments, is_known, axis=1))
 
 
 def learn(lesson: Lesson) -> Learned | None:
