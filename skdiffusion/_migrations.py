@@ -18,9 +18,9 @@ TAG = "__record__"
 def _from_format_1(cls: type, state: State) -> State:
     """Gather loose private attributes into records."""
     if "discriminative" in state:  # a bank, fitted or not
-        state["fisher"] = "auto"
+        state.setdefault("fisher", "auto")
     if "variance_floor" in state:  # a mixture, fitted or not
-        state["prior_type"] = "weak"
+        state.setdefault("prior_type", "weak")  # a subclass may have one of its own
     if "n_features_in_" not in state:
         return state
     schema = {
