@@ -8,6 +8,7 @@ from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
 from skdiffusion._densities.network import DiffusionNetworkDensity
 from skdiffusion._fisher import FisherScores
+from skdiffusion._labeler.labeler import SequenceLabeler
 
 __version__ = "0.1.0"
 
@@ -21,6 +22,7 @@ __all__ = [
     "HMMDensity",
     "LikelihoodBankClassifier",
     "OnlineFilter",
+    "SequenceLabeler",
 ]
 
 # A stored model names its classes by this public path, so private modules can move.

@@ -23,6 +23,7 @@ LAYERS = [
     "_densities",
     "_fisher",
     "_bank",
+    "_labeler",
     "__init__ datasets plotting testing",
 ]
 LAYER_OF = {name: n for n, layer in enumerate(LAYERS) for name in layer.split()}

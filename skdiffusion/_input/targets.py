@@ -43,10 +43,20 @@ def weighted(data: Sequences, sample_weight: ArrayLike | None) -> Sequences:
     return data if data.weights.all() else data.take(np.flatnonzero(data.weights))
 
 
+def _is_one_a_frame(y: ArrayLike) -> bool:
+    rows = y if isinstance(y, list | tuple) else np.atleast_1d(np.asarray(y))
+    return len(rows) > 0 and np.size(rows[0]) > 1
+
+
 def check_labels(y: ArrayLike | None, data: Sequences) -> Array:
     """Return one class label a sequence."""
     if y is None:
         raise ValueError("The bank requires y to be passed, but the target y is None.")
+    if _is_one_a_frame(y):
+        raise ValueError(
+            "y has several labels for a sequence, and the bank takes one. For a label "
+            "a frame, use SequenceLabeler."
+        )
     labels = column_or_1d(y, warn=True)
     if labels.dtype == object and not any(isinstance(x, str) for x in labels):
         labels = np.array(labels.tolist())

@@ -12,12 +12,14 @@ from skdiffusion.plotting._densities import (
     SampleDisplay,
     StateDisplay,
 )
+from skdiffusion.plotting._segments import SegmentDisplay
 
 __all__ = [
     "EvidenceDisplay",
     "ForecastDisplay",
     "HistoryDisplay",
     "SampleDisplay",
+    "SegmentDisplay",
     "StateDisplay",
 ]
 

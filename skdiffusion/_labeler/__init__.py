@@ -1,0 +1,1 @@
+"""A label for every frame: classifiers of windows, joined and smoothed by an HMM."""

@@ -1,0 +1,278 @@
+"""The estimator that labels every frame."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from skdiffusion._bank.workers import each
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.arguments import Seed, check_integer, draw_seed
+from skdiffusion._input.forms import SequencesLike, is_table
+from skdiffusion._input.frame_labels import read_frame_labels
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.targets import check_weights
+from skdiffusion._labeler.online import LabelFilter
+from skdiffusion._labeler.training import Recording, learn
+from skdiffusion._persistence import StoredEstimator
+
+
+class SequenceLabeler(StoredEstimator):
+    """Label every frame of long recordings, having seen some that are partly labelled.
+
+    Windows of several lengths are classified, and held-out stretches decide the weight
+    of each length. A hidden Markov model, which has learned which class follows which
+    and for how long, then smooths the result.
+
+    Parameters
+    ----------
+    estimator : classifier, default=None
+        A classifier of sequences, such as a bank. Its clones get windows, as an array
+        of shape (n_windows, n_frames, n_features). None means the recommended recipe:
+        ridge regression on Fisher scores, and trees on plain levels.
+    random_state : int, RandomState instance or None, default=None
+        Overrides the seeds of `estimator`, or that of the recipe, which is fixed.
+    n_jobs : int, default=None
+        The number of threads. It does not change any result.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, sorted.
+    hop_ : int
+        The number of frames from one window to the next.
+    windows_ : ndarray of shape (n_windows,)
+        The lengths of the windows that were kept, in frames.
+    transmat_ : ndarray of shape (n_classes, n_classes)
+        The probability that a segment of one class is followed by one of another.
+    durations_ : ndarray of shape (n_classes,)
+        The mean duration of each class's segments, in frames.
+    n_features_in_ : int
+        The number of columns of each recording.
+    feature_names_in_ : ndarray of shape (n_columns,)
+        Their names, if the recordings were DataFrames.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skdiffusion import SequenceLabeler
+    >>> y = np.tile(np.repeat(["rest", "shake"], 50), (4, 3))
+    >>> X = np.random.default_rng(0).normal(0, np.where(y == "rest", 0.1, 1))[..., None]
+    >>> labeler = SequenceLabeler().fit(X[:3], y[:3])
+    >>> labeler.predict(X[3:])[0][25::50].tolist()
+    ['rest', 'shake', 'rest', 'shake', 'rest', 'shake']
+    """
+
+    def __init__(
+        self,
+        estimator: BaseEstimator | None = None,
+        *,
+        random_state: Seed = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.estimator = estimator
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+
+    def fit(self, X: SequencesLike, y: Iterable[ArrayLike]) -> Self:
+        """Learn the classes, their order and their durations.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The recordings, with evenly spaced frames. NaN marks a missing entry.
+        y : list of array-like of shape (n_frames,)
+            A label for each frame: text or whole numbers, and -1, None or NaN where
+            there is none.
+
+        Returns
+        -------
+        self : estimator
+            Fitted; or, if an error is raised, as it was before.
+        """
+        seed = 0 if self.random_state is None else draw_seed(self.random_state)
+        template = self._template(seed)
+        schema, data = DataSchema.learn(self, _refuse_table(X))
+        classes, codes = _encode(y, data)
+        if len(classes) < 2:
+            raise ValueError(
+                f"y needs at least two classes, and has {len(classes)}. Frames without "
+                "a label are no class; if they are a background, give them a label."
+            )
+        recordings = list(map(Recording, data.split(data.frames), data.split(codes)))
+        model, successors, durations = learn(
+            recordings, len(classes), template, seed, self.n_jobs
+        )
+        self._schema, self._model = schema.describe(self), model
+        self.classes_, self.transmat_, self.durations_ = classes, successors, durations
+        self.hop_, self.windows_ = model.hop, np.unique([n for n, _ in model.views])
+        return self
+
+    def predict_proba(self, X: SequencesLike, delay: int | None = None) -> list[Array]:
+        """Return the probability of each class at each frame.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The recordings.
+        delay : int, default=None
+            The most frames after a frame that its answer may depend on. None means all.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_classes)
+            Each row sums to one.
+        """
+        return self._probabilities(self._read(X), delay)
+
+    def predict(self, X: SequencesLike, delay: int | None = None) -> list[Array]:
+        """Return the likeliest class of each frame.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The recordings.
+        delay : int, default=None
+            The most frames after a frame that its answer may depend on. None means all.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames,)
+            Entries of `classes_`.
+        """
+        return [self.classes_[p.argmax(axis=1)] for p in self.predict_proba(X, delay)]
+
+    def score(
+        self,
+        X: SequencesLike,
+        y: Iterable[ArrayLike],
+        sample_weight: ArrayLike | None = None,
+        *,
+        delay: int | None = None,
+    ) -> float:
+        """Return the share of the labelled frames that `predict` gets right.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The recordings.
+        y : list of array-like of shape (n_frames,)
+            Their labels, as in `fit`.
+        sample_weight : array-like of shape (n_recordings,), default=None
+            How often the frames of each recording count.
+        delay : int, default=None
+            As in `predict`.
+
+        Returns
+        -------
+        float
+            The accuracy.
+        """
+        data = self._read(X)
+        classes, codes = _encode(y, data)
+        weights = data.per_frame(check_weights(sample_weight, len(data))) * (codes >= 0)
+        if not weights.any():
+            raise ValueError("y has no labelled frame to score.")
+        if (classes.dtype.kind == "U") != (self.classes_.dtype.kind == "U"):
+            raise ValueError(f"y has labels of another type than {self.classes_}.")
+        found = np.vstack(self._probabilities(data, delay)).argmax(axis=1)
+        return float(
+            np.average(self.classes_[found] == classes[codes], weights=weights)
+        )
+
+    def online_filter(self, delay: int = 0) -> LabelFilter:
+        """Start to label one recording while it arrives.
+
+        Parameters
+        ----------
+        delay : int, default=0
+            How many frames each answer waits for.
+
+        Returns
+        -------
+        filter
+            Its ``update(frame)`` returns a Bunch of the `index`, the `label` and the
+            `probabilities` of the frame `delay` frames back, or None while there is no
+            such frame. Its ``pending()`` lists those of the last `delay` frames. They
+            are the answers of ``predict([recording], delay)``.
+        """
+        check_is_fitted(self)
+        check_integer(delay, "delay", minimum=0)
+        return LabelFilter(self._model, self._schema, self.classes_, int(delay))
+
+    def __sklearn_tags__(self) -> Tags:
+        # It is no classifier to scikit-learn, whose splitters would stratify on y.
+        tags = super().__sklearn_tags__()
+        tags.target_tags.required = True
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        tags.input_tags.allow_nan = self.estimator is None or (
+            hasattr(self.estimator, "__sklearn_tags__")
+            and get_tags(self.estimator).input_tags.allow_nan
+        )
+        return tags
+
+    def _template(self, seed: int) -> BaseEstimator | None:
+        """Return the checked `estimator`, with our seed."""
+        estimator = self.estimator
+        if estimator is None:
+            return None
+        if not hasattr(estimator, "predict") or hasattr(estimator, "sample"):
+            raise TypeError(
+                f"estimator must be a classifier of sequences, and {estimator!r} is "
+                "not. Put a density in a LikelihoodBankClassifier."
+            )
+        if self.random_state is None:
+            return estimator
+        names = [n for n in estimator.get_params() if n.endswith("random_state")]
+        return clone(estimator).set_params(**dict.fromkeys(names, seed))
+
+    def _read(self, X: SequencesLike) -> Sequences:
+        check_is_fitted(self)
+        return self._schema.read(_refuse_table(X))
+
+    def _probabilities(self, data: Sequences, delay: int | None) -> list[Array]:
+        if delay is not None:
+            check_integer(delay, "delay", minimum=0)
+        model, recordings = self._model, data.split(data.frames)
+        return list(
+            each(lambda x: model.probabilities(x, delay), recordings, self.n_jobs)
+        )
+
+
+def _refuse_table(X: SequencesLike) -> SequencesLike:
+    if hasattr(X, "__len__") and is_table(X):
+        raise ValueError(
+            "X must be a list of recordings, each of shape (n_frames, n_features), and "
+            "is a plain table. For one recording pass [X], and [y]."
+        )
+    return X
+
+
+def _encode(y: Iterable[ArrayLike] | None, data: Sequences) -> tuple[Array, Array]:
+    """Return the classes, and each frame's index among them or -1."""
+    if y is None:
+        raise ValueError(
+            "SequenceLabeler requires y to be passed, but the target y is None."
+        )
+    rows = list(y)
+    if any(np.ndim(row) == 0 for row in rows):
+        raise ValueError(
+            "y must hold an array for each recording, with a label for each frame. For "
+            "one label a sequence, use LikelihoodBankClassifier."
+        )
+    if len(rows) != len(data):
+        raise ValueError(f"X has {len(data)} recordings, but y has {len(rows)}.")
+    for index, (row, length) in enumerate(zip(rows, data.lengths, strict=True)):
+        if np.shape(row) != (length,):
+            raise ValueError(
+                f"Recording {index} has {length} frames, but its labels have shape "
+                f"{np.shape(row)}. Give each frame a label, or -1, None or NaN."
+            )
+    return read_frame_labels(rows)

@@ -1,0 +1,116 @@
+"""Labelling a recording while it arrives."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import Bunch
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.numerics.tables import log
+from skdiffusion._input.forms import is_pandas
+from skdiffusion._labeler.model import Labeling
+
+if TYPE_CHECKING:
+    from skdiffusion._input.schema import DataSchema
+
+
+class LabelFilter:
+    """The running labels of one recording, at a constant cost a frame.
+
+    It is made by `SequenceLabeler.online_filter`.
+
+    Attributes
+    ----------
+    delay : int
+        How many frames each answer waits for.
+    n_frames : int
+        The number of frames so far.
+    """
+
+    def __init__(
+        self, model: Labeling, schema: DataSchema, classes: Array, delay: int
+    ) -> None:
+        self._model, self._schema, self._classes = model, schema, classes
+        self.delay, self.n_frames = delay, 0
+        depth = max(len(model.smoother.weights), delay // model.hop + 2)
+        self._frames: deque[Array] = deque(maxlen=max(n for n, _ in model.views))
+        # The scores of the latest steps, and the filter before them.
+        self._scores = np.zeros((depth, len(model.views), len(classes)))
+        self._log_filtered = log(model.smoother.chain.start)
+        self._smoothed = np.zeros((depth + 1, len(classes)))
+
+    def update(self, frame: ArrayLike) -> Bunch | None:
+        """Take in the next frame, and answer for the one `delay` frames before it.
+
+        Parameters
+        ----------
+        frame : array-like of shape (n_features,)
+            With NaN where an entry is missing.
+
+        Returns
+        -------
+        Bunch or None
+            The `index` of that frame, its `label` and the `probabilities` of the
+            classes. None for the first `delay` frames.
+        """
+        frames = self._frames.copy()
+        frames.append(self._check(frame))
+        latest, place = divmod(self.n_frames, self._model.hop)
+        if place == 0:
+            self._log_filtered, self._scores, self._smoothed = self._stepped(frames)
+        self._frames = frames
+        self.n_frames += 1
+        index = self.n_frames - 1 - self.delay
+        return self._answer(index, latest, self._smoothed) if index >= 0 else None
+
+    def pending(self) -> list[Bunch]:
+        """Answer for the last `delay` frames, as if the recording ended here.
+
+        Returns
+        -------
+        list of Bunch
+            As from `update`. The filter does not change, and may go on.
+        """
+        last, smoothed = self.n_frames - 1, self._smoothed
+        if last > 0 and last % self._model.hop:
+            smoothed = self._stepped(self._frames)[2]
+        latest = int(self._model.step_of(last))
+        waiting = range(max(self.n_frames - self.delay, 0), self.n_frames)
+        return [self._answer(index, latest, smoothed) for index in waiting]
+
+    def _stepped(self, frames: deque[Array]) -> tuple[Array, Array, Array]:
+        """Return the filter, the scores and their probabilities one step later."""
+        smoother = self._model.smoother
+        new = self._model.scores(np.array(frames), np.array([len(frames) - 1]))
+        oldest = smoother.evidence(self._scores)[:1]
+        log_filtered = smoother.advance(self._log_filtered, oldest)
+        scores = np.vstack([self._scores[1:], new])
+        smoothed = smoother.smooth_tails(log_filtered, smoother.evidence(scores)[None])
+        return log_filtered[0], scores, smoothed[0]
+
+    def _answer(self, index: int, latest: int, smoothed: Array) -> Bunch:
+        probabilities = smoothed[self._model.step_of(index) - latest - 2].copy()
+        label = self._classes[probabilities.argmax()]
+        return Bunch(index=index, label=label, probabilities=probabilities)
+
+    def _check(self, frame: ArrayLike) -> Array:
+        schema = self._schema
+        if is_pandas(frame) and schema.names is not None:
+            names = list(frame.keys())  # type: ignore[union-attr]
+            if names != schema.column_names:
+                raise ValueError(
+                    f"The feature names should be {schema.column_names}, in that order."
+                )
+        values = np.array(frame, dtype=np.float64, ndmin=1)
+        if not values.size == values.shape[-1] == schema.n_features:
+            raise ValueError(
+                f"update takes one frame of {schema.n_features} features, got shape "
+                f"{values.shape}."
+            )
+        if np.isinf(values).any():
+            raise ValueError("frame contains infinity; pass NaN for an unknown value.")
+        return values.ravel()

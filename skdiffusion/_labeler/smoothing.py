@@ -1,0 +1,205 @@
+"""From the scores of windows to the probability of each class at each step.
+
+``scores`` have shape (..., n_steps, n_views, n_classes), and belong to the windows that
+end at each step. So a step is also described by the windows of the next few. With j of
+those at hand, its *evidence*, a log-likelihood up to a constant, is
+
+    evidence[s] = bias[j] + sum_{lag <= j, view} weights[j, lag, view] scores[s + lag]
+
+An HMM joins the evidence over time. Each class is a row of states, which gives its
+duration a negative binomial law.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.chain import Chain
+from skdiffusion._core.hmm.recursions import forward_backward, log_space
+from skdiffusion._core.numerics.tables import indicators, log, normalise
+from skdiffusion._persistence import stored_as
+
+_MOST_STATES = 4  # of a class; more would make a short segment all but impossible
+_PSEUDO_SEGMENTS = 1.0  # of a class: of the usual duration, and followed by any class
+_PULL = 30.0  # the precision of the prior on weights and biases, in labelled steps
+_N_ITERATIONS = 30  # of the search for the weights; further ones change no label
+_CHUNK_STEPS = 1 << 14  # that fixed-lag smoothing holds at a time
+
+
+@stored_as("smoother")
+@dataclass(frozen=True, eq=False)
+class Smoother:
+    """The weights of the windows, and the chain.
+
+    Attributes
+    ----------
+    weights : ndarray of shape (n_lags, n_lags, n_views)
+    bias : ndarray of shape (n_lags, n_classes)
+    transitions : ndarray of shape (n_states, n_states)
+    emitters : ndarray of shape (n_states,)
+        The class of each state.
+    """
+
+    weights: Array
+    bias: Array
+    transitions: Array
+    emitters: Array
+
+    @cached_property
+    def chain(self) -> Chain:
+        """The chain from its stationary law, since a recording may begin anywhere."""
+        ones = np.ones(len(self.emitters))
+        start = np.linalg.solve(np.diag(ones) - self.transitions.T + 1, ones)
+        return Chain.from_matrix(start, self.transitions, ones, self.emitters)
+
+    def tempered(self, factor: float) -> Smoother:
+        """Scale the evidence, which overlapping windows count several times."""
+        return replace(self, weights=factor * self.weights, bias=factor * self.bias)
+
+    def evidence(self, scores: Array) -> Array:
+        """Return the evidence of each step, from the windows up to the last step."""
+        n_steps, n_lags = scores.shape[-3], len(self.weights)
+        n_later = np.minimum(np.arange(n_steps)[::-1], n_lags - 1)
+        total = np.zeros((*scores.shape[:-2], scores.shape[-1]))
+        for lag in range(min(n_lags, n_steps)):
+            weights = self.weights[n_later[: n_steps - lag], lag]
+            total[..., : n_steps - lag, :] += np.einsum(
+                "sv,...svc->...sc", weights, scores[..., lag:, :, :]
+            )
+        # A step without frames, in a gap or before the start, says nothing.
+        return (total + self.bias[n_later]) * scores.any(axis=(-1, -2))[..., None]
+
+    def smooth(self, scores: Array) -> Array:
+        """Return ``P(class at each step | all steps)``."""
+        log_density = self._log_density(self.evidence(scores))
+        return self._posterior(self.chain, log_density[None])[0]
+
+    def advance(self, log_filtered: Array, evidence: Array) -> Array:
+        """Return ``log P(state | steps so far)`` after each of some further steps."""
+        chain = replace(self.chain, start=np.exp(log_filtered) @ self.transitions)
+        log_density = self._log_density(evidence).T.copy()
+        return log_space.forward(chain, log_density, np.array([0, len(evidence)]))[0]
+
+    def smooth_tails(self, log_filtered: Array, evidence: Array) -> Array:
+        """Smooth the latest steps, given the filter before them, and predict one more.
+
+        The shapes are (n_tails, n_states) and (n_tails, depth, n_classes), and that of
+        the result is (n_tails, depth + 1, n_classes).
+        """
+        before = log_filtered[:, None]
+        parts = [before, self._log_density(evidence), np.zeros(before.shape)]
+        return self._posterior(self._open_chain, np.concatenate(parts, axis=1))[:, 1:]
+
+    def smooth_until(self, scores: Array, steps: Array, latest: Array) -> Array:
+        """Return ``P(class at steps[i] | the steps up to latest[i])``; both ascend."""
+        depth = max(len(self.weights), int((latest - steps).max()) + 1)
+        scores = np.pad(scores, [(depth, 0), (0, 0), (0, 0)])
+        log_filtered = self.advance(log(self.chain.start), self.evidence(scores))
+        tails = np.moveaxis(sliding_window_view(scores[1:], depth, axis=0), -1, 1)
+        result = np.empty((len(steps), scores.shape[-1]))
+        size = max(_CHUNK_STEPS // depth, 1)
+        for first in range(latest[0], latest[-1] + 1, size):
+            chunk = slice(first, min(first + size, len(tails)))
+            smoothed = self.smooth_tails(
+                log_filtered[chunk], self.evidence(tails[chunk])
+            )
+            rows = slice(*np.searchsorted(latest, [first, first + size]))
+            places = depth - 1 + steps[rows] - latest[rows]
+            result[rows] = smoothed[latest[rows] - first, places]
+        return result
+
+    @cached_property
+    def _open_chain(self) -> Chain:
+        """The chain that leaves the law of its first state to the first density."""
+        return replace(self.chain, start=normalise(self.chain.end))
+
+    def _log_density(self, evidence: Array) -> Array:
+        return evidence[..., self.emitters]
+
+    def _posterior(self, chain: Chain, log_density: Array) -> Array:
+        n_sequences, length, n_states = log_density.shape
+        states = forward_backward.posterior(
+            chain,
+            log_density.reshape(-1, n_states).T.copy(),
+            length * np.arange(n_sequences + 1),
+            np.ones(n_sequences),
+        ).states
+        return normalise(chain.collapse(states).T).reshape(n_sequences, length, -1)
+
+
+def learn_successors(segments: list[Array], n_classes: int) -> Array:
+    """Return ``P(next class | class)`` from each recording's classes, in order."""
+    counts = (1 - np.eye(n_classes)) * _PSEUDO_SEGMENTS / (n_classes - 1)
+    for codes in segments:
+        np.add.at(counts, (codes[:-1], codes[1:]), 1)
+    return normalise(counts)
+
+
+def learn_durations(codes: Array, durations: Array) -> tuple[Array, Array]:
+    """Return the mean and the variance of each class's duration."""
+    members = indicators(codes, codes.max() + 1)
+    counts, usual = members.sum(axis=1) + _PSEUDO_SEGMENTS, np.median(durations)
+    mean = (members @ durations + _PSEUDO_SEGMENTS * usual) / counts
+    # The prior's law is geometric, whose deviation is about its mean.
+    scatter = members @ (durations - mean[codes]) ** 2 + _PSEUDO_SEGMENTS * mean**2
+    return mean, scatter / counts
+
+
+def duration_chain(
+    successors: Array, mean: Array, variance: Array
+) -> tuple[Array, Array]:
+    """Return transitions and emitters that match the moments of durations, in steps."""
+    mean = np.maximum(mean, 2.0)  # so that every state may last
+    # A row of n states that lasts m steps has the variance m (m / n - 1).
+    sizes = np.floor(mean**2 / (variance + mean)).clip(1, _MOST_STATES).astype(np.intp)
+    emitters, lasts = np.repeat(np.arange(len(mean)), sizes), np.cumsum(sizes) - 1
+    onward = np.eye(len(emitters), k=1)
+    onward[lasts] = 0.0
+    onward[np.ix_(lasts, lasts - sizes + 1)] = successors
+    leaving = (sizes / mean)[emitters]
+    return np.diag(1 - leaving) + leaving[:, None] * onward, emitters
+
+
+def learn_weights(
+    lagged: Array, codes: Array, widths: Array, log_prior: Array
+) -> tuple[Array, Array]:
+    """Fit `Smoother`'s weights and bias by logistic regression on held-out scores.
+
+    `lagged` has shape (n_lags, n_views, n_classes, n_steps). A window of `widths`
+    steps speaks only of those, and never against its own scores.
+    """
+    n_lags, n_views, n_classes, _ = lagged.shape
+    weights, bias = np.zeros((n_lags, n_lags, n_views)), np.zeros((n_lags, n_classes))
+    lags = np.arange(n_lags)[:, None]
+    for n_later in range(n_lags):
+        used = (lags < widths) & (lags <= n_later)
+        shares = (used / used.sum(axis=0) / n_views)[used]
+        fitted = _regress(lagged[used], codes, shares, log_prior)
+        weights[n_later][used], bias[n_later] = np.split(fitted, [len(shares)])
+    return weights, bias
+
+
+def _regress(design: Array, codes: Array, shares: Array, log_prior: Array) -> Array:
+    """Return non-negative weights that are drawn to `shares`, and then the biases."""
+    n_weights, n_classes, n_steps = design.shape
+    design = design.reshape(n_weights, n_classes * n_steps)
+    targets = indicators(codes, n_classes)
+    start = np.append(shares, np.zeros(n_classes))
+
+    def loss(point: Array) -> tuple[float, Array]:
+        logits = (point[:n_weights] @ design).reshape(n_classes, n_steps)
+        log_proba = log_softmax(logits + (point[n_weights:] + log_prior)[:, None], 0)
+        errors, step = np.exp(log_proba) - targets, point - start
+        slope = np.append(design @ errors.ravel(), errors.sum(axis=1)) + _PULL * step
+        return _PULL * step @ step / 2 - log_proba[targets].sum(), slope
+
+    bounds = [(0, None)] * n_weights + [(None, None)] * n_classes
+    options = {"maxiter": _N_ITERATIONS}
+    return np.asarray(minimize(loss, start, jac=True, bounds=bounds, options=options).x)

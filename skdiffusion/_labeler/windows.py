@@ -1,0 +1,238 @@
+"""Classifiers of windows.
+
+Each takes ``windows`` of shape (n_windows, n_frames, n_features), in the units of X and
+with NaN where an entry is missing. It gives scores of shape (n_windows, n_classes) on
+the scale of log probabilities, for the class at the window's centre.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, Self, TypeAlias
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+from sklearn.base import BaseEstimator, clone
+from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import ExtraTreesClassifier
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.fisher.patches import PatchScores, Reading
+from skdiffusion._core.numerics.tables import indicators
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._persistence import stored_as
+
+_READINGS = (Reading("levels", 9, 12), Reading("levels", 3, 12))
+_RIDGE = 0.3  # for scores of unit length
+_RIDGE_GAIN = 8.0  # from a regression on indicators to about log probabilities
+_N_TREES = 24  # for each fold
+_MOST_LEAVES = 256  # bounds the stored size
+_LEAST_PROBABILITY = 0.02  # no classifier of windows rules a class out
+_MOST_DEVIATIONS = 1e6  # a wilder value would overflow in float32
+
+HeldOut: TypeAlias = Callable[[Array, int], Array]
+"""Scores windows by a classifier that has not seen the fold with the given number."""
+
+
+class WindowClassifier(Protocol):
+    """What the labeler asks of a fitted classifier of windows."""
+
+    def scores(self, windows: Array) -> Array:
+        """Return a score for each window and class."""
+
+
+class Examples(NamedTuple):
+    """Training windows, the class and the fold of each, and the scale of X."""
+
+    windows: Array
+    codes: Array
+    folds: Array
+    n_classes: int
+    n_folds: int
+    scale: Scale
+    seed: int
+
+    def training_sets(self) -> list[Array]:
+        """Return the rows outside each fold, or all where that would leave none."""
+        outside = (self.folds != fold for fold in range(self.n_folds))
+        return [np.flatnonzero(rows if rows.any() else ~rows) for rows in outside]
+
+
+@stored_as("window scale")
+class Scale(NamedTuple):
+    """The mean and the standard deviation of each feature."""
+
+    mean: Array
+    std: Array
+
+    def standardise(self, windows: Array) -> Array:
+        """Standardise, and fill each gap from within its window or else by the mean."""
+        values = ((windows - self.mean) / self.std).clip(
+            -_MOST_DEVIATIONS, _MOST_DEVIATIONS
+        )
+        missing = np.isnan(values)
+        if not missing.any():
+            return np.asarray(values)
+        places = np.arange(values.shape[1])[:, None]
+        first = missing.argmin(axis=1)[:, None]
+        latest = np.maximum.accumulate(np.where(missing, first, places), axis=1)
+        return np.nan_to_num(np.take_along_axis(values, latest, axis=1))
+
+
+@stored_as("window ridge")
+@dataclass(frozen=True, eq=False)
+class FisherRidge:
+    """Ridge regression on the Fisher scores of patches, for a class in the motion."""
+
+    scale: Scale
+    patches: PatchScores
+    coef: Array
+    intercept: Array
+
+    @classmethod
+    def learn(cls, examples: Examples) -> tuple[Self, HeldOut]:
+        """Solve in the dual, where all folds share one Gram matrix."""
+        paths = _as_sequences(examples.scale.standardise(examples.windows))
+        patches = PatchScores.learn(paths, examples.seed, readings=_READINGS)
+        design = _whole_scores(patches, paths)
+        gram = design @ design.T + 1
+        gram[np.diag_indices_from(gram)] += _RIDGE
+        targets = indicators(examples.codes, examples.n_classes).T.astype(np.float32)
+
+        def solve(rows: Array) -> Self:
+            factor = cho_factor(gram[rows][:, rows].T, overwrite_a=True)
+            dual = np.zeros_like(targets)
+            dual[rows] = _RIDGE_GAIN * cho_solve(factor, targets[rows])
+            return cls(examples.scale, patches, design.T @ dual, dual.sum(axis=0))
+
+        parts = [solve(rows) for rows in examples.training_sets()]
+        return solve(np.arange(len(gram))), lambda x, fold: parts[fold].scores(x)
+
+    def scores(self, windows: Array) -> Array:
+        """Return a score for each window and class."""
+        paths = _as_sequences(self.scale.standardise(windows))
+        return _whole_scores(self.patches, paths) @ self.coef + self.intercept
+
+
+@stored_as("window forest")
+@dataclass(frozen=True, eq=False)
+class LevelForest:
+    """Extremely randomised trees on summaries of windows, for a class in the level.
+
+    The nodes of all trees are kept as arrays, which open under any scikit-learn and
+    score a single window quickly.
+
+    Attributes
+    ----------
+    roots : ndarray of shape (n_trees,)
+    feature, threshold : ndarray of shape (n_nodes,)
+    children : ndarray of shape (n_nodes, 2)
+        A leaf is its own child.
+    shares : ndarray of shape (n_nodes, n_classes)
+    """
+
+    scale: Scale
+    roots: Array
+    feature: Array
+    threshold: Array
+    children: Array
+    shares: Array
+
+    @classmethod
+    def learn(cls, examples: Examples) -> tuple[Self, HeldOut]:
+        """Grow trees without each fold in turn; together they are the forest."""
+        design = _summaries(examples.scale.standardise(examples.windows))
+        roots, nodes, n_nodes = [], [], 0
+        for fold, rows in enumerate(examples.training_sets()):
+            forest = ExtraTreesClassifier(
+                _N_TREES,
+                max_features=0.3,
+                max_leaf_nodes=_MOST_LEAVES,
+                random_state=examples.seed + fold,
+            ).fit(design[rows], examples.codes[rows])
+            for tree in (member.tree_ for member in forest.estimators_):
+                children = np.column_stack([tree.children_left, tree.children_right])
+                itself = np.arange(tree.node_count)[:, None]
+                children = n_nodes + np.where(children < 0, itself, children)
+                shares = np.zeros((tree.node_count, examples.n_classes), np.float32)
+                shares[:, forest.classes_] = tree.value[:, 0]
+                nodes.append((tree.feature.clip(0), tree.threshold, children, shares))
+                roots.append(n_nodes)
+                n_nodes += tree.node_count
+        columns = map(np.concatenate, zip(*nodes, strict=True))
+        whole = cls(examples.scale, np.array(roots), *columns)
+        parts = [replace(whole, roots=r) for r in whole.roots.reshape(-1, _N_TREES)]
+        return whole, lambda x, fold: parts[fold].scores(x)
+
+    def scores(self, windows: Array) -> Array:
+        """Return a score for each window and class."""
+        design = _summaries(self.scale.standardise(windows))
+        rows = np.arange(len(design))[:, None]
+        nodes = np.tile(self.roots, (len(design), 1))
+        while True:
+            is_right = design[rows, self.feature[nodes]] > self.threshold[nodes]
+            nodes, parents = self.children[nodes, is_right.astype(np.intp)], nodes
+            if np.array_equal(nodes, parents):
+                return np.log(self.shares[nodes].mean(axis=1) + _LEAST_PROBABILITY)
+
+
+@stored_as("window estimator")
+@dataclass(frozen=True, eq=False)
+class GivenClassifier:
+    """The user's classifier of sequences, fitted to the codes of the classes."""
+
+    estimator: BaseEstimator
+    n_classes: int
+
+    @classmethod
+    def learn(cls, template: BaseEstimator, examples: Examples) -> tuple[Self, HeldOut]:
+        """Fit a clone without each fold, and one to all windows."""
+
+        def fit(rows: Array) -> Self:
+            codes = examples.codes[rows]
+            estimator = clone(template) if np.ptp(codes) else DummyClassifier()
+            return cls(estimator.fit(examples.windows[rows], codes), examples.n_classes)
+
+        parts = [fit(rows) for rows in examples.training_sets()]
+        return fit(np.arange(len(examples.codes))), lambda x, f: parts[f].scores(x)
+
+    def scores(self, windows: Array) -> Array:
+        """Return a score for each window and class."""
+        estimator, shares = self.estimator, np.zeros((len(windows), self.n_classes))
+        if hasattr(estimator, "predict_proba"):
+            shares[:, estimator.classes_] = estimator.predict_proba(windows)
+        else:
+            shares[np.arange(len(windows)), estimator.predict(windows)] = 1.0
+        return np.log(shares + _LEAST_PROBABILITY)
+
+
+def _as_sequences(windows: Array) -> Sequences:
+    n_windows, length, n_features = windows.shape
+    frames = np.ascontiguousarray(windows.reshape(-1, n_features))
+    return Sequences.from_lengths(frames, np.full(n_windows, length))
+
+
+def _whole_scores(patches: PatchScores, paths: Sequences) -> Array:
+    """Return the scores of whole windows, at unit length; their slices add little."""
+    edges = np.cumsum(patches.group_sizes)[:-1]
+
+    def of_chunk(chunk: Sequences) -> Array:
+        groups = np.split(patches.transform(chunk), edges, axis=1)[::2]
+        return np.hstack(groups) / np.float32(np.sqrt(len(groups)))
+
+    return np.vstack(list(paths.map(of_chunk)))
+
+
+def _summaries(windows: Array) -> Array:
+    """Return each feature's level and, given several frames, its spread and trend."""
+    values = np.ascontiguousarray(windows.swapaxes(0, 1), dtype=np.float32)
+    half = len(values) // 2
+    if half == 0:
+        return values[0]
+    # Python's sum adds in the same order however many windows there are.
+    mean = sum(values) / len(values)
+    spread = sum(abs(values - mean)) / len(values)
+    roughness = sum(abs(np.diff(values, axis=0))) / len(values)
+    trend = sum(values[-half:] - values[:half]) / half
+    return np.hstack([mean, values.min(0), values.max(0), spread, roughness, trend])

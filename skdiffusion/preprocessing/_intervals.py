@@ -1,0 +1,104 @@
+"""From a table of labelled intervals to a label for each frame, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import Bunch
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._input.arguments import check_integer
+from skdiffusion._input.frame_labels import read_frame_labels
+
+_COLUMNS = ("starts", "stops", "labels")
+
+
+def intervals_to_labels(
+    intervals: Mapping[str, ArrayLike] | ArrayLike, frames: int | ArrayLike
+) -> Array:
+    """Give each frame of one recording the label of the interval that it lies in.
+
+    Parameters
+    ----------
+    intervals : DataFrame, mapping, or list of (start, stop, label)
+        A DataFrame or a mapping has the columns "starts", "stops" and "labels", or the
+        same in the singular. An interval includes its start and not its stop.
+    frames : int or array-like of shape (n_frames,)
+        The number of frames, if the intervals count frames. Or else the ascending time
+        of each frame, such as a DataFrame's index, in the intervals' unit.
+
+    Returns
+    -------
+    ndarray of shape (n_frames,)
+        Outside every interval, -1 among numbers and None among text.
+
+    Examples
+    --------
+    >>> from skdiffusion.preprocessing import intervals_to_labels
+    >>> intervals_to_labels([(0, 2, "sit"), (3, 5, "walk")], 5).tolist()
+    ['sit', 'sit', None, 'walk', 'walk']
+    """
+    starts, stops, labels = _columns(intervals)
+    if isinstance(frames, Integral):
+        check_integer(frames, "frames", minimum=0)
+        frames = np.arange(int(frames))
+    times = np.asarray(frames)
+    if times.ndim != 1 or not (times[1:] >= times[:-1]).all():
+        raise ValueError("frames must be a number of frames, or their ascending times.")
+    classes, codes = read_frame_labels([labels])
+    found = np.full(len(times), -1)
+    for index, (start, stop, code) in enumerate(zip(starts, stops, codes, strict=True)):
+        if not start <= stop:
+            raise ValueError(f"Interval {index} runs from {start} to {stop}.")
+        inside = found[np.searchsorted(times, start) : np.searchsorted(times, stop)]
+        if code < 0:
+            continue
+        if ((inside >= 0) & (inside != code)).any():
+            raise ValueError(f"Interval {index} overlaps one with another label.")
+        inside[:] = code
+    names = [*classes.tolist(), None if classes.dtype.kind == "U" else -1]
+    return np.array(names)[found]
+
+
+def labels_to_intervals(labels: ArrayLike) -> Bunch:
+    """Find the runs of equal labels in one recording.
+
+    Parameters
+    ----------
+    labels : array-like of shape (n_frames,)
+        With -1, None or NaN where a frame has none. Those are in no interval.
+
+    Returns
+    -------
+    Bunch
+        The `starts`, `stops` and `labels` of the intervals, in frames. A stop is the
+        first frame after its interval. ``pandas.DataFrame`` makes a table of it.
+
+    Examples
+    --------
+    >>> from skdiffusion.preprocessing import labels_to_intervals
+    >>> labels_to_intervals([7, 7, -1, 4])
+    {'starts': array([0, 3]), 'stops': array([2, 4]), 'labels': array([7, 4])}
+    """
+    classes, codes = read_frame_labels([labels])
+    edges = np.flatnonzero(np.diff(codes, prepend=-1, append=-1))
+    is_labelled = codes[edges[:-1]] >= 0
+    starts, stops = edges[:-1][is_labelled], edges[1:][is_labelled]
+    return Bunch(starts=starts, stops=stops, labels=classes[codes[starts]])
+
+
+def _columns(intervals: Mapping[str, ArrayLike] | ArrayLike) -> list[Array]:
+    """Return the starts, the stops and the labels."""
+    if hasattr(intervals, "keys"):
+        table = dict(intervals)  # type: ignore[arg-type]
+        for names in (_COLUMNS, [name.removesuffix("s") for name in _COLUMNS]):
+            if all(name in table for name in names):
+                return [np.asarray(table[name]) for name in names]
+        raise ValueError(f"intervals needs the columns {_COLUMNS}, not {list(table)}.")
+    rows = np.array(intervals, dtype=object)
+    if rows.size and rows.shape[1:] != (3,):
+        raise ValueError("Each interval must be a (start, stop, label).")
+    return list(rows.reshape(-1, 3).T)
