@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._bank import recipe
 from skdiffusion._bank.ensemble import Ensemble, Settings
+from skdiffusion._bank.growing import NewClassesMixin
 from skdiffusion._bank.views import mmi
 from skdiffusion._bank.views.base import Batch, check_groups, labelled
 from skdiffusion._bank.views.members import Members
@@ -42,7 +43,9 @@ def _can_go_on(bank: LikelihoodBankClassifier) -> bool:
     return bank.estimator is None or hasattr(bank.estimator, "partial_fit")
 
 
-class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstimator):
+class LikelihoodBankClassifier(
+    NewClassesMixin, ClassifierMixin, MetaEstimatorMixin, StoredEstimator
+):
     """Fit one density to each class, and classify by Bayes' rule.
 
     With no arguments this is the recommended recipe, and takes raw sequences: a
@@ -397,7 +400,13 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         members = Members(
             self.front_end_, self.estimators_, self._plan, self.sharpness_
         )
-        return Ensemble(members, self._views, self._calibrator, self._cleaning)
+        return Ensemble(
+            members,
+            self._views,
+            self._calibrator,
+            self._cleaning,
+            novelty=self._novelty,
+        )
 
     def _settings(self, *, has_groups: bool = False) -> Settings:
         """Decide each "auto"."""
@@ -467,16 +476,18 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         counts = past_weight * self.class_count_
         counts += np.bincount(codes, batch.data.weights, len(counts))
         priors = self._priors(counts)
-        if self.front_end_ is not None:
-            moved = front_end_of(self.front_end_).has_moved(batch.data)
-            self._schema.require_constant(moved, range(len(moved)))
-        ensemble = self._ensemble
-        batch = ensemble.cleaned(self._schema, batch)
-        ensemble = ensemble.updated(batch, codes, past_weight)
+        ensemble = self._ensemble.updated(self._teachable(batch), codes, past_weight)
         if not (self.sharpness == "auto" and self._has_learned_sharpness):
             ensemble = ensemble.with_sharpness(self._settings().sharpness)
         self._warn_if_exhausted(self.classes_[ensemble.members.exhausted])
         self._keep(ensemble, counts, priors)
+
+    def _teachable(self, batch: Batch) -> Batch:
+        """Clean more training data; refuse news in a column that the recipe dropped."""
+        if self.front_end_ is not None:
+            moved = front_end_of(self.front_end_).has_moved(batch.data)
+            self._schema.require_constant(moved, range(len(moved)))
+        return self._ensemble.cleaned(self._schema, batch)
 
     def _keep(self, ensemble: Ensemble, counts: Array, priors: Array) -> None:
         members = ensemble.members
@@ -484,16 +495,17 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         self._plan, self.sharpness_ = members.plan, members.sharpness
         self._views, self._calibrator = ensemble.views, ensemble.calibrator
         self._cleaning = ensemble.cleaning
+        self._novelty = ensemble.novelty
         self.n_iter_ = np.array([getattr(d, "n_iter_", 0) for d in members.densities])
         self.class_count_, self.class_prior_ = counts, priors
 
-    def _warn_if_exhausted(self, labels: Array) -> None:
+    def _warn_if_exhausted(self, labels: Array, stacklevel: int = 4) -> None:
         if labels.size:
             warnings.warn(
                 f"The densities of the classes {labels.tolist()} did not converge."
                 + " Raise max_iter or tol." * (self.estimator is not None),
                 ConvergenceWarning,
-                stacklevel=4,
+                stacklevel=stacklevel,
             )
 
     def _priors(self, counts: Array) -> Array:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from sklearn.base import BaseEstimator, clone
 
 from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
-from skdiffusion._bank.recipe import Recipe
+from skdiffusion._bank.novelty import Novelty
+from skdiffusion._bank.recipe import FISHER, Recipe
 from skdiffusion._bank.views.base import Batch, Lesson, Source, View, blocks_of
 from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
@@ -69,6 +70,7 @@ class Ensemble:
     views: dict[str, View]
     calibrator: Calibrator
     cleaning: Cleaning | None
+    novelty: Novelty = field(default_factory=Novelty, kw_only=True)
 
     @classmethod
     def learn(
@@ -95,7 +97,8 @@ class Ensemble:
         members, evidence = judge(
             replace(lesson, batch=described), discriminative=settings.discriminative
         )
-        return replace(blank, members=members)._joined(settings, lesson, evidence)
+        blank = replace(blank, members=members)
+        return blank._joined(settings, lesson, evidence, described)
 
     def with_sharpness(self, sharpness: float | None) -> Self:
         """Return the ensemble whose members have another inverse temperature."""
@@ -113,6 +116,17 @@ class Ensemble:
         views: dict[str, View] = {MEMBERS: self.members, **self.views}
         evidence = {name: view.evidence(batch) for name, view in views.items()}
         return self.calibrator.logits(evidence, priors, shares)
+
+    def score_novelty(self, batch: Batch) -> Array:
+        """Return how unlike every class each sequence is."""
+        members, described = self.members, self.members.described(batch)
+        units = members.plan.units(described.data)
+        indicators = (
+            self.views[FISHER].evidence(batch) if FISHER in self.views else None
+        )
+        return self.novelty.score(
+            members.log_densities(described) / units[:, None], indicators
+        )
 
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Let each view learn from a batch. Their weights stay."""
@@ -170,7 +184,9 @@ class Ensemble:
             replace(batch, data=data),
         )
 
-    def _joined(self, settings: Settings, lesson: Lesson, evidence: Array) -> Self:
+    def _joined(
+        self, settings: Settings, lesson: Lesson, evidence: Array, described: Batch
+    ) -> Self:
         """Add the other views to members that gave some held-out evidence."""
         views, held_out = {}, {MEMBERS: evidence}
         defaults: dict[str, float] = {}
@@ -189,5 +205,9 @@ class Ensemble:
         # The members' weight goes into their sharpness, where users can see it.
         sharpness = self.members.sharpness
         sharpness = sharpness and sharpness * weights.pop(MEMBERS, 1.0)
-        joined = replace(self, views=views, calibrator=LogLinearPool(weights))
+        scores = self.members.per_unit(evidence, described.data)
+        novelty = Novelty.learn(scores, held_out.get(FISHER), described.data.weights)
+        joined = replace(
+            self, views=views, calibrator=LogLinearPool(weights), novelty=novelty
+        )
         return joined.with_sharpness(sharpness)

@@ -135,6 +135,12 @@ class Members:
             return scores
         return scores * (self.sharpness / self.plan.units(data))[:, None]
 
+    def per_unit(self, evidence: Array, data: Sequences) -> Array:
+        """Turn evidence back into log densities, per `Plan.units`."""
+        if self.sharpness is None:
+            return np.asarray(evidence / self.plan.units(data)[:, None])
+        return evidence / self.sharpness
+
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Add a batch to the sufficient statistics of each class."""
         return self.trained(self.described(batch), codes, past_weight)
@@ -308,6 +314,8 @@ def _learn(
             return None, False
         assert plan.schema is not None and plan.summary is not None
         return fit_afresh(copy.deepcopy(plan.template), plan.schema, plan.summary, data)
+    if len(data) == 0 and past_weight == 1:
+        return member, False
     member = update(member, data, past_weight)
     if steps and len(data):
         member = mmi.displaced(fitted(member), steps)

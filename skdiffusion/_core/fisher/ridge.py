@@ -34,6 +34,7 @@ _N_EVALUATIONS = 6  # of the search; further ones gain nothing on new data
 _FURTHEST = 5.0  # a log weight goes from its start
 _LEAST_NOISE = 5e-5  # on a Gram matrix's diagonal; above the rounding of float32
 _SPARE_ROWS = 32  # of memory, beside one for each target
+_ENOUGH_ROWS = 50  # of a new target, for `Memory.rest` to hold them back in full
 
 
 class Sample(NamedTuple):
@@ -146,7 +147,8 @@ class Ridge:
         rows = _stacked(Rows(sample.scores, np.ones(n)), past)
         counts = np.append(sample.counts, np.ones(len(past.scores)))
         kernel, rest = self._kernel(rows), past_weight * self.memory.rest
-        inverse = _inverse(kernel, (self.ridge + rest) / counts)
+        restraint = np.append(self._restraint(sample), np.ones(len(past.scores)))
+        inverse = _inverse(kernel, (self.ridge + rest * restraint) / counts)
         predicted = sample.scores @ self.coefficients.T + self.intercepts
         dual = inverse[:, :n] @ (sample.targets - predicted)
         errors = _block_inverse(inverse[:n, :n], sample.blocks) @ dual[:n]
@@ -182,6 +184,17 @@ class Ridge:
     @cached_property
     def _transposed(self) -> Array:
         return self.coefficients.astype(np.float64).T
+
+    def _restraint(self, sample: Sample) -> Array:
+        """Return the share of `Memory.rest` that holds back each row.
+
+        That curvature was measured on rows like the past ones. In full, it would keep
+        the map from fitting a target that it first meets in a few rows.
+        """
+        is_new = ~self.coefficients.any(axis=1)
+        sizes = sample.counts @ sample.targets
+        relief = is_new * np.maximum(1 - sizes / _ENOUGH_ROWS, 0)
+        return 1 - sample.targets @ relief
 
     def _kernel(self, rows: Rows) -> Array:
         kernel = np.outer(rows.constants, rows.constants)

@@ -74,6 +74,11 @@ def update(density: Density, data: Sequences, past_weight: float) -> Density:
     return _result(draft, model, Run(Iterate(params, objective, statistics), history))
 
 
+def check_further(density: Density, data: Sequences) -> None:
+    """Refuse data that could not be learned on the scale of a density's first fit."""
+    _training_data(blueprint_of(density), data, resume=True)
+
+
 def _recounted(density: Density, n_frames: float) -> Blueprint[Density, Any]:
     blueprint = blueprint_of(density)
     summary = blueprint.state.summary._replace(n_frames=n_frames)

@@ -1,0 +1,83 @@
+"""How unlike all of a bank's classes a sequence is (open-set recognition).
+
+Two views give a *sign* of it. With ``s`` the members' log densities per `Plan.units`,
+and ``p`` the indicators that the Fisher view predicts, they are
+
+    -max(s) - CONTRAST * log(1 + max(s) - median(s))   and   -max(p).
+
+The first finds what is like nothing at all, and the second a new class among similar
+ones. Each is scaled by its values on held-out sequences, and so is their sum.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.summary import weighted_quantile
+from skdiffusion._persistence import stored_as
+
+# A noisy sequence of a known class is unlikely under all members, but its own stands
+# out. The logarithm keeps that from outweighing a density that is far too low.
+_CONTRAST = 2.0
+_USUAL_SHARE = 0.95  # of held-out sequences have a novelty of at most one
+_LEAST_SPREAD = 1e-6  # less is rounding: the held-out sequences were all alike
+
+
+@stored_as("novelty")
+@dataclass(frozen=True)
+class Novelty:
+    """Joins the signs of novelty.
+
+    Attributes
+    ----------
+    scales : list of (float, float)
+        The origin and the unit of each sign, and last of their sum. Empty for a bank
+        that held nothing out, and so has only members.
+    """
+
+    scales: list[tuple[float, float]] = field(default_factory=list)
+
+    @classmethod
+    def learn(cls, scores: Array, indicators: Array | None, weights: Array) -> Self:
+        """Take the scales from held-out sequences; a row of NaN is left out."""
+        signs = _signs(scores, indicators)
+        scales = [_scale(sign, weights) for sign in signs]
+        return cls([*scales, _scale(_sum(signs, scales), weights)])
+
+    def score(self, scores: Array, indicators: Array | None) -> Array:
+        """Return the novelty of each sequence."""
+        signs = _signs(scores, indicators)
+        if not self.scales:
+            return signs[0]
+        *scales, (origin, unit) = self.scales
+        return (_sum(signs, scales) - origin) / unit
+
+
+def _signs(scores: Array, indicators: Array | None) -> list[Array]:
+    """Return each view's sign. The median is over the classes that are possible."""
+    best = scores.max(axis=1)
+    median = np.ma.median(np.ma.masked_invalid(scores), axis=1).filled(0.0)
+    contrast = np.log1p(np.maximum(best - median, 0))
+    signs = [-best - _CONTRAST * contrast]
+    return signs if indicators is None else [*signs, -indicators.max(axis=1)]
+
+
+def _scale(values: Array, weights: Array) -> tuple[float, float]:
+    """Return the median, and how far above it the usual values end."""
+    rows = np.isfinite(values)
+    if not rows.any():
+        return 0.0, 1.0
+    median, end = (
+        weighted_quantile(values[rows], weights[rows], share)
+        for share in (0.5, _USUAL_SHARE)
+    )
+    return median, end - median if end - median > _LEAST_SPREAD else 1.0
+
+
+def _sum(signs: list[Array], scales: list[tuple[float, float]]) -> Array:
+    origins, units = np.transpose(scales)
+    return np.asarray(((np.column_stack(signs) - origins) / units).sum(axis=1))
