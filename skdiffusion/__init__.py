@@ -1,6 +1,7 @@
 """Probability distributions over sequences, for scikit-learn."""
 
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
+from skdiffusion._clustering.estimator import SequenceMixture
 from skdiffusion._densities.base.online import OnlineFilter
 from skdiffusion._densities.categorical import CategoricalDensity
 from skdiffusion._densities.custom import FrameDensity
@@ -23,6 +24,7 @@ __all__ = [
     "LikelihoodBankClassifier",
     "OnlineFilter",
     "SequenceLabeler",
+    "SequenceMixture",
 ]
 
 # A stored model names its classes by this public path, so private modules can move.

@@ -12,6 +12,7 @@ from skdiffusion import (
     GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
+    SequenceMixture,
 )
 from skdiffusion.preprocessing import (
     ClockFeatures,
@@ -49,11 +50,13 @@ def densities():
 
 
 def outputs(estimator, X):
-    """Return the scores of a density or a bank, or a transformer's stacked frames."""
+    """Return the scores or probabilities, or a transformer's stacked frames."""
     if hasattr(estimator, "transform"):
         return np.vstack(estimator.transform(X))
     if is_classifier(estimator):
         return estimator.score_classes(X)
+    if not hasattr(estimator, "score_samples"):
+        return estimator.predict_proba(X)
     return estimator.score_samples(X)
 
 
@@ -65,6 +68,8 @@ ESTIMATORS = densities() | {
     "default bank": LikelihoodBankClassifier(random_state=0),
     "hmm bank": LikelihoodBankClassifier(densities()["hmm"]),
     "network bank": LikelihoodBankClassifier(densities()["network"]),
+    "clusters": SequenceMixture(),
+    "hmm mixture": SequenceMixture(densities()["hmm"]),
 }
 TRANSFORMERS = {
     "scaler": SequenceScaler(),

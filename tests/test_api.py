@@ -21,7 +21,7 @@ LAYERS = [
     "_input _migrations _persistence preprocessing",
     "_training",
     "_densities",
-    "_fisher",
+    "_clustering _fisher",
     "_bank",
     "_labeler",
     "__init__ datasets plotting testing",

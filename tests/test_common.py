@@ -14,6 +14,7 @@ from skdiffusion import (
     GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
+    SequenceMixture,
 )
 
 
@@ -33,6 +34,8 @@ from skdiffusion import (
         LikelihoodBankClassifier(),
         LikelihoodBankClassifier(DiagonalGMMDensity(2)),
         LikelihoodBankClassifier(DiffusionNetworkDensity(max_iter=2)),
+        SequenceMixture(),
+        SequenceMixture(DiagonalGMMDensity()),
     ]
 )
 def test_scikit_learn_check(estimator, check):

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from ragged import ESTIMATORS, TRANSFORMERS, outputs
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone, is_classifier, is_clusterer
 
 seeded = settings(
     max_examples=25,
@@ -62,7 +62,7 @@ def test_scores_are_finite_and_ignore_their_batch(name, data):
     scores = outputs(model, X)
     assert np.isfinite(scores).all()
     assert_allclose(outputs(model, X[-1:]), scores[-1:], rtol=1e-6, atol=1e-6)
-    if is_classifier(model):
+    if is_classifier(model) or is_clusterer(model):
         assert_allclose(model.predict_proba(X).sum(axis=1), 1)
         return
     totals = [frames.sum() for frames in model.score_frames(X)]

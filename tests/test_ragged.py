@@ -104,6 +104,8 @@ def test_units_change_scores_by_the_jacobian(name, shift, scale):
             rtol=1e-4,
             atol=1e-3,
         )
+    elif not hasattr(plain, "score_samples"):
+        assert_allclose(scores(other, moved), scores(plain, X), atol=1e-3)
     else:
         jacobian = np.log(scale) * np.array([x.size for x in X])
         assert_allclose(scores(other, moved) + jacobian, scores(plain, X), atol=1e-3)

@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._bank import recipe
 from skdiffusion._bank.ensemble import Ensemble, Settings
+from skdiffusion._bank.explanation import ExplanationMixin
 from skdiffusion._bank.growing import NewClassesMixin
 from skdiffusion._bank.views import mmi
 from skdiffusion._bank.views.base import Batch, check_groups, labelled
@@ -44,7 +45,11 @@ def _can_go_on(bank: LikelihoodBankClassifier) -> bool:
 
 
 class LikelihoodBankClassifier(
-    NewClassesMixin, ClassifierMixin, MetaEstimatorMixin, StoredEstimator
+    ExplanationMixin,
+    NewClassesMixin,
+    ClassifierMixin,
+    MetaEstimatorMixin,
+    StoredEstimator,
 ):
     """Fit one density to each class, and classify by Bayes' rule.
 

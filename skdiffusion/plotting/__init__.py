@@ -12,10 +12,12 @@ from skdiffusion.plotting._densities import (
     SampleDisplay,
     StateDisplay,
 )
+from skdiffusion.plotting._explanation import ExplanationDisplay
 from skdiffusion.plotting._segments import SegmentDisplay
 
 __all__ = [
     "EvidenceDisplay",
+    "ExplanationDisplay",
     "ForecastDisplay",
     "HistoryDisplay",
     "SampleDisplay",

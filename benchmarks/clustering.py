@@ -1,0 +1,54 @@
+"""The adjusted Rand index of SequenceMixture on the archive, beside k-means."""
+
+import time
+
+import numpy as np
+import pandas as pd
+from common import folds, load, parser, print_table, take
+from sklearn.cluster import KMeans
+from sklearn.metrics import adjusted_rand_score
+
+from skdiffusion import SequenceMixture
+
+
+def values(X):
+    """Fill the gaps, stretch each sequence to the median length, and flatten it."""
+    grid = np.linspace(0, 1, int(np.median([len(x) for x in X])))
+    rows = []
+    for x in X:
+        filled = pd.DataFrame(x).interpolate(limit_direction="both").fillna(0)
+        clock = np.linspace(0, 1, len(x))
+        rows.append(np.hstack([np.interp(grid, clock, filled[c]) for c in filled]))
+    return np.array(rows)
+
+
+def measure(folder, name, part):
+    """Return the index of both methods, and the seconds of ours."""
+    data = load(folder, name)
+    train, test = next(folds(data))
+    rows = {"train": train, "test": test, "both": np.arange(len(data.y))}[part]
+    X, y = take(data.X, rows), data.y[rows]
+    n_classes, start = len(np.unique(y)), time.process_time()
+    ours = SequenceMixture(n_components=n_classes).fit_predict(X)
+    seconds = time.process_time() - start
+    peer = KMeans(n_classes, n_init=10, random_state=0).fit_predict(values(X))
+    return adjusted_rand_score(y, ours), adjusted_rand_score(y, peer), seconds
+
+
+def rows(folder, part):
+    names, results = [path.stem for path in sorted(folder.glob("*.npz"))], []
+    for name in names:
+        results.append(measure(folder, name, part))
+        yield name, *np.round(results[-1], 3)
+    yield f"mean of {len(names)} sets", *np.mean(results, axis=0).round(3)
+    # The settings were chosen on the training parts of every third set.
+    others = np.delete(results, np.s_[::3], axis=0)
+    yield f"mean of the {len(others)} that chose nothing", *others.mean(axis=0).round(3)
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("--part", choices=["train", "test", "both"], default="test")
+    options = arguments.parse_args()
+    header = ["Set", "SequenceMixture", "k-means", "CPU seconds"]
+    print_table(header, rows(options.data / "archive", options.part))

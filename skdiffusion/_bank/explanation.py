@@ -1,0 +1,201 @@
+"""Which entries of a sequence spoke for its class, by occlusion.
+
+Each feature is cut into equal windows, at several sizes. One window at a time is
+removed, and the bank predicts again (Zeiler and Fergus, 2014). The drop in the log odds
+of the predicted class is shared among the window's entries, and the sizes are averaged.
+
+A density marginalises what is removed. The default bank's cleaning would draw a line
+through the gap instead, which removes a wiggle but leaves a level. So there the
+feature's mean in training also stands in, and the two drops are averaged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from scipy.special import logsumexp
+
+from skdiffusion._bank.ensemble import Ensemble
+from skdiffusion._bank.views.base import Batch
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.numerics.tables import normalise
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion.preprocessing._trajectory import front_end_of
+
+# Windows a feature. Neighbours share no divisor, so their edges do not pile up.
+_PARTITIONS = (1, 2, 3, 5, 8, 13, 21, 34)
+_MOST_WINDOWS = 270  # of a sequence: all partitions for up to three features
+_FEWEST_PARTITIONS = 4  # however many features; fewer would not say when
+_CHUNK_ENTRIES = 1 << 20  # of the variants that are predicted together
+_CERTAIN = 745.0  # stands for infinite log odds; a rival's probability underflows here
+
+
+class Window(NamedTuple):
+    """Some frames of one feature, and the weight of their partition."""
+
+    rows: Array
+    column: int
+    weight: float
+
+
+Removal = Callable[[Sequences, Window], Array | float]
+"""Gives the values that stand in for a window of one sequence."""
+
+
+class ExplanationMixin:
+    """Gives a bank `explain`."""
+
+    if TYPE_CHECKING:
+        class_prior_: Array
+        class_count_: Array
+
+        @property
+        def _ensemble(self) -> Ensemble: ...
+        def _read(self, X: SequencesLike) -> Batch: ...
+        def predict_log_proba(self, X: SequencesLike) -> Array: ...
+
+    def explain(self, X: SequencesLike) -> list[Array]:
+        """Return the evidence for the predicted class in each frame and feature.
+
+        Windows of one feature are removed in turn, and the drop in the log odds of the
+        predicted class is shared among their entries. That takes a few hundred
+        predictions for each sequence.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_features)
+            Log odds: positive for the predicted class, and negative against it. Missing
+            entries, padding, input currents and known states get zero.
+        """
+        batch, ensemble = self._read(X), self._ensemble
+        if not ensemble.members.handles:
+            raise TypeError(
+                "explain needs members that can do without some entries, as this "
+                f"library's densities can, and not {ensemble.members.plan.template!r}."
+            )
+        codes = self.predict_log_proba(X).argmax(axis=1)
+        shares = normalise(self.class_count_)
+        occlusion = _Occlusion(ensemble, batch, self.class_prior_, shares)
+        return [
+            occlusion.evidence(batch.data.take(np.array([index])), code)
+            for index, code in enumerate(codes)
+        ]
+
+
+@dataclass(frozen=True)
+class _Occlusion:
+    """A fitted bank, asked about one sequence at a time."""
+
+    ensemble: Ensemble
+    batch: Batch
+    priors: Array
+    shares: Array
+
+    def evidence(self, sequence: Sequences, code: int) -> Array:
+        """Return the evidence for a class in each entry."""
+        result = np.zeros(sequence.frames.shape)
+        rows, cleaning = np.arange(len(result)), self.ensemble.cleaning
+        if cleaning is not None and self.ensemble.members.front_end is not None:
+            sequence, rows = _recording(cleaning, sequence)
+        windows, removals = self._plan(sequence)
+        whole = self._log_odds(sequence, code)
+        size = max(_CHUNK_ENTRIES // sequence.frames.size, 1)
+        for removal in removals:
+            for first in range(0, len(windows), size):
+                some = windows[first : first + size]
+                drops = whole - self._log_odds(_variants(sequence, some, removal), code)
+                for window, drop in zip(some, drops, strict=True):
+                    share = window.weight / len(window.rows) / len(removals)
+                    result[rows[window.rows], window.column] += share * drop
+        return result
+
+    def _plan(self, sequence: Sequences) -> tuple[list[Window], list[Removal]]:
+        """Return what to remove, and the ways to remove it."""
+        members, cleaning = self.ensemble.members, self.ensemble.cleaning
+        if members.front_end is None:
+            return _windows(sequence, members.handles[0].columns.features), [_missing]
+        front_end = front_end_of(members.front_end)
+        if cleaning is None:  # stored in format 1
+            windows = _windows(sequence, np.flatnonzero(front_end.support).tolist())
+        else:
+            windows = _windows(sequence, cleaning.channels.tolist())
+            windows += _windows(sequence, cleaning.static.tolist(), partitions=(1,))
+        return windows, [partial(removal, front_end.mean) for removal in (_mean, _line)]
+
+    def _log_odds(self, data: Sequences, code: int) -> Array:
+        cleaning = self.ensemble.cleaning
+        cleaned = None if cleaning is None else cleaning.apply(data)
+        batch = replace(self.batch, data=data, cleaning_result=cleaned)
+        logits = self.ensemble.logits(batch, self.priors, self.shares)
+        rivals = np.where(np.arange(len(self.priors)) == code, -np.inf, logits)
+        with np.errstate(invalid="ignore"):  # no class may be possible
+            log_odds = logits[:, code] - logsumexp(rivals, axis=1)
+        return np.asarray(np.nan_to_num(log_odds, posinf=_CERTAIN, neginf=-_CERTAIN))
+
+
+def _recording(cleaning: Cleaning, sequence: Sequences) -> tuple[Sequences, Array]:
+    """Return a sequence without the ends that the bank ignores, and the rows left."""
+    numbered = replace(sequence, states=np.arange(len(sequence.frames)))
+    kept = cleaning.readings(numbered)
+    standard = replace(kept, frames=(kept.frames - cleaning.mean) / cleaning.scale)
+    moving = cleaning.stillness.removed(standard)
+    assert moving.states is not None
+    frames = sequence.frames[moving.states]
+    return replace(moving, frames=frames, states=None), moving.states
+
+
+def _windows(
+    sequence: Sequences, columns: list[int], partitions: tuple[int, ...] = _PARTITIONS
+) -> list[Window]:
+    """Cut the observed entries of each column into windows of several sizes."""
+    n_affordable = np.sum(np.cumsum(partitions) * len(columns) <= _MOST_WINDOWS)
+    partitions = partitions[: max(n_affordable, _FEWEST_PARTITIONS)]
+    windows = []
+    for column in columns:
+        observed = np.flatnonzero(~np.isnan(sequence.frames[:, column]))
+        counts = [count for count in partitions if count <= len(observed)]
+        windows += [
+            Window(rows, column, 1 / len(counts))
+            for count in counts
+            for rows in np.array_split(observed, count)
+        ]
+    return windows
+
+
+def _variants(
+    sequence: Sequences, windows: list[Window], removal: Removal
+) -> Sequences:
+    """Return one copy of a sequence for each window, with that window removed."""
+    copies = sequence.take(np.zeros(len(windows), dtype=np.intp))
+    for frames, window in zip(copies.split(copies.frames), windows, strict=True):
+        frames[window.rows, window.column] = removal(sequence, window)
+    return copies
+
+
+def _missing(sequence: Sequences, window: Window) -> float:
+    return np.nan
+
+
+def _mean(means: Array, sequence: Sequences, window: Window) -> float:
+    return float(means[window.column])
+
+
+def _line(means: Array, sequence: Sequences, window: Window) -> Array | float:
+    """Interpolate. NaN would not do: at an end, the cleaning takes it for padding."""
+    values, clock = sequence.frames[:, window.column], sequence.clock
+    is_known = ~np.isnan(values)
+    is_known[window.rows] = False
+    if not is_known.any():
+        return _mean(means, sequence, window)
+    return np.interp(clock[window.rows], clock[is_known], values[is_known])

@@ -1,0 +1,78 @@
+"""EM for a mixture over whole sequences: ``p(x) = sum_k weights[k] * p_k(x)``.
+
+The E-step gives each sequence's responsibilities. In the M-step each component takes
+one step of its own EM, on the sequences weighted by them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.numerics.tables import log, normalise
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._densities.base.fitting import fit_afresh, update
+from skdiffusion._input.schema import DataSchema
+
+_NEGLIGIBLE = 1e-10  # a responsibility whose sequence is not worth an E-step
+
+
+class Mixture(NamedTuple):
+    """Fitted densities, and the probability of each."""
+
+    densities: list[BaseDensity]
+    weights: Array
+
+    @classmethod
+    def start(
+        cls,
+        template: BaseDensity,
+        schema: DataSchema,
+        summary: Summary,
+        data: Sequences,
+        members: Array,
+    ) -> Self:
+        """Fit a density to the sequences that each row of `members` marks.
+
+        That of an empty cluster describes all sequences, and has weight zero.
+        """
+        parts = (data.take(np.flatnonzero(m)) if m.any() else data for m in members)
+        densities = [fit_afresh(template, schema, summary, part)[0] for part in parts]
+        return cls(densities, normalise(members @ data.weights))
+
+    def log_joint(self, data: Sequences) -> Array:
+        """Return ``log(weights[k] * p_k(x))`` by sequence and component."""
+        scores = [fitted(density).score(data) for density in self.densities]
+        return np.column_stack(scores) + log(self.weights)
+
+    def trained(
+        self, data: Sequences, max_iter: int, tol: float
+    ) -> tuple[Mixture, int, bool]:
+        """Iterate until the log-likelihood of a frame gains less than `tol`.
+
+        Also returns the number of iterations, and whether that ended them.
+        """
+        mixture, joint = self, self.log_joint(data)
+        for n_iter in range(1, max_iter + 1):
+            mixture = mixture.maximised(data, softmax(joint, axis=1))
+            before, joint = joint, mixture.log_joint(data)
+            gain = data.weights @ (logsumexp(joint, axis=1) - logsumexp(before, axis=1))
+            if tol > 0 and gain < tol * data.n_frames:
+                return mixture, n_iter, True
+        return mixture, max_iter, False
+
+    def maximised(self, data: Sequences, responsibilities: Array) -> Mixture:
+        """Take one M-step. A component that no sequence belongs to stays as it is."""
+        densities = []
+        for density, shares in zip(self.densities, responsibilities.T, strict=True):
+            rows = np.flatnonzero(shares > _NEGLIGIBLE)
+            part = replace(data, weights=data.weights * shares).take(rows)
+            densities.append(update(density, part, 0.0) if rows.size else density)
+        return Mixture(densities, normalise(data.weights @ responsibilities))

@@ -1,0 +1,308 @@
+"""The public clusterer."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import logsumexp, softmax
+from sklearn.base import ClusterMixin, clone
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_is_fitted
+
+from skdiffusion._clustering.em import Mixture
+from skdiffusion._clustering.spectral import SpectralClusters
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.numerics.tables import indicators, log, normalise
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._densities.base.blueprint import blueprint_of
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.fitting import measure
+from skdiffusion._input.arguments import Seed, check_integer, draw_seed
+from skdiffusion._input.forms import SequencesLike, is_table
+from skdiffusion._input.schema import DataSchema, warn_of_table
+from skdiffusion._input.targets import weighted
+from skdiffusion._persistence import StoredEstimator
+from skdiffusion.preprocessing._trajectory import learn_cleaning, warn_of_faults
+
+
+def _has_density(mixture: SequenceMixture) -> bool:
+    if mixture.estimator is None:
+        raise AttributeError("Only a mixture with an estimator has a likelihood.")
+    return True
+
+
+class SequenceMixture(ClusterMixin, StoredEstimator):
+    """Cluster whole sequences, without labels.
+
+    With no estimator it takes raw sequences, and finds spectral clusters of their
+    `FisherScores`. With one it is a mixture of that density, which EM trains from those
+    clusters on.
+
+    Parameters
+    ----------
+    estimator : density, default=None
+        One of this library's densities, cloned for each component. Its `max_iter` and
+        `tol` also end the mixture's EM. None means the recommended recipe.
+    n_components : int, default=2
+        The number of clusters.
+    random_state : int, RandomState instance or None, default=None
+        Overrides the seed of `estimator`, and that of the recipe, which is fixed.
+    n_jobs : int, default=None
+        The number of threads. It does not change any result.
+
+    Attributes
+    ----------
+    labels_ : ndarray of shape (n_sequences,)
+        The cluster of each training sequence.
+    weights_ : ndarray of shape (n_components,)
+        The share of each cluster.
+    estimators_ : list of densities
+        The fitted density of each component; empty in the recipe.
+    n_iter_ : int
+        The iterations of the mixture's EM; zero in the recipe.
+    n_features_in_ : int
+        The number of columns of each sequence.
+    feature_names_in_ : ndarray of shape (n_columns,)
+        Their names, if the sequences were DataFrames.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skdiffusion import SequenceMixture
+    >>> X = [np.sin(pace * np.arange(n)) for pace in (0.2, 2) for n in range(40, 52)]
+    >>> labels = SequenceMixture(n_components=2).fit_predict(X)
+    >>> len(set(labels[:12])), len(set(labels[12:])), len(set(labels))
+    (1, 1, 2)
+    """
+
+    estimators_: list[BaseDensity]
+    _cleaning: Cleaning | None
+    _clusters: SpectralClusters | None
+
+    def __init__(
+        self,
+        estimator: BaseDensity | None = None,
+        *,
+        n_components: int = 2,
+        random_state: Seed = None,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.estimator = estimator
+        self.n_components = n_components
+        self.random_state = random_state
+        self.n_jobs = n_jobs
+
+    def fit(
+        self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Find the clusters.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences. NaN marks a missing entry.
+        y : ignored
+            There for pipelines.
+        sample_weight : array-like of shape (n_sequences,), default=None
+            How often each sequence counts. One of weight zero still gets a label.
+
+        Returns
+        -------
+        self : estimator
+            Fitted; or, if an error is raised, as it was before.
+        """
+        self._check_params()
+        blueprint = None if self.estimator is None else blueprint_of(self.estimator)
+        timed = blueprint is not None and blueprint.is_timed
+        schema, everything = DataSchema.learn(self, X, timed=timed)
+        if schema.is_table and (blueprint is None or blueprint.is_of_time):
+            warn_of_table(everything)
+        data = weighted(everything, sample_weight)
+        if len(data) < self.n_components:
+            raise ValueError(
+                f"n_components={self.n_components} needs as many sequences of positive "
+                f"weight, and X has {len(data)}."
+            )
+        if self.estimator is None:
+            self._fit_recipe(schema, data, everything)
+        else:
+            self._fit_density(clone(self.estimator), schema, data, everything)
+        self._schema, self._is_timed = schema.describe(self), timed
+        return self
+
+    def predict_proba(self, X: SequencesLike) -> Array:
+        """Return the probability of each cluster.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        ndarray of shape (n_sequences, n_components)
+            Each row sums to one. A sequence that no component can produce gets
+            `weights_`.
+        """
+        data = self._read(X)
+        if self._clusters is None or self._cleaning is None:
+            return _posteriors(self._mixture, data)
+        warn_of_faults(self._schema, self._cleaning, data)
+        return np.exp(self._clusters.log_proba(self._cleaning.apply(data), self.n_jobs))
+
+    def predict(self, X: SequencesLike) -> Array:
+        """Return the likeliest cluster of each sequence.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        ndarray of shape (n_sequences,)
+            Numbers below `n_components`.
+        """
+        return np.asarray(self.predict_proba(X).argmax(axis=1))
+
+    @available_if(_has_density)
+    def score_samples(self, X: SequencesLike) -> Array:
+        """Return the log density of each sequence under the mixture of `estimator`.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        ndarray of shape (n_sequences,)
+            The log densities.
+        """
+        data = self._read(X)
+        return np.asarray(logsumexp(self._mixture.log_joint(data), axis=1))
+
+    @available_if(_has_density)
+    def score(self, X: SequencesLike, y: object = None) -> float:
+        """Return the mean log density, by which a search can choose `n_components`.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+        y : ignored
+            There for pipelines.
+
+        Returns
+        -------
+        float
+            The mean of `score_samples`.
+        """
+        return float(self.score_samples(X).mean())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.three_d_array = tags.input_tags.allow_nan = True
+        if isinstance(self.estimator, BaseDensity):
+            tags.input_tags = get_tags(self.estimator).input_tags
+        return tags
+
+    @property
+    def _mixture(self) -> Mixture:
+        if not self.estimators_:
+            raise ValueError("This was fitted without an estimator. Fit it again.")
+        return Mixture(self.estimators_, self.weights_)
+
+    def _check_params(self) -> None:
+        check_integer(self.n_components, "n_components", minimum=1)
+        if self.estimator is None:
+            return
+        if not isinstance(self.estimator, BaseDensity):
+            raise TypeError(
+                "estimator must be one of this library's densities, which give their "
+                f"sufficient statistics, and {self.estimator!r} is not."
+            )
+        blueprint_of(self.estimator).check()
+        if self.estimator.criterion is not None:
+            raise ValueError("A mixture is trained by EM, which follows no criterion.")
+
+    def _read(self, X: SequencesLike) -> Sequences:
+        check_is_fitted(self)
+        data = self._schema.read(X, timed=self._is_timed)
+        if is_table(X) and not self._schema.is_table:
+            warn_of_table(data)
+        return data
+
+    def _cluster(
+        self, cleaning: Cleaning, data: Sequences
+    ) -> tuple[SpectralClusters, Array]:
+        """Return the recipe's clusters, and that of each sequence."""
+        seed = draw_seed(0 if self.random_state is None else self.random_state)
+        clusters, log_proba = SpectralClusters.learn(
+            cleaning.apply(data), self.n_components, seed, self.n_jobs
+        )
+        if len(clusters.centers) < self.n_components:
+            warnings.warn(
+                f"X has only {len(clusters.centers)} distinct clusters, so the others "
+                "stay empty. Lower n_components.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+        return clusters, log_proba.argmax(axis=1)
+
+    def _fit_recipe(
+        self, schema: DataSchema, data: Sequences, everything: Sequences
+    ) -> None:
+        cleaning = learn_cleaning(schema, data)
+        clusters, labels = self._cluster(cleaning, data)
+        weights = normalise(np.bincount(labels, data.weights, self.n_components))
+        if len(data) < len(everything):
+            log_proba = clusters.log_proba(cleaning.apply(everything), self.n_jobs)
+            labels = log_proba.argmax(axis=1)
+        self._cleaning, self._clusters, self.labels_ = cleaning, clusters, labels
+        self.estimators_, self.weights_, self.n_iter_ = [], weights, 0
+
+    def _fit_density(
+        self,
+        template: BaseDensity,
+        schema: DataSchema,
+        data: Sequences,
+        everything: Sequences,
+    ) -> None:
+        # With one seed for all, much of any Monte Carlo noise cancels between them.
+        seed = template.random_state if self.random_state is None else self.random_state
+        template.random_state = draw_seed(0 if seed is None else seed)
+        if self.n_jobs is not None:
+            template.n_jobs = self.n_jobs
+        schema = replace(schema, owner=type(template).__name__)
+        summary = measure(template, schema, data)
+        columns = blueprint_of(template).columns(schema.column_names)
+        features = replace(data, frames=data.frames.take(columns.features, axis=1))
+        _, labels = self._cluster(Cleaning.learn(features), features)
+        members = indicators(labels, self.n_components)
+        start = Mixture.start(template, schema, summary, data, members)
+        mixture, n_iter, has_converged = start.trained(
+            data, template.max_iter, template.tol
+        )
+        if template.tol and n_iter and not has_converged:
+            warnings.warn(
+                "The mixture did not converge. Raise the estimator's max_iter or tol.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        self.labels_ = _posteriors(mixture, everything).argmax(axis=1)
+        self._cleaning, self._clusters, self.n_iter_ = None, None, n_iter
+        self.estimators_, self.weights_ = mixture
+
+
+def _posteriors(mixture: Mixture, data: Sequences) -> Array:
+    joint = mixture.log_joint(data)
+    joint[np.isneginf(joint).all(axis=1)] = log(mixture.weights)
+    return np.asarray(softmax(joint, axis=1))
