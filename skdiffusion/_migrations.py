@@ -57,6 +57,7 @@ def _from_format_1(cls: type, state: State) -> State:
         }
         state["_views"], state["_cleaning"] = {}, None
         state["_calibrator"] = {TAG: "log-linear", "weights": {}}
+        state["_companions"] = None
         state["_has_learned_sharpness"] = False
         state["_novelty"] = {TAG: "novelty", "scales": []}
     return state | {"_schema": schema}

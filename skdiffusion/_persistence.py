@@ -33,18 +33,8 @@ def stored_as(name: str) -> Callable[[Class], Class]:
     return register
 
 
-class StoredEstimator(BaseEstimator):
-    """An estimator whose pickled state is plain, and says which format it is in."""
-
-    def set_params(self, **params: object) -> Self:
-        """Set arguments; those of an inner estimator as ``name__argument``."""
-        for name in {key.partition("__")[0] for key in params if "__" in key}:
-            if params.get(name, getattr(self, name, self)) is None:
-                raise ValueError(
-                    f"{name} is None, so it has no arguments to set. Give "
-                    f"{type(self).__name__} an explicit {name}."
-                )
-        return super().set_params(**params)
+class Stored:
+    """An object whose pickled state is plain, and says which format it is in."""
 
     def __copy__(self) -> Self:
         result = object.__new__(type(self))
@@ -66,6 +56,20 @@ class StoredEstimator(BaseEstimator):
         for migrate in MIGRATIONS[stored - 1 :]:
             state = migrate(type(self), state)
         self.__dict__.update(_of_private(_from_plain, state))
+
+
+class StoredEstimator(Stored, BaseEstimator):
+    """An estimator that is stored so."""
+
+    def set_params(self, **params: object) -> Self:
+        """Set arguments; those of an inner estimator as ``name__argument``."""
+        for name in {key.partition("__")[0] for key in params if "__" in key}:
+            if params.get(name, getattr(self, name, self)) is None:
+                raise ValueError(
+                    f"{name} is None, so it has no arguments to set. Give "
+                    f"{type(self).__name__} an explicit {name}."
+                )
+        return super().set_params(**params)
 
 
 def _of_private(convert: Callable[[object], object], state: State) -> State:

@@ -17,8 +17,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._bank import recipe
 from skdiffusion._bank.ensemble import Ensemble, Settings
-from skdiffusion._bank.explanation import ExplanationMixin
 from skdiffusion._bank.growing import NewClassesMixin
+from skdiffusion._bank.live.mixin import LiveMixin
 from skdiffusion._bank.views import mmi
 from skdiffusion._bank.views.base import Batch, check_groups, labelled
 from skdiffusion._bank.views.members import Members
@@ -45,11 +45,7 @@ def _can_go_on(bank: LikelihoodBankClassifier) -> bool:
 
 
 class LikelihoodBankClassifier(
-    ExplanationMixin,
-    NewClassesMixin,
-    ClassifierMixin,
-    MetaEstimatorMixin,
-    StoredEstimator,
+    LiveMixin, NewClassesMixin, ClassifierMixin, MetaEstimatorMixin, StoredEstimator
 ):
     """Fit one density to each class, and classify by Bayes' rule.
 
@@ -410,6 +406,7 @@ class LikelihoodBankClassifier(
             self._views,
             self._calibrator,
             self._cleaning,
+            self._companions,
             novelty=self._novelty,
         )
 
@@ -499,7 +496,7 @@ class LikelihoodBankClassifier(
         self.front_end_, self.estimators_ = members.front_end, members.densities
         self._plan, self.sharpness_ = members.plan, members.sharpness
         self._views, self._calibrator = ensemble.views, ensemble.calibrator
-        self._cleaning = ensemble.cleaning
+        self._cleaning, self._companions = ensemble.cleaning, ensemble.companions
         self._novelty = ensemble.novelty
         self.n_iter_ = np.array([getattr(d, "n_iter_", 0) for d in members.densities])
         self.class_count_, self.class_prior_ = counts, priors

@@ -8,6 +8,7 @@ from typing import Self
 from sklearn.base import BaseEstimator, clone
 
 from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
+from skdiffusion._bank.live.companions import Companions
 from skdiffusion._bank.novelty import Novelty
 from skdiffusion._bank.recipe import FISHER, Recipe
 from skdiffusion._bank.views.base import Batch, Lesson, Source, View, blocks_of
@@ -18,6 +19,7 @@ from skdiffusion._core.numerics.tables import log
 from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._input.arguments import Seed, draw_seed
 from skdiffusion._input.schema import DataSchema
+from skdiffusion._persistence import stored_as
 from skdiffusion.preprocessing._trajectory import (
     fit_front_end,
     front_end_of,
@@ -56,6 +58,7 @@ class Settings:
     random_state: Seed
 
 
+@stored_as("ensemble")
 @dataclass(frozen=True)
 class Ensemble:
     """The fitted parts of a bank.
@@ -64,12 +67,15 @@ class Ensemble:
     ----------
     cleaning : Cleaning or None
         What the views share; None where none of them needs it.
+    companions : Companions or None
+        What stands in for the recipe's members in decoding and online.
     """
 
     members: Members
     views: dict[str, View]
     calibrator: Calibrator
     cleaning: Cleaning | None
+    companions: Companions | None = None
     novelty: Novelty = field(default_factory=Novelty, kw_only=True)
 
     @classmethod
@@ -85,6 +91,8 @@ class Ensemble:
         """Fit each view, and weigh them by their evidence on held-out sequences."""
         blank, batch, described = cls._blank(settings, schema, batch, codes, priors)
         members = blank.members.trained(described, codes)
+        if settings.estimator is None:
+            blank = replace(blank, companions=Companions.learn(members, batch, codes))
         if not (settings.sources or settings.learns_sharpness):
             if settings.discriminative:
                 members = members.discriminated(described, codes, log(priors))
@@ -137,12 +145,16 @@ class Ensemble:
                 name: view.updated(batch, codes, past_weight)
                 for name, view in self.views.items()
             },
+            companions=self.companions
+            and self.companions.updated(self.members, batch, codes, past_weight),
         )
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes, which `updated` then teaches; see `View`."""
         views = {name: view.widened(is_known) for name, view in self.views.items()}
-        return replace(self, members=self.members.widened(is_known), views=views)
+        companions = self.companions and self.companions.widened(is_known)
+        members = self.members.widened(is_known)
+        return replace(self, members=members, views=views, companions=companions)
 
     @classmethod
     def _blank(

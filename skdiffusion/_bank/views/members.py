@@ -78,6 +78,7 @@ class Plan:
         return np.maximum(n_frames, 1) * np.sqrt(self.n_varying)
 
 
+@stored_as("members")
 @dataclass(frozen=True)
 class Members:
     """A bank's densities, behind any front end.

@@ -15,6 +15,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._input.schema import DataSchema
 
 
 class OnlineFilter:
@@ -61,9 +62,10 @@ class OnlineFilter:
             those before it.
         """
         origin = time if self.n_frames == 0 else self._origin
-        clock = self._elapsed(origin, time)
-        data = Sequences.from_lengths(self._check(frame), [1], np.array([clock]))
         handle = self._handle
+        clock = check_time(time, origin, self._clock, timed=handle.blueprint.is_timed)
+        row = check_frame(handle.state.schema, frame)
+        data = Sequences.from_lengths(row, [1], np.array([clock]))
         self._state, result = handle.model.advance(
             handle.params, self._state, handle.separate(data)
         )
@@ -80,47 +82,50 @@ class OnlineFilter:
     def _handle(self) -> Fitted[Any, Any]:
         return fitted(self._estimator)
 
-    def _check(self, frame: ArrayLike) -> Array:
-        estimator = self._estimator
-        names = list(getattr(estimator, "feature_names_in_", ()))
-        if names and hasattr(frame, "keys") and list(frame.keys()) != names:
-            raise ValueError(f"The feature names should be {names}, in that order.")
-        values = np.asarray(frame)
-        if values.size != np.atleast_1d(values).shape[-1]:
-            raise ValueError(f"update takes one frame, got shape {values.shape}.")
-        row = check_array(
-            values.reshape(1, -1),
-            ensure_all_finite="allow-nan",
-            input_name="frame",
-        ).astype(np.float64)
-        if row.shape[1] != estimator.n_features_in_:
-            raise ValueError(
-                f"frame has {row.shape[1]} values, but the model expects "
-                f"{estimator.n_features_in_} features."
-            )
-        return row
 
-    def _elapsed(self, origin: object, time: object) -> float:
-        if self._handle.blueprint.is_timed == (time is None):
-            raise ValueError('Pass `time` if, and only if, the model has dt="index".')
-        if time is None:
-            return float(self.n_frames)
-        try:
-            elapsed = _signed(time) - _signed(origin)
-        except TypeError as error:
-            raise TypeError(
-                "time must be a number, a datetime or a timedelta, and of the same "
-                f"kind at every frame; got {time!r}."
-            ) from error
-        if isinstance(elapsed, np.timedelta64):
-            elapsed = elapsed / np.timedelta64(1, "s")
-        elif hasattr(elapsed, "total_seconds"):
-            elapsed = elapsed.total_seconds()
-        if not self._clock < elapsed < np.inf:
-            raise ValueError(
-                f"time {time!r} is not finite, or not later than the last frame's."
-            )
-        return float(elapsed)
+def check_frame(schema: DataSchema, frame: ArrayLike) -> Array:
+    """Return one frame as a row, if it has the columns of the fit."""
+    names = [] if schema.names is None else list(schema.names)
+    if names and hasattr(frame, "keys") and list(frame.keys()) != names:
+        raise ValueError(f"The feature names should be {names}, in that order.")
+    values = np.asarray(frame)
+    if values.size != np.atleast_1d(values).shape[-1]:
+        raise ValueError(f"update takes one frame, got shape {values.shape}.")
+    row = check_array(
+        values.reshape(1, -1),
+        ensure_all_finite="allow-nan",
+        input_name="frame",
+    ).astype(np.float64)
+    if row.shape[1] != schema.n_features:
+        raise ValueError(
+            f"frame has {row.shape[1]} values, but the model expects "
+            f"{schema.n_features} features."
+        )
+    return row
+
+
+def check_time(time: object, origin: object, latest: float, *, timed: bool) -> float:
+    """Return the time since `origin`, past `latest`; without times, count frames."""
+    if timed == (time is None):
+        raise ValueError('Pass `time` if, and only if, the model has dt="index".')
+    if time is None:
+        return max(latest + 1, 0.0)
+    try:
+        elapsed = _signed(time) - _signed(origin)
+    except TypeError as error:
+        raise TypeError(
+            "time must be a number, a datetime or a timedelta, and of the same "
+            f"kind at every frame; got {time!r}."
+        ) from error
+    if isinstance(elapsed, np.timedelta64):
+        elapsed = elapsed / np.timedelta64(1, "s")
+    elif hasattr(elapsed, "total_seconds"):
+        elapsed = elapsed.total_seconds()
+    if not latest < elapsed < np.inf:
+        raise ValueError(
+            f"time {time!r} is not finite, or not later than the last frame's."
+        )
+    return float(elapsed)
 
 
 def _signed(time: object) -> Any:

@@ -1,0 +1,167 @@
+"""Connected-word decoding: the best path through a loop of the classes' chains.
+
+A segmentation into words ``w``, with any pauses between them, has the score
+
+    sum_w [log entry[class of w] + log p(frames of w, best path and exit | its class)]
+    + sum_pauses [log p(frames | pause) + log entry[PAUSE]].
+
+Log densities have shape ``(n_states, n_frames)``, and are of one recording.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.linalg import block_diag
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.chain import Chain
+from skdiffusion._core.hmm.recursions.viterbi import best_paths
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.runtime.simd import WIDTH
+
+PAUSE = -1
+"""The class of a pause."""
+
+_HELD = 0.05  # of the recording's usual change; a frame that moves less is held
+_HANDICAP = 0.25  # nats a value, which a density gains just by knowing the recording
+_LEAST_VARIANCE = 1e-4  # of a pause, in standardised units
+_N_ADAPTATIONS = 2
+
+
+class Segments(NamedTuple):
+    """The words of a recording, and the score of that segmentation."""
+
+    score: float
+    codes: Array
+    starts: Array
+    stops: Array
+
+
+def with_exit(chain: Chain, length: float) -> Chain:
+    """Give a chain that is told its length a way out, after about `length` frames.
+
+    One that only moves forward leaves from its last states, and any other from all.
+    """
+    if (chain.end < 1).any():
+        return chain
+    n_states = len(chain.end)
+    is_last = np.ones(n_states, dtype=bool)
+    if (chain.target >= chain.source).all():
+        is_last[chain.source[chain.target > chain.source]] = False
+        length /= n_states
+    end = is_last / max(length, 2.0)
+    probability = chain.probability * (1 - end[chain.source])
+    return replace(chain, probability=probability, end=end)
+
+
+@dataclass(frozen=True)
+class WordLoop:
+    """The chains of all words, joined so that any may follow any.
+
+    Each state has a twin for the first frame of a word, so that a path shows where
+    a word follows itself.
+
+    Attributes
+    ----------
+    chain : Chain
+        Its `emitters` are the rows of the words' stacked log densities.
+    codes : ndarray of shape (n_states,)
+        The class of each state.
+    is_first : ndarray of shape (n_states,)
+        Marks the twins.
+    log_entries : ndarray of shape (n_states,)
+        What it costs to begin a word; it is added to the twins' log densities, where
+        it cannot underflow.
+    """
+
+    chain: Chain
+    codes: Array
+    is_first: Array
+    log_entries: Array
+
+    @classmethod
+    def join(cls, words: dict[int, Chain], log_entries: dict[int, float]) -> Self:
+        """Join chains that have exits, keyed by their class."""
+        sizes = [len(chain.end) for chain in words.values()]
+        start = np.concatenate([chain.start for chain in words.values()])
+        end = np.concatenate([chain.end for chain in words.values()])
+        within = block_diag(*(c.matrix(c.probability) for c in words.values()))
+        firsts = np.flatnonzero(start)
+        emitters = np.concatenate([np.arange(len(end)), firsts])
+        arcs = np.hstack([within, np.outer(end, start[firsts])])[emitters]
+        is_first = np.arange(len(emitters)) >= len(end)
+        chain = Chain.from_matrix(
+            start[emitters] * is_first, arcs, end[emitters], emitters
+        )
+        entries = np.repeat([log_entries[code] for code in words], sizes)[emitters]
+        codes = np.repeat(list(words), sizes)[emitters]
+        return cls(chain, codes, is_first, np.where(is_first, entries, 0.0))
+
+    def best(self, log_density: Array) -> Segments:
+        """Return the best segmentation, with its pauses."""
+        n_frames = log_density.shape[1]
+        require_memory(
+            float(n_frames) * len(self.codes) * WIDTH,
+            f"A recording of {n_frames} frames, under this many classes and states,",
+        )
+        log_density = self.chain.expand(log_density) + self.log_entries[:, None]
+        (score,), path = best_paths(self.chain, log_density, np.array([0, n_frames]))
+        starts = np.flatnonzero(self.is_first[path])
+        stops = np.append(starts, n_frames)[1:]
+        return Segments(score, self.codes[path[starts]], starts, stops)
+
+
+def pause_chain(least: int) -> Chain:
+    """Return a chain that lasts `least` frames or more, each length as likely."""
+    arcs, states = np.eye(least, k=1), np.eye(least)
+    arcs[-1, -1] = 1.0
+    return Chain.from_matrix(states[0], arcs, states[-1])
+
+
+def with_pauses(
+    loop: WordLoop, log_density: Array, frames: Array, scale: Array, least: int
+) -> Segments:
+    """Decode with pauses, whose density is adapted to the recording.
+
+    A frame that repeats the one before fits a pause a little better than any word.
+    Others have a Gaussian density, fitted to the stillest stretch or to the one that
+    the words explain worst, and then to the pauses found. It is kept if it gains more
+    than the Bayesian information criterion asks.
+    """
+    values, best_word = frames / scale, log_density.max(axis=0)
+    change = np.nan_to_num(np.diff(values, axis=0, prepend=np.nan) ** 2).mean(axis=1)
+    change[0] = change[:2].max()
+    is_held = change <= _HELD**2 * change.mean()
+    held = np.where(is_held, best_word + 1.0, -np.inf)
+
+    def decoded(pause: Array) -> Segments:
+        return loop.best(np.vstack([log_density, np.tile(pause, (least, 1))]))
+
+    def adapted(rows: Array) -> Segments:
+        for _ in range(_N_ADAPTATIONS):
+            found = decoded(np.maximum(held, _log_gaussian(values, rows, scale)))
+            is_pause = np.repeat(found.codes == PAUSE, found.stops - found.starts)
+            if not (rows := np.flatnonzero(is_pause)).size:
+                break
+        price = values.shape[1] * np.log(max(len(rows), least))
+        return found._replace(score=found.score - price)
+
+    candidates = [decoded(held)]
+    if len(frames) >= least:
+        for badness in (change, best_word):
+            first = sliding_window_view(badness, least).sum(axis=1).argmin()
+            candidates.append(adapted(first + np.arange(least)))
+    return max(candidates, key=lambda found: found.score)
+
+
+def _log_gaussian(values: Array, rows: Array, scale: Array) -> Array:
+    """Score all frames, in their own units, by a diagonal Gaussian of some rows."""
+    some = np.ma.masked_invalid(values[rows])
+    mean = some.mean(axis=0).filled(0.0)
+    variance = some.var(axis=0).filled(1.0) + _LEAST_VARIANCE
+    terms = (values - mean) ** 2 / variance + np.log(2 * np.pi * variance * scale**2)
+    return np.asarray(-np.nansum(terms / 2 + _HANDICAP, axis=1))

@@ -1,0 +1,139 @@
+"""The probabilities of the classes while a sequence arrives.
+
+Causal densities give ``q[c]``, the posterior of class ``c`` given the beginning so far,
+and ``w``, the chance that this beginning is nearly all of the sequence. With the whole
+bank's posterior ``v`` for the same frames, the answer is ``(1 - w) * q + w * v``.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import Bunch
+
+from skdiffusion._bank.live.reader import Reader
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.model import FilterState
+from skdiffusion._core.numerics.tables import log
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._densities.base.online import check_frame, check_time
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._persistence import Stored
+
+_BUFFER = 4  # usual lengths; few sequences are longer
+_SHARPNESS = 5.0  # of the companions, in the units of the bank's own
+_LATE_STATES = (0.5, 0.8)  # along a chain, where a sequence begins to count as whole
+_LATE_TIME = (0.6, 1.0)  # the same in usual lengths, for one that fits no chain well
+_NEGLIGIBLE = 0.01  # a verdict of less weight is not worth its time
+
+
+class OnlineBankFilter(Stored):
+    """The running class probabilities of one sequence, at a bounded cost a frame.
+
+    It is made by `LikelihoodBankClassifier.online_filter`, and not directly. A later
+    fit of the bank does not reach it, and it can be pickled at any frame.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in the order of the probabilities.
+    n_frames : int
+        The number of frames so far.
+    """
+
+    def __init__(self, reader: Reader, schema: DataSchema, classes: Array) -> None:
+        self.classes_, self.n_frames = classes.copy(), 0
+        self._reader, self._schema = reader, schema
+        self._origin: object = None
+        self._frames, self._times = np.empty((0, schema.n_features)), np.empty(0)
+        self._states: dict[int, FilterState] = {}
+        self._scores = np.full(len(classes), -np.inf)
+        self._scores[list(reader.handles)] = 0.0
+        self._progress = np.zeros(len(classes))
+        self._n_scored = 0
+
+    def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
+        """Take in the next frame.
+
+        Parameters
+        ----------
+        frame : array-like of shape (n_features,)
+            With NaN where an entry is missing.
+        time : number, datetime or timedelta, default=None
+            Its time. Needed if, and only if, the model has ``dt="index"``.
+
+        Returns
+        -------
+        Bunch
+            The ``probabilities`` of the classes, and the likeliest ``label``. After an
+            error, the filter is as it was before.
+        """
+        origin = time if self.n_frames == 0 else self._origin
+        latest = self._times[-1] if self.n_frames else -np.inf
+        clock = check_time(time, origin, latest, timed=self._reader.is_timed)
+        row, reader = check_frame(self._schema, frame), self._reader
+        n_kept = int(_BUFFER * reader.summary.length * reader.block_size)
+        before = copy.copy(vars(self))
+        try:
+            self._frames = np.vstack([self._frames, row])[-n_kept:]
+            self._times = np.append(self._times, clock)[-n_kept:]
+            self._origin, self.n_frames = origin, self.n_frames + 1
+            if self.n_frames % reader.block_size == 0:
+                self._advance()
+            probabilities = self._probabilities()
+        except BaseException:
+            vars(self).update(before)
+            raise
+        label = self.classes_[probabilities.argmax()]
+        return Bunch(label=label, probabilities=probabilities)
+
+    def _latest(self, n_frames: int) -> Sequences:
+        frames, times = self._frames[-n_frames:], self._times[-n_frames:]
+        return Sequences.from_lengths(
+            frames, [len(frames)], times if self._reader.is_timed else None
+        )
+
+    def _advance(self) -> None:
+        """Take one step of each causal density's filter."""
+        reader = self._reader
+        has_companions = reader.ensemble.companions is not None
+        data = reader.described(self._latest(2 * reader.block_size))
+        data = data.gather(data.offsets[1:] - 1, np.ones(1, dtype=np.int64))
+        if not has_companions:
+            data = replace(data, times=self._times[-1:])
+        states, scores, progress = {}, self._scores.copy(), self._progress.copy()
+        for code, handle in reader.handles.items():
+            states[code], result = handle.model.advance(
+                handle.params, self._states.get(code), data
+            )
+            scores[code] += result["log_density"]
+            if has_companions:
+                shares = result["probabilities"]
+                places = np.arange(1, len(shares) + 1) / len(shares)
+                progress[code] = shares @ np.interp(places, _LATE_STATES, (0, 1))
+        self._states, self._scores, self._progress = states, scores, progress
+        self._n_scored += int(not np.isnan(data.frames).all())
+
+    def _probabilities(self) -> Array:
+        reader, ensemble = self._reader, self._reader.ensemble
+        has_companions = ensemble.companions is not None
+        sharpness = _SHARPNESS if has_companions else ensemble.members.sharpness
+        scores = self._scores
+        if sharpness is not None:
+            units = max(self._n_scored, 1) * np.sqrt(reader.causal.plan.n_varying)
+            scores = scores * (sharpness / units)
+        early = np.exp(reader.posterior(scores + log(reader.priors)))
+        if not (has_companions or ensemble.views):
+            return early
+        elapsed = self.n_frames / (reader.summary.length * reader.block_size)
+        weight = np.interp(elapsed, _LATE_TIME, (0, 1))
+        if (front_end := ensemble.members.front_end) is not None:
+            # Without an outline, any part of a sequence is as good as a whole one.
+            weight = max(weight, early @ self._progress) if front_end.aligned_ else 1.0
+        if weight < _NEGLIGIBLE:
+            return early
+        whole = np.exp(reader.verdict(self._latest(len(self._frames)))[0])
+        return np.asarray((1 - weight) * early + weight * whole)
