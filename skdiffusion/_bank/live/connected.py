@@ -10,11 +10,11 @@ Log densities have shape ``(n_states, n_frames)``, and are of one recording.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from scipy.linalg import block_diag
 
 from skdiffusion._core.arrays import Array
@@ -29,7 +29,11 @@ PAUSE = -1
 _HELD = 0.05  # of the recording's usual change; a frame that moves less is held
 _HANDICAP = 0.25  # nats a value, which a density gains just by knowing the recording
 _LEAST_VARIANCE = 1e-4  # of a pause, in standardised units
-_N_ADAPTATIONS = 2
+_MOST_DRIFT = (
+    1.4  # squared change over a least pause, to that over a frame; noise has 1
+)
+_N_ADAPTATIONS = 2  # each costs a pass over the recording
+_MOST_SEEDS = 200  # so that the time grows with the length, and not its square
 
 
 class Segments(NamedTuple):
@@ -128,9 +132,9 @@ def with_pauses(
     """Decode with pauses, whose density is adapted to the recording.
 
     A frame that repeats the one before fits a pause a little better than any word.
-    Others have a Gaussian density, fitted to the stillest stretch or to the one that
-    the words explain worst, and then to the pauses found. It is kept if it gains more
-    than the Bayesian information criterion asks.
+    Others have a Gaussian density, fitted to the stretch that best predicts what the
+    words explain badly, and then to the pauses found. It is kept if it gains more
+    than the Bayesian information criterion asks, and its frames do not drift.
     """
     values, best_word = frames / scale, log_density.max(axis=0)
     change = np.nan_to_num(np.diff(values, axis=0, prepend=np.nan) ** 2).mean(axis=1)
@@ -141,27 +145,56 @@ def with_pauses(
     def decoded(pause: Array) -> Segments:
         return loop.best(np.vstack([log_density, np.tile(pause, (least, 1))]))
 
-    def adapted(rows: Array) -> Segments:
+    def adapted(rows: Array) -> Iterator[Segments]:
         for _ in range(_N_ADAPTATIONS):
-            found = decoded(np.maximum(held, _log_gaussian(values, rows, scale)))
+            found = decoded(np.maximum(held, _log_gaussian(values, scale, rows)))
             is_pause = np.repeat(found.codes == PAUSE, found.stops - found.starts)
-            if not (rows := np.flatnonzero(is_pause)).size:
-                break
-        price = values.shape[1] * np.log(max(len(rows), least))
-        return found._replace(score=found.score - price)
+            rows = np.flatnonzero(is_pause)
+            if not rows.size or _drifts(values, rows, least):
+                return
+            price = values.shape[1] * np.log(len(rows))
+            yield found._replace(score=found.score - price)
 
     candidates = [decoded(held)]
-    if len(frames) >= least:
-        for badness in (change, best_word):
-            first = sliding_window_view(badness, least).sum(axis=1).argmin()
-            candidates.append(adapted(first + np.arange(least)))
+    for rows in _seeds(values, scale, np.maximum(best_word, held), 2 * least):
+        candidates += adapted(rows)
     return max(candidates, key=lambda found: found.score)
 
 
-def _log_gaussian(values: Array, rows: Array, scale: Array) -> Array:
-    """Score all frames, in their own units, by a diagonal Gaussian of some rows."""
-    some = np.ma.masked_invalid(values[rows])
-    mean = some.mean(axis=0).filled(0.0)
-    variance = some.var(axis=0).filled(1.0) + _LEAST_VARIANCE
+def _drifts(values: Array, rows: Array, lag: int) -> bool:
+    """Tell whether some frames go somewhere, where noise would stay in its place."""
+    rows = rows[:-lag][rows[lag:] - rows[:-lag] == lag]
+    if not rows.size:
+        return False
+    near, far = (
+        np.nan_to_num((values[rows + step] - values[rows]) ** 2).mean(axis=0)
+        for step in (1, lag)
+    )
+    ratios = (far + _LEAST_VARIANCE) / (near + _LEAST_VARIANCE)
+    return bool(np.log(ratios).mean() > np.log(_MOST_DRIFT))
+
+
+def _seeds(values: Array, scale: Array, rival: Array, width: int) -> list[Array]:
+    """Return the stretches whose Gaussians gain most: on other frames, and their own."""
+    stride = max(width // 2, len(values) // _MOST_SEEDS)
+    windows = np.arange(0, len(values) - width + 1, stride)[:, None] + np.arange(width)
+    seeds = [rows for rows in windows if not _drifts(values, rows, width // 2)]
+    gains = np.zeros((len(seeds), 2))
+    for gain, rows in zip(gains, seeds, strict=True):
+        each = np.maximum(_log_gaussian(values, scale, rows) - rival, 0.0)
+        gain[:] = np.delete(each, rows).sum(), each[rows].sum()
+    return [seeds[best] for best in np.unique(gains.argmax(axis=0))] if seeds else []
+
+
+def _log_gaussian(values: Array, scale: Array, rows: Array) -> Array:
+    """Score all frames, in their own units, by a diagonal Gaussian of some rows.
+
+    One pseudo-count of the features' mean variance steadies the variance of each.
+    """
+    some = values[rows]
+    counts = np.maximum(len(rows) - np.isnan(some).sum(axis=0), 1)
+    mean = np.nansum(some, axis=0) / counts
+    squares = np.nansum((some - mean) ** 2, axis=0)
+    variance = (squares + (squares / counts).mean()) / counts + _LEAST_VARIANCE
     terms = (values - mean) ** 2 / variance + np.log(2 * np.pi * variance * scale**2)
     return np.asarray(-np.nansum(terms / 2 + _HANDICAP, axis=1))

@@ -12,7 +12,7 @@ from skdiffusion._core.sequences import Sequences
 
 # Frames are not independent, so a word has to cost more than its prior. The unit is
 # that of the bank's sharpness: the usual length times the root of the features.
-_WORD_PENALTY = 0.1
+_WORD_PENALTY = 0.25
 _LEAST_PAUSE = 0.1  # of the usual length of a word
 _PAUSE_STATES = (2, 10)  # a variance takes two frames; more states only cost time
 

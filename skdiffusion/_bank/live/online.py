@@ -25,8 +25,8 @@ from skdiffusion._persistence import Stored
 
 _BUFFER = 4  # usual lengths; few sequences are longer
 _SHARPNESS = 5.0  # of the companions, in the units of the bank's own
-_LATE_STATES = (0.5, 0.8)  # along a chain, where a sequence begins to count as whole
-_LATE_TIME = (0.6, 1.0)  # the same in usual lengths, for one that fits no chain well
+_LATE_STATES = (0.7, 0.9)  # along a chain, where a sequence begins to count as whole
+_LATE_TIME = (0.7, 1.1)  # the same in usual lengths, for one that fits no chain well
 _NEGLIGIBLE = 0.01  # a verdict of less weight is not worth its time
 
 
