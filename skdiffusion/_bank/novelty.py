@@ -6,7 +6,8 @@ and ``p`` the indicators that the Fisher view predicts, they are
     -max(s) - CONTRAST * log(1 + max(s) - median(s))   and   -max(p).
 
 The first finds what is like nothing at all, and the second a new class among similar
-ones. Each is scaled by its values on held-out sequences, and so is their sum.
+ones. Each is scaled by its values on held-out sequences, and so is their soft
+maximum. In a sum, a constant sequence would make up for one sign by a high density.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.summary import weighted_quantile
@@ -35,8 +37,8 @@ class Novelty:
     Attributes
     ----------
     scales : list of (float, float)
-        The origin and the unit of each sign, and last of their sum. Empty for a bank
-        that held nothing out, and so has only members.
+        The origin and the unit of each sign, and last of their soft maximum. Empty for
+        a bank that held nothing out, and so has only members.
     """
 
     scales: list[tuple[float, float]] = field(default_factory=list)
@@ -46,7 +48,7 @@ class Novelty:
         """Take the scales from held-out sequences; a row of NaN is left out."""
         signs = _signs(scores, indicators)
         scales = [_scale(sign, weights) for sign in signs]
-        return cls([*scales, _scale(_sum(signs, scales), weights)])
+        return cls([*scales, _scale(_soft_maximum(signs, scales), weights)])
 
     def score(self, scores: Array, indicators: Array | None) -> Array:
         """Return the novelty of each sequence."""
@@ -54,7 +56,7 @@ class Novelty:
         if not self.scales:
             return signs[0]
         *scales, (origin, unit) = self.scales
-        return (_sum(signs, scales) - origin) / unit
+        return (_soft_maximum(signs, scales) - origin) / unit
 
 
 def _signs(scores: Array, indicators: Array | None) -> list[Array]:
@@ -78,6 +80,6 @@ def _scale(values: Array, weights: Array) -> tuple[float, float]:
     return median, end - median if end - median > _LEAST_SPREAD else 1.0
 
 
-def _sum(signs: list[Array], scales: list[tuple[float, float]]) -> Array:
+def _soft_maximum(signs: list[Array], scales: list[tuple[float, float]]) -> Array:
     origins, units = np.transpose(scales)
-    return np.asarray(((np.column_stack(signs) - origins) / units).sum(axis=1))
+    return np.asarray(logsumexp((np.column_stack(signs) - origins) / units, axis=1))
