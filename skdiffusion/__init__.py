@@ -1,11 +1,8 @@
 """Probability distributions over sequences, for scikit-learn."""
 
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
-<<<<<<< HEAD
-from skdiffusion._clustering.estimator import SequenceMixture
-=======
 from skdiffusion._bank.live.online import OnlineBankFilter
->>>>>>> 0233016 (Decode connected words, and filter a bank online)
+from skdiffusion._clustering.estimator import SequenceMixture
 from skdiffusion._densities.base.online import OnlineFilter
 from skdiffusion._densities.categorical import CategoricalDensity
 from skdiffusion._densities.custom import FrameDensity
