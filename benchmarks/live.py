@@ -1,4 +1,4 @@
-"""Connected-word decoding, and accuracy while a sequence arrives."""
+"""Accuracy while a sequence arrives."""
 
 import time
 
@@ -7,49 +7,7 @@ from common import folds, load, parser, print_table, take
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
 
-N_WORDS = 5
 SHARES = (0.25, 0.5, 1.0)
-
-
-def edit_distance(found, true):
-    row = np.arange(len(true) + 1)
-    for count, label in enumerate(found, 1):
-        above, row = row, np.full(len(row), count)
-        for j, wanted in enumerate(true, 1):
-            row[j] = min(above[j] + 1, row[j - 1] + 1, above[j - 1] + (label != wanted))
-    return row[-1]
-
-
-def strings(data, test, n_strings, rng):
-    """Deal test sequences to strings, each of one speaker where those are known."""
-    order = rng.permutation(test)
-    if data.groups is not None:
-        order = order[np.argsort(data.groups[order], kind="stable")]
-    rows = order[: len(order) // N_WORDS * N_WORDS].reshape(-1, N_WORDS)
-    return rng.permutation(rows)[:n_strings]
-
-
-def joined(words, pause, rng):
-    """Join words; a pause holds a word's last frame, or is noise about a quiet one."""
-    frames, parts = np.vstack(words), []
-    quiet = frames[frames[:, 0].argmin()]
-    for word in words:
-        length = rng.integers(len(word) // 4, len(word)) * (pause != "none")
-        noise = 0.2 * frames.std(axis=0) * rng.normal(size=(length, len(quiet)))
-        held = np.tile(word[-1], (length, 1))
-        parts += [word, held if pause == "held" else quiet + noise]
-    return np.vstack(parts)
-
-
-def word_errors(bank, data, rows):
-    """Return the error rate on isolated words, and on strings with each pause."""
-    rng, words = np.random.default_rng(0), rows.ravel()
-    rates = [1 - bank.score(take(data.X, words), data.y[words])]
-    for pause in ("none", "held", "noise"):
-        found = bank.decode([joined(take(data.X, row), pause, rng) for row in rows])
-        labels = [each.labels for each in found]
-        rates.append(sum(map(edit_distance, labels, data.y[rows])) / rows.size)
-    return 100 * np.array(rates)
 
 
 def online_accuracy(bank, X, y):
@@ -66,21 +24,6 @@ def online_accuracy(bank, X, y):
 def fit(data, train, *estimator):
     bank = LikelihoodBankClassifier(*estimator, random_state=0)
     return bank.fit(take(data.X, train), data.y[train])
-
-
-def decoding_rows(folder, names, n_strings):
-    for name in names:
-        data, rng = load(folder, name), np.random.default_rng(0)
-        splits = list(folds(data))
-        rates = [
-            word_errors(
-                fit(data, train),
-                data,
-                strings(data, test, n_strings // len(splits), rng),
-            )
-            for train, test in splits
-        ]
-        yield name, *np.mean(rates, axis=0).round(1)
 
 
 def online_rows(folder, names, n_sequences):
@@ -100,15 +43,9 @@ def online_rows(folder, names, n_sequences):
 if __name__ == "__main__":
     arguments = parser(__doc__)
     digits = ["spoken_digits", "arabic_digits"]
-    arguments.add_argument("--decode", nargs="*", default=digits)
     arguments.add_argument("--online", nargs="*", default=["characters", *digits])
-    arguments.add_argument("--strings", type=int, default=300)
     arguments.add_argument("--sequences", type=int, default=100)
     options = arguments.parse_args()
-    print_table(
-        ["Word error rate", "isolated", "no pauses", "held pauses", "noisy pauses"],
-        decoding_rows(options.data, options.decode, options.strings),
-    )
     ours = ["a quarter", "half", "whole", "ms a frame"]
     print_table(
         ["Accuracy", *ours, "HMMs, a quarter", "HMMs, half", "predict"],
