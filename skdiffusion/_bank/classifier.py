@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._bank import recipe
 from skdiffusion._bank.ensemble import Ensemble, Settings
+from skdiffusion._bank.explanation import ExplanationMixin
 from skdiffusion._bank.growing import NewClassesMixin
 from skdiffusion._bank.live.mixin import LiveMixin
 from skdiffusion._bank.views import mmi
@@ -45,7 +46,12 @@ def _can_go_on(bank: LikelihoodBankClassifier) -> bool:
 
 
 class LikelihoodBankClassifier(
-    LiveMixin, NewClassesMixin, ClassifierMixin, MetaEstimatorMixin, StoredEstimator
+    ExplanationMixin,
+    LiveMixin,
+    NewClassesMixin,
+    ClassifierMixin,
+    MetaEstimatorMixin,
+    StoredEstimator,
 ):
     """Fit one density to each class, and classify by Bayes' rule.
 
