@@ -6,6 +6,8 @@ from common import folds, load, parser, print_table, take
 from skdiffusion import LikelihoodBankClassifier
 
 N_WORDS = 5
+PAUSES = {"none": 0.0, "held": 0.0, "trembling": 0.05, "noisy": 0.2}
+"""The noise in deviations: about a quiet frame if noisy, else about a word's last."""
 
 
 def edit_distance(found, true):
@@ -27,14 +29,14 @@ def strings(data, test, n_strings, rng):
 
 
 def joined(words, pause, rng):
-    """Join words; a pause holds a word's last frame, or is noise about a quiet one."""
+    """Join words, each followed by a pause of a quarter to all of its length."""
     frames, parts = np.vstack(words), []
     quiet = frames[frames[:, 0].argmin()]
     for word in words:
         length = rng.integers(len(word) // 4, len(word)) * (pause != "none")
-        noise = 0.2 * frames.std(axis=0) * rng.normal(size=(length, len(quiet)))
-        held = np.tile(word[-1], (length, 1))
-        parts += [word, held if pause == "held" else quiet + noise]
+        noise = frames.std(axis=0) * rng.normal(size=(length, len(quiet)))
+        level = quiet if pause == "noisy" else word[-1]
+        parts += [word, level + PAUSES[pause] * noise]
     return np.vstack(parts)
 
 
@@ -42,7 +44,7 @@ def word_errors(bank, data, rows):
     """Return the error rate on isolated words, and on strings with each pause."""
     rng, words = np.random.default_rng(0), rows.ravel()
     rates = [1 - bank.score(take(data.X, words), data.y[words])]
-    for pause in ("none", "held", "noise"):
+    for pause in PAUSES:
         found = bank.decode([joined(take(data.X, row), pause, rng) for row in rows])
         labels = [each.labels for each in found]
         rates.append(sum(map(edit_distance, labels, data.y[rows])) / rows.size)
@@ -76,6 +78,6 @@ if __name__ == "__main__":
     arguments.add_argument("--strings", type=int, default=300)
     options = arguments.parse_args()
     print_table(
-        ["Word error rate", "isolated", "no pauses", "held pauses", "noisy pauses"],
+        ["Word error rate", "isolated", *PAUSES],
         decoding_rows(options.data, options.decode, options.strings),
     )

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -26,12 +27,13 @@ from skdiffusion._core.runtime.simd import WIDTH
 PAUSE = -1
 """The class of a pause."""
 
-_HELD = 0.05  # of the recording's usual change; a frame that moves less is held
+_LIVELY = 0.75  # quantile of the windows' spreads: above pauses, and below jumps
+_STILL = 0.15  # of that spread, as a deviation; a window that varies less is still
+_STILL_GAIN = 1.0  # nats a frame: enough for a word's edge, too little to split one
 _HANDICAP = 0.25  # nats a value, which a density gains just by knowing the recording
 _LEAST_VARIANCE = 1e-4  # of a pause, in standardised units
-_MOST_DRIFT = (
-    1.4  # squared change over a least pause, to that over a frame; noise has 1
-)
+_MOST_DRIFT = 1.4  # squared change over a least pause to that over a frame; noise has 1
+_KEPT = 0.85  # of those changes; the largest may be the jumps at a pause's ends
 _N_ADAPTATIONS = 2  # each costs a pass over the recording
 _MOST_SEEDS = 200  # so that the time grows with the length, and not its square
 
@@ -126,37 +128,58 @@ def pause_chain(least: int) -> Chain:
     return Chain.from_matrix(states[0], arcs, states[-1])
 
 
+def still_frames(levels: Array, width: int) -> Array:
+    """Mark the frames of each window that varies far less than the recording's others.
+
+    `levels` are standardised. A window needs two values of a feature to count.
+    """
+    if len(levels) < width:
+        return np.zeros(len(levels), dtype=bool)
+    squares, counts = np.zeros((2, len(levels) - width + 1))
+    for first, second in combinations(range(width), 2):
+        steps = levels[first:][: len(counts)] - levels[second:][: len(counts)]
+        squares += np.nansum(steps**2, axis=1)
+        counts += np.isfinite(steps).sum(axis=1)
+    spread = squares / np.maximum(counts, 1)
+    is_still = (spread <= _STILL**2 * np.quantile(spread, _LIVELY)) & (counts > 0)
+    return np.convolve(is_still, np.ones(width)) > 0
+
+
 def with_pauses(
-    loop: WordLoop, log_density: Array, frames: Array, scale: Array, least: int
+    loop: WordLoop,
+    log_density: Array,
+    frames: Array,
+    scale: Array,
+    is_still: Array,
+    least: int,
 ) -> Segments:
     """Decode with pauses, whose density is adapted to the recording.
 
-    A frame that repeats the one before fits a pause a little better than any word.
-    Others have a Gaussian density, fitted to the stretch that best predicts what the
-    words explain badly, and then to the pauses found. It is kept if it gains more
-    than the Bayesian information criterion asks, and its frames do not drift.
+    A still frame fits a pause a little better than any word. Others have a Gaussian
+    density, fitted to the stretch that best predicts what the words explain badly,
+    and then to the pauses found. It is kept if it gains more than the Bayesian
+    information criterion asks, and its frames do not drift.
     """
     values, best_word = frames / scale, log_density.max(axis=0)
-    change = np.nan_to_num(np.diff(values, axis=0, prepend=np.nan) ** 2).mean(axis=1)
-    change[0] = change[:2].max()
-    is_held = change <= _HELD**2 * change.mean()
-    held = np.where(is_held, best_word + 1.0, -np.inf)
+    held = np.where(is_still, best_word + _STILL_GAIN, -np.inf)
 
     def decoded(pause: Array) -> Segments:
         return loop.best(np.vstack([log_density, np.tile(pause, (least, 1))]))
 
     def adapted(rows: Array) -> Iterator[Segments]:
         for _ in range(_N_ADAPTATIONS):
-            found = decoded(np.maximum(held, _log_gaussian(values, scale, rows)))
+            found = decoded(
+                np.where(is_still, held, _log_gaussian(values, scale, rows))
+            )
             is_pause = np.repeat(found.codes == PAUSE, found.stops - found.starts)
-            rows = np.flatnonzero(is_pause)
+            rows = np.flatnonzero(is_pause & ~is_still)
             if not rows.size or _drifts(values, rows, least):
                 return
             price = values.shape[1] * np.log(len(rows))
             yield found._replace(score=found.score - price)
 
     candidates = [decoded(held)]
-    for rows in _seeds(values, scale, np.maximum(best_word, held), 2 * least):
+    for rows in _seeds(values, scale, np.where(is_still, np.inf, best_word), 2 * least):
         candidates += adapted(rows)
     return max(candidates, key=lambda found: found.score)
 
@@ -166,10 +189,9 @@ def _drifts(values: Array, rows: Array, lag: int) -> bool:
     rows = rows[:-lag][rows[lag:] - rows[:-lag] == lag]
     if not rows.size:
         return False
-    near, far = (
-        np.nan_to_num((values[rows + step] - values[rows]) ** 2).mean(axis=0)
-        for step in (1, lag)
-    )
+    steps = values[rows + np.array([[1], [lag]])] - values[rows]
+    squares = np.sort(np.nan_to_num(steps**2), axis=1)
+    near, far = squares[:, : int(np.ceil(_KEPT * len(rows)))].mean(axis=1)
     ratios = (far + _LEAST_VARIANCE) / (near + _LEAST_VARIANCE)
     return bool(np.log(ratios).mean() > np.log(_MOST_DRIFT))
 

@@ -56,7 +56,13 @@ def _cut(reader: Reader, loop: WordLoop, least: int, recording: Sequences) -> Se
         found = loop.best(np.vstack([log_density, never]))
     else:
         scale = reader.summary.scale
-        found = connected.with_pauses(loop, log_density, data.frames, scale, least)
+        levels = data.frames / scale
+        if reader.ensemble.companions is not None:  # the other half are changes
+            levels = levels[:, : len(scale) // 2]
+        is_still = connected.still_frames(levels, least + 1)
+        found = connected.with_pauses(
+            loop, log_density, data.frames, scale, is_still, least
+        )
     require_possible(np.array([found.score]), recording)
     is_word = found.codes != PAUSE
     starts, stops = (
