@@ -123,6 +123,14 @@ def test_refused():
     assert not plt.get_fignums()
 
 
-def test_a_clock_over_beginnings_gets_a_warning():
-    with pytest.warns(UserWarning, match="as if that were whole"):
-        EvidenceDisplay.from_estimator(LikelihoodBankClassifier().fit(X, y), X[0])
+@pytest.mark.parametrize("dt", [1.0, "index"])
+def test_a_bank_with_a_clock_is_drawn_from_its_online_filter(dt):
+    frames = [pd.DataFrame(x, 0.1 * np.arange(len(x)), ["a", "b"]) for x in X]
+    model = make_pipeline(SequenceScaler(), LikelihoodBankClassifier(dt=dt))
+    live = model.fit(frames, y)[-1].online_filter()
+    expected = [
+        live.update(row, time=time if dt == "index" else None).probabilities
+        for time, row in model[0].transform(frames)[0].iterrows()
+    ]
+    display = EvidenceDisplay.from_estimator(model, frames[0], n_points=5)
+    assert_allclose(display.probabilities, np.array(expected)[display.lengths - 1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._input.arguments import check_integer
-from skdiffusion._input.forms import is_pandas
+from skdiffusion._input.forms import is_pandas, stack
 from skdiffusion.plotting._base import Display, Drawn, alone, pattern
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class EvidenceDisplay(Display):
     lengths : ndarray of shape (n_points,)
         How many frames have been seen.
     probabilities : ndarray of shape (n_points, n_classes)
-        What the classifier says of the sequence, were it to end there.
+        What the classifier says of the sequence so far.
     display_labels : array-like of shape (n_classes,)
         The names of the classes.
     """
@@ -51,8 +51,8 @@ class EvidenceDisplay(Display):
     ) -> Self:
         """Classify ever longer beginnings of one sequence.
 
-        On words and strokes, the default bank reads a beginning as a whole one, and
-        this warns. A bank of HMMs can decide early.
+        On words and strokes, the default bank's `predict_proba` reads a beginning as a
+        whole one, so its `online_filter` answers instead.
 
         Parameters
         ----------
@@ -80,19 +80,17 @@ class EvidenceDisplay(Display):
         )
         if names.shape != estimator.classes_.shape:
             raise ValueError(f"display_labels needs {len(estimator.classes_)} names.")
-        final = getattr(estimator, "best_estimator_", estimator)
-        final = final[-1] if isinstance(final, Pipeline) else final
-        if getattr(getattr(final, "front_end_", None), "aligned_", False):
-            warnings.warn(
-                "This bank lays its clock over each beginning as if that were whole, "
-                "so its early probabilities mislead. Use a bank of HMMs for those.",
-                UserWarning,
-                stacklevel=2,
-            )
         (whole,) = alone(sequence)
-        rows = whole.iloc if is_pandas(whole) else whole
         stops = np.unique(-(-len(whole) * np.arange(1, n_points + 1) // n_points))
-        probabilities = estimator.predict_proba([rows[:stop] for stop in stops])
+        steps, final = _split(estimator)
+        if _needs_filter(final):
+            (seen,) = [whole] if steps is None else steps.transform([whole])
+            # A transformer may have changed the number of frames.
+            places = -(-stops * len(seen) // len(whole)) - 1
+            probabilities = _filtered(final, seen)[places]
+        else:
+            rows = whole.iloc if is_pandas(whole) else whole
+            probabilities = estimator.predict_proba([rows[:stop] for stop in stops])
         display = cls(lengths=stops, probabilities=probabilities, display_labels=names)
         return display.plot(ax=ax)
 
@@ -103,3 +101,38 @@ class EvidenceDisplay(Display):
         ax.set_ylim(-0.03, 1.03)
         entries = zip(lines, map(str, self.display_labels), strict=True)
         return "frames seen", "probability", list(entries)
+
+
+def _split(estimator: BaseEstimator) -> tuple[Pipeline | None, BaseEstimator]:
+    """Return any transformers, and the classifier behind them."""
+    best = getattr(estimator, "best_estimator_", estimator)
+    if not isinstance(best, Pipeline):
+        return None, best
+    return best[:-1] if len(best) > 1 else None, best[-1]
+
+
+def _needs_filter(bank: BaseEstimator) -> bool:
+    """Tell whether a bank lays a clock over its sequences, and can do without."""
+    if not getattr(getattr(bank, "front_end_", None), "aligned_", False):
+        return False
+    try:
+        bank.online_filter()
+    except ValueError:  # stored in format 1, which this has always drawn
+        warnings.warn(
+            "This bank lays its clock over each beginning as if that were whole, so "
+            "its early probabilities mislead. Fit it again to get an online filter.",
+            UserWarning,
+            stacklevel=3,
+        )
+        return False
+    return True
+
+
+def _filtered(bank: BaseEstimator, sequence: Any) -> Array:
+    """Return what the bank's online filter says after each frame."""
+    bank.predict_proba([sequence])  # refuses what the bank cannot read
+    frames = stack([sequence]).frames
+    times = sequence.index if bank.front_end_.dt == "index" else [None] * len(frames)
+    live = bank.online_filter()
+    pairs = zip(frames, times, strict=True)
+    return np.array([live.update(x, time=time).probabilities for x, time in pairs])

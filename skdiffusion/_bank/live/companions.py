@@ -25,6 +25,7 @@ from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_
 
 _MOST_SEQUENCES = 100  # of a class in one batch; more cost time and add little
 _MOST_CORRELATED = 26  # features; time and size grow as the square of their number
+_MOST_COVARIANCES = 150_000  # entries in all states of all classes, or about 3 MB
 _MOST_MISSING = 0.1  # of the entries; each pattern of gaps costs a factorisation
 _N_ITER = 3  # from equal slices, a chain settles quickly
 
@@ -112,7 +113,9 @@ class Companions:
         data = replace(data, frames=np.where(unseen, 0.0, data.frames))
         n_features = data.frames.shape[1]
         is_sparse = np.isnan(data.frames).mean() > _MOST_MISSING
-        is_diagonal = is_sparse or n_features > _MOST_CORRELATED
+        n_states = len(members.densities) * members.plan.template.n_states
+        is_large = n_states * n_features**2 > _MOST_COVARIANCES
+        is_diagonal = is_sparse or is_large or n_features > _MOST_CORRELATED
         emission = DiagonalGMMDensity if is_diagonal else GMMDensity
         template: HMMDensity = clone(members.plan.template).set_params(
             emission=emission(prior_type="pooled"), max_iter=_N_ITER

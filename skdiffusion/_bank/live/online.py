@@ -61,7 +61,7 @@ class OnlineBankFilter(Stored):
         Parameters
         ----------
         frame : array-like of shape (n_features,)
-            With NaN where an entry is missing.
+            With NaN, or a mask, where an entry is missing.
         time : number, datetime or timedelta, default=None
             Its time. Needed if, and only if, the model has ``dt="index"``.
 
@@ -126,10 +126,10 @@ class OnlineBankFilter(Stored):
             units = max(self._n_scored, 1) * np.sqrt(reader.causal.plan.n_varying)
             scores = scores * (sharpness / units)
         early = np.exp(reader.posterior(scores + log(reader.priors)))
-        if not (has_companions or ensemble.views):
+        if not (has_companions or ensemble.views) or np.isnan(self._frames).all():
             return early
         elapsed = self.n_frames / (reader.summary.length * reader.block_size)
-        weight = np.interp(elapsed, _LATE_TIME, (0, 1))
+        weight = float(np.interp(elapsed, _LATE_TIME, (0, 1)))
         if (front_end := ensemble.members.front_end) is not None:
             # Without an outline, any part of a sequence is as good as a whole one.
             weight = max(weight, early @ self._progress) if front_end.aligned_ else 1.0

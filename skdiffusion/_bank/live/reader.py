@@ -96,9 +96,8 @@ class Reader:
             origins = pieces.per_frame(pieces.times[pieces.starts])
             pieces = replace(pieces, times=pieces.times - origins)
         cleaning = self.ensemble.cleaning
-        batch = Batch(
-            [], pieces, n_jobs, cleaning_result=cleaning and cleaning.apply(pieces)
-        )
+        cleaned = None if cleaning is None else cleaning.apply(pieces)
+        batch = Batch([], pieces, n_jobs, cleaning_result=cleaned)
         return self.posterior(self.ensemble.logits(batch, self.priors, self.shares))
 
     def posterior(self, logits: Array) -> Array:

@@ -51,7 +51,7 @@ class OnlineFilter:
         Parameters
         ----------
         frame : array-like of shape (n_features,)
-            With NaN where an entry is missing.
+            With NaN, or a mask, where an entry is missing.
         time : number, datetime or timedelta, default=None
             Its time. Needed if, and only if, the model has ``dt="index"``.
 
@@ -91,6 +91,10 @@ def check_frame(schema: DataSchema, frame: ArrayLike) -> Array:
     values = np.asarray(frame)
     if values.size != np.atleast_1d(values).shape[-1]:
         raise ValueError(f"update takes one frame, got shape {values.shape}.")
+    if isinstance(frame, np.ma.MaskedArray):
+        values = np.where(frame.mask, np.nan, values)
+    elif hasattr(frame, "isna"):
+        values = np.where(frame.isna(), np.nan, values)
     row = check_array(
         values.reshape(1, -1),
         ensure_all_finite="allow-nan",
