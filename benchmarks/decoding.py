@@ -5,6 +5,14 @@ from common import folds, load, parser, print_table, take
 
 from skdiffusion import LikelihoodBankClassifier
 
+SETS = [
+    "spoken_digits",
+    "arabic_digits",
+    "characters",
+    "japanese_vowels",
+    "unistrokes",
+    "shoulder_exercises",
+]
 N_WORDS = 5
 PAUSES = {"none": 0.0, "held": 0.0, "trembling": 0.05, "noisy": 0.2}
 """The noise in deviations: about a quiet frame if noisy, else about a word's last."""
@@ -51,8 +59,8 @@ def word_errors(bank, data, rows):
     return 100 * np.array(rates)
 
 
-def fit(data, train, *estimator):
-    bank = LikelihoodBankClassifier(*estimator, random_state=0)
+def fit(data, train):
+    bank = LikelihoodBankClassifier(random_state=0)
     return bank.fit(take(data.X, train), data.y[train])
 
 
@@ -73,11 +81,10 @@ def decoding_rows(folder, names, n_strings):
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
-    digits = ["spoken_digits", "arabic_digits"]
-    arguments.add_argument("--decode", nargs="*", default=digits)
-    arguments.add_argument("--strings", type=int, default=300)
+    arguments.add_argument("--sets", nargs="+", default=SETS)
+    arguments.add_argument("--strings", type=int, default=120)
     options = arguments.parse_args()
     print_table(
         ["Word error rate", "isolated", *PAUSES],
-        decoding_rows(options.data, options.decode, options.strings),
+        decoding_rows(options.data, options.sets, options.strings),
     )

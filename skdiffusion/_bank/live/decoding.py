@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from skdiffusion._bank.live import connected
+from skdiffusion._bank.live import connected, pauses
 from skdiffusion._bank.live.connected import PAUSE, Segments, WordLoop
 from skdiffusion._bank.live.reader import Reader
 from skdiffusion._core.hmm.model import HMM, require_possible
@@ -13,6 +13,7 @@ from skdiffusion._core.sequences import Sequences
 # Frames are not independent, so a word has to cost more than its prior. The unit is
 # that of the bank's sharpness: the usual length times the root of the features.
 _WORD_PENALTY = 0.25
+_PLAIN_PENALTY = 0.07  # without an outline, a frame says much less about its class
 _LEAST_PAUSE = 0.1  # of the usual length of a word
 _PAUSE_STATES = (2, 10)  # a variance takes two frames; more states only cost time
 
@@ -34,16 +35,21 @@ def decode(reader: Reader, data: Sequences, n_jobs: int | None) -> list[Segments
     ]
 
 
+def _is_outlined(reader: Reader) -> bool:
+    return all(connected.has_outline(h.params.chain) for h in reader.handles.values())
+
+
 def _loop(reader: Reader, least: int) -> WordLoop:
     """Join the chains of the classes and, last, that of a pause."""
     length = reader.summary.length
-    penalty = _WORD_PENALTY * length * np.sqrt(reader.causal.plan.n_varying)
+    penalty = _WORD_PENALTY if _is_outlined(reader) else _PLAIN_PENALTY
+    penalty *= length * np.sqrt(reader.causal.plan.n_varying)
     chains = {
         code: connected.with_exit(handle.params.chain, length)
         for code, handle in reader.handles.items()
     }
     entries = {code: np.log(reader.priors[code]) - penalty for code in chains}
-    chains[PAUSE], entries[PAUSE] = connected.pause_chain(least), -penalty / 2
+    chains[PAUSE], entries[PAUSE] = pauses.pause_chain(least), -penalty / 2
     return WordLoop.join(chains, entries)
 
 
@@ -56,13 +62,21 @@ def _cut(reader: Reader, loop: WordLoop, least: int, recording: Sequences) -> Se
         found = loop.best(np.vstack([log_density, never]))
     else:
         scale = reader.summary.scale
-        levels = data.frames / scale
-        if reader.ensemble.companions is not None:  # the other half are changes
-            levels = levels[:, : len(scale) // 2]
-        is_still = connected.still_frames(levels, least + 1)
-        found = connected.with_pauses(
-            loop, log_density, data.frames, scale, is_still, least
+        n_levels = len(scale) // (1 if reader.ensemble.companions is None else 2)
+        found = pauses.with_pauses(
+            loop,
+            log_density,
+            data.frames,
+            scale,
+            n_levels,
+            least,
+            outlined=_is_outlined(reader),
         )
+    n_states = max(len(handle.params.chain.end) for handle in handles)
+    if np.isneginf(found.score) and len(data.frames) < n_states:
+        # No chain is passed so quickly, but the whole bank judges any length.
+        edges = np.array([0, len(recording.frames)])
+        return Segments(found.score, np.zeros(1, dtype=np.int64), edges[:1], edges[1:])
     require_possible(np.array([found.score]), recording)
     is_word = found.codes != PAUSE
     starts, stops = (
