@@ -26,8 +26,8 @@ from skdiffusion._core.hmm.recursions import forward_backward, log_space
 from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._persistence import stored_as
 
-_MOST_STATES = 4  # of a class; more would make a short segment all but impossible
-_PSEUDO_SEGMENTS = 1.0  # of a class: of the usual duration, and followed by any class
+_MOST_STATES = 8  # of a class; more would make a short segment all but impossible
+_PSEUDO_SEGMENTS = 1.0  # of each class, with the usual duration
 _PULL = 30.0  # the precision of the prior on weights and biases, in labelled steps
 _N_ITERATIONS = 30  # of the search for the weights; further ones change no label
 _CHUNK_STEPS = 1 << 14  # that fixed-lag smoothing holds at a time
@@ -60,8 +60,13 @@ class Smoother:
         return Chain.from_matrix(start, self.transitions, ones, self.emitters)
 
     def tempered(self, factor: float) -> Smoother:
-        """Scale the evidence, which overlapping windows count several times."""
-        return replace(self, weights=factor * self.weights, bias=factor * self.bias)
+        """Scale the evidence, which overlapping windows count several times.
+
+        That of the latest step stays whole, as no later step has repeated it yet.
+        """
+        factors = np.geomspace(1, factor, len(self.bias))[:, None]
+        weights = factors[:, None] * self.weights
+        return replace(self, weights=weights, bias=factors * self.bias)
 
     def evidence(self, scores: Array) -> Array:
         """Return the evidence of each step, from the windows up to the last step."""
@@ -136,10 +141,14 @@ class Smoother:
 
 def learn_successors(segments: list[Array], n_classes: int) -> Array:
     """Return ``P(next class | class)`` from each recording's classes, in order."""
-    counts = (1 - np.eye(n_classes)) * _PSEUDO_SEGMENTS / (n_classes - 1)
+    counts = np.zeros((n_classes, n_classes))
     for codes in segments:
         np.add.at(counts, (codes[:-1], codes[1:]), 1)
-    return normalise(counts)
+    # After Good and Turing, new arcs are as likely as those that were seen only once.
+    novelty = (np.sum(counts == 1) + 1) / (counts.sum() + 1)
+    anywhere = normalise(1 - np.eye(n_classes))
+    seen = normalise(np.where(counts.any(axis=1, keepdims=True), counts, anywhere))
+    return np.asarray((1 - novelty) * seen + novelty * anywhere)
 
 
 def learn_durations(codes: Array, durations: Array) -> tuple[Array, Array]:
@@ -198,7 +207,8 @@ def _regress(design: Array, codes: Array, shares: Array, log_prior: Array) -> Ar
         log_proba = log_softmax(logits + (point[n_weights:] + log_prior)[:, None], 0)
         errors, step = np.exp(log_proba) - targets, point - start
         slope = np.append(design @ errors.ravel(), errors.sum(axis=1)) + _PULL * step
-        return _PULL * step @ step / 2 - log_proba[targets].sum(), slope
+        value = _PULL * step @ step / 2 - log_proba[targets].sum()
+        return value / (n_steps + _PULL), slope / (n_steps + _PULL)
 
     bounds = [(0, None)] * n_weights + [(None, None)] * n_classes
     options = {"maxiter": _N_ITERATIONS}

@@ -54,7 +54,7 @@ _N_WINDOWS = 2500  # that a classifier learns from; the ridge is cubic in this
 _MOST_ENTRIES = 1 << 24  # in those windows
 _N_STEPS, _STRETCH_STEPS = 4000, 250  # that are scored held out: in all, and in a row
 _LEAST_SHARE = 0.03  # of the weights, below which a view is not worth its time
-_FACTORS = (0.1, 0.2, 0.4, 0.7, 1.0, 1.5)  # on the evidence
+_FACTORS = (0.05, 0.1, 0.2, 0.4, 0.7, 1.0)  # on the evidence
 
 
 class Recording(NamedTuple):

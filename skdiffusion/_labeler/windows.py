@@ -27,6 +27,7 @@ _READINGS = (Reading("levels", 9, 12), Reading("levels", 3, 12))
 _RIDGE = 0.3  # for scores of unit length
 _RIDGE_GAIN = 8.0  # from a regression on indicators to about log probabilities
 _N_TREES = 24  # for each fold
+_TRIED_SHARE = 0.3  # of the summaries, at each split
 _MOST_LEAVES = 256  # bounds the stored size
 _LEAST_PROBABILITY = 0.02  # no classifier of windows rules a class out
 _MOST_DEVIATIONS = 1e6  # a wilder value would overflow in float32
@@ -147,7 +148,7 @@ class LevelForest:
         for fold, rows in enumerate(examples.training_sets()):
             forest = ExtraTreesClassifier(
                 _N_TREES,
-                max_features=0.3,
+                max_features=_TRIED_SHARE,
                 max_leaf_nodes=_MOST_LEAVES,
                 random_state=examples.seed + fold,
             ).fit(design[rows], examples.codes[rows])
