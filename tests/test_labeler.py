@@ -174,6 +174,35 @@ def test_held_out_scores_are_those_of_scikit_learn():
     assert_allclose(held_out(x, 0), ridge.predict(design), atol=1e-3)
 
 
+def test_shifts_double_the_covariance_of_each_class_and_keep_its_shapes():
+    rng, codes = np.random.default_rng(0), np.arange(8000) % 2
+    spreads = np.array([[[1, 0.5], [0, 1]], [[3, 0], [0, 0.5]]])
+    levels = np.einsum("ni,nij->nj", rng.normal(size=(8000, 2)), spreads[codes])
+    x = np.full((8000, 2, 3), 7.0)
+    x[..., :2] = (levels + 9 * codes[:, None])[:, None] + [[-1], [1]]
+    scale = windows.Scale(np.ones(3), np.array([2, 5, np.inf]))
+    moved = windows.Examples(x, codes, codes, 2, 2, scale, 0).shifted().windows
+    assert_allclose(np.diff(moved, axis=1), np.diff(x, axis=1))
+    assert_array_equal(moved[..., 2], 7)
+    for code, spread in enumerate(spreads):
+        found = moved[codes == code, :, :2].mean(axis=1)
+        assert_allclose(found.mean(axis=0), 9 * code, atol=0.2)
+        assert_allclose(np.cov(found.T), 2 * spread.T @ spread, rtol=0.1, atol=0.15)
+
+
+def test_a_new_arc_is_as_likely_as_those_seen_once():
+    # Five arcs, of which one was seen once: (1 + 1) / (5 + 1) goes to any other class.
+    found = smoothing.learn_successors([np.array([0, 1, 0, 1, 0, 2])], 3)
+    assert_allclose(18 * found, [[0, 11, 7], [15, 0, 3], [9, 9, 0]])
+
+
+def test_classes_that_interleave_in_level_are_told_apart():
+    rng = np.random.default_rng(0)
+    levels = np.array([rng.permutation(12) % 6 for _ in range(5)]).repeat(30, axis=1)
+    X, y = rng.normal(levels, 0.05)[..., None], levels % 2
+    assert SequenceLabeler().fit(X[:4], y[:4]).score(X[4:], y[4:]) > 0.94
+
+
 def test_one_recording_with_few_labels_is_enough():
     (x, *X), (codes, *y) = recordings(2, duration=100)
     sparse = np.where(np.arange(len(x)) % 10, np.nan, 10 * codes)

@@ -42,11 +42,14 @@ _STEPS_A_SEGMENT = 12  # in a short one, at the lower quartile of the durations
 _FEWEST_STEPS = 400  # in all, so that few long segments still give many windows
 _RECIPE: list[tuple[int, Learner]] = [
     (1, LevelForest.learn),
-    (4, LevelForest.learn),
-    (4, FisherRidge.learn),
-    (8, FisherRidge.learn),
+    (4, lambda examples: LevelForest.learn(examples.shifted())),
+    (4, lambda examples: FisherRidge.learn(examples.shifted())),
+    (8, lambda examples: FisherRidge.learn(examples.shifted())),
 ]
-"""The default views, with the widths of their windows in steps."""
+"""The default views, with the widths of their windows in steps.
+
+The first sees the levels as they are, for classes that only exact levels tell apart.
+"""
 _WIDTHS = (2, 4, 8)  # that a given estimator is tried on
 _N_FOLDS = 3
 _N_STRETCHES = 12  # that few recordings are cut into, to be dealt to the folds

@@ -23,7 +23,7 @@ from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._persistence import stored_as
 
-_READINGS = (Reading("levels", 9, 12), Reading("levels", 3, 12))
+_READINGS = (Reading("levels", 3, 12), Reading("outline", 9, 12))
 _RIDGE = 0.3  # for scores of unit length
 _RIDGE_GAIN = 8.0  # from a regression on indicators to about log probabilities
 _N_TREES = 24  # for each fold
@@ -58,6 +58,21 @@ class Examples(NamedTuple):
         """Return the rows outside each fold, or all where that would leave none."""
         outside = (self.folds != fold for fold in range(self.n_folds))
         return [np.flatnonzero(rows if rows.any() else ~rows) for rows in outside]
+
+    def shifted(self) -> Examples:
+        """Move each window by as much as another of its class lies off their mean.
+
+        Levels vary with the subject and the day, and few recordings show only a few
+        of them. Once their variance is doubled, a narrow margin is not relied on.
+        """
+        levels = self.scale.standardise(self.windows).mean(axis=1)
+        rng, shifts = np.random.default_rng(self.seed), np.zeros_like(levels)
+        for code in np.unique(self.codes):
+            rows = self.codes == code
+            shifts[rows] = rng.permutation(levels[rows] - levels[rows].mean(axis=0))
+        shifts *= rng.choice([-1, 1], (len(shifts), 1))
+        units = np.nan_to_num(self.scale.std, posinf=0.0)
+        return self._replace(windows=self.windows + (shifts * units)[:, None])
 
 
 @stored_as("window scale")
