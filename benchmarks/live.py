@@ -2,14 +2,18 @@
 
 import pickle
 import time
+from dataclasses import replace
 
 import numpy as np
 from common import folds, load, parser, print_table, take
+from scipy.special import softmax
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
+from skdiffusion._bank.live import online
 from skdiffusion._bank.live.companions import Companions
 
 SHARES = (0.25, 0.5, 1.0)
+N_CHECKED = 3  # sequences that go through `update`, to check the answers in bulk
 SETS = ["characters", "japanese_vowels", "pen_digits", "spoken_digits", "unistrokes"]
 
 
@@ -18,14 +22,33 @@ def timed(function, *arguments):
     return function(*arguments), time.process_time() - start
 
 
-def online_accuracy(bank, X, y):
-    """Return the accuracy after each share of the frames."""
-    hits = []
-    for x, label in zip(X, y, strict=True):
-        live = bank.online_filter()
-        labels = [live.update(frame).label for frame in x]
-        hits.append([labels[int(np.ceil(s * len(x))) - 1] == label for s in SHARES])
-    return np.mean(hits, axis=0)
+def follow(bank, x):
+    live = bank.online_filter()
+    return [live.update(frame).probabilities for frame in x]
+
+
+def in_bulk(bank, beginnings):
+    """Return the filter's answer after each beginning, in a small part of its time."""
+    if not bank.front_end_.aligned_:
+        return bank.predict_proba(beginnings)
+    reader = bank._reader()
+    size, companions = reader.block_size, reader.causal
+    batch = bank._read([x[: len(x) // size * size] for x in beginnings])
+    data = reader.described(batch.data)
+    scores = companions.log_densities(replace(batch, data=data))
+    scores *= online._SHARPNESS / companions.plan.units(data)[:, None]
+    early = softmax(scores + np.log(bank.class_prior_), axis=1)
+    parts = np.split(data.frames, data.starts[1:])
+    states = np.array(
+        [[f.probabilities[-1] for f in d.filter(parts)] for d in companions.densities]
+    )
+    places = np.linspace(0, 1, states.shape[2] + 1)[1:]
+    progress = states @ np.interp(places, online._LATE_STATES, (0, 1))
+    elapsed = np.array([len(x) for x in beginnings]) / (reader.summary.length * size)
+    weight = np.maximum(
+        np.interp(elapsed, online._LATE_TIME, (0, 1)), (early * progress.T).sum(axis=1)
+    )[:, None]
+    return (1 - weight) * early + weight * bank.predict_proba(beginnings)
 
 
 def costs(X, y):
@@ -39,30 +62,41 @@ def costs(X, y):
     return bank, f"{part / seconds:.0%}", f"{len(pickle.dumps(learned)) / 1e6:.1f}"
 
 
-def rows(folder, names, n_sequences):
+def rows(folder, names, n_train, n_test):
     for name in names:
         data = load(folder, name)
         train, test = next(folds(data))
-        test = np.random.default_rng(0).permutation(test)[:n_sequences]
+        rng = np.random.default_rng(0)
+        train, test = rng.permutation(train)[:n_train], rng.permutation(test)[:n_test]
         X, y = take(data.X, test), data.y[test]
         known = take(data.X, train), data.y[train]
         default, share, size = costs(*known)
         hmms = LikelihoodBankClassifier(HMMDensity(10), random_state=0).fit(*known)
         # These HMMs have no exit, so their filter is `predict` on a beginning.
-        beginnings = [[x[: int(np.ceil(s * len(x)))] for x in X] for s in SHARES[:2]]
-        others = [hmms.score(part, y) for part in beginnings] + [default.score(X, y)]
-        ours, seconds = timed(online_accuracy, default, X, y)
-        pairs = [f"{100 * a:.0f} ({100 * b:.0f})" for a, b in np.c_[ours, others]]
-        yield name, *pairs, f"{1000 * seconds / sum(map(len, X)):.1f}", share, size
+        beginnings = [[x[: int(np.ceil(s * len(x)))] for x in X] for s in SHARES]
+        others = [hmms.score(part, y) for part in beginnings[:2]] + [
+            default.score(X, y)
+        ]
+        answers = [in_bulk(default, part) for part in beginnings]
+        for index in range(N_CHECKED):
+            live, seconds = timed(follow, default, X[index])
+            for part, answer in zip(beginnings, answers, strict=True):
+                assert np.allclose(
+                    live[len(part[index]) - 1], answer[index], atol=0.011
+                )
+        ours = (default.classes_[np.argmax(answers, axis=2)] == y).mean(axis=1)
+        pairs = [f"{100 * a:.1f} ({100 * b:.1f})" for a, b in np.c_[ours, others]]
+        yield name, *pairs, f"{1000 * seconds / len(live):.0f}", share, size
 
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--sets", nargs="*", default=SETS)
-    arguments.add_argument("--sequences", type=int, default=100)
+    arguments.add_argument("--train", type=int, default=1000)
+    arguments.add_argument("--test", type=int, default=500)
     options = arguments.parse_args()
     accuracies = ["a quarter (HMMs)", "half (HMMs)", "whole (`predict`)"]
     print_table(
         ["Set", *accuracies, "ms a frame", "share of the fit", "MB"],
-        rows(options.data, options.sets, options.sequences),
+        rows(options.data, options.sets, options.train, options.test),
     )
