@@ -79,7 +79,8 @@ class Smoother:
                 "sv,...svc->...sc", weights, scores[..., lag:, :, :]
             )
         # A step without frames, in a gap or before the start, says nothing.
-        return (total + self.bias[n_later]) * scores.any(axis=(-1, -2))[..., None]
+        has_frames = np.asarray(scores.any(axis=(-1, -2)))
+        return np.asarray((total + self.bias[n_later]) * has_frames[..., None])
 
     def smooth(self, scores: Array) -> Array:
         """Return ``P(class at each step | all steps)``."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
@@ -107,7 +107,7 @@ class FisherRidge:
     intercept: Array
 
     @classmethod
-    def learn(cls, examples: Examples) -> tuple[Self, HeldOut]:
+    def learn(cls, examples: Examples) -> tuple[WindowClassifier, HeldOut]:
         """Solve in the dual, where all folds share one Gram matrix."""
         paths = _as_sequences(examples.scale.standardise(examples.windows))
         patches = PatchScores.learn(paths, examples.seed, readings=_READINGS)
@@ -116,7 +116,7 @@ class FisherRidge:
         gram[np.diag_indices_from(gram)] += _RIDGE
         targets = indicators(examples.codes, examples.n_classes).T.astype(np.float32)
 
-        def solve(rows: Array) -> Self:
+        def solve(rows: Array) -> FisherRidge:
             factor = cho_factor(gram[rows][:, rows].T, overwrite_a=True)
             dual = np.zeros_like(targets)
             dual[rows] = _RIDGE_GAIN * cho_solve(factor, targets[rows])
@@ -156,7 +156,7 @@ class LevelForest:
     shares: Array
 
     @classmethod
-    def learn(cls, examples: Examples) -> tuple[Self, HeldOut]:
+    def learn(cls, examples: Examples) -> tuple[WindowClassifier, HeldOut]:
         """Grow trees without each fold in turn; together they are the forest."""
         design = _summaries(examples.scale.standardise(examples.windows))
         roots, nodes, n_nodes = [], [], 0
@@ -202,10 +202,12 @@ class GivenClassifier:
     n_classes: int
 
     @classmethod
-    def learn(cls, template: BaseEstimator, examples: Examples) -> tuple[Self, HeldOut]:
+    def learn(
+        cls, template: BaseEstimator, examples: Examples
+    ) -> tuple[WindowClassifier, HeldOut]:
         """Fit a clone without each fold, and one to all windows."""
 
-        def fit(rows: Array) -> Self:
+        def fit(rows: Array) -> GivenClassifier:
             codes = examples.codes[rows]
             estimator = clone(template) if np.ptp(codes) else DummyClassifier()
             return cls(estimator.fit(examples.windows[rows], codes), examples.n_classes)
