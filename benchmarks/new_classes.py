@@ -71,7 +71,7 @@ def rows(model, folder, n_draws):
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--bank", choices=BANKS, default="default")
-    options.add_argument("--draws", type=int, default=2, help="five cover all classes")
+    options.add_argument("--draws", type=int, default=5, help="each leaves out a fifth")
     args = options.parse_args()
     warnings.simplefilter("ignore", ConvergenceWarning)
     print_table(["Set", *COLUMNS], rows(BANKS[args.bank], args.data, args.draws))

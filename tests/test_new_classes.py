@@ -239,8 +239,8 @@ def test_the_scales_are_quantiles_of_the_held_out_signs():
         median, end = np.nanquantile(repeated, [0.5, 0.95], method="inverted_cdf")
         return (values - median) / (end - median)
 
-    powers = np.exp(scaled(-scores[:, 0])) + np.exp(scaled(-indicators[:, 0]))
-    expected = scaled(np.log(powers))
+    signs = [scaled(-values[:, 0]).clip(-1, None) for values in (scores, indicators)]
+    expected = scaled(signs[0] + signs[1])
     novelty = Novelty.learn(scores, indicators, counts)
     assert_allclose(novelty.score(scores, indicators), expected)
 

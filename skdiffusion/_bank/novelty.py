@@ -6,8 +6,7 @@ and ``p`` the indicators that the Fisher view predicts, they are
     -max(s) - CONTRAST * log(1 + max(s) - median(s))   and   -max(p).
 
 The first finds what is like nothing at all, and the second a new class among similar
-ones. Each is scaled by its values on held-out sequences, and so is their soft
-maximum. In a sum, a constant sequence would make up for one sign by a high density.
+ones. Each is scaled by its values on held-out sequences, and so is their sum.
 """
 
 from __future__ import annotations
@@ -16,7 +15,6 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
-from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.summary import weighted_quantile
@@ -25,6 +23,7 @@ from skdiffusion._persistence import stored_as
 # A noisy sequence of a known class is unlikely under all members, but its own stands
 # out. The logarithm keeps that from outweighing a density that is far too low.
 _CONTRAST = 2.0
+_LEAST_SIGN = -1.0  # or a constant sequence's high density would hide the other sign
 _USUAL_SHARE = 0.95  # of held-out sequences have a novelty of at most one
 _LEAST_SPREAD = 1e-6  # less is rounding: the held-out sequences were all alike
 
@@ -37,8 +36,8 @@ class Novelty:
     Attributes
     ----------
     scales : list of (float, float)
-        The origin and the unit of each sign, and last of their soft maximum. Empty for
-        a bank that held nothing out, and so has only members.
+        The origin and the unit of each sign, and last of their sum. Empty for a bank
+        that held nothing out, and so has only members.
     """
 
     scales: list[tuple[float, float]] = field(default_factory=list)
@@ -48,7 +47,7 @@ class Novelty:
         """Take the scales from held-out sequences; a row of NaN is left out."""
         signs = _signs(scores, indicators)
         scales = [_scale(sign, weights) for sign in signs]
-        return cls([*scales, _scale(_soft_maximum(signs, scales), weights)])
+        return cls([*scales, _scale(_sum(signs, scales), weights)])
 
     def score(self, scores: Array, indicators: Array | None) -> Array:
         """Return the novelty of each sequence."""
@@ -56,7 +55,7 @@ class Novelty:
         if not self.scales:
             return signs[0]
         *scales, (origin, unit) = self.scales
-        return (_soft_maximum(signs, scales) - origin) / unit
+        return (_sum(signs, scales) - origin) / unit
 
 
 def _signs(scores: Array, indicators: Array | None) -> list[Array]:
@@ -80,6 +79,7 @@ def _scale(values: Array, weights: Array) -> tuple[float, float]:
     return median, end - median if end - median > _LEAST_SPREAD else 1.0
 
 
-def _soft_maximum(signs: list[Array], scales: list[tuple[float, float]]) -> Array:
+def _sum(signs: list[Array], scales: list[tuple[float, float]]) -> Array:
     origins, units = np.transpose(scales)
-    return np.asarray(logsumexp((np.column_stack(signs) - origins) / units, axis=1))
+    scaled = (np.column_stack(signs) - origins) / units
+    return np.asarray(np.maximum(scaled, _LEAST_SIGN).sum(axis=1))
