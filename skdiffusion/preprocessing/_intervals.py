@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from numbers import Integral
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -93,7 +94,7 @@ def labels_to_intervals(labels: ArrayLike) -> Bunch:
 def _columns(intervals: Mapping[str, ArrayLike] | ArrayLike) -> list[Array]:
     """Return the starts, the stops and the labels."""
     if hasattr(intervals, "keys"):
-        table = dict(intervals)  # type: ignore[arg-type]
+        table = dict(cast("Mapping[str, ArrayLike]", intervals))
         for names in (_COLUMNS, [name.removesuffix("s") for name in _COLUMNS]):
             if all(name in table for name in names):
                 return [np.asarray(table[name]) for name in names]
