@@ -10,8 +10,6 @@ SETS = [
     "arabic_digits",
     "characters",
     "japanese_vowels",
-    "unistrokes",
-    "shoulder_exercises",
 ]
 N_WORDS = 5
 PAUSES = {"none": 0.0, "held": 0.0, "trembling": 0.05, "noisy": 0.2}
