@@ -8,7 +8,7 @@ from skdiffusion._densities.categorical import CategoricalDensity
 from skdiffusion._densities.custom import FrameDensity
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
-from skdiffusion._densities.network import DiffusionNetworkDensity
+from skdiffusion._densities.network.estimator import DiffusionNetworkDensity
 from skdiffusion._fisher import FisherScores
 from skdiffusion._labeler.labeler import SequenceLabeler
 

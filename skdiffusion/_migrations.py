@@ -9,10 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 State = dict[str, Any]
 
 TAG = "__record__"
 """The key that marks a dictionary as the fields of a class; see `stored_as`."""
+
+_NETWORK_OPTIONS: State = {
+    "measurement_noise": False,
+    "state_dispersion": False,
+    "step": "held",
+    "inference": "auto",
+    "measurement_std_init": None,
+}
 
 
 def _from_format_1(cls: type, state: State) -> State:
@@ -21,6 +31,11 @@ def _from_format_1(cls: type, state: State) -> State:
         state.setdefault("fisher", "auto")
     if "variance_floor" in state:  # a mixture, fitted or not
         state.setdefault("prior_type", "weak")  # a subclass may have one of its own
+    if "hidden_std_init" in state:  # a network, fitted or not
+        state = _NETWORK_OPTIONS | state
+        if "initial_mean_" in state:
+            state["measurement_std_"] = np.zeros(len(state["initial_mean_"]))
+            state["_parameter_names"] = [*state["_parameter_names"], "measurement_std"]
     if "n_features_in_" not in state:
         return state
     schema = {

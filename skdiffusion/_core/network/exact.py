@@ -26,6 +26,8 @@ class ExactInference(ParticleInference):
         """Tell whether the frames are known to be complete, and to fix the rest."""
         settings = self.settings
         is_fixed = settings.is_quiet and settings.has_exact_start
+        if settings.has_measurement_noise:
+            return False
         if data is None or (settings.n_hidden > 0 and not is_fixed):
             return False
         return not data.has_missing()

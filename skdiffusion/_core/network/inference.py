@@ -3,6 +3,7 @@
 A way holds settings and no parameters, as a model does. It is built from the network's
 `NetworkSettings` and `MonteCarlo`, and listed in `model.INFERENCES`. Moments are in the
 internal units of `StandardForm`, observable units first; densities are in the data's.
+Moments and samples are those of the state: the network adds any measurement noise.
 """
 
 from __future__ import annotations
@@ -75,8 +76,9 @@ class Inference(Protocol):
         """Return the log-likelihoods and the expected sufficient statistics.
 
         Those are ``first`` and ``hidden``, from the families of `NetworkParts`, and
-        ``step``, from `sde.step.gap_grams`. `draw` picks the noise of a training
-        iteration; None stands for the noise of scoring.
+        ``step``, from `sde.step.gap_grams`. With measurement noise, there is also
+        ``measurement``, from `measurement_statistics`. `draw` picks the noise of a
+        training iteration; None stands for the noise of scoring.
         """
 
     def surrogate(self, params: NetworkParams, data: Sequences, draw: int) -> Surrogate:

@@ -37,6 +37,8 @@ class Law(NamedTuple):
         Of all units at the first frame.
     is_linear, offset, gain
         The activation.
+    measurement : ndarray of shape (n_observed,)
+        The variance of the noise on a frame: positive everywhere, or zero everywhere.
     """
 
     rates: Array
@@ -47,6 +49,7 @@ class Law(NamedTuple):
     is_linear: bool
     offset: float
     gain: float
+    measurement: Array
 
     @property
     def is_random(self) -> Array:

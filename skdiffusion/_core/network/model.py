@@ -36,7 +36,7 @@ from skdiffusion._core.network.smc.inference import ParticleInference
 from skdiffusion._core.network.start import start_network
 from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.settings import NetworkSettings
-from skdiffusion._core.sde.standard_form import DRIFT_ATTRIBUTES, StandardForm
+from skdiffusion._core.sde.standard_form import DRIFT_ATTRIBUTES
 from skdiffusion._core.sequences import Sequences
 
 INFERENCES: dict[str, Callable[[NetworkSettings, MonteCarlo], Inference]] = {
@@ -83,7 +83,9 @@ class Network:
         """Fit the observable units in closed form, and wire hidden units at random."""
         first, step = start_network(self.settings, data, rng)
         hidden = self._parts.hidden.start()
-        return NetworkParams(first, hidden, step, self.settings, self._parts)
+        d = self.settings.form.n_observed
+        noise = self._parts.measurement.start(np.diag(step.noise[0])[:d])
+        return NetworkParams(first, hidden, step, noise, self.settings, self._parts)
 
     def expect(
         self, params: NetworkParams, data: Sequences, draw: int
@@ -101,44 +103,49 @@ class Network:
 
     def maximise(self, params: NetworkParams, statistics: Statistics) -> NetworkParams:
         """Solve eq. 53, and update the noise and the first values."""
-        first, hidden, step = self._parts
+        first, hidden, step, measurement = self._parts
         return replace(
             params,
             first=first.maximise(params.first, branch(statistics, "first")),
             hidden=hidden.maximise(params.hidden, branch(statistics, "hidden")),
             step=m_step.maximise(step, params.step, branch(statistics, "step")),
+            measurement=measurement.maximise(params.measurement, _errors(statistics)),
         )
 
     def log_prior(self, params: NetworkParams) -> float:
-        """Add the log priors of the three parts."""
-        first, hidden, step = self._parts
+        """Add the log priors of the parts."""
+        first, hidden, step, measurement = self._parts
         start = first.log_prior(params.first), hidden.log_prior(params.hidden)
-        return sum((*start, step.log_prior(params.step)))
+        noise = measurement.log_prior(params.measurement)
+        return sum((*start, step.log_prior(params.step), noise))
 
     def gradient(self, params: NetworkParams, statistics: Statistics) -> list[Array]:
-        """Return eq. 28 and 50, for the three parts in turn."""
-        first, hidden, step = self._parts
+        """Return eq. 28 and 50, for the parts in turn."""
+        first, hidden, step, measurement = self._parts
         return [
             *first.gradient(params.first, branch(statistics, "first")),
             *hidden.gradient(params.hidden, branch(statistics, "hidden")),
             *step.gradient(params.step, branch(statistics, "step")),
+            *measurement.gradient(params.measurement, _errors(statistics)),
         ]
 
     def move(self, params: NetworkParams, steps: Iterator[Array]) -> NetworkParams:
         """Step along the coordinates of `gradient`."""
-        first, hidden, step = self._parts
+        first, hidden, step, measurement = self._parts
         return replace(
             params,
             first=first.move(params.first, steps),
             hidden=hidden.move(params.hidden, steps),
             step=step.move(params.step, steps),
+            measurement=measurement.move(params.measurement, steps),
         )
 
     def n_parameters(self, params: NetworkParams) -> int:
-        """Count the free parameters of the three parts."""
-        first, hidden, step = self._parts
+        """Count the free parameters of the parts."""
+        first, hidden, step, measurement = self._parts
         start = first.n_parameters(params.first) + hidden.n_parameters(params.hidden)
-        return start + step.n_parameters(params.step)
+        noise = measurement.n_parameters(params.measurement)
+        return start + step.n_parameters(params.step) + noise
 
     def score(self, params: NetworkParams, data: Sequences) -> Array:
         """Return the log of each sequence's density, or of an unbiased estimate."""
@@ -184,29 +191,32 @@ class Network:
     def filter(self, params: NetworkParams, data: Sequences) -> Attributes:
         """Describe each frame's units, given it and its past."""
         _, moments = self.inference(data).filter(params, data)
-        return _describe(self.settings.form, moments, data.frames)
+        return _describe(self.settings, moments, data.frames)
 
     def smooth(self, params: NetworkParams, data: Sequences) -> Attributes:
         """Describe each frame's units, given the whole sequence."""
         moments = self.inference(data).smooth(params, data)
-        return _describe(self.settings.form, moments, data.frames)
+        return _describe(self.settings, moments, data.frames)
 
     def forecast(
         self, params: NetworkParams, data: Sequences, horizon: int
     ) -> Attributes:
-        """Filter through the blank frames."""
-        return self.filter(params, data)
+        """Filter through the blank frames, and add the noise of measuring them."""
+        result = self.filter(params, data)
+        noise = self._parts.measurement.to_std(params.measurement)
+        return result | {"std": np.hypot(result["std"], noise)}
 
     def impute(self, params: NetworkParams, data: Sequences) -> Array:
         """Fill in the smoothed mean."""
-        return self.smooth(params, data)["mean"]
+        mean = self.smooth(params, data)["mean"]
+        return np.where(np.isnan(data.frames), mean, data.frames)
 
     def advance(
         self, params: NetworkParams, state: FilterState | None, frame: Sequences
     ) -> tuple[FilterState, Attributes]:
         """Filter one frame, in a way that will also serve whatever frames follow."""
         state, log_density, moments = self.inference(None).advance(params, state, frame)
-        result = _describe(self.settings.form, moments, frame.frames[0])
+        result = _describe(self.settings, moments, frame.frames[0])
         return state, result | {"log_density": log_density}
 
     def sample(
@@ -219,6 +229,11 @@ class Network:
         """Simulate eq. 1-2; with the units' own dispersions unless others are given."""
         form = self.settings.form
         values = self.inference(None).sample(params, blank, rng, dispersion)
+        if self.settings.has_measurement_noise:
+            shape = len(values), form.n_observed
+            values[:, : form.n_observed] += rng.normal(
+                0, params.measurement**0.5, shape
+            )
         return form.restore(values)[:, : form.n_observed]
 
     def to_attributes(self, params: NetworkParams) -> Attributes:
@@ -232,6 +247,7 @@ class Network:
             **first_frame_to_attributes(first),
             "hidden_mean": hidden["means"][0],
             "hidden_std": np.sqrt(hidden["variances"][0]) * is_spread,
+            "measurement_std": self._parts.measurement.to_std(params.measurement),
         }
 
     def from_attributes(self, attributes: Attributes) -> NetworkParams:
@@ -249,6 +265,7 @@ class Network:
             parts.first.from_attributes([first_frame_from_attributes(attributes)]),
             parts.hidden.from_attributes([hidden]),
             settings.form.from_attributes(stacked),
+            parts.measurement.from_std(attributes["measurement_std"]),
             settings,
             parts,
         )
@@ -258,13 +275,19 @@ class Network:
         return NetworkParts.of(self.settings)
 
 
-def _describe(form: StandardForm, moments: Moments, frames: Array) -> Attributes:
-    """Take moments to the data's units, where observed entries stay as they are."""
-    d, missing = form.n_observed, np.isnan(frames)
+def _errors(statistics: Statistics) -> Statistics:
+    """Return the statistics of the measurement noise, where there is any."""
+    return branch(statistics, "measurement") if "measurement" in statistics else {}
+
+
+def _describe(settings: NetworkSettings, moments: Moments, frames: Array) -> Attributes:
+    """Take moments to the data's units; entries without noise stay as they are."""
+    form, latent = settings.form, np.isnan(frames) | settings.has_measurement_noise
+    d = form.n_observed
     mean, std = form.restore(moments.mean), form.scale * np.sqrt(moments.variance)
     return {
-        "mean": np.where(missing, mean[..., :d], frames),
-        "std": std[..., :d] * missing,
+        "mean": np.where(latent, mean[..., :d], frames),
+        "std": std[..., :d] * latent,
         "hidden_mean": mean[..., d:],
         "hidden_std": std[..., d:],
     }

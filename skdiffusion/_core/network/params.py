@@ -1,4 +1,4 @@
-"""A network's parameters, and the three parts that learn them."""
+"""A network's parameters, and the parts that learn them."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
 from skdiffusion._core.emissions.switching import (
     first_frame_family,
     first_frame_to_attributes,
 )
 from skdiffusion._core.network.law import Law, RegularStep, regular_step
+from skdiffusion._core.network.measurement import MeasurementLearner
 from skdiffusion._core.numerics.gaussian import outer
 from skdiffusion._core.sde.learner import StepLearner
 from skdiffusion._core.sde.settings import NetworkSettings
@@ -21,22 +23,24 @@ from skdiffusion._core.sde.step import StepParams
 
 
 class NetworkParts(NamedTuple):
-    """What learns the first frame, the hidden units' first value, and the step."""
+    """What learns each of the fields of `NetworkParams`."""
 
     first: Mixtures
     hidden: Mixtures
     step: StepLearner
+    measurement: MeasurementLearner
 
     @classmethod
     def of(cls, settings: NetworkSettings) -> NetworkParts:
         """Build the parts of one network."""
         first = first_frame_family(settings, 1)
-        return cls(first, _hidden_start_family(settings), settings.learner)
+        hidden = _hidden_start_family(settings)
+        return cls(first, hidden, settings.learner, MeasurementLearner(settings))
 
 
 @dataclass(frozen=True, eq=False)
 class NetworkParams:
-    """The first frame, the hidden units' first value, and the step.
+    """The first frame, the hidden units' first value, the step, and measurement noise.
 
     `settings` and `parts` are those of the network that the numbers belong to.
     """
@@ -44,6 +48,7 @@ class NetworkParams:
     first: MixtureParams
     hidden: MixtureParams
     step: StepParams
+    measurement: Array
     settings: NetworkSettings = field(repr=False)
     parts: NetworkParts = field(repr=False)
 
@@ -67,6 +72,7 @@ class NetworkParams:
             form.is_linear,
             form.offset,
             form.gain,
+            self.measurement.copy(),
         )
 
     @cached_property

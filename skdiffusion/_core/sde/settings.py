@@ -36,7 +36,7 @@ class NetworkSettings:
     given : dict
         Start values: ``weights``, ``biases``, ``leak`` and ``input_gains``;
         ``dispersion`` of the observable units; ``hidden_dispersion``, ``hidden_mean``
-        and ``hidden_std``.
+        and ``hidden_std``; ``measurement_std``.
     frozen : frozenset
         Which of those names, or of ``initial`` for the first frame, are not learned.
     """
@@ -55,6 +55,10 @@ class NetworkSettings:
     share: float | None
     given: Attributes
     frozen: frozenset[str]
+    has_measurement_noise: bool = False
+    has_state_dispersion: bool = False
+    has_exact_step: bool = False
+    forces_particles: bool = False
 
     @property
     def is_quiet(self) -> bool:

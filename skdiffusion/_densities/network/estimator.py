@@ -12,27 +12,19 @@ from numpy.typing import ArrayLike
 from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.switching import Diffusions
-from skdiffusion._core.model import Attributes, add
+from skdiffusion._core.model import add
 from skdiffusion._core.network.model import Network, NetworkParams
-from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.sde.settings import NetworkSettings
-from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import EmissionBlueprint
 from skdiffusion._densities.base.fitted import Fitted, fitted
 from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
+from skdiffusion._densities.network.blueprint import NetworkBlueprint
 from skdiffusion._input.arguments import (
     Seed,
-    check_dt,
     check_integer,
-    check_option,
     check_values,
 )
-from skdiffusion._input.columns import Columns, ColumnsLike, column_indices
+from skdiffusion._input.columns import ColumnsLike
 from skdiffusion._input.forms import SequencesLike
-
-_TRACKING_PARTICLES = 1000
 
 
 @with_training_docs
@@ -65,6 +57,16 @@ class DiffusionNetworkDensity(TemporalDensity):
         index: numbers, or datetimes and timedeltas, which count in seconds.
     covariance_type : {"diag", "full"}, default="diag"
         Whether the noise of the observable units is independent or correlated.
+    measurement_noise : bool, default=False
+        Whether a frame is the observable units' state plus independent noise. `filter`
+        and `smooth` then describe the state; `forecast` and `sample` add the noise.
+    state_dispersion : bool, default=False
+        Whether the dispersion depends on the state.
+    step : {"held", "exact"}, default="held"
+        "held" integrates the leak over a gap, and holds the rest of the drift.
+        "exact" integrates all of it.
+    inference : {"auto", "particles"}, default="auto"
+        "particles" uses the particle filter even where there is a better way.
     prior_type : {"weak", "pooled"}, default="weak"
         "pooled" is for classifying from few sequences. It adds a strong pull towards
         a process without memory, and towards the noise of all of a bank's classes.
@@ -105,10 +107,13 @@ class DiffusionNetworkDensity(TemporalDensity):
 default=None
         Start values for the Gaussian of the hidden units at the first frame. A
         standard deviation of zero stays zero.
+    measurement_std_init : float or array-like of shape (n_features,), default=None
+        Start values for the measurement noise.
     frozen : collection of str, default=()
         The parameters that keep their start values: any of "weights", "biases",
         "leak", "input_gains", "dispersion", "hidden_dispersion", "hidden_mean",
-        "hidden_std", and "initial" for the Gaussian of the first frame.
+        "hidden_std", "measurement_std", and "initial" for the Gaussian of the first
+        frame.
     alpha : float, default=None
         The strength of the prior: a Gaussian on the drift (eq. 57) that is centred on
         a process without memory, and `alpha` imagined steps for the noise. None means
@@ -130,6 +135,8 @@ default=None
         In the data's units per square root of time.
     correlation_ : ndarray of shape (n_features, n_features)
         Of the observable units' noise.
+    measurement_std_ : ndarray of shape (n_features,)
+        Of the measurement noise; zero without it.
     initial_mean_ : ndarray of shape (n_features,)
         Of the first frame.
     initial_covariance_ : ndarray of shape (n_features, n_features)
@@ -154,6 +161,10 @@ default=None
     activation: str = "logistic"
     dt: float | str = 1.0
     covariance_type: str = "diag"
+    measurement_noise: bool = False
+    state_dispersion: bool = False
+    step: str = "held"
+    inference: str = "auto"
     prior_type: str = "weak"
     resample: bool = True
     n_tracking_particles: int | None = None
@@ -172,6 +183,7 @@ default=None
     hidden_dispersion_init: ArrayLike | None = None
     hidden_mean_init: ArrayLike | None = None
     hidden_std_init: ArrayLike | None = None
+    measurement_std_init: ArrayLike | None = None
 
     @classmethod
     def from_paper(cls, n_hidden: int = 4, **params: Any) -> Self:
@@ -234,7 +246,8 @@ default=None
         inputs : array-like of shape ([n_samples,] n_frames, n_columns), default=None
             The values of the `input_columns`.
         dispersion : float or array-like of shape (n_units,), default=None
-            In place of `dispersion_`. With zero, only the first frame is random.
+            In place of `dispersion_`. With zero, only the first frame and any
+            measurement noise are random.
         random_state : int, RandomState instance or None, default=None
             Fixes the draw. None means the estimator's own `random_state`.
 
@@ -348,190 +361,5 @@ default=None
             )
         ]
 
-    def _blueprint(self) -> _Blueprint:
-        return _Blueprint(self)
-
-
-class _Blueprint(EmissionBlueprint[DiffusionNetworkDensity]):
-    """A `Network` on its own, and switching diffusions as an emission."""
-
-    solvers = ("em", "cg", "gradient")
-    is_of_time = True
-
-    @property
-    def is_timed(self) -> bool:
-        return isinstance(self.density.dt, str)
-
-    @property
-    def is_pooled(self) -> bool:
-        return self.density.prior_type == "pooled"
-
-    def check_arguments(self) -> None:
-        check_integer(self.density.n_hidden, "n_hidden", minimum=0)
-        check_integer(self.density.n_particles, "n_particles", minimum=1)
-        require_memory(
-            50.0 * self.density.n_particles, f"n_particles={self.density.n_particles}"
-        )
-        if self.density.n_tracking_particles is not None:
-            n_tracking = self.density.n_tracking_particles
-            check_integer(n_tracking, "n_tracking_particles", minimum=1)
-            require_memory(50.0 * n_tracking, f"n_tracking_particles={n_tracking}")
-        for name in "resample", "standardize":
-            if not isinstance(getattr(self.density, name), bool | np.bool_):
-                raise TypeError(f"{name} must be True or False.")
-        check_option(self.density.activation, "activation", ("logistic", "linear"))
-        check_option(self.density.covariance_type, "covariance_type", ("diag", "full"))
-        check_option(self.density.prior_type, "prior_type", ("weak", "pooled"))
-        check_dt(self.density.dt)
-        if not (
-            self.density.input_function is None or callable(self.density.input_function)
-        ):
-            raise TypeError("input_function must be a function of time, or None.")
-
-    def check_as_emission(self) -> None:
-        self.check_arguments()
-        if self.density.n_hidden:
-            raise ValueError(
-                f"An emission cannot have hidden units; set n_hidden=0, not "
-                f"{self.density.n_hidden}. The HMM's states take their place."
-            )
-
-    def columns(self, names: list[str | None]) -> Columns:
-        given = () if self.density.input_columns is None else self.density.input_columns
-        inputs = column_indices(given, "input_columns", names)
-        return Columns(
-            features=[index for index in range(len(names)) if index not in inputs],
-            inputs=inputs,
-            input_function=self.density.input_function,
-            dt=1.0 if self.is_timed else float(self.density.dt),
-        )
-
-    def _shapes(
-        self, summary: Summary
-    ) -> dict[str, tuple[tuple[int, ...], str | None]]:
-        """Return the shape and the sign of each start value."""
-        d, h = len(summary.scale), self.density.n_hidden
-        n = d + h
-        return {
-            "weights": ((n, n), None),
-            "biases": ((n,), None),
-            "leak": ((n,), "non-negative"),
-            "input_gains": ((n, len(summary.input_scale)), None),
-            "dispersion": ((d,), "positive"),
-            "hidden_dispersion": ((h,), "non-negative"),
-            "hidden_mean": ((h,), None),
-            "hidden_std": ((h,), "non-negative"),
-        }
-
-    def _settings(
-        self, summary: Summary, alpha: float, n_states: int = 1
-    ) -> NetworkSettings:
-        d, h = len(summary.scale), self.density.n_hidden
-        n = d + h
-        require_memory(200.0 * n**2, f"A network with {d} features and n_hidden={h}")
-        for name in "connections", "weights_init":
-            if (
-                np.ndim(np.asarray(getattr(self.density, name), dtype=object)) == 1
-                and n > 1
-            ):
-                raise ValueError(f"{name} must be a matrix, of shape {(n, n)}.")
-        expected = self._shapes(summary)
-        given = {
-            name: check_values(
-                getattr(self.density, f"{name}_init"), f"{name}_init", shape, sign=sign
-            )
-            for name, (shape, sign) in expected.items()
-            if getattr(self.density, f"{name}_init") is not None
-        }
-        for name in given.keys() & {"hidden_dispersion", "hidden_std"}:
-            if given[name].any() and not given[name].all():
-                raise ValueError(f"{name}_init must be zero for all units or for none.")
-        connections = (
-            True if self.density.connections is None else self.density.connections
-        )
-        return NetworkSettings(
-            summary=summary,
-            n_hidden=h,
-            is_linear=self.density.activation == "linear",
-            offset=float(
-                check_values(self.density.activation_offset, "activation_offset", ())
-            ),
-            gain=float(
-                check_values(self.density.activation_gain, "activation_gain", ())
-            ),
-            capacitance=check_values(
-                self.density.capacitance, "capacitance", (n,), sign="positive"
-            ),
-            connections=check_values(connections, "connections", (n, n)) != 0,
-            is_correlated=self.density.covariance_type == "full",
-            standardise=bool(self.density.standardize),
-            step=summary.step if self.is_timed else float(self.density.dt),
-            alpha=alpha,
-            share=1 / n_states if self.is_pooled else None,
-            given=given,
-            frozen=self.frozen((*expected, "initial")),
-        )
-
-    def family(self, summary: Summary, n_states: int, alpha: float) -> Diffusions:
-        return Diffusions(n_states, self._settings(summary, alpha, n_states))
-
-    def model(self) -> Network:
-        settings = self._settings(self.state.summary, self.alpha())
-        n_tracking = self.density.n_tracking_particles or max(
-            self.density.n_particles, _TRACKING_PARTICLES
-        )
-        return Network(
-            settings,
-            self.density.n_particles,
-            n_tracking,
-            bool(self.density.resample),
-            self.state.seed,
-        )
-
-    def check_em(self) -> None:
-        start = self.density.hidden_dispersion_init
-        if self.density.n_hidden and start is not None and not np.any(start):
-            raise ValueError(
-                "EM cannot move the weights of hidden units that have no noise. Call "
-                'fit with solver="cg" or "gradient", which back-propagate.'
-            )
-
-    def store(self, model: Network, params: NetworkParams) -> None:
-        self.store_state(model.to_attributes(params))
-
-    def load(self, model: Network) -> NetworkParams:
-        return model.from_attributes(self.load_state())
-
-    def load_state(self) -> Attributes:
-        """Read the attributes, which a user may have set."""
-        state, summary = super().load_state(), self.state.summary
-        d, n = len(summary.scale), len(summary.scale) + self.density.n_hidden
-        shapes = self._shapes(summary) | {
-            "dispersion": ((n,), "non-negative"),
-            "correlation": ((d, d), None),
-            "initial_mean": ((d,), None),
-            "initial_covariance": ((d, d), None),
-        }
-        return {
-            name: check_values(
-                values, f"{name}_", shapes[name][0], sign=shapes[name][1]
-            )
-            for name, values in state.items()
-        }
-
-    def store_state(self, attributes: Attributes) -> None:
-        none = np.zeros(0)
-        super().store_state({"hidden_mean": none, "hidden_std": none} | attributes)
-        settings = self._settings(self.state.summary, 0.0)
-        form, d = settings.form, settings.form.n_observed
-        observed, hidden = np.split(vars(self.density)["dispersion_"], [d])
-        parts = {"dispersion": observed, "hidden_dispersion": hidden}
-        # A value that was held comes back from internal units with rounding errors.
-        for name, given in settings.given.items():
-            values = parts[name] if name in parts else getattr(self.density, f"{name}_")
-            if np.abs(values - given).max(initial=0) <= 1e-12 * np.abs(given).sum():
-                values[:] = given
-        self.density.activation_center_, self.density.activation_scale_ = (
-            form.center,
-            form.scale,
-        )
+    def _blueprint(self) -> NetworkBlueprint:
+        return NetworkBlueprint(self)

@@ -1,0 +1,1 @@
+"""Diffusion networks: the `estimator`, and its `blueprint`."""

@@ -1,0 +1,257 @@
+"""From the arguments of a network to its core model, and back to attributes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from skdiffusion._core.emissions.switching import Diffusions
+from skdiffusion._core.model import Attributes
+from skdiffusion._core.network.model import Network, NetworkParams
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sde.settings import NetworkSettings
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.base.emission import EmissionBlueprint
+from skdiffusion._input.arguments import (
+    check_dt,
+    check_integer,
+    check_option,
+    check_values,
+)
+from skdiffusion._input.columns import Columns, column_indices
+
+if TYPE_CHECKING:
+    from skdiffusion._densities.network.estimator import DiffusionNetworkDensity  # noqa: F401
+
+_TRACKING_PARTICLES = 1000
+# The options that switching diffusions lack, and the values that they must have.
+_AS_EMISSION = {
+    "measurement_noise": False,
+    "state_dispersion": False,
+    "step": "held",
+    "inference": "auto",
+}
+
+
+class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
+    """A `Network` on its own, and switching diffusions as an emission."""
+
+    solvers = ("em", "cg", "gradient")
+    is_of_time = True
+
+    @property
+    def is_timed(self) -> bool:
+        return isinstance(self.density.dt, str)
+
+    @property
+    def is_pooled(self) -> bool:
+        return self.density.prior_type == "pooled"
+
+    def check_arguments(self) -> None:
+        check_integer(self.density.n_hidden, "n_hidden", minimum=0)
+        check_integer(self.density.n_particles, "n_particles", minimum=1)
+        require_memory(
+            50.0 * self.density.n_particles, f"n_particles={self.density.n_particles}"
+        )
+        if self.density.n_tracking_particles is not None:
+            n_tracking = self.density.n_tracking_particles
+            check_integer(n_tracking, "n_tracking_particles", minimum=1)
+            require_memory(50.0 * n_tracking, f"n_tracking_particles={n_tracking}")
+        self._check_options()
+        check_option(self.density.activation, "activation", ("logistic", "linear"))
+        check_option(self.density.covariance_type, "covariance_type", ("diag", "full"))
+        check_option(self.density.prior_type, "prior_type", ("weak", "pooled"))
+        check_dt(self.density.dt)
+        if not (
+            self.density.input_function is None or callable(self.density.input_function)
+        ):
+            raise TypeError("input_function must be a function of time, or None.")
+
+    def _check_options(self) -> None:
+        """Refuse options that are unknown, or that do not go together."""
+        density = self.density
+        for name in "resample", "standardize", "measurement_noise", "state_dispersion":
+            if not isinstance(getattr(density, name), bool | np.bool_):
+                raise TypeError(f"{name} must be True or False.")
+        check_option(density.step, "step", ("held", "exact"))
+        check_option(density.inference, "inference", ("auto", "particles"))
+        if density.measurement_std_init is not None and not density.measurement_noise:
+            raise ValueError("measurement_std_init needs measurement_noise=True.")
+
+        if density.measurement_noise:
+            raise ValueError("measurement_noise=True is not supported.")
+
+        if density.step == "exact":
+            raise ValueError('step="exact" is not supported.')
+
+        if density.state_dispersion:
+            raise ValueError("state_dispersion=True is not supported.")
+
+    def check_as_emission(self) -> None:
+        self.check_arguments()
+        if self.density.n_hidden:
+            raise ValueError(
+                f"An emission cannot have hidden units; set n_hidden=0, not "
+                f"{self.density.n_hidden}. The HMM's states take their place."
+            )
+        for name, value in _AS_EMISSION.items():
+            if getattr(self.density, name) != value:
+                raise ValueError(
+                    f"An emission cannot have {name}={getattr(self.density, name)!r}; "
+                    f"set {name}={value!r}."
+                )
+
+    def columns(self, names: list[str | None]) -> Columns:
+        given = () if self.density.input_columns is None else self.density.input_columns
+        inputs = column_indices(given, "input_columns", names)
+        return Columns(
+            features=[index for index in range(len(names)) if index not in inputs],
+            inputs=inputs,
+            input_function=self.density.input_function,
+            dt=1.0 if self.is_timed else float(self.density.dt),
+        )
+
+    def _shapes(
+        self, summary: Summary
+    ) -> dict[str, tuple[tuple[int, ...], str | None]]:
+        """Return the shape and the sign of each start value."""
+        d, h = len(summary.scale), self.density.n_hidden
+        n = d + h
+        return {
+            "weights": ((n, n), None),
+            "biases": ((n,), None),
+            "leak": ((n,), "non-negative"),
+            "input_gains": ((n, len(summary.input_scale)), None),
+            "dispersion": ((d,), "positive"),
+            "hidden_dispersion": ((h,), "non-negative"),
+            "hidden_mean": ((h,), None),
+            "hidden_std": ((h,), "non-negative"),
+            "measurement_std": ((d,), "positive"),
+        }
+
+    def _settings(
+        self, summary: Summary, alpha: float, n_states: int = 1
+    ) -> NetworkSettings:
+        d, h = len(summary.scale), self.density.n_hidden
+        n = d + h
+        require_memory(200.0 * n**2, f"A network with {d} features and n_hidden={h}")
+        for name in "connections", "weights_init":
+            if (
+                np.ndim(np.asarray(getattr(self.density, name), dtype=object)) == 1
+                and n > 1
+            ):
+                raise ValueError(f"{name} must be a matrix, of shape {(n, n)}.")
+        expected = self._shapes(summary)
+        given = {
+            name: check_values(
+                getattr(self.density, f"{name}_init"), f"{name}_init", shape, sign=sign
+            )
+            for name, (shape, sign) in expected.items()
+            if getattr(self.density, f"{name}_init") is not None
+        }
+        for name in given.keys() & {"hidden_dispersion", "hidden_std"}:
+            if given[name].any() and not given[name].all():
+                raise ValueError(f"{name}_init must be zero for all units or for none.")
+        connections = (
+            True if self.density.connections is None else self.density.connections
+        )
+        return NetworkSettings(
+            summary=summary,
+            n_hidden=h,
+            is_linear=self.density.activation == "linear",
+            offset=float(
+                check_values(self.density.activation_offset, "activation_offset", ())
+            ),
+            gain=float(
+                check_values(self.density.activation_gain, "activation_gain", ())
+            ),
+            capacitance=check_values(
+                self.density.capacitance, "capacitance", (n,), sign="positive"
+            ),
+            connections=check_values(connections, "connections", (n, n)) != 0,
+            is_correlated=self.density.covariance_type == "full",
+            standardise=bool(self.density.standardize),
+            step=summary.step if self.is_timed else float(self.density.dt),
+            alpha=alpha,
+            share=1 / n_states if self.is_pooled else None,
+            given=given,
+            frozen=self.frozen((*expected, "initial")),
+            has_measurement_noise=bool(self.density.measurement_noise),
+            has_state_dispersion=bool(self.density.state_dispersion),
+            has_exact_step=self.density.step == "exact",
+            forces_particles=self.density.inference == "particles",
+        )
+
+    def family(self, summary: Summary, n_states: int, alpha: float) -> Diffusions:
+        return Diffusions(n_states, self._settings(summary, alpha, n_states))
+
+    def model(self) -> Network:
+        self._check_options()  # they may have been set since the fit
+        settings = self._settings(self.state.summary, self.alpha())
+        n_tracking = self.density.n_tracking_particles or max(
+            self.density.n_particles, _TRACKING_PARTICLES
+        )
+        return Network(
+            settings,
+            self.density.n_particles,
+            n_tracking,
+            bool(self.density.resample),
+            self.state.seed,
+        )
+
+    def check_em(self) -> None:
+        start = self.density.hidden_dispersion_init
+        if self.density.n_hidden and start is not None and not np.any(start):
+            raise ValueError(
+                "EM cannot move the weights of hidden units that have no noise. Call "
+                'fit with solver="cg" or "gradient", which back-propagate.'
+            )
+
+    def store(self, model: Network, params: NetworkParams) -> None:
+        self.store_state(model.to_attributes(params))
+
+    def load(self, model: Network) -> NetworkParams:
+        state = self.load_state()
+        if ((state["measurement_std"] > 0) != self.density.measurement_noise).any():
+            raise ValueError(
+                "measurement_std_ must be positive with measurement_noise=True, and "
+                "zero without it. Set it, or fit afresh."
+            )
+        return model.from_attributes(state)
+
+    def load_state(self) -> Attributes:
+        """Read the attributes, which a user may have set."""
+        state, summary = super().load_state(), self.state.summary
+        d, n = len(summary.scale), len(summary.scale) + self.density.n_hidden
+        shapes = self._shapes(summary) | {
+            "dispersion": ((n,), "non-negative"),
+            "measurement_std": ((d,), "non-negative"),
+            "correlation": ((d, d), None),
+            "initial_mean": ((d,), None),
+            "initial_covariance": ((d, d), None),
+        }
+        return {
+            name: check_values(
+                values, f"{name}_", shapes[name][0], sign=shapes[name][1]
+            )
+            for name, values in state.items()
+        }
+
+    def store_state(self, attributes: Attributes) -> None:
+        none, zeros = np.zeros(0), np.zeros(len(self.state.summary.scale))
+        absent = {"hidden_mean": none, "hidden_std": none, "measurement_std": zeros}
+        super().store_state(absent | attributes)
+        settings = self._settings(self.state.summary, 0.0)
+        form, d = settings.form, settings.form.n_observed
+        observed, hidden = np.split(vars(self.density)["dispersion_"], [d])
+        parts = {"dispersion": observed, "hidden_dispersion": hidden}
+        # A value that was held comes back from internal units with rounding errors.
+        for name, given in settings.given.items():
+            values = parts[name] if name in parts else getattr(self.density, f"{name}_")
+            if np.abs(values - given).max(initial=0) <= 1e-12 * np.abs(given).sum():
+                values[:] = given
+        self.density.activation_center_, self.density.activation_scale_ = (
+            form.center,
+            form.scale,
+        )
