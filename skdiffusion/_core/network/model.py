@@ -80,12 +80,8 @@ class Network:
         return self.inference(data).is_exact
 
     def initialise(self, data: Sequences, rng: np.random.Generator) -> NetworkParams:
-        """Fit the observable units in closed form, and wire hidden units at random."""
-        first, step = start_network(self.settings, data, rng)
-        hidden = self._parts.hidden.start()
-        d = self.settings.form.n_observed
-        noise = self._parts.measurement.start(np.diag(step.noise[0])[:d])
-        return NetworkParams(first, hidden, step, noise, self.settings, self._parts)
+        """Fit in closed form what can be, and wire the other hidden units at random."""
+        return start_network(self.settings, self._parts, data, rng)
 
     def expect(
         self, params: NetworkParams, data: Sequences, draw: int

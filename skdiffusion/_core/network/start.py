@@ -1,9 +1,12 @@
 """Where the training of a network starts.
 
-The observable units start at their best fit without hidden units. Those then join as
-fast and slow filters of the observations, each along a random direction, and at first
-feed almost nothing back. So the first step of EM regresses each frame on these filters
-of its past, as an echo state network does, and later steps refine the filters.
+A linear network starts from a `subspace` fit, unless start values define its hidden
+units or the data is too scarce.
+
+Otherwise the observable units start at their best fit without hidden units. Those then
+join as fast and slow filters of the observations, each along a random direction, and at
+first feed almost nothing back. So the first step of EM regresses each frame on these
+filters of its past, as an echo state network does, and later steps refine the filters.
 
 Their noise is a compromise. With much of it, the regression finds little and scores
 need many particles. With none, EM cannot move the filters. There is no stage of
@@ -17,14 +20,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import MixtureParams
 from skdiffusion._core.emissions.switching import Diffusions
-from skdiffusion._core.numerics.gaussian import diagonal
+from skdiffusion._core.network.params import NetworkParams, NetworkParts
+from skdiffusion._core.network.subspace import Subspace, fit_subspace
+from skdiffusion._core.numerics.gaussian import diagonal, outer
+from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.settings import NetworkSettings
-from skdiffusion._core.sde.step import StepParams
+from skdiffusion._core.sde.step import MAX_RATE, StepParams
 from skdiffusion._core.sequences import Sequences
 
 _START_FRAMES = 100_000  # plenty for a regression, and it bounds the cost of a start
+_SWEEPS = 2  # of the M-step: the first one weighs the prior by a guess of the noise
 _FASTEST_RATE = 1.5  # little more than a copy of the last frame, which gives a velocity
 # The slowest filter forgets over half a sequence, or over two steps if that is longer.
 _SLOWEST_MEMORY, _LEAST_MEMORY = 0.5, 2.0
@@ -35,15 +43,81 @@ _OUTPUT_SHARE = 0.1  # of an observable unit's noise
 
 
 def start_network(
-    settings: NetworkSettings, data: Sequences, rng: np.random.Generator
-) -> tuple[MixtureParams, StepParams]:
-    """Return the density of the first frame, and the step."""
-    data = data.thin(_START_FRAMES)
+    settings: NetworkSettings,
+    parts: NetworkParts,
+    data: Sequences,
+    rng: np.random.Generator,
+) -> NetworkParams:
+    """Return the parameters that training starts from."""
+    data, d = data.thin(_START_FRAMES), settings.form.n_observed
     labels = np.zeros(len(data.frames), dtype=np.intp)
     fit = Diffusions(1, _observable(settings)).initialise(data, labels, rng)
-    first, seen = fit.first, fit.step
-    if settings.n_hidden == 0:
-        return first, seen
+    step, hidden = fit.step, parts.hidden.start()
+    measurement = parts.measurement.start(diagonal(step.noise[0])[:d])
+    subspace = fit_subspace(settings, data, rng) if _has_free_basis(settings) else None
+    if subspace is not None:
+        step, std = _from_subspace(settings, subspace)
+        mean, variance = std * subspace.first_mean, std**2 * subspace.first_variance
+        hidden = _hidden_start(settings, parts, mean, variance)
+        if "measurement_std" not in settings.given:
+            measurement = np.where(
+                subspace.measurement > 0, subspace.measurement, measurement
+            )
+    elif settings.n_hidden:
+        step = _with_filters(settings, step, rng)
+    return NetworkParams(fit.first, hidden, step, measurement, settings, parts)
+
+
+def _has_free_basis(settings: NetworkSettings) -> bool:
+    """Tell whether there is a latent linear state that no start value has defined."""
+    is_latent = settings.n_hidden > 0 or settings.has_measurement_noise
+    is_defined = settings.is_quiet or "weights" in settings.given
+    return settings.is_linear and is_latent and not is_defined
+
+
+def _from_subspace(
+    settings: NetworkSettings, subspace: Subspace
+) -> tuple[StepParams, Array]:
+    """Take the M-step on a subspace's moments, which respects all that is held.
+
+    Also return the factors that gave the hidden units the noise which they must have.
+    """
+    learner, form = settings.unknown, settings.form
+    d, n = form.n_observed, form.n_units
+    step = settings.with_given(settings.blank_step(1))
+    decay = np.clip(diagonal(subspace.transition), np.exp(-MAX_RATE), 1.0)
+    rates = np.where(learner.free.rates, -np.log(decay), step.rates)
+    step = learner.with_rates(step, rates)
+    # From the units after a step and before it, the inputs and a one, to a row.
+    scale = np.append(np.ones(d), np.sqrt(diagonal(step.noise[0])[d:]))
+    to_row = np.eye(form.row_size)
+    to_row[:n, n : 2 * n] = -np.eye(n)
+    to_row[:, : 2 * n] *= np.tile(scale, 2)
+    mean = np.append(subspace.mean, 1.0)
+    moments = np.pad(subspace.covariance, (0, 1)) + outer(mean, mean)
+    gram = subspace.n_steps * to_row @ moments @ to_row.T
+    for _ in range(_SWEEPS):
+        step = m_step.maximise(learner, step, {0: gram[None]})
+    return settings.started(step), scale[d:]
+
+
+def _hidden_start(
+    settings: NetworkSettings, parts: NetworkParts, mean: Array, variance: Array
+) -> MixtureParams:
+    """Return the hidden units' first value: as given or held, or else as proposed."""
+    scale = settings.form.scale[settings.form.n_observed :]
+    (start,) = parts.hidden.to_attributes(parts.hidden.start())
+    if not ("hidden_mean" in settings.given or "means" in parts.hidden.frozen):
+        start["means"] = (scale * mean)[None]
+    if not ("hidden_std" in settings.given or "variances" in parts.hidden.frozen):
+        start["variances"] = (scale**2 * variance)[None]
+    return parts.hidden.from_attributes([start])
+
+
+def _with_filters(
+    settings: NetworkSettings, seen: StepParams, rng: np.random.Generator
+) -> StepParams:
+    """Add hidden units, as random filters, to a fit of the observable ones."""
     d, n = settings.form.n_observed, settings.form.n_units
     step = settings.blank_step(1)
     rates, drive, noise = (values[0] for values in step)
@@ -62,7 +136,7 @@ def start_network(
     drive[d:, live] = gain * leaked * inward
     std = np.sqrt(diagonal(noise)[live] * leaked / settings.n_hidden)
     drive[live, d:n] = (_OUTPUT_SHARE / gain * std * outward).T
-    return first, settings.started(step)
+    return settings.started(step)
 
 
 def _observable(settings: NetworkSettings) -> NetworkSettings:

@@ -1,0 +1,230 @@
+"""Hidden units in closed form: the canonical variates of the past against the future.
+
+The hidden state is that part of the earlier frames which best predicts the later ones,
+beyond what the present frame predicts (Larimore, 1990). It is a filter of the past, so
+it has no noise of its own, and EM could not move it. But a Gaussian process has many
+Markov states, from that filter to its mirror image in the future (Faurre, 1976). The
+one chosen here lies between them: its hidden units know a share of the coming noise.
+Last, a change of basis makes their noise white, and independent of all other noise.
+
+Only the covariance of windows of frames enters. Where entries are missing or times are
+irregular, the windows are interpolated, which is good enough for a start.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import solve_discrete_lyapunov, solve_triangular
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.network.windows import Windows
+from skdiffusion._core.sde.settings import NetworkSettings
+from skdiffusion._core.sequences import Sequences
+
+_MOST_LAGS = 8  # on either side, unless there are more hidden units than that can fill
+_FRAMES_PER_COLUMN = 20  # of the past; with fewer, canonical variates fit the noise
+_MOST_COLUMNS = 256  # on either side; it bounds the cost
+_SEQUENCE_SHARE = 0.25  # that one side of a window may span
+_RIDGE = 0.1  # of each variance, where there are as many columns as windows
+_LEAST_RIDGE = 1e-8  # for columns that repeat each other
+_JITTER = 0.3  # of a correlation's standard error: restarts differ where data is weak
+_HIDDEN_SHARE = 0.5  # of the way from the filter of the past to that of the future
+_MEASUREMENT_SHARE = 0.8  # of the most white noise that the windows could hold
+_SLOWEST_DECAY = 0.99  # of the filter, where its response is summed
+
+
+class Subspace(NamedTuple):
+    """The moments of a linear network's step, in internal units.
+
+    The hidden units' noise has unit variance.
+
+    Attributes
+    ----------
+    mean, covariance : ndarray
+        Of all units after a reference step, all units before it, and the inputs.
+    transition : ndarray of shape (n_units, n_units)
+        The regression of the first of these on the second.
+    first_mean, first_variance : ndarray of shape (n_hidden,)
+        Of the hidden units at the first frame.
+    measurement : ndarray of shape (n_observed,)
+        The variance of the measurement noise.
+    n_steps : float
+        The weight of the steps behind these moments.
+    """
+
+    mean: Array
+    covariance: Array
+    transition: Array
+    first_mean: Array
+    first_variance: Array
+    measurement: Array
+    n_steps: float
+
+
+def fit_subspace(
+    settings: NetworkSettings, data: Sequences, rng: np.random.Generator
+) -> Subspace | None:
+    """Return a linear network's moments, or None if the data holds too few steps."""
+    live, h = np.flatnonzero(settings.summary.varies), settings.n_hidden
+    d, n_steps = len(live), float(data.weights @ (data.lengths - 1))
+    if d == 0 or n_steps <= 2 * (d + h + len(settings.summary.input_scale)):
+        return None
+    windows = Windows(settings.form, data, live, *_lags(settings, d, n_steps))
+    mean, covariance, count = windows.moments()
+    if not count > 0:
+        return None
+    ridge = _LEAST_RIDGE + _RIDGE * (len(mean) / count) ** 2
+    variances = np.diag(covariance)
+    covariance += np.diag(ridge * np.where(variances > 0, variances, 1.0))
+    measurement = np.zeros(settings.form.n_observed)
+    if settings.has_measurement_noise:
+        measurement[live] = _measurement_variance(windows, covariance)
+        columns = windows.frames(-windows.n_past, windows.n_future).reshape(-1, d)
+        covariance[columns, columns] -= measurement[live]
+
+    # Each of these maps takes a window, less its mean, to what the map is named for.
+    variates = _canonical_variates(windows, covariance, count, h, rng)
+    select = np.eye(len(mean))
+    later, state = (
+        np.vstack(
+            [
+                select[windows.frames(t, t)],
+                variates @ select[windows.frames(t - windows.n_past, t - 1)],
+            ]
+        )
+        for t in (1, 0)
+    )
+    maps = np.vstack([later, state, select[windows.inputs]])
+    joint = maps @ covariance @ maps.T
+    first_mean, first_covariance, _ = windows.moments(first=True)
+    first_mean = state @ (first_mean - mean)
+    first_covariance = state @ first_covariance @ state.T
+
+    n = d + h
+    unknown = _unknown_part(joint, d, n, rng)
+    joint, first_covariance = joint + unknown, first_covariance + unknown[:n, :n]
+    basis = _white_basis(joint, first_covariance, d, n)
+    change = np.eye(len(joint))
+    change[:n, :n] = change[n : 2 * n, n : 2 * n] = basis
+    joint = change @ joint @ change.T
+
+    # Constant features rejoin here; the hidden units have mean zero.
+    form = settings.form
+    units = np.append(live, form.n_observed + np.arange(h))
+    size = 2 * form.n_units + len(windows.inputs)
+    places = np.r_[units, form.n_units + units, 2 * form.n_units : size]
+    full_mean, full = np.zeros(size), np.zeros((size, size))
+    for offset in 0, form.n_units:
+        full_mean[offset:][: form.n_observed] = form.standardise(
+            settings.summary.center
+        )
+    seen = np.r_[:d, n : n + d, 2 * n : len(joint)]
+    full_mean[places[seen]] = maps[seen] @ mean
+    full[np.ix_(places, places)] = joint
+    transition = np.zeros((form.n_units, form.n_units))
+    transition[np.ix_(units, units)] = _regress(joint, n)[0][:, :n]
+    return Subspace(
+        full_mean,
+        full,
+        transition,
+        basis[d:] @ first_mean,
+        np.diag(basis @ first_covariance @ basis.T)[d:],
+        measurement,
+        count,
+    )
+
+
+def _lags(settings: NetworkSettings, d: int, n_steps: float) -> tuple[int, int]:
+    """Return how many frames a window holds before the present one, and after it."""
+    wanted = max(_MOST_LAGS, 2 * settings.n_hidden / d)
+    affordable = min(
+        n_steps / (_FRAMES_PER_COLUMN * d),
+        _MOST_COLUMNS / d,
+        _SEQUENCE_SHARE * settings.summary.length,
+    )
+    n_lags = max(int(min(wanted, affordable)), 1)
+    return n_lags, n_lags
+
+
+def _regress(covariance: Array, n: int) -> tuple[Array, Array]:
+    """Regress the first n variables on the others; return slopes and residuals."""
+    std = np.sqrt(np.diag(covariance)[n:])
+    std = np.where(std > 0, std, 1.0)
+    inverse = np.linalg.pinv(covariance[n:, n:] / np.outer(std, std), hermitian=True)
+    slopes = (covariance[:n, n:] / std) @ inverse / std
+    return slopes, covariance[:n, :n] - slopes @ covariance[n:, :n]
+
+
+def _measurement_variance(windows: Windows, covariance: Array) -> Array:
+    """Return white noise that the windows' covariance can lose and stay positive.
+
+    Each feature's is in proportion to its variance given the rest of the window.
+    """
+    columns = windows.frames(-windows.n_past, windows.n_future)
+    precision = np.linalg.inv(covariance)[np.ix_(columns, columns)]
+    n_frames = windows.n_past + 1 + windows.n_future
+    alone = 1 / np.diag(precision).reshape(n_frames, -1).mean(axis=0)
+    std = np.tile(np.sqrt(alone), n_frames)
+    excess = np.linalg.eigvalsh(precision * np.outer(std, std))[-1]
+    return np.asarray(_MEASUREMENT_SHARE * alone / excess)
+
+
+def _canonical_variates(
+    windows: Windows, covariance: Array, count: float, h: int, rng: np.random.Generator
+) -> Array:
+    """Return the map from the past to its h best variates, or to as many and zeros."""
+    past = windows.frames(-windows.n_past, -1)
+    future = windows.frames(1, windows.n_future)
+    order = np.r_[past, future, windows.frames(0, 0), windows.inputs]
+    p = len(past)
+    _, partial = _regress(covariance[np.ix_(order, order)], p + len(future))
+    of_past = np.linalg.cholesky(partial[:p, :p])
+    of_future = np.linalg.cholesky(partial[p:, p:])
+    half = solve_triangular(of_past, partial[:p, p:], lower=True)
+    correlation = solve_triangular(of_future, half.T, lower=True)
+    correlation += _JITTER / np.sqrt(count) * rng.standard_normal(correlation.shape)
+    directions = np.linalg.svd(correlation)[2][:h]
+    # A direction's sign is arbitrary, and must not hang on rounding.
+    directions *= np.sign(directions @ rng.standard_normal(p))[:, None]
+    variates = np.zeros((h, p))
+    variates[:p] = solve_triangular(of_past.T, directions.T).T
+    return variates
+
+
+def _unknown_part(joint: Array, d: int, n: int, rng: np.random.Generator) -> Array:
+    """Return the moments that the hidden units gain by knowing some of the future.
+
+    The most that they can gain, with the law of the frames unchanged, is the inverse of
+    the information that all later frames hold about them.
+    """
+    added = np.zeros(joint.shape)
+    if n == d:
+        return added
+    slopes, noise = _regress(joint, n)
+    outward, decay = slopes[:d, d:n], slopes[d:, d:n]
+    decay = decay / max(np.abs(np.linalg.eigvals(decay)).max() / _SLOWEST_DECAY, 1.0)
+    # A unit that the frames hardly show gains no more than a variate's own variance.
+    per_step = outward.T @ np.linalg.solve(noise[:d, :d], outward) + np.eye(n - d)
+    information = solve_discrete_lyapunov(decay.T, per_step)
+    gained = _HIDDEN_SHARE * np.linalg.inv(information)
+    added[d:n, d:n] = added[n + d : 2 * n, n + d : 2 * n] = gained
+    added[:n, n + d : 2 * n] = slopes[:, d:n] @ gained
+    added[n + d : 2 * n, :n] = added[:n, n + d : 2 * n].T
+    return added
+
+
+def _white_basis(joint: Array, first_covariance: Array, d: int, n: int) -> Array:
+    """Return the basis in which hidden noise is white, and the start uncorrelated."""
+    _, noise = _regress(joint, n)
+    order = np.r_[d:n, :d]
+    slopes, own = _regress(noise[np.ix_(order, order)], n - d)
+    variances, vectors = np.linalg.eigh(own)
+    variances = np.maximum(variances, _LEAST_RIDGE)
+    hidden = (
+        vectors / np.sqrt(variances) @ vectors.T @ np.hstack([-slopes, np.eye(n - d)])
+    )
+    _, rotation = np.linalg.eigh(hidden @ first_covariance @ hidden.T)
+    rotation *= np.copysign(1.0, rotation.sum(axis=0))
+    return np.vstack([np.eye(d, n), rotation.T @ hidden])
