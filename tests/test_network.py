@@ -106,6 +106,7 @@ def test_the_particle_likelihood_is_unbiased_for_kalmans(resample, dt, missing):
         2,
         n_inputs=1,
         activation="linear",
+        inference="particles",
         covariance_type="full",
         dt=dt,
         resample=resample,
@@ -116,7 +117,7 @@ def test_the_particle_likelihood_is_unbiased_for_kalmans(resample, dt, missing):
 
 
 def test_the_error_falls_as_one_over_the_root_of_the_particles():
-    net, n_repeats = random_network(2, activation="linear"), 100
+    net, n_repeats = random_network(2, activation="linear", inference="particles"), 100
     x, plain = draw(net, np.random.default_rng(0), 40)
     exact, sizes = oracle.kalman(net, *plain).score, [40, 320, 2560]
     errors = [

@@ -22,7 +22,9 @@ SETTINGS = {
 @pytest.mark.parametrize("activation", ["logistic", "linear"])
 def test_scores_and_statistics_agree(settings, activation):
     rng = np.random.default_rng(0)
-    net = random_network(activation=activation, dt=0.4, n_particles=7, **settings)
+    net = random_network(
+        activation=activation, dt=0.4, n_particles=7, inference="particles", **settings
+    )
     lengths = [1, 600, 2, *rng.integers(1, 40, 34)]
     model, params, data = core(net, draw_many(net, rng, lengths, 0.0))
     data = replace(data, weights=rng.uniform(-1, 2, len(data)))

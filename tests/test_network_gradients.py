@@ -37,11 +37,16 @@ def central_difference(function, width=1e-5):
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
-@pytest.mark.parametrize("activation", ["logistic", "linear"])
+@pytest.mark.parametrize(
+    ("activation", "inference"),
+    [("logistic", "auto"), ("linear", "auto"), ("linear", "particles")],
+)
 @pytest.mark.parametrize("dt", [0.4, "index"])
-def test_the_training_gradient_is_the_slope_along_a_move(settings, activation, dt):
+def test_the_training_gradient_is_the_slope_along_a_move(
+    settings, activation, inference, dt
+):
     rng, settings = np.random.default_rng(0), {"n_hidden": 2} | settings
-    missing = settings.pop("missing", 0.0)
+    missing, settings["inference"] = settings.pop("missing", 0.0), inference
     net = random_network(
         n_inputs=1, activation=activation, dt=dt, alpha=0.7, n_particles=6, **settings
     )
@@ -119,7 +124,9 @@ def test_the_public_gradient_of_an_exact_network(n_hidden, activation, dt, covar
     ],
 )
 def test_the_public_gradient_of_a_monte_carlo_score(settings, missing):
-    net = random_network(1, n_inputs=1, n_particles=2000, **settings)
+    net = random_network(
+        1, n_inputs=1, n_particles=2000, inference="particles", **settings
+    )
     x, plain = draw(net, np.random.default_rng(0), 8, missing)
     runs = [changed(net, seed=seed).log_likelihood_gradient([x]) for seed in range(30)]
 

@@ -48,6 +48,7 @@ def test_a_linear_network_tracks_as_kalman_does(
         n_hidden,
         n_inputs=1,
         activation="linear",
+        inference="particles",
         dt=dt,
         covariance_type=covariance,
         n_particles=1000,
@@ -68,7 +69,9 @@ def test_a_linear_network_tracks_as_kalman_does(
 @pytest.mark.parametrize("dt", [0.4, "index"])
 @pytest.mark.parametrize("ahead", [None, np.array([0.05, 0.5, 2.0])])
 def test_a_forecast_is_kalmans_prediction(dt, ahead):
-    net = random_network(1, n_inputs=1, activation="linear", dt=dt)
+    net = random_network(
+        1, n_inputs=1, activation="linear", inference="particles", dt=dt
+    )
     rng = np.random.default_rng(0)
     X, plain = zip(*[draw(net, rng, n, 0.2) for n in (9, 1, 5)], strict=True)
     inputs = rng.standard_normal((3, 3, 1))
@@ -106,7 +109,9 @@ def test_impute_fills_in_the_smoothed_mean_and_keeps_the_labels():
 
 
 def test_innovations_are_the_errors_of_kalmans_predictions():
-    net = random_network(1, activation="linear", n_tracking_particles=20_000)
+    net = random_network(
+        1, activation="linear", inference="particles", n_tracking_particles=20_000
+    )
     x, _ = draw(net, np.random.default_rng(0), 20, 0.2)
     x[0] = 0.3
     surprises = x - oracle.kalman(net, x).predicted.mean[:, :2]
@@ -119,7 +124,10 @@ def test_innovations_are_the_errors_of_kalmans_predictions():
 
 
 def test_the_standard_error_is_the_scatter_about_the_exact_score():
-    net, n = random_network(2, activation="linear", n_particles=200), 100
+    net, n = (
+        random_network(2, activation="linear", inference="particles", n_particles=200),
+        100,
+    )
     x, plain = draw(net, np.random.default_rng(0), 40)
     scores = np.array([changed(net, seed=s).score_samples([x])[0] for s in range(n)])
     actual = np.sqrt(np.mean((scores - oracle.kalman(net, *plain).score) ** 2))
@@ -187,6 +195,7 @@ def test_guided_paths_are_unbiased_and_beat_blind_ones(covariance, resample):
         1,
         3,
         activation="linear",
+        inference="particles",
         dt="index",
         covariance_type=covariance,
         resample=resample,

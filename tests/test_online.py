@@ -30,6 +30,7 @@ def assert_same_as_batch(model, x):
         {"n_hidden": 2},
         {"n_hidden": 0, "covariance_type": "full"},
         {"n_hidden": 2, "activation": "linear", "dt": "index", "n_inputs": 1},
+        {"n_hidden": 2, "activation": "linear", "inference": "particles"},
         {"n_hidden": 2, "hidden_dispersion_init": 0.0, "resample": False},
     ],
 )

@@ -30,6 +30,7 @@ from skdiffusion._core.network.inference import (
     MonteCarlo,
     Surrogate,
 )
+from skdiffusion._core.network.kalman.inference import KalmanInference
 from skdiffusion._core.network.params import NetworkParams as NetworkParams
 from skdiffusion._core.network.params import NetworkParts
 from skdiffusion._core.network.smc.inference import ParticleInference
@@ -41,6 +42,7 @@ from skdiffusion._core.sequences import Sequences
 
 INFERENCES: dict[str, Callable[[NetworkSettings, MonteCarlo], Inference]] = {
     "exact": ExactInference,
+    "kalman": KalmanInference,
     "smc": ParticleInference,
 }
 """The ways to infer, the best first. The last one applies to everything."""

@@ -79,8 +79,11 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         if density.measurement_std_init is not None and not density.measurement_noise:
             raise ValueError("measurement_std_init needs measurement_noise=True.")
 
-        if density.measurement_noise:
-            raise ValueError("measurement_noise=True is not supported.")
+        is_kalman = density.activation == "linear" and density.inference == "auto"
+        if density.measurement_noise and not is_kalman:
+            raise ValueError(
+                'measurement_noise=True needs activation="linear" and inference="auto".'
+            )
 
         if density.step == "exact":
             raise ValueError('step="exact" is not supported.')
