@@ -144,6 +144,8 @@ class KalmanInference:
     def _in_units(self, log_frames: Array, data: Sequences) -> Array:
         """Take log densities from internal units to the data's."""
         log_scale = np.log(self.settings.form.scale[: data.frames.shape[1]])
+        # Only a surprise whose square overflows leaves NaN, or a plus infinity.
+        log_frames = np.where(log_frames < np.inf, log_frames, -np.inf)
         return log_frames - np.einsum("ti,i->t", ~np.isnan(data.frames), log_scale)
 
 
