@@ -205,6 +205,7 @@ def test_the_solvers_reach_the_same_held_out_likelihood():
         leak_init=0.3,
         dispersion_init=2.0,
         n_particles=60,
+        inference="particles",
         tol=0,
     )
     start, *nets = (
