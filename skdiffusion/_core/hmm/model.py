@@ -20,7 +20,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.hmm import sampling, starts, tracking
+from skdiffusion._core.emissions.linearised import Linearised
+from skdiffusion._core.hmm import bridging, sampling, starts, tracking
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
 from skdiffusion._core.hmm.topology import Topology
@@ -242,8 +243,12 @@ class HMM(Generic[Params]):
 
     def smooth(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given the whole sequence."""
-        shares = _smoothed(params.chain, self.log_density(params, data), data)
-        return tracking.describe(self.family, params.emission, data, shares)
+        chain, log_density = params.chain, self.log_density(params, data)
+        shares = _smoothed(chain, log_density, data)
+        networks = Linearised.of(self.family, params.emission)
+        if networks is None:
+            return tracking.describe(self.family, params.emission, data, shares)
+        return bridging.bridge(networks, chain, log_density, data, shares)
 
     def forecast(
         self, params: HMMParams[Params], data: Sequences, horizon: int
