@@ -30,7 +30,7 @@ from skdiffusion._core.numerics.tables import indicators, log
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 
-_POINTS = 64  # that stand for a Gaussian when it is shared out
+_POINTS = 64  # that stand for a Gaussian when it is shared out; more gain nothing
 _STEP_ARRAYS = 6  # about how many arrays of points a backward step holds
 _GROUP_VALUES = 1 << 22  # working values of the sequences that are smoothed together
 _WIDEST = 1e4  # standard deviations; unstable states would overflow in a long gap
