@@ -55,6 +55,7 @@ def _from_format_1(cls: type, state: State) -> State:
             "seed": state.pop("_seed", 0),
             "statistics": state.pop("_statistics", {}),
             "parameter_names": state.pop("_parameter_names", []),
+            "holds_gaps": True,
         }
         return state
     if "_speeds" in state:  # a front end

@@ -434,7 +434,8 @@ class _Blueprint(Blueprint[HMMDensity, HMMParams]):
         is_symbolic = all(
             isinstance(emission.density, CategoricalDensity) for emission in templates
         )
-        return HMM(family, topology, summary, init, hard, self.state.seed, is_symbolic)
+        seed, holds_gaps = self.state.seed, self.state.holds_gaps
+        return HMM(family, topology, summary, init, hard, seed, is_symbolic, holds_gaps)
 
     def store(self, model: HMM, params: HMMParams) -> None:
         hmm, state = self.density, self.state

@@ -93,6 +93,8 @@ class HMM(Generic[Params]):
         Of the paths that a forecast simulates.
     is_symbolic : bool
         Whether frames are codes, whose order means nothing.
+    holds_gaps : bool
+        Whether switching diffusions smooth by the zero-order hold, as they score.
     """
 
     family: Family[Params]
@@ -102,6 +104,8 @@ class HMM(Generic[Params]):
     hard: bool
     seed: int
     is_symbolic: bool = False
+    holds_gaps: bool = False
+    has_gaussian_forecasts = False
 
     @cached_property
     def width(self) -> int:
@@ -246,7 +250,7 @@ class HMM(Generic[Params]):
         chain, log_density = params.chain, self.log_density(params, data)
         shares = _smoothed(chain, log_density, data)
         networks = Linearised.of(self.family, params.emission)
-        if networks is None:
+        if networks is None or self.holds_gaps:
             return tracking.describe(self.family, params.emission, data, shares)
         return bridging.bridge(networks, chain, log_density, data, shares)
 
@@ -254,15 +258,21 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], data: Sequences, horizon: int
     ) -> Attributes:
         """Filter through the blank frames; simulate them if frames have memory."""
-        family, emission, chain = self.family, params.emission, params.chain
-        log_filtered, _ = self._forward(params, data)
-        shares = tracking.filter_probabilities(chain, log_filtered, data)
-        filtered = tracking.describe(family, emission, data, shares)
-        if not family.has_memory:
-            return filtered
-        return sampling.simulate_forecast(
-            family, emission, chain, data, horizon, log_filtered, filtered, self.seed
-        )
+        ahead = self._ahead(params, data)
+        if not self.family.has_memory:
+            return ahead.filtered
+        return ahead.simulate_moments(horizon, self.seed)
+
+    def sample_ahead(
+        self,
+        params: HMMParams[Params],
+        data: Sequences,
+        horizon: int,
+        n_paths: int,
+        rng: np.random.Generator,
+    ) -> Array:
+        """Draw paths through the blank frames that end a single sequence."""
+        return self._ahead(params, data).draw(len(data.frames), horizon, n_paths, rng)
 
     def impute(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Fill in the smoothed mean, or the likeliest symbol."""
@@ -309,6 +319,15 @@ class HMM(Generic[Params]):
             possible = indicators(data.states, self.family.n_states) | (data.states < 0)
             log_density = np.where(possible, log_density, -np.inf)
         return Evaluation(params.chain.expand(log_density), accumulate)
+
+    def _ahead(
+        self, params: HMMParams[Params], data: Sequences
+    ) -> sampling.Ahead[Params]:
+        family, emission, chain = self.family, params.emission, params.chain
+        log_filtered, _ = self._forward(params, data)
+        shares = tracking.filter_probabilities(chain, log_filtered, data)
+        filtered = tracking.describe(family, emission, data, shares)
+        return sampling.Ahead(family, emission, chain, data, log_filtered, filtered)
 
     def _forward(
         self, params: HMMParams[Params], data: Sequences

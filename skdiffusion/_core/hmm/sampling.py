@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Generic
 
 import numpy as np
 
@@ -80,35 +81,51 @@ def emit(
     return frames
 
 
-def simulate_forecast(
-    family: Family[Params],
-    params: Params,
-    chain: Chain,
-    data: Sequences,
-    horizon: int,
-    log_filtered: Array,
-    filtered: Attributes,
-    seed: int,
-) -> Attributes:
-    """Return `filtered`, with the moments of simulated paths in its last frames.
+@dataclass(frozen=True)
+class Ahead(Generic[Params]):
+    """Sequences that end in blank frames, and what the filter says of them."""
 
-    Each sequence ends in `horizon` blank frames. Where a frame depends on the one
-    before, their moments are those of a mixture that grows with every step.
-    """
-    n_values = data.frames.shape[1] + len(chain.start)
-    require_memory(3.0 * _FORECAST_PATHS * horizon * n_values, "This forecast")
-    chain = replace(chain, end=np.ones(len(chain.start)))
-    mean, std = filtered["mean"].copy(), filtered["std"].copy()
-    for stop in data.offsets[1:]:
-        rng, last = np.random.default_rng(seed), stop - horizon - 1
-        rows = np.tile(np.arange(last, stop), _FORECAST_PATHS)
-        tails = data.gather(rows, np.full(_FORECAST_PATHS, horizon + 1))
-        path = log_space.sample_paths(chain, log_filtered[rows], tails.offsets, rng)
-        first = rng.normal(mean[last], std[last], (_FORECAST_PATHS, mean.shape[1]))
-        frames = emit(family, params, tails, chain.emitters_of(path), rng, first)
-        # One step from a complete frame is exact as it stands.
-        skip = 1 if std[last].any() else 2
-        frames = frames.reshape(_FORECAST_PATHS, horizon + 1, -1)[:, skip:]
-        mean[last + skip : stop] = frames.mean(axis=0)
-        std[last + skip : stop] = frames.std(axis=0)
-    return filtered | {"mean": mean, "std": std}
+    family: Family[Params]
+    params: Params
+    chain: Chain
+    data: Sequences
+    log_filtered: Array
+    filtered: Attributes
+
+    def draw(
+        self, stop: int, horizon: int, n_paths: int, rng: np.random.Generator
+    ) -> Array:
+        """Draw the `horizon` frames before the row `stop`, given that there is no exit.
+
+        The result has the shape (n_paths, horizon, n_features).
+        """
+        n_features, n_states = self.data.frames.shape[1], len(self.chain.start)
+        n_values = 3.0 * n_paths * horizon * (n_features + n_states)
+        require_memory(n_values, "This forecast")
+        chain, last = replace(self.chain, end=np.ones(n_states)), stop - horizon - 1
+        rows = np.tile(np.arange(last, stop), n_paths)
+        tails = self.data.gather(rows, np.full(n_paths, horizon + 1))
+        log_filtered, first = self.log_filtered[rows], None
+        path = log_space.sample_paths(chain, log_filtered, tails.offsets, rng)
+        if self.family.has_memory:
+            mean, std = self.filtered["mean"][last], self.filtered["std"][last]
+            first = rng.normal(mean, std, (n_paths, n_features))
+        states = chain.emitters_of(path)
+        frames = emit(self.family, self.params, tails, states, rng, first)
+        return frames.reshape(n_paths, horizon + 1, n_features)[:, 1:]
+
+    def simulate_moments(self, horizon: int, seed: int) -> Attributes:
+        """Return `filtered`, with the moments of simulated paths in the blank frames.
+
+        Where a frame depends on the one before, those are the moments of a mixture that
+        grows with every step.
+        """
+        mean, std = self.filtered["mean"].copy(), self.filtered["std"].copy()
+        for stop in self.data.offsets[1:]:
+            rng, first = np.random.default_rng(seed), stop - horizon
+            frames = self.draw(stop, horizon, _FORECAST_PATHS, rng)
+            # One step from a complete frame is exact as it stands.
+            skip = 0 if std[first - 1].any() else 1
+            mean[first + skip : stop] = frames[:, skip:].mean(axis=0)
+            std[first + skip : stop] = frames[:, skip:].std(axis=0)
+        return self.filtered | {"mean": mean, "std": std}

@@ -51,6 +51,9 @@ class FitState:
         The sufficient statistics of the training data, to which `partial_fit` adds.
     parameter_names : list of str
         The fitted attributes of an emission that are its parameters.
+    holds_gaps : bool
+        Whether switching diffusions smooth by the zero-order hold. Those that release 1
+        stored do, so that they answer as they did until they are fitted afresh.
     """
 
     schema: DataSchema
@@ -58,6 +61,7 @@ class FitState:
     seed: int
     statistics: Statistics = field(default_factory=dict)
     parameter_names: list[str] = field(default_factory=list)
+    holds_gaps: bool = False
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import Fitted, fitted
 from skdiffusion._densities.base.online import OnlineFilter
-from skdiffusion._input.arguments import check_integer, check_values
+from skdiffusion._densities.base.paths import add_quantiles, add_samples, check_levels
+from skdiffusion._input.arguments import Seed, check_integer, check_values
 from skdiffusion._input.forms import SequencesLike
 
 
@@ -68,6 +69,9 @@ class TemporalDensity(BaseDensity):
         *,
         times: ArrayLike | None = None,
         inputs: ArrayLike | None = None,
+        quantiles: ArrayLike | None = None,
+        n_samples: int | None = None,
+        random_state: Seed = None,
     ) -> list[Bunch]:
         """Describe the frames that follow each sequence.
 
@@ -82,14 +86,27 @@ class TemporalDensity(BaseDensity):
             How long after each sequence's last frame the new frames come.
         inputs : array-like of shape ([n_sequences,] n_frames, n_columns), default=None
             The values of the `input_columns` at the new frames.
+        quantiles : array-like of shape (n_quantiles,), default=None
+            Levels between 0 and 1, such as ``[0.025, 0.975]`` for a 95% band. They are
+            exact for a linear network with a constant dispersion, and otherwise those
+            of 4,000 simulated paths, whose noise the fit has fixed.
+        n_samples : int, default=None
+            How many paths to draw that continue each sequence.
+        random_state : int, RandomState instance or None, default=None
+            Fixes those paths. None means the estimator's own `random_state`.
 
         Returns
         -------
         list of Bunch
-            As from `filter`, for the new frames alone.
+            As from `filter`, for the new frames alone. If they are asked for, there are
+            also ``quantiles``, of shape (n_quantiles, n_frames, n_features), and
+            ``samples``, of shape (n_samples, n_frames, n_features).
         """
         handle = fitted(self)
         data = handle.read(X)
+        levels = None if quantiles is None else check_levels(quantiles)
+        if n_samples is not None:
+            check_integer(n_samples, "n_samples", minimum=1)
         if times is None:
             check_integer(n_frames, "n_frames", minimum=1)
         lengths = handle.lengths(len(data), _length(n_frames, times))
@@ -103,12 +120,19 @@ class TemporalDensity(BaseDensity):
             data.lengths + horizon,
             np.insert(data.clock * 1.0, ends, data.clock[ends - 1] + ahead),
         )
-        return [
+        n_rows = float(n_samples or 0) + (0 if levels is None else len(levels))
+        require_memory(n_rows * future.frames.size, "This many samples and quantiles")
+        results = [
             Bunch(**{name: values[-horizon:] for name, values in bunch.items()})
             for bunch in _bunches(
                 whole, handle.map(handle.model.forecast, whole, horizon)
             )
         ]
+        if levels is not None:
+            add_quantiles(handle, whole, results, levels)
+        if n_samples is not None:
+            add_samples(handle, whole, results, n_samples, random_state)
+        return results
 
     def online_filter(self) -> OnlineFilter:
         """Start to filter a sequence that arrives one frame at a time.
