@@ -105,7 +105,6 @@ class HMM(Generic[Params]):
     seed: int
     is_symbolic: bool = False
     holds_gaps: bool = False
-    has_gaussian_forecasts = False
 
     @cached_property
     def width(self) -> int:
@@ -258,21 +257,10 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], data: Sequences, horizon: int
     ) -> Attributes:
         """Filter through the blank frames; simulate them if frames have memory."""
-        ahead = self._ahead(params, data)
+        ahead = _ahead(self, params, data)
         if not self.family.has_memory:
             return ahead.filtered
         return ahead.simulate_moments(horizon, self.seed)
-
-    def sample_ahead(
-        self,
-        params: HMMParams[Params],
-        data: Sequences,
-        horizon: int,
-        n_paths: int,
-        rng: np.random.Generator,
-    ) -> Array:
-        """Draw paths through the blank frames that end a single sequence."""
-        return self._ahead(params, data).draw(len(data.frames), horizon, n_paths, rng)
 
     def impute(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Fill in the smoothed mean, or the likeliest symbol."""
@@ -320,15 +308,6 @@ class HMM(Generic[Params]):
             log_density = np.where(possible, log_density, -np.inf)
         return Evaluation(params.chain.expand(log_density), accumulate)
 
-    def _ahead(
-        self, params: HMMParams[Params], data: Sequences
-    ) -> sampling.Ahead[Params]:
-        family, emission, chain = self.family, params.emission, params.chain
-        log_filtered, _ = self._forward(params, data)
-        shares = tracking.filter_probabilities(chain, log_filtered, data)
-        filtered = tracking.describe(family, emission, data, shares)
-        return sampling.Ahead(family, emission, chain, data, log_filtered, filtered)
-
     def _forward(
         self, params: HMMParams[Params], data: Sequences
     ) -> tuple[Array, Array]:
@@ -347,6 +326,29 @@ def score_together(
         log_densities = [model.log_density(params, data) for model, params in group]
         scores.append(forward_backward.log_likelihoods(chains, log_densities))
     return np.concatenate(scores)
+
+
+def sample_ahead(
+    model: HMM[Params],
+    params: HMMParams[Params],
+    data: Sequences,
+    horizon: int,
+    n_paths: int,
+    rng: np.random.Generator,
+) -> Array:
+    """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
+    return _ahead(model, params, data).draw(len(data.frames), horizon, n_paths, rng)
+
+
+def _ahead(
+    model: HMM[Params], params: HMMParams[Params], data: Sequences
+) -> sampling.Ahead[Params]:
+    family, emission, chain = model.family, params.emission, params.chain
+    log_density = model.log_density(params, data)
+    log_filtered, _ = log_space.forward(chain, log_density, data.offsets)
+    shares = tracking.filter_probabilities(chain, log_filtered, data)
+    filtered = tracking.describe(family, emission, data, shares)
+    return sampling.Ahead(family, emission, chain, data, log_filtered, filtered)
 
 
 def _smoothed(chain: Chain, log_density: Array, data: Sequences) -> Array:

@@ -98,11 +98,20 @@ class Inference(Protocol):
     ) -> tuple[FilterState, Array, Moments]:
         """Filter one more frame; return the new state, its log density and moments."""
 
+    def draw_last(
+        self, params: NetworkParams, past: Sequences, n: int, rng: np.random.Generator
+    ) -> Array:
+        """Draw all units at the last frame of one sequence, n times, given it."""
+
     def sample(
         self,
         params: NetworkParams,
         blank: Sequences,
         rng: np.random.Generator,
         dispersion: Array | None,
+        first: Array | None = None,
     ) -> Array:
-        """Simulate all units, with their own dispersions unless others are given."""
+        """Simulate all units, with their own dispersions unless others are given.
+
+        `first` has the units at each sequence's first frame, if those are given.
+        """

@@ -35,6 +35,7 @@ from skdiffusion._core.network.params import NetworkParams as NetworkParams
 from skdiffusion._core.network.params import NetworkParts
 from skdiffusion._core.network.smc.inference import ParticleInference
 from skdiffusion._core.network.start import start_network
+from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.standard_form import DRIFT_ATTRIBUTES
@@ -223,10 +224,11 @@ class Network:
         blank: Sequences,
         rng: np.random.Generator,
         dispersion: Array | None = None,
+        first: Array | None = None,
     ) -> Array:
         """Simulate eq. 1-2; with the units' own dispersions unless others are given."""
         form = self.settings.form
-        values = self.inference(None).sample(params, blank, rng, dispersion)
+        values = self.inference(None).sample(params, blank, rng, dispersion, first)
         if self.settings.has_measurement_noise:
             shape = len(values), form.n_observed
             values[:, : form.n_observed] += rng.normal(
@@ -271,6 +273,27 @@ class Network:
     @cached_property
     def _parts(self) -> NetworkParts:
         return NetworkParts.of(self.settings)
+
+
+def sample_ahead(
+    model: Network,
+    params: NetworkParams,
+    data: Sequences,
+    horizon: int,
+    n_paths: int,
+    rng: np.random.Generator,
+) -> Array:
+    """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
+    require_memory(float(n_paths) * (horizon + 1) * model.width, "This forecast")
+    rows = np.arange(len(data.frames))
+    past = data.gather(rows[:-horizon], np.array([len(rows) - horizon]))
+    last = model.inference(None).draw_last(params, past, n_paths, rng)
+    # Each path starts at the past's last frame, whose time and inputs it steps from.
+    rows = np.tile(rows[-horizon - 1 :], n_paths)
+    tails = data.gather(rows, np.full(n_paths, horizon + 1))
+    tails.frames[:] = np.nan
+    frames = model.sample(params, tails, rng, first=last)
+    return frames.reshape(n_paths, horizon + 1, -1)[:, 1:]
 
 
 def _errors(statistics: Statistics) -> Statistics:

@@ -1,14 +1,14 @@
 """The quantiles and the sample paths of forecasts.
 
-Both rest on one method of the core model, which draws its latent state at the last
-frame from the filter, and simulates onwards.
+Both rest on one mechanism: the latent state at the last frame is drawn from the filter,
+and the model is simulated onwards.
 """
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,31 +16,14 @@ from scipy.special import ndtri
 from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Model, Params
+from skdiffusion._core.hmm import model as hmm
+from skdiffusion._core.network import model as network
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._input.arguments import Seed, check_values
 
 _QUANTILE_PATHS = 4000  # the edge of a 95% band is then right to 4% of a deviation
-
-
-class Forecaster(Model[Params], Protocol[Params]):
-    """A model that can continue a sequence."""
-
-    @property
-    def has_gaussian_forecasts(self) -> bool:
-        """Whether the mean and the deviation of `forecast` say all about an entry."""
-
-    def sample_ahead(
-        self,
-        params: Params,
-        data: Sequences,
-        horizon: int,
-        n_paths: int,
-        rng: np.random.Generator,
-    ) -> Array:
-        """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
 
 
 def check_levels(quantiles: ArrayLike) -> Array:
@@ -52,21 +35,21 @@ def check_levels(quantiles: ArrayLike) -> Array:
 
 
 def add_quantiles(
-    handle: Fitted[Forecaster[Any], Any],
+    handle: Fitted[Any, Any],
     data: Sequences,
     forecasts: list[Bunch],
     levels: Array,
 ) -> None:
     """Add ``quantiles`` to the forecasts of the blank frames that end the sequences."""
     model, horizon = handle.model, len(forecasts[0].mean)
-    if model.has_gaussian_forecasts:
+    if _is_gaussian(model):
         for bunch in forecasts:
             bunch.quantiles = bunch.mean + ndtri(levels)[:, None, None] * bunch.std
         return
 
     def simulate(one: Sequences) -> Array:
         rng = np.random.default_rng(handle.state.seed)
-        paths = model.sample_ahead(handle.params, one, horizon, _QUANTILE_PATHS, rng)
+        paths = _draw(handle, one, horizon, _QUANTILE_PATHS, rng)
         # Without interpolation, the quantile of a count or a symbol is one itself.
         return np.quantile(paths, levels, axis=0, method="inverted_cdf")
 
@@ -75,7 +58,7 @@ def add_quantiles(
 
 
 def add_samples(
-    handle: Fitted[Forecaster[Any], Any],
+    handle: Fitted[Any, Any],
     data: Sequences,
     forecasts: list[Bunch],
     n_samples: int,
@@ -88,10 +71,30 @@ def add_samples(
         # Different pasts get independent noise, whatever their places in X.
         past = np.nan_to_num(one.frames[:-horizon])
         rng = np.random.default_rng([seed, zlib.crc32(past.tobytes())])
-        return handle.model.sample_ahead(handle.params, one, horizon, n_samples, rng)
+        return _draw(handle, one, horizon, n_samples, rng)
 
     for bunch, values in zip(forecasts, _each(handle, simulate, data), strict=True):
         bunch.samples = values
+
+
+def _is_gaussian(model: object) -> bool:
+    """Tell whether the mean and the deviation of a forecast say all about an entry."""
+    if not isinstance(model, network.Network):
+        return False
+    return model.settings.is_linear and not model.settings.has_state_dispersion
+
+
+def _draw(
+    handle: Fitted[Any, Any],
+    one: Sequences,
+    horizon: int,
+    n_paths: int,
+    rng: np.random.Generator,
+) -> Array:
+    model, params = handle.model, handle.params
+    if isinstance(model, network.Network):
+        return network.sample_ahead(model, params, one, horizon, n_paths, rng)
+    return hmm.sample_ahead(model, params, one, horizon, n_paths, rng)
 
 
 def _each(

@@ -119,12 +119,22 @@ class KalmanInference:
         log_density = self._in_units(record.log_frames, frame)[0]
         return state, log_density, Moments(mean, variance)
 
+    def draw_last(
+        self, params: NetworkParams, past: Sequences, n: int, rng: np.random.Generator
+    ) -> Array:
+        """Draw from the filter's last Gaussian."""
+        evidence = _evidence(params, past)
+        record, tree = run_filter(transitions(params, past), evidence, moments=True)
+        (factor,) = _cholesky(last_covariance(evidence, tree)[None])
+        return record.means[-1] + rng.standard_normal((n, len(factor))) @ factor.T
+
     def sample(
         self,
         params: NetworkParams,
         blank: Sequences,
         rng: np.random.Generator,
         dispersion: Array | None,
+        first: Array | None = None,
     ) -> Array:
         """Simulate eq. 1-2."""
         law = transitions(params, blank, dispersion)
@@ -132,6 +142,8 @@ class KalmanInference:
         values = law.pushes
         for unit, column in enumerate(normals.T):
             values += factors[law.index, :, unit] * column[:, None]
+        if first is not None:
+            values[blank.starts] = first
         simulate(law.matrices, law.index, values)
         return values
 

@@ -140,10 +140,16 @@ class GeneralFilter:
         replay(law, self._evidence(self.units), n_hidden, values)
         return values
 
-    def simulate(self, law: Law, rng: np.random.Generator) -> Array:
-        """Run one free path for each blank sequence, on noise of its own."""
+    def simulate(
+        self, law: Law, rng: np.random.Generator, first: Array | None
+    ) -> Array:
+        """Run one free path for each blank sequence, from any `first` values."""
         picks = np.arange(self.frames.size).reshape(self.frames.shape)
         noise = Noise(rng.standard_normal(picks.size), picks, np.zeros(len(picks)))
+        if first is not None:  # under a standard law, a first frame is its own noise
+            noise.normals[picks[self.data.starts]] = first
+            n = self.form.n_units
+            law = law._replace(first_mean=np.zeros(n), first_covariance=np.eye(n))
         evidence, cloud = self._evidence(self.units), self._cloud(1)
         return self._run(law, evidence, noise, cloud, history=True).values[..., 0]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import FilterState, Statistics
@@ -156,12 +156,21 @@ class ParticleInference:
         last = record.moments[-1]
         return state, record.log_frames[-1], Moments(last[MEAN], last[VARIANCE])
 
+    def draw_last(
+        self, params: NetworkParams, past: Sequences, n: int, rng: np.random.Generator
+    ) -> Array:
+        """Draw from the filter's last particles."""
+        cloud, _ = GeneralFilter(params, past, self.monte_carlo).resume(None, 0)
+        shares = softmax(cloud.log_weights)
+        return cloud.values.T[rng.choice(len(shares), n, p=shares)]
+
     def sample(
         self,
         params: NetworkParams,
         blank: Sequences,
         rng: np.random.Generator,
         dispersion: Array | None,
+        first: Array | None = None,
     ) -> Array:
         """Simulate eq. 1-2, as one particle that no observation clamps."""
         form, law = self.settings.form, params.law
@@ -169,7 +178,7 @@ class ParticleInference:
             correlation = form.to_attributes(params.step)["correlation"]
             (noise,) = form.noise(params.step.rates, dispersion, correlation)
             law = law._replace(noise=noise)
-        return GeneralFilter(params, blank, self.monte_carlo).simulate(law, rng)
+        return GeneralFilter(params, blank, self.monte_carlo).simulate(law, rng, first)
 
     def _can_batch(self, data: Sequences) -> bool:
         return data.is_regular()
