@@ -7,6 +7,7 @@ estimator. Nothing here imports the package.
 from types import SimpleNamespace
 
 import numpy as np
+from scipy.linalg import expm
 from scipy.special import expit, logsumexp
 from scipy.stats import multivariate_normal, norm
 
@@ -23,8 +24,26 @@ def decay_integral(rate, gap):
     return np.array([-np.expm1(-r * gap) / r if r else gap for r in rate])
 
 
+def exact_step(net, x, gap, currents):
+    """The solution of a linear network's equation, by quadrature."""
+    coupling = (net.weights_ - np.diag(net.leak_)) / np.reshape(
+        net.capacitance, (-1, 1)
+    )
+    push = net.biases_ + (0 if currents is None else net.input_gains_ @ currents)
+    correlation, d = np.eye(len(push)), len(net.correlation_)
+    correlation[:d, :d] = net.correlation_
+    diffusion = correlation * np.outer(net.dispersion_, net.dispersion_)
+    nodes, weights = np.polynomial.legendre.leggauss(20)
+    flows = expm(coupling * gap * (1 + nodes[:, None, None]) / 2)
+    weighted = flows * weights[:, None, None] * gap / 2
+    mean = x @ expm(coupling * gap).T + weighted.sum(axis=0) @ (push / net.capacitance)
+    return mean, (weighted @ diffusion @ flows.swapaxes(1, 2)).sum(axis=0)
+
+
 def step(net, x, gap, currents=None):
     """Mean and covariance of the next value of all units; x may be a batch."""
+    if net.activation == "linear" and getattr(net, "step", "held") == "exact":
+        return exact_step(net, x, gap, currents)
     rate = net.leak_ / net.capacitance
     total = net.biases_ + activate(net, x) @ net.weights_.T
     if currents is not None:

@@ -28,6 +28,8 @@ class ExactInference(ParticleInference):
         is_fixed = settings.is_quiet and settings.has_exact_start
         if settings.has_measurement_noise:
             return False
+        if settings.is_integrated:  # a particle knows only the held step
+            return False
         if data is None or (settings.n_hidden > 0 and not is_fixed):
             return False
         return not data.has_missing()

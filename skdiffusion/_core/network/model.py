@@ -24,6 +24,7 @@ from skdiffusion._core.emissions.switching import (
 )
 from skdiffusion._core.model import Attributes, FilterState, Statistics, branch
 from skdiffusion._core.network.exact import ExactInference
+from skdiffusion._core.network.exact_start import start_exact
 from skdiffusion._core.network.inference import (
     Inference,
     Moments,
@@ -35,6 +36,7 @@ from skdiffusion._core.network.params import NetworkParams as NetworkParams
 from skdiffusion._core.network.params import NetworkParts
 from skdiffusion._core.network.smc.inference import ParticleInference
 from skdiffusion._core.network.start import start_network
+from skdiffusion._core.network.sub_steps import SubSteps, needs_sub_steps
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.settings import NetworkSettings
@@ -72,6 +74,9 @@ class Network:
             self.n_particles, self.n_tracking_particles, self.resample, self.seed
         )
         ways = (build(self.settings, monte_carlo) for build in INFERENCES.values())
+        if needs_sub_steps(self.settings, data):
+            inner = next(way for way in ways if way.applies(None))
+            return SubSteps(inner, self.settings.summary.step)
         return next(way for way in ways if way.applies(data))
 
     def chunks(self, data: Sequences) -> list[Sequences]:
@@ -84,6 +89,8 @@ class Network:
 
     def initialise(self, data: Sequences, rng: np.random.Generator) -> NetworkParams:
         """Fit in closed form what can be, and wire the other hidden units at random."""
+        if self.settings.is_integrated:
+            return self._start_exact(data, rng)
         return start_network(self.settings, self._parts, data, rng)
 
     def expect(
@@ -171,12 +178,10 @@ class Network:
 
     def drift_gradient(self, params: NetworkParams, data: Sequences) -> Attributes:
         """Return eq. 20 or 28, summed over the sequences, in the data's units."""
-        learner, step = self.settings.learner, params.step
         _, statistics = self.inference(data).expect(params, data, None)
-        grams = learner.grams(branch(statistics, "step"), pseudo_counts=False)
-        by_rates, by_drive, by_log_std = learner.likelihood_gradient(step, grams)
-        by_rates = by_rates + learner.through_held(step, by_drive, by_log_std)
-        gradient = learner.form.gradient_to_attributes(step, by_rates, by_drive)
+        gradient = self._parts.step.drift_gradient(
+            params.step, branch(statistics, "step")
+        )
         return {name: values[0] for name, values in gradient.items()}
 
     def innovations(self, params: NetworkParams, data: Sequences) -> Array:
@@ -269,6 +274,18 @@ class Network:
             settings,
             parts,
         )
+
+    def _start_exact(self, data: Sequences, rng: np.random.Generator) -> NetworkParams:
+        """Start as with the held step, and improve on all that is not given."""
+        settings = self.settings
+        held = replace(self, settings=replace(settings, has_exact_step=False))
+        # To freeze the biases would move the origin, so they are put back afterwards.
+        frozen = settings.frozen | (settings.given.keys() - {"biases"})
+        search = replace(self, settings=replace(settings, frozen=frozenset(frozen)))
+        start = search.from_attributes(held.to_attributes(held.initialise(data, rng)))
+        best = start_exact(search, start, data, rng)
+        step = settings.with_given(best.step)
+        return replace(best, step=step, settings=settings, parts=self._parts)
 
     @cached_property
     def _parts(self) -> NetworkParts:

@@ -7,7 +7,9 @@ unchanged, which is accurate for the small steps taken here.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -24,6 +26,10 @@ _TRUST = 10  # the factor by which one parabola may change the length
 _NEAR_TOP = 0.1  # a length within this share of the top needs no second trial
 _MAX_BACKTRACKS = 20  # each at least halves the length
 _LEAST_SIZE = 1e-6  # of a gradient's entry, absolutely and beside the largest
+_MEMORY = 30  # past steps that BFGS keeps; each costs little beside an objective
+_BACKTRACK = 3.0  # the factor by which a BFGS step that fails is shortened
+_HOPELESS = 0.01  # of the least gain; a step that promises less is not shortened again
+_PATIENCE = 3  # steps of little gain; the first ones along a ridge are such steps
 
 
 def flatten(arrays: list[Array]) -> Array:
@@ -100,3 +106,66 @@ def conjugate_gradient(
         if value == start_value:
             break
     return params
+
+
+def quasi_newton(
+    objective: Objective[Params],
+    move: Callable[[Params, Iterator[Array]], Params],
+    params: Params,
+    n_steps: int,
+    *,
+    least_gain: float,
+    precondition: Callable[[list[Array]], list[Array]],
+) -> Params:
+    """Take BFGS steps, until a few in a row gain little. None goes down.
+
+    `precondition` is the first guess at the linear map from a gradient to its step.
+    """
+    value, differentiate = objective(params)
+    shapes = differentiate()
+    gradient, n_idle = flatten(shapes), 0
+    pairs: deque[tuple[Array, Array]] = deque(maxlen=_MEMORY)
+
+    def guess(vector: Array) -> Array:
+        return flatten(precondition(list(unflatten(vector, shapes))))
+
+    for _ in range(n_steps):
+        step, start = _newton_step(gradient, pairs, guess), value
+        step /= max(np.abs(step).max(initial=0) / _LONGEST_STEP, 1.0)
+        for _ in range(_MAX_BACKTRACKS):
+            # A trial may be so unstable that it overflows. It is then just a bad one.
+            with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+                trial = move(params, unflatten(step, shapes))
+                trial_value, differentiate = objective(trial)
+                if start < trial_value < np.inf:
+                    params, value = trial, trial_value
+            if value > start or step @ gradient < _HOPELESS * least_gain:
+                break
+            step /= _BACKTRACK
+        n_idle = n_idle + 1 if value - start < least_gain else 0
+        if n_idle == _PATIENCE or (value == start and not pairs):
+            break
+        if value == start:
+            pairs.clear()
+            continue
+        previous, gradient = gradient, flatten(differentiate())
+        if step @ (previous - gradient) > 0:
+            pairs.append((step, previous - gradient))
+    return params
+
+
+def _newton_step(
+    gradient: Array, pairs: deque[tuple[Array, Array]], guess: Callable[[Array], Array]
+) -> Array:
+    """Run the two-loop recursion, over past steps and the gradient that each lost."""
+    shares = []
+    for step, lost in reversed(pairs):
+        shares.append(step @ gradient / (step @ lost))
+        gradient = gradient - shares[-1] * lost
+    result = guess(gradient)
+    if pairs:
+        step, lost = pairs[-1]
+        result *= step @ lost / (lost @ guess(lost))
+    for step, lost in pairs:
+        result += (shares.pop() - lost @ result / (step @ lost)) * step
+    return result

@@ -12,12 +12,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Statistics, add
+from skdiffusion._core.model import Attributes, Statistics, add
 from skdiffusion._core.numerics import gaussian
 from skdiffusion._core.numerics.gaussian import (
     diagonal,
@@ -27,8 +27,10 @@ from skdiffusion._core.numerics.gaussian import (
 )
 from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import (
+    LATTICE,
     MAX_RATE,
     Grams,
+    Lattice,
     StepParams,
     gap_factors,
     log_retained_slope,
@@ -96,6 +98,7 @@ class StepLearner:
     form: StandardForm
     prior: Prior
     free: Freedom
+    lattice: ClassVar[Lattice] = LATTICE
 
     def log_prior(self, params: StepParams) -> float:
         """Return minus the penalty of eq. 57, plus the pseudo-counts' log density."""
@@ -208,13 +211,22 @@ class StepLearner:
         """Stack the statistics, by default with the prior's steps among them."""
         if pseudo_counts and self.prior.gram is not None:
             statistics = add(statistics, {0: self.prior.gram})
-        return Grams.from_statistics(statistics, self.form.z_columns.stop - 1)
+        return Grams.from_statistics(
+            statistics, self.form.z_columns.stop - 1, self.lattice
+        )
 
     def residual_maps(self, params: StepParams, gaps: Array) -> Array:
         """Return, by state and gap, the matrix from a row to its noise of one step."""
         gain, spread = gap_factors(params.rates[:, None], gaps[:, None])
         drift = self.form.drift_map(params)[:, None]
         return (np.eye(*drift.shape[2:]) - gain[..., None] * drift) / spread[..., None]
+
+    def drift_gradient(self, params: StepParams, statistics: Statistics) -> Attributes:
+        """Differentiate the log-likelihood for the drift, in the data's units."""
+        grams = self.grams(statistics, pseudo_counts=False)
+        by_rates, by_drive, by_log_std = self.likelihood_gradient(params, grams)
+        by_rates = by_rates + self.through_held(params, by_drive, by_log_std)
+        return self.form.gradient_to_attributes(params, by_rates, by_drive)
 
     def likelihood_gradient(
         self, params: StepParams, grams: Grams

@@ -23,6 +23,7 @@ from skdiffusion._core.numerics.gaussian import (
     outer,
     transpose,
 )
+from skdiffusion._core.sde.exact_learner import ExactLearner
 from skdiffusion._core.sde.learner import StepLearner
 from skdiffusion._core.sde.step import (
     MAX_RATE,
@@ -51,6 +52,8 @@ def maximise(
     learner: StepLearner, params: StepParams, statistics: Statistics
 ) -> StepParams:
     """Update the drift given the noise, then the noise given the drift."""
+    if isinstance(learner, ExactLearner):
+        return learner.maximise(params, statistics)
     grams = learner.grams(statistics)
     if grams.is_regular and learner.is_plain_regression:
         return learner.update_noise(_update_together(learner, params, grams), grams)

@@ -11,6 +11,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal_matrix
 from skdiffusion._core.sde import pooling
+from skdiffusion._core.sde.exact_learner import ExactLearner
 from skdiffusion._core.sde.learner import Freedom, Prior, StepLearner
 from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import MAX_RATE, StepParams
@@ -70,6 +71,11 @@ class NetworkSettings:
         """Whether the hidden units start at one point."""
         return not np.any(self.given.get("hidden_std", not self.is_quiet))
 
+    @property
+    def is_integrated(self) -> bool:
+        """Whether the exact step has a closed form; others are cut into sub-steps."""
+        return self.has_exact_step and self.is_linear
+
     @cached_property
     def form(self) -> StandardForm:
         """The units of measurement."""
@@ -110,7 +116,8 @@ class NetworkSettings:
         noise = live & self._by_unit("dispersion" not in names, not fixed)
         correlated = noise & self._by_unit(self.is_correlated, False)
         rates = live & ("leak" not in names)
-        return StepLearner(form, self._prior, Freedom(rates, drive, noise, correlated))
+        kind = ExactLearner if self.is_integrated else StepLearner
+        return kind(form, self._prior, Freedom(rates, drive, noise, correlated))
 
     @cached_property
     def unknown(self) -> StepLearner:

@@ -27,7 +27,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import exprel
+from scipy.special import expit, exprel
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Statistics, leaf
@@ -38,6 +38,8 @@ MAX_RATE = float(np.log(1e4))
 
 _SPACING = 0.2  # between the nodes' logarithms
 _STENCIL = np.arange(-3, 5)  # the nodes that share a gap, counted from the one below
+_EVEN_STEPS = 16.0  # few gaps are longer than this many median ones
+_NEWTON_STEPS = 12  # enough to find any node's gap to the last digit
 _GAP_ROUNDING = 1e-9  # of a step: what differences of large times may be off by
 _SERIES_BELOW = 1e-4  # a smaller rate loses more to cancellation than its series drops
 
@@ -85,12 +87,48 @@ def gap_factors(rates: Array, gaps: Array) -> tuple[Array, Array]:
     return gain, np.sqrt(retained(2 * rates * gaps) / retained(2 * rates))
 
 
-def share_among_nodes(gaps: Array) -> Iterator[tuple[int, Array | slice, Array]]:
+class Lattice(NamedTuple):
+    """Where the nodes lie. Node zero is the reference step.
+
+    Attributes
+    ----------
+    density : float
+        Nodes a step, beside those that are evenly spaced in the gap's logarithm.
+        Beyond `_EVEN_STEPS`, they too thin out.
+    """
+
+    density: float
+
+    def place(self, logs: Array) -> Array:
+        """Return where gaps lie among the nodes, given their logarithms."""
+        if not self.density:
+            return logs / _SPACING
+        knee = np.log(_EVEN_STEPS)
+        even = np.logaddexp(knee, logs) - np.logaddexp(knee, 0.0)
+        return logs / _SPACING + self.density * _EVEN_STEPS * even
+
+    def gaps(self, nodes: Array) -> Array:
+        """Invert `place`, which is convex, by Newton's method."""
+        logs = _SPACING * nodes
+        for _ in range(_NEWTON_STEPS if self.density else 0):
+            even = _EVEN_STEPS * expit(logs - np.log(_EVEN_STEPS))
+            logs -= (self.place(logs) - nodes) / (1 / _SPACING + self.density * even)
+        return np.exp(logs)
+
+
+LATTICE = Lattice(0.0)
+FINE_LATTICE = Lattice(8.0)
+"""For the exact step, which may oscillate as the gap grows."""
+
+
+def share_among_nodes(
+    gaps: Array, lattice: Lattice = LATTICE
+) -> Iterator[tuple[int, Array | slice, Array]]:
     """Yield each node, the rows that it has a share in, and those shares."""
     if (gaps == 1).all():
         yield 0, slice(None), gaps
         return
-    below, fraction = np.divmod(np.log(gaps) / _SPACING, 1)
+    below, fraction = np.divmod(lattice.place(np.log(gaps)), 1)
     # Each gap's Lagrange weights, on the nodes around it.
     lagrange = np.ones((len(_STENCIL), len(gaps)))
     for shares, node in zip(lagrange, _STENCIL, strict=True):
@@ -103,11 +141,13 @@ def share_among_nodes(gaps: Array) -> Iterator[tuple[int, Array | slice, Array]]
         yield int(node), rows, lagrange[place, rows]
 
 
-def gap_grams(rows: Array, weights: Array, gaps: Array) -> Statistics:
+def gap_grams(
+    rows: Array, weights: Array, gaps: Array, lattice: Lattice = LATTICE
+) -> Statistics:
     """Return, by node, each state's weighted Gram matrix of the rows."""
     return {
         node: gaussian.grams(rows[members], weights[:, members] * shares)
-        for node, members, shares in share_among_nodes(gaps)
+        for node, members, shares in share_among_nodes(gaps, lattice)
     }
 
 
@@ -127,10 +167,12 @@ class Grams(NamedTuple):
     counts: Array
 
     @classmethod
-    def from_statistics(cls, statistics: Statistics, constant: int) -> Grams:
+    def from_statistics(
+        cls, statistics: Statistics, constant: int, lattice: Lattice
+    ) -> Grams:
         """Stack the nodes; `constant` is the column of the rows that holds z's one."""
         nodes = sorted(statistics)
-        gaps = np.exp(_SPACING * np.array(nodes))
+        gaps = lattice.gaps(np.array(nodes))
         matrices = np.stack([leaf(statistics, node) for node in nodes], axis=1)
         return cls(gaps, matrices, matrices[..., constant, constant] / gaps)
 

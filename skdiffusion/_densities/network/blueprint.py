@@ -85,8 +85,14 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
                 'measurement_noise=True needs activation="linear" and inference="auto".'
             )
 
-        if density.step == "exact":
-            raise ValueError('step="exact" is not supported.')
+        if density.step == "exact" and density.activation == "linear":
+            start = density.hidden_dispersion_init
+            is_quiet = density.n_hidden and start is not None and not np.any(start)
+            if is_quiet or density.inference == "particles":
+                raise ValueError(
+                    'A linear network with step="exact" needs inference="auto", and '
+                    "noise in its hidden units."
+                )
 
         if density.state_dispersion:
             raise ValueError("state_dispersion=True is not supported.")

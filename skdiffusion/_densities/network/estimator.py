@@ -64,7 +64,9 @@ class DiffusionNetworkDensity(TemporalDensity):
         Whether the dispersion depends on the state.
     step : {"held", "exact"}, default="held"
         "held" integrates the leak over a gap, and holds the rest of the drift.
-        "exact" integrates all of it.
+        "exact" integrates all of a linear network, which then holds on any grid of
+        times. For a logistic one, it cuts a gap into up to 64 sub-steps of about
+        `dt`, or the median gap in training.
     inference : {"auto", "particles"}, default="auto"
         "particles" uses the particle filter even where there is a better way.
     prior_type : {"weak", "pooled"}, default="weak"

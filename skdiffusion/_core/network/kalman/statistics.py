@@ -19,7 +19,12 @@ from skdiffusion._core.network.kalman.transitions import Transitions
 from skdiffusion._core.network.measurement import measurement_statistics
 from skdiffusion._core.network.params import NetworkParams
 from skdiffusion._core.numerics.gaussian import diagonal_matrix, outer, transpose
-from skdiffusion._core.sde.step import gap_factors, gap_grams, share_among_nodes
+from skdiffusion._core.sde.step import (
+    Lattice,
+    gap_factors,
+    gap_grams,
+    share_among_nodes,
+)
 from skdiffusion._core.sequences import Sequences
 
 
@@ -57,7 +62,8 @@ def expected_statistics(
     inputs = None if data.inputs is None else data.inputs[:-1]
     rows = form.rows(means[:-1], arrivals[1:], inputs, gaps)
     cross = -spread.steps[:, CROSS] @ noises
-    scatter = _scatter(law, shocks, cross, spread.steps[:, BEFORE], form.row_size)
+    before, lattice = spread.steps[:, BEFORE], params.parts.step.lattice
+    scatter = _scatter(law, shocks, cross, before, form.row_size, lattice)
     statistics: Statistics = {
         "first": _first_moments(
             params.parts.first, params.first, first[:, :d], start[:d, :d], data.weights
@@ -69,7 +75,7 @@ def expected_statistics(
             start[d:, d:],
             data.weights,
         ),
-        "step": add(gap_grams(rows, later[None], gaps), scatter),
+        "step": add(gap_grams(rows, later[None], gaps, lattice), scatter),
     }
     if is_noisy:
         errors = measurement_statistics((evidence.frames - means)[:, :d] ** 2, weights)
@@ -80,7 +86,12 @@ def expected_statistics(
 
 
 def _scatter(
-    law: Transitions, shocks: Array, cross: Array, before: Array, row_size: int
+    law: Transitions,
+    shocks: Array,
+    cross: Array,
+    before: Array,
+    row_size: int,
+    lattice: Lattice,
 ) -> Statistics:
     """Return what covariances add to the Gram matrices of the mean rows.
 
@@ -92,7 +103,7 @@ def _scatter(
     steps = change @ with_step + transpose(change @ cross) + shocks[1:]
     blocks = np.stack([steps / gaps, with_step, before * gaps], axis=1)
     result: Statistics = {}
-    for node, members, shares in share_among_nodes(law.gaps[1:]):
+    for node, members, shares in share_among_nodes(law.gaps[1:], lattice):
         steps, with_step, before = np.tensordot(shares, blocks[members], 1)
         gram = np.zeros((row_size, row_size))
         gram[:n, :n], gram[n : 2 * n, n : 2 * n] = steps, before

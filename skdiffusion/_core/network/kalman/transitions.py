@@ -11,11 +11,13 @@ from skdiffusion._core.network.params import NetworkParams
 from skdiffusion._core.numerics.gaussian import outer
 from skdiffusion._core.runtime.compiled import plain
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sde.exact_step import Flow, Generator
 from skdiffusion._core.sde.step import gap_factors, in_steps
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import gaps as gaps_of
 
 _MATRICES_PER_GAP = 16.0  # its tables, and the sums and products of the E-step
+_LARGEST_VARIANCE = 1e100  # of one step; the filter's products of more would overflow
 
 
 class Transitions(NamedTuple):
@@ -56,7 +58,8 @@ def transitions(
     if dispersion is not None:
         correlation = form.to_attributes(params.step)["correlation"]
         (noise,) = form.noise(params.step.rates, dispersion, correlation)
-    matrices, noises, pushes = _held_steps(params, noise, gaps, index, data.inputs)
+    tabulate = _exact_steps if params.settings.is_integrated else _held_steps
+    matrices, noises, pushes = tabulate(params, noise, gaps, index, data.inputs)
     matrices[0], noises[0] = 0.0, law.first_covariance
     pushes[data.starts] = law.first_mean
     return Transitions(plain(matrices), plain(noises), gaps, index, plain(pushes))
@@ -85,6 +88,26 @@ def _held_steps(
     pushes = gain.take(index, axis=0)
     pushes *= _currents(params, inputs)
     return matrices, noise * outer(spread, spread), pushes
+
+
+def _exact_steps(
+    params: NetworkParams, noise: Array, gaps: Array, index: Array, inputs: Array | None
+) -> tuple[Array, Array, Array]:
+    """Return the matrices, noises and pushes of `sde.exact_step`."""
+    form, n = params.settings.form, len(noise)
+    flow = Flow(Generator.of(params.step._replace(noise=noise[None])), gaps)
+    overflows = ~(np.abs(flow.covariances).max(axis=(1, 2)) < _LARGEST_VARIANCE)
+    if overflows.any() or not np.isfinite(flow.increments).all():
+        raise np.linalg.LinAlgError(
+            "The network is unstable, and its state grows out of bounds over a gap of "
+            f"{gaps.max() * form.step:.3g}. Cut the sequence at that gap."
+        )
+    pushes = flow.increments[index, :, -1]
+    if inputs is not None:
+        before = (np.roll(inputs, 1, axis=0) - form.input_center) / form.input_scale
+        for column, values in enumerate(before.T, start=n):
+            pushes += flow.increments[index, :, column] * values[:, None]
+    return np.eye(n) + flow.increments[..., :n], flow.covariances, pushes
 
 
 def _currents(params: NetworkParams, inputs: Array | None) -> Array:
