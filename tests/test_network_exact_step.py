@@ -240,6 +240,15 @@ def test_sub_steps_are_blank_rows():
     assert_allclose(last.hidden_mean, net.filter([x])[0].hidden_mean[-1])
 
 
+def test_paths_ahead_take_sub_steps():
+    net, x, finer = logistic()
+    asked, held = {"n_samples": 3, "random_state": 0}, changed(net, step="held")
+    (own,) = net.forecast([x], times=[2.0], inputs=[0.0], **asked)
+    inputs = [x.iloc[-1, 1], 0.0]
+    (other,) = held.forecast([finer], times=[1.0, 2.0], inputs=inputs, **asked)
+    assert_allclose(own.samples[:, 0], other.samples[:, 1])
+
+
 def test_an_endless_gap_has_a_bounded_number_of_sub_steps():
     net, x, _ = logistic()
     assert np.isfinite(net.score([x.set_axis([0, 1, 2, 3, 1e12])]))

@@ -112,16 +112,23 @@ class SubSteps:
         inner, log_density, moments = self.inner.advance(params, inner, frame)
         return (inner, vars(frame)), log_density, moments
 
+    def draw_last(
+        self, params: NetworkParams, past: Sequences, n: int, rng: np.random.Generator
+    ) -> Array:
+        """Draw the last frame, which is also that of the finer sequence."""
+        return self.inner.draw_last(params, self._refined(past)[0], n, rng)
+
     def sample(
         self,
         params: NetworkParams,
         blank: Sequences,
         rng: np.random.Generator,
         dispersion: Array | None,
+        first: Array | None = None,
     ) -> Array:
         """Simulate on the finer grid."""
         fine, kept = self._refined(blank)
-        return self.inner.sample(params, fine, rng, dispersion)[kept]
+        return self.inner.sample(params, fine, rng, dispersion, first)[kept]
 
     def _refined(self, data: Sequences) -> tuple[Sequences, Array]:
         """Return the finer sequences, and the rows in them of the frames of `data`."""

@@ -135,10 +135,11 @@ def share_among_nodes(
         for other in _STENCIL[node != _STENCIL]:
             shares *= (fraction - other) / (node - other)
     nodes = below.astype(np.intp) + _STENCIL[:, None]
-    nodes[lagrange == 0] = 0  # the node of regular steps is always there
-    for node in np.unique(nodes):
-        place, rows = np.nonzero((nodes == node) & (lagrange != 0))
-        yield int(node), rows, lagrange[place, rows]
+    place, rows = np.nonzero(lagrange)
+    nodes, shares = nodes[place, rows], lagrange[place, rows]
+    order = np.argsort(nodes, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(nodes[order])) + 1):
+        yield int(nodes[members[0]]), rows[members], shares[members]
 
 
 def gap_grams(
