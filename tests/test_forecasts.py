@@ -17,7 +17,9 @@ NETWORKS = {
     "linear": {"activation": "linear"},
     "particles": {"activation": "linear", "inference": "particles"},
     "linear, noisy": {"activation": "linear", "measurement_noise": True},
+    "linear, exact step": {"activation": "linear", "step": "exact"},
     "logistic": {},
+    "sub-steps": {"step": "exact"},
 }
 
 
