@@ -46,4 +46,5 @@ class ExactInference(ParticleInference):
         require_room_for_paths(self.settings.form, data, 1)
 
     def _can_batch(self, data: Sequences) -> bool:
-        return data.times is None  # `applies` has looked for missing entries
+        # `applies` has looked for missing entries.
+        return data.times is None and not self.settings.has_state_dispersion

@@ -39,6 +39,8 @@ class Law(NamedTuple):
         The activation.
     measurement : ndarray of shape (n_observed,)
         The variance of the noise on a frame: positive everywhere, or zero everywhere.
+    knots, curves : ndarray
+        The two fields of `dispersion.curves.Curves`; no rows if the noise is constant.
     """
 
     rates: Array
@@ -50,6 +52,8 @@ class Law(NamedTuple):
     offset: float
     gain: float
     measurement: Array
+    knots: Array = np.zeros((0, 0))
+    curves: Array = np.zeros((0, 0, 0))
 
     @property
     def is_random(self) -> Array:

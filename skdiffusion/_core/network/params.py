@@ -14,9 +14,11 @@ from skdiffusion._core.emissions.switching import (
     first_frame_family,
     first_frame_to_attributes,
 )
+from skdiffusion._core.network.dispersion.curves import Curves
 from skdiffusion._core.network.law import Law, RegularStep, regular_step
 from skdiffusion._core.network.measurement import MeasurementLearner
 from skdiffusion._core.numerics.gaussian import outer
+from skdiffusion._core.runtime.compiled import plain
 from skdiffusion._core.sde.learner import StepLearner
 from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.step import StepParams
@@ -42,7 +44,8 @@ class NetworkParts(NamedTuple):
 class NetworkParams:
     """The first frame, the hidden units' first value, the step, and measurement noise.
 
-    `settings` and `parts` are those of the network that the numbers belong to.
+    `settings` and `parts` are those of the network that the numbers belong to. There
+    are `curves` where the dispersion depends on the state.
     """
 
     first: MixtureParams
@@ -51,6 +54,7 @@ class NetworkParams:
     measurement: Array
     settings: NetworkSettings = field(repr=False)
     parts: NetworkParts = field(repr=False)
+    curves: Curves | None = None
 
     @cached_property
     def law(self) -> Law:
@@ -73,6 +77,7 @@ class NetworkParams:
             form.offset,
             form.gain,
             self.measurement.copy(),
+            *map(plain, self.curves or ()),
         )
 
     @cached_property

@@ -112,8 +112,14 @@ class Paths:
         return {
             "first": first.accumulate(path_weights),
             "hidden": hidden.accumulate(path_weights),
-            "step": paths.grams(shares, weights),
+            **paths.step_statistics(params, shares, weights),
         }
+
+    def step_statistics(
+        self, params: NetworkParams, shares: Array, weights: Array
+    ) -> Statistics:
+        """Return those of the statistics that come from steps."""
+        return {"step": self.grams(shares, weights)}
 
     def log_density(self, params: StepParams) -> Array:
         """Return each path's log density after its first frame, less a constant.

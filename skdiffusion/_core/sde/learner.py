@@ -235,7 +235,7 @@ class StepLearner:
         form, rates, gaps = self.form, params.rates[:, None], grams.gaps[:, None]
         gain, spread = gap_factors(rates, gaps)
         maps = self.residual_maps(params, grams.gaps)
-        pull = np.linalg.inv(params.noise)[:, None] @ maps @ grams.matrices
+        pull = self._pull(params, maps, grams)
         # First for each node's spread, gain and drift; then on to the rates, through
         # the first two and through the decay.
         by_log_spread = (pull * maps).sum(axis=-1) - grams.counts[..., None]
@@ -275,6 +275,10 @@ class StepLearner:
 
     def _std(self, params: StepParams) -> Array:
         return np.sqrt(diagonal(params.noise))
+
+    def _pull(self, params: StepParams, maps: Array, grams: Grams) -> Array:
+        """Return minus the derivative of the log-likelihood for the residual maps."""
+        return np.asarray(np.linalg.inv(params.noise)[:, None] @ maps @ grams.matrices)
 
     def _scatter(self, params: StepParams, grams: Grams) -> Array:
         maps = self.residual_maps(params, grams.gaps)

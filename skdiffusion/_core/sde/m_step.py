@@ -81,7 +81,7 @@ def _sweep(learner: StepLearner, params: StepParams, grams: Grams) -> StepParams
         others = precision[:, unit].copy()
         others[:, unit] = 0.0
         coupling = (others[:, None, None] @ maps @ grams.matrices)[:, :, 0]
-        problem = _Unit(
+        problem = UnitProblem(
             learner, params, grams, unit, precision[:, unit, unit], coupling, z_grams
         )
         rates = params.rates.copy()
@@ -162,7 +162,7 @@ def _update_apart(
 
 
 @dataclass(frozen=True)
-class _Unit:
+class UnitProblem:
     """The objective as a function of one unit's leak and drive, for every state."""
 
     learner: StepLearner

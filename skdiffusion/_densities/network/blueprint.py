@@ -8,6 +8,8 @@ import numpy as np
 
 from skdiffusion._core.emissions.switching import Diffusions
 from skdiffusion._core.model import Attributes
+from skdiffusion._core.network.dispersion.curves import N_KNOTS
+from skdiffusion._core.network.dispersion.model import StateDispersionNetwork
 from skdiffusion._core.network.model import Network, NetworkParams
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.settings import NetworkSettings
@@ -76,6 +78,8 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
                 raise TypeError(f"{name} must be True or False.")
         check_option(density.step, "step", ("held", "exact"))
         check_option(density.inference, "inference", ("auto", "particles"))
+        if density.state_dispersion:
+            self._check_state_dispersion()
         if density.measurement_std_init is not None and not density.measurement_noise:
             raise ValueError("measurement_std_init needs measurement_noise=True.")
 
@@ -94,8 +98,19 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
                     "noise in its hidden units."
                 )
 
-        if density.state_dispersion:
-            raise ValueError("state_dispersion=True is not supported.")
+    def _check_state_dispersion(self) -> None:
+        density, start = self.density, self.density.hidden_dispersion_init
+        is_quiet = density.n_hidden > 0 and start is not None and not np.any(start)
+        conflicts = {
+            "measurement_noise=True": density.measurement_noise,
+            'step="exact"': density.step == "exact",
+            "hidden_dispersion_init=0": is_quiet,
+        }
+        for name, is_set in conflicts.items():
+            if is_set:
+                raise ValueError(
+                    f"state_dispersion=True cannot be combined with {name}."
+                )
 
     def check_as_emission(self) -> None:
         self.check_arguments()
@@ -201,7 +216,13 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         n_tracking = self.density.n_tracking_particles or max(
             self.density.n_particles, _TRACKING_PARTICLES
         )
-        return Network(
+        if settings.has_state_dispersion and "dispersion" in settings.frozen:
+            raise ValueError(
+                'state_dispersion=True learns the dispersion; take "dispersion" out of '
+                "frozen."
+            )
+        kind = StateDispersionNetwork if settings.has_state_dispersion else Network
+        return kind(
             settings,
             self.density.n_particles,
             n_tracking,
@@ -227,6 +248,10 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
                 "measurement_std_ must be positive with measurement_noise=True, and "
                 "zero without it. Set it, or fit afresh."
             )
+        if ("dispersion_knots" in state) != self.density.state_dispersion:
+            raise ValueError("state_dispersion has changed since the fit. Fit afresh.")
+        if (np.diff(state.get("dispersion_knots", [])) <= 0).any():
+            raise ValueError("Each row of dispersion_knots_ must rise strictly.")
         return model.from_attributes(state)
 
     def load_state(self) -> Attributes:
@@ -236,6 +261,8 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         shapes = self._shapes(summary) | {
             "dispersion": ((n,), "non-negative"),
             "measurement_std": ((d,), "non-negative"),
+            "dispersion_knots": ((d, N_KNOTS), None),
+            "dispersion_curves": ((d, d, N_KNOTS), None),
             "correlation": ((d, d), None),
             "initial_mean": ((d,), None),
             "initial_covariance": ((d, d), None),
@@ -250,6 +277,8 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
     def store_state(self, attributes: Attributes) -> None:
         none, zeros = np.zeros(0), np.zeros(len(self.state.summary.scale))
         absent = {"hidden_mean": none, "hidden_std": none, "measurement_std": zeros}
+        for name in "dispersion_knots_", "dispersion_curves_":  # of an earlier fit
+            vars(self.density).pop(name, None)
         super().store_state(absent | attributes)
         settings = self._settings(self.state.summary, 0.0)
         form, d = settings.form, settings.form.n_observed

@@ -61,7 +61,9 @@ class DiffusionNetworkDensity(TemporalDensity):
         Whether a frame is the observable units' state plus independent noise. `filter`
         and `smooth` then describe the state; `forecast` and `sample` add the noise.
     state_dispersion : bool, default=False
-        Whether the dispersion depends on the state.
+        Whether the dispersion of the observable units depends on their values at the
+        frame that a step leaves; see `dispersion_curves_`. It cannot be combined with
+        `measurement_noise`, ``step="exact"`` or hidden units without noise.
     step : {"held", "exact"}, default="held"
         "held" integrates the leak over a gap, and holds the rest of the drift.
         "exact" integrates all of a linear network, which then holds on any grid of
@@ -135,6 +137,14 @@ default=None
         The gain of each current at each unit.
     dispersion_ : ndarray of shape (n_units,)
         In the data's units per square root of time.
+    dispersion_knots_ : ndarray of shape (n_features, 13)
+        Only with `state_dispersion`: quantiles of each feature, and one more value
+        beyond each end of its range.
+    dispersion_curves_ : ndarray of shape (n_features, n_features, 13)
+        Only with `state_dispersion`. At the frame ``x``, the log dispersion of feature
+        ``i`` is ``log(dispersion_[i])`` plus the sum over ``j`` of ``np.interp(x[j],
+        dispersion_knots_[j], dispersion_curves_[i, j])``. A curve's mean over the
+        training frames is about zero.
     correlation_ : ndarray of shape (n_features, n_features)
         Of the observable units' noise.
     measurement_std_ : ndarray of shape (n_features,)

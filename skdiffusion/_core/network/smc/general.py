@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.network.dispersion.paths import ScaledPaths
 from skdiffusion._core.network.inference import MonteCarlo
 from skdiffusion._core.network.law import Law
 from skdiffusion._core.network.params import NetworkParams
@@ -128,7 +129,8 @@ class GeneralFilter:
 
     def joined(self, values: Array) -> Paths:
         """Complete the paths of the latent units with what is observed."""
-        return Paths.from_values(
+        kind = Paths if self.params.curves is None else ScaledPaths
+        return kind.from_values(
             self.form, self.data, self.frames, self.gaps, self.units, values
         )
 
@@ -217,4 +219,7 @@ class GeneralFilter:
             capped = np.minimum(variances, _SATURATING_VARIANCE)
             variances = (form.gain / 4) ** 2 * capped
         doubts = np.sqrt(variances @ law.weights[:d].T ** 2)
-        return look_ahead(law, evidence, pushes, doubts)
+        noise = np.tile(np.diag(law.noise)[:d], (len(pushes), 1))
+        if self.params.curves is not None:
+            noise *= np.exp(2 * self.params.curves.log_factors(moments[:, MEAN, :d]))
+        return look_ahead(law, evidence, pushes, doubts, noise)

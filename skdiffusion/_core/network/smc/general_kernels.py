@@ -33,6 +33,13 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.network.law import Law
 from skdiffusion._core.network.smc.shared import Noise, resample
+from skdiffusion._core.network.smc.stretch import (
+    Stretch,
+    shrink_residuals,
+    stretch,
+    stretch_moments,
+    stretch_moves,
+)
 from skdiffusion._core.numerics.gaussian import LOG_2PI
 from skdiffusion._core.runtime.compiled import kernel, routine, vector_exp
 
@@ -139,9 +146,11 @@ def run_filter(
     )
     keep, gain, std = np.ones(n_units), np.ones(n_units), np.ones(n_units)
     zero = np.int64(0)  # a literal would have `_cholesky` compiled twice
+    shape = len(law.knots), n_particles
+    work = Stretch(np.empty(shape), np.empty(shape), np.empty(values.shape))
 
     for sequence in range(len(offsets) - 1):
-        first, gap = offsets[sequence], -1.0
+        first, gap, stretched = offsets[sequence], -1.0, False
         for p in range(0 if resume else n_particles):
             log_weights[p] = -np.log(n_particles)
         for t in range(first + resume, offsets[sequence + 1]):
@@ -157,7 +166,7 @@ def run_filter(
             else:
                 if reordered or t == first + 1:
                     _cholesky(law.noise, order, factor, zero, n_units)
-                if evidence.gaps[t] != gap:
+                if evidence.gaps[t] != gap or len(law.knots):
                     gap = evidence.gaps[t]
                     span(law.rates, gap, keep, gain, std)
                 predict(law, evidence, t - 1, values, keep, gain, activations, means)
@@ -165,6 +174,12 @@ def run_filter(
                 _normalise(log_weights, weights)
                 for i in range(n_units):
                     record.moments[t, PREDICTED, i] = _average(means, i, weights)
+
+            was_stretched = stretched
+            if len(law.knots) and t > first:
+                stretched = stretch(law, frames, slots, t - 1, values, std, work)
+                if stretched:
+                    shrink_residuals(frames, t, means, log_weights, work)
 
             # 2. Weigh by the observed entries, and condition the latent means on them.
             constant = _weigh(
@@ -176,7 +191,8 @@ def run_filter(
             if len(evidence.guides):
                 proposal = guided
                 if t > first:
-                    _release(evidence, t - 1, values, log_weights)
+                    drawn = work.drawn if was_stretched else values
+                    _release(evidence, t - 1, drawn, log_weights)
                 stop = evidence.guides.shape[1]
                 _latent_noise(order, n_seen, stop, factor, block, proposal)
                 constant += _guide(
@@ -189,6 +205,12 @@ def run_filter(
             record.sample_sizes[t] = sample_size
             if len(record.moments):
                 _describe(frames, t, order, factor, std, means, weights, record.moments)
+                if stretched:
+                    mean, variance = (
+                        record.moments[t, MEAN],
+                        record.moments[t, VARIANCE],
+                    )
+                    stretch_moments(frames, t, means, weights, work, mean, variance)
             if len(record.centers):
                 _center(t, order, n_seen, slots, proposal, std, means, record.centers)
                 for p in range(n_particles):
@@ -204,6 +226,8 @@ def run_filter(
                 evidence, noise, t, order, n_seen, proposal, std, means, ancestors,
                 values,
             )  # fmt: skip
+            if stretched:
+                stretch_moves(frames, slots, t, ancestors, values, record.centers, work)
             if len(record.values):
                 for slot in range(len(values)):
                     for p in range(n_particles):

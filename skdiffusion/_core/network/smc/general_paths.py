@@ -63,11 +63,14 @@ def trace_back(offsets: Array, noise: Noise, record: Record) -> Array:
 
 
 @kernel
-def look_ahead(law: Law, evidence: Evidence, pushes: Array, doubts: Array) -> Array:
+def look_ahead(
+    law: Law, evidence: Evidence, pushes: Array, doubts: Array, noise: Array
+) -> Array:
     """Return the `guides`, by following each unit back from its next observation.
 
     `pushes`, of shape (n_frames, n_observed), is a guess at the whole drive, and
     `doubts` its error. Those errors may all point one way, so they add as they are.
+    `noise` is the variance of a reference step from each frame.
     """
     frames, offsets, n_observed = evidence.frames, evidence.offsets, pushes.shape[1]
     guides, n_units = np.zeros((len(frames), n_observed, 2)), len(law.rates)
@@ -90,7 +93,7 @@ def look_ahead(law: Law, evidence: Evidence, pushes: Array, doubts: Array) -> Ar
                 # drive since, which the target gives up.
                 target[i] -= slope[i] * gain[i] * pushes[t, i]
                 doubt[i] += slope[i] * gain[i] * doubts[t, i]
-                variance[i] += (slope[i] * std[i]) ** 2 * law.noise[i, i]
+                variance[i] += (slope[i] * std[i]) ** 2 * noise[t, i]
                 slope[i] *= keep[i]
                 if np.isnan(frames[t, i]) and slope[i] > 0.0:
                     width = np.sqrt(variance[i] + doubt[i] ** 2)

@@ -55,7 +55,11 @@ class ParticleInference:
         if self._can_batch(data):
             return BatchedFilter(params, data, self.monte_carlo).score_frames()
         is_complete = data.sum(np.isnan(data.frames).sum(axis=1)) == 0
-        if data.times is not None or not is_complete.any():
+        if (
+            data.times is not None
+            or not is_complete.any()
+            or self.settings.has_state_dispersion
+        ):
             run = GeneralFilter(params, data, self.monte_carlo)
             return run.track(self.monte_carlo.n_particles).log_frames
         # The two filters round differently, so a sequence's company must not choose.
@@ -181,4 +185,4 @@ class ParticleInference:
         return GeneralFilter(params, blank, self.monte_carlo).simulate(law, rng, first)
 
     def _can_batch(self, data: Sequences) -> bool:
-        return data.is_regular()
+        return data.is_regular() and not self.settings.has_state_dispersion
