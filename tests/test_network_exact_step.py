@@ -243,7 +243,7 @@ def test_sub_steps_are_blank_rows():
 def test_paths_ahead_take_sub_steps():
     net, x, finer = logistic()
     asked, held = {"n_samples": 3, "random_state": 0}, changed(net, step="held")
-    (own,) = net.forecast([x], times=[2.0], inputs=[0.0], **asked)
+    (own,) = net.forecast([finer], times=[2.0], inputs=[0.0], **asked)
     inputs = [x.iloc[-1, 1], 0.0]
     (other,) = held.forecast([finer], times=[1.0, 2.0], inputs=inputs, **asked)
     assert_allclose(own.samples[:, 0], other.samples[:, 1])
