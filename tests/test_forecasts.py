@@ -20,6 +20,7 @@ NETWORKS = {
     "linear, exact step": {"activation": "linear", "step": "exact"},
     "logistic": {},
     "sub-steps": {"step": "exact"},
+    "state dispersion": {"activation": "linear", "state_dispersion": True},
 }
 
 
@@ -107,6 +108,22 @@ def test_a_learned_network_covers_both_wells():
     assert np.mean(np.abs(ends) < 2) < 0.05
     assert_allclose(np.mean(ends > 0), 0.5, atol=0.1)
     assert result.quantiles[-1, -1] < result.mean[-1] + 1.5 * result.std[-1]
+
+
+def test_bands_widen_where_the_noise_grows_with_the_state():
+    def paths(first):
+        x = rng.normal(size=(len(first), 20, 1))
+        x[:, 0, 0] = first
+        for t in range(1, 20):
+            x[:, t] = 0.9 * x[:, t - 1] + 0.3 * 2 ** np.tanh(x[:, t - 1]) * x[:, t]
+        return x
+
+    rng, levels = np.random.default_rng(0), LEVELS[[0, 2, 4]]
+    net = fit(linear(state_dispersion=True), paths(rng.uniform(-2, 1.5, 200)))
+    for first in -1.5, 1.0:
+        X = paths(np.full(300, first))
+        (result,) = net.forecast(X[:1, :1], 4, quantiles=levels)
+        assert_shares(X[:, 1:5] < result.quantiles[..., 0].T, levels)
 
 
 def test_quantiles_of_an_hmm_invert_its_mixture():
