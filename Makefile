@@ -7,9 +7,9 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 	VECLIB_MAXIMUM_THREADS=1
 PYTEST := -n 2 --dist loadgroup
 KERNEL_TESTS := simd patches markov network_batched summary properties network_tracking \
-	network_gradients preprocessing online
+	network_gradients network_kalman preprocessing online
 # These run every kernel that uses SIMD vectors, and open models stored at one width.
-SIMD_TESTS := simd patches markov network_batched summary storage
+SIMD_TESTS := simd patches markov network_batched network_kalman summary storage
 
 .PHONY: test test-bounds test-widths test-oldest lint demo doc accuracy benchmark
 # The targets share one environment, and pip does not lock it.
@@ -56,6 +56,7 @@ accuracy: $(VENV)/.installed-benchmark
 benchmark: $(VENV)/.installed-benchmark
 	$(ONE_THREAD) $(RUN) benchmarks/speed.py $(DATA)
 	$(ONE_THREAD) $(RUN) benchmarks/kernels.py $(DATA)
+	$(ONE_THREAD) $(RUN) benchmarks/kalman.py $(DATA)
 	$(ONE_THREAD) $(RUN) benchmarks/scaling.py $(DATA)
 
 # Only the default folder is emptied first: any other may hold things that are not ours.

@@ -263,13 +263,20 @@ class StepLearner:
     @cached_property
     def is_plain_regression(self) -> bool:
         """Whether each live unit is regressed on all that is live, and on no more."""
-        live = self.free.rates
+        return self.is_regression_but_for_hidden_noise and np.array_equal(
+            self.free.noise, self.free.rates
+        )
+
+    @cached_property
+    def is_regression_but_for_hidden_noise(self) -> bool:
+        """Whether that is so, except that hidden units may hold their dispersion."""
+        live, d = self.free.rates, self.form.n_observed
         columns = np.ones(self.form.n_regressors, dtype=bool)
         columns[: len(live)] = live
         return bool(
             self.form.is_linear
             and np.array_equal(self.free.drive, outer(live, columns))
-            and np.array_equal(self.free.noise, live)
+            and np.array_equal(self.free.noise[:d], live[:d])
             and np.ptp(self.prior.precision) == 0
         )
 

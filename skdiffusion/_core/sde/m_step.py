@@ -30,6 +30,7 @@ from skdiffusion._core.sde.step import (
     Grams,
     StepParams,
     gap_factors,
+    log_retained_slope,
     retained,
 )
 
@@ -58,6 +59,10 @@ def maximise(
     if grams.is_regular and learner.is_plain_regression:
         return learner.update_noise(_update_together(learner, params, grams), grams)
     value = learner.objective(params, grams)
+    if grams.is_regular and learner.is_regression_but_for_hidden_noise:
+        trial = learner.update_noise(_update_together(learner, params, grams), grams)
+        if learner.objective(trial, grams) >= value:
+            return trial
     for _ in range(_MAX_SWEEPS):
         params = learner.update_noise(_sweep(learner, params, grams), grams)
         value, previous = learner.objective(params, grams), value
@@ -107,8 +112,37 @@ def _update_together(
     ridge = _RIDGE * energies[:, -1:] + _TINY
     curvature = (np.abs(energies) + ridge)[:, None] + precision * variances[..., None]
     change = left @ (transpose(left) @ pull @ right / curvature) @ transpose(right)
+    units = np.flatnonzero(learner.free.rates & ~learner.free.noise)
+    if units.size:
+        change[:, units] = _scoring_step(learner, params, grams, pull, units)
     drive = params.drive + change * learner.free.drive
     return learner.favour_leak(params._replace(drive=drive))
+
+
+def _scoring_step(
+    learner: StepLearner, params: StepParams, grams: Grams, pull: Array, units: Array
+) -> Array:
+    """Return Fisher's scoring step for the drive of units whose dispersion is held.
+
+    The variance of their step follows their leak, so theirs is no plain regression.
+    """
+    z, gram, rates = (
+        learner.form.z_columns,
+        grams.matrices[:, 0],
+        params.rates[:, units],
+    )
+    maps = learner.residual_maps(params, grams.gaps)[:, 0, units]
+    variance = diagonal(params.noise)[:, units]
+    expected, squares = grams.counts * variance, (maps @ gram * maps).sum(axis=-1)
+    # Of the log variance, for the decay; beyond its bounds only the self-weight moves.
+    slope = -2 * log_retained_slope(2 * rates) * np.exp(rates)
+    slope *= diagonal(params.drive)[:, units] == 0
+    own = np.eye(*params.drive.shape[1:])[units] * slope[..., None]
+    pull = pull[:, units] + own * (squares - expected)[..., None] / 2
+    ridge = _RIDGE * diagonal(gram)[:, z].max(axis=-1, keepdims=True) + _TINY
+    penalty = (ridge + learner.prior.precision[0] * variance)[..., None]
+    added = diagonal_matrix(penalty + own**2 * expected[..., None] / 2)
+    return np.linalg.solve(gram[:, None, z, z] + added, pull[..., None])[..., 0]
 
 
 def _update_apart(

@@ -1,6 +1,8 @@
 """The small matrices of the Kalman filter, compiled.
 
-All are of shape (n_units, n_units). A frame's *swept* matrix Z is its predicted
+They have a row and a column for each unit; those that are written are `padded`.
+
+A frame's *swept* matrix Z is its predicted
 covariance P, with the measurement variances R added, after Gauss-Jordan elimination of
 the seen units s. With u the others and ``S = P[s, s] + R``,
 
@@ -21,10 +23,23 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.gaussian import LOG_2PI
 from skdiffusion._core.runtime.compiled import helper, routine
-from skdiffusion._core.runtime.simd import WIDTH, lane_sum, load, splat, store
+from skdiffusion._core.runtime.simd import (
+    WIDTH,
+    Lanes,
+    if_above,
+    lane_sum,
+    load,
+    splat,
+    store,
+)
 
 _SETTLED = 1e-13  # a recursion that changes by a smaller share has reached its limit
 _LEAST_PIVOT = 1e-15  # of a variance; what is left below this is rounding
+
+
+def padded(n_units: int) -> int:
+    """Return the length of a row of whole SIMD vectors; partial stores are slow."""
+    return -(-n_units // WIDTH) * WIDTH
 
 
 @routine
@@ -53,17 +68,22 @@ def multiply(
 
 
 @helper
-def combine(vector: Array, matrices: Array, k: int, result: Array) -> None:
-    """Write ``vector @ matrices[k]``."""
-    n = len(vector)
-    for column in range(0, n, WIDTH):
-        even = odd = splat(0.0)
-        for i in range(0, n - 1, 2):
-            even += vector[np.uint64(i)] * load(matrices, (k, i, column))
-            odd += vector[np.uint64(i + 1)] * load(matrices, (k, i + 1, column))
-        if n % 2:
-            even += vector[n - 1] * load(matrices, (k, n - 1, column))
-        store(result, (column,), even + odd)
+def combine(vectors: Array, row: int, matrices: Array, k: int, column: int) -> Lanes:
+    """Return the entries of ``vectors[row] @ matrices[k]`` from `column` on."""
+    n, place = matrices.shape[1], np.uint64(row)
+    even = odd = splat(0.0)
+    for i in range(0, n - 1, 2):
+        even += vectors[place, np.uint64(i)] * load(matrices, (k, i, column))
+        odd += vectors[place, np.uint64(i + 1)] * load(matrices, (k, i + 1, column))
+    if n % 2:
+        even += vectors[place, np.uint64(n - 1)] * load(matrices, (k, n - 1, column))
+    return even + odd
+
+
+@helper
+def if_seen(frame: Lanes, seen: Lanes | float, other: Lanes | float) -> Lanes:
+    """Choose by whether the entries of a frame are numbers or NaN."""
+    return if_above(frame * frame, -1.0, seen, other)
 
 
 @routine
@@ -78,7 +98,7 @@ def add_rows(matrix: Array, factor: float, result: Array, rows: Array) -> None:
 def open_units(frame: Array, noise: Array, doubts: Array, units: Array) -> int:
     """Write a frame's doubts, list its open `units`, and return their number."""
     count = 0
-    for i in range(len(doubts)):
+    for i in range(len(frame)):
         doubts[i] = 1.0 if np.isnan(frame[i]) else noise[i]
         units[count] = i
         count += doubts[i] > 0

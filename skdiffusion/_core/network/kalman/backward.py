@@ -27,7 +27,7 @@ from skdiffusion._core.network.kalman.forward import (
 )
 from skdiffusion._core.network.kalman.transitions import Transitions
 from skdiffusion._core.runtime.compiled import kernel, routine
-from skdiffusion._core.runtime.simd import WIDTH, load, store
+from skdiffusion._core.runtime.simd import WIDTH, load, splat, store
 
 # The matrices that `_step_back` leaves, and those that it works in.
 CURVATURE, CROSS, BEFORE, _PASSED, _FILTERED, _LEFT, _RIGHT = range(7)
@@ -54,26 +54,27 @@ def smooth_means(
 ) -> tuple[Array, Array]:
     """Return the smoothed means and the adjoints; they take the `record`'s place."""
     _smooth_means(law, evidence, tree, record.means, record.corrections)
-    return record.means, record.corrections
+    n = evidence.frames.shape[1]
+    return record.means[:, :n], record.corrections[:, :n]
 
 
 def smooth_covariances(
     law: Transitions, evidence: Evidence, tree: Tree, weights: Array, *, variances: bool
 ) -> Spread:
     """Sum the covariances, with one weight a frame."""
-    n_nodes, n = len(tree.nodes), evidence.frames.shape[1]
+    n_nodes, (_, n, width) = len(tree.nodes), tree.swept.shape
     parents = tree.nodes[:, PARENT]
     # A fork has a child that does not come right after it.
     forks = np.unique(parents[(parents >= 0) & (parents != np.arange(n_nodes) - 1)])
     fork_of = np.full(n_nodes, -1)
     fork_of[forks] = np.arange(len(forks))
     spread = Spread(
-        np.zeros((n_nodes * variances, n)), np.zeros((len(law.gaps), 3, n, n))
+        np.zeros((n_nodes * variances, n)), np.zeros((len(law.gaps), 3, n, width))
     )
     totals = np.bincount(tree.node_of, weights, n_nodes)
-    waiting = np.zeros((len(forks), n, n))
+    waiting = np.zeros((len(forks), n, width))
     _smooth_covariances(law, evidence, tree, totals, fork_of, waiting, spread)
-    return spread
+    return spread._replace(steps=spread.steps[..., :n])
 
 
 @kernel
@@ -81,24 +82,23 @@ def _smooth_means(
     law: Transitions, evidence: Evidence, tree: Tree, means: Array, adjoints: Array
 ) -> None:
     """Turn filtered means and corrections into smoothed means and adjoints."""
-    frames, noise = evidence.frames, evidence.noise
-    n_frames, n = frames.shape
-    pull, moved = np.zeros(n), np.zeros(n)
+    frames, noises, zero = evidence.frames, evidence.noise, np.int64(0)
+    (n_frames, n), pulls = frames.shape, np.zeros((1, means.shape[1]))
     for t in range(n_frames - 1, -1, -1):
-        if t + 1 < n_frames and law.index[t + 1]:
-            algebra.combine(adjoints[t + 1], law.matrices, law.index[t + 1], pull)
-        else:
-            pull.fill(0.0)
-        for i in range(n):
-            pull[i] *= 1.0 if np.isnan(frames[t, i]) else noise[i]
-        algebra.combine(pull, tree.swept, tree.nodes[tree.node_of[t], SLOT], moved)
-        for i in range(n):
-            if np.isnan(frames[t, i]):
-                means[t, i] += moved[i]
-                adjoints[t, i] = pull[i]
-            else:
-                means[t, i] += noise[i] * moved[i] + pull[i]
-                adjoints[t, i] = -adjoints[t, i] - moved[i]
+        k = law.index[t + 1] if t + 1 < n_frames else 0
+        slot = tree.nodes[tree.node_of[t], SLOT]
+        for j in range(0, n, WIDTH):
+            pull = algebra.if_seen(load(frames, (t, j)), load(noises, (j,)), 1.0)
+            if k:
+                pull *= algebra.combine(adjoints, t + 1, law.matrices, k, j)
+            store(pulls, (0, j), pull if k else splat(0.0))
+        for j in range(0, n, WIDTH):
+            frame, pull = load(frames, (t, j)), load(pulls, (0, j))
+            moved = algebra.combine(pulls, zero, tree.swept, slot, j)
+            shift = algebra.if_seen(frame, load(noises, (j,)) * moved + pull, moved)
+            store(means, (t, j), load(means, (t, j)) + shift)
+            own = 0.0 - load(adjoints, (t, j)) - moved
+            store(adjoints, (t, j), algebra.if_seen(frame, own, pull))
 
 
 @kernel
@@ -112,9 +112,9 @@ def _smooth_covariances(
     spread: Spread,
 ) -> None:
     """Visit the nodes from the last. `waiting` gathers what forks' children pass."""
-    n, nodes = evidence.frames.shape[1], tree.nodes
-    work, later = np.zeros((7, n, n)), np.zeros((n, n))
-    vectors, units = np.zeros((3, n)), np.empty((2, n), dtype=np.uint64)
+    (_, n, width), nodes = tree.swept.shape, tree.nodes
+    work, later = np.zeros((7, n, width)), np.zeros((n, width))
+    vectors, units = np.zeros((3, width)), np.empty((2, n), dtype=np.uint64)
     for i in range(n):
         units[0, i] = i
     every, known, is_settled = units[0], units[0][:0], False
@@ -134,7 +134,11 @@ def _smooth_covariances(
                 algebra.add_rows(work[_PASSED], 1.0, later, known)
             if fork_of[node] >= 0:
                 algebra.add_rows(waiting[fork_of[node]], 1.0, later, every)
-            _curve(evidence, tree, node, weights[node], later, work, vectors, units)
+            count = _curve(
+                evidence, tree, node, weights[node], later, work, vectors, units
+            )
+            if len(spread.variances):
+                _variances(weights[node], later, work, vectors[1], units[1][:count])
             count = _step_back(
                 law, evidence, tree, node, weights[node], work, vectors, units
             )
@@ -159,19 +163,16 @@ def _curve(
     work: Array,
     vectors: Array,
     units: Array,
-) -> None:
-    """Write a node's N and variances, given the curvature for its filtered mean."""
+) -> int:
+    """Write a node's N, given that for its filtered mean; count its open units."""
     frame = evidence.frames[tree.nodes[node, FRAME]]
     swept, every = tree.swept[tree.nodes[node, SLOT]], units[0]
-    doubts, variances, seen = vectors[0], vectors[1], vectors[2]
+    doubts, seen = vectors[0], vectors[2]
     known = units[1][: algebra.open_units(frame, evidence.noise, doubts, units[1])]
     left, right, filtered = work[_LEFT], work[_RIGHT], work[_FILTERED]
     for i in range(len(frame)):
-        seen[i], variances[i] = not np.isnan(frame[i]), 0.0
+        seen[i] = not np.isnan(frame[i])
     algebra.filtered_covariance(swept, frame, doubts, known, filtered)
-    algebra.multiply(filtered, later, right, known, known)
-    for i in known:
-        variances[i] = weight * filtered[i, i] - algebra.dot(right[i], filtered[i])
     # How the filtered mean follows the predicted one.
     for i in known:
         for j in range(0, len(frame), WIDTH):
@@ -184,6 +185,20 @@ def _curve(
         for j in range(0, len(frame) if seen[i] else 0, WIDTH):
             own = weight * load(seen, (j,)) * load(swept, (i, j))
             store(curvature, (i, j), load(curvature, (i, j)) - own)
+    return len(known)
+
+
+@routine
+def _variances(
+    weight: float, later: Array, work: Array, result: Array, known: Array
+) -> None:
+    """Write the summed variances of the node that `_curve` has just seen."""
+    filtered, right = work[_FILTERED], work[_RIGHT]
+    algebra.multiply(filtered, later, right, known, known)
+    for i in range(len(result)):
+        result[i] = 0.0
+    for i in known:
+        result[i] = weight * filtered[i, i] - algebra.dot(right[i], filtered[i])
 
 
 @routine

@@ -16,8 +16,9 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.network.kalman import algebra
 from skdiffusion._core.network.kalman.transitions import Transitions
 from skdiffusion._core.numerics.gaussian import transpose
-from skdiffusion._core.runtime.compiled import kernel, plain, routine
+from skdiffusion._core.runtime.compiled import helper, kernel, plain, routine
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.runtime.simd import WIDTH, lane_sum, load, splat, store
 
 FRAME, PARENT, SLOT, IS_STEADY = range(4)  # the columns of `Tree.nodes`
 
@@ -50,7 +51,7 @@ class Tree(NamedTuple):
     nodes : ndarray of shape (n_nodes, 4)
         Each node's first frame, its parent or -1, its slot, and whether it has settled.
         A parent comes before its children.
-    swept : ndarray of shape (n_slots, n_units, n_units)
+    swept : ndarray of shape (n_slots, n_units, padded(n_units))
     log_peaks : ndarray of shape (n_slots,)
     """
 
@@ -62,6 +63,8 @@ class Tree(NamedTuple):
 
 class Filtered(NamedTuple):
     """What the filter writes down. It skips the arrays that have no rows.
+
+    Rows are `padded` beyond the units.
 
     Attributes
     ----------
@@ -90,21 +93,22 @@ def run_filter(
 ) -> tuple[Filtered, Tree]:
     """Filter. Only with `keep` does the tree hold the covariances beyond its trunk."""
     (n_frames, n), lengths = evidence.frames.shape, np.diff(evidence.offsets)
+    width = algebra.padded(n)
     depth = int(np.sort(lengths)[-2]) if share and len(lengths) > 1 else 0
     n_slots = n_frames if keep else depth + 2
     if keep and share and len(law.gaps) <= 2 and evidence.is_complete.all():
         n_slots = int(lengths.max())
     require_memory(
-        float(n_slots) * n**2, f"Keeping {n_slots} covariances of {n} units each"
+        float(n_slots) * n * width, f"Keeping {n_slots} covariances of {n} units each"
     )
     tree = Tree(
         np.empty(n_frames, dtype=np.int64),
         np.empty((n_frames, 4), dtype=np.int64),
-        np.empty((n_slots, n, n)),
+        np.empty((n_slots, n, width)),
         np.empty(n_slots),
     )
     sizes = n_frames, n_frames * keep, n_frames * moments, n_frames * moments
-    record = Filtered(np.empty(n_frames), *(np.empty((size, n)) for size in sizes))
+    record = Filtered(np.empty(n_frames), *(np.empty((size, width)) for size in sizes))
     columns = plain(transpose(law.matrices))
     n_nodes = _filter(law, columns, evidence, depth, tree, record)
     return record, tree._replace(nodes=tree.nodes[:n_nodes])
@@ -120,9 +124,9 @@ def _filter(
     record: Filtered,
 ) -> int:
     """Fill the `tree` and the `record`; `columns` are the transposed matrices."""
-    n, keep = evidence.frames.shape[1], len(record.corrections) > 0
-    work, units = np.zeros((2, n, n)), np.empty((2, n), dtype=np.uint64)
-    vectors, trunk = np.zeros((3, n)), np.empty(depth, dtype=np.int64)
+    (_, n, width), keep = tree.swept.shape, len(record.corrections) > 0
+    work, units = np.zeros((2, n, width)), np.empty((2, n), dtype=np.uint64)
+    vectors, trunk = np.zeros((2, width)), np.empty(depth, dtype=np.int64)
     for i in range(n):
         units[0, i] = i
     nodes, n_nodes, n_slots, n_trunk = tree.nodes, 0, 0, 0
@@ -185,7 +189,7 @@ def _grow(
     nodes[node, IS_STEADY] = is_like and algebra.has_settled(swept, before, every)
 
 
-@routine
+@helper
 def _update(
     law: Transitions,
     columns: Array,
@@ -196,36 +200,35 @@ def _update(
     vectors: Array,
 ) -> None:
     """Predict the mean of one frame, and correct it."""
-    frame, mean, noise = evidence.frames[t], record.means[t], evidence.noise
     k, slot = law.index[t], tree.nodes[tree.node_of[t], SLOT]
-    ahead, surprise = vectors[0], vectors[1]
-    correction = record.corrections[t] if len(record.corrections) else vectors[2]
-    if k:
-        algebra.combine(record.means[t - 1], columns, k, ahead)
-    for i in range(len(frame)):
-        ahead[i] = law.pushes[t, i] + (ahead[i] if k else 0.0)
-        surprise[i] = 0.0 if np.isnan(frame[i]) else frame[i] - ahead[i]
-    algebra.combine(surprise, tree.swept, slot, correction)
-    square = 0.0
-    for i in range(len(frame)):
-        square -= surprise[i] * correction[i]
-        if np.isnan(frame[i]):
-            mean[i] = ahead[i] + correction[i]
-        else:
-            mean[i] = frame[i] + noise[i] * correction[i]
-    record.log_frames[t] = tree.log_peaks[slot] - square / 2
-    for i in range(len(frame) if len(record.variances) else 0):
-        variance = tree.swept[slot, i, i]
-        if not np.isnan(frame[i]):
-            variance = noise[i] * (1 + noise[i] * variance)
-        record.predicted[t, i], record.variances[t, i] = ahead[i], variance
+    n, zero, squares = evidence.frames.shape[1], np.int64(0), splat(0.0)
+    for j in range(0, n, WIDTH):
+        frame, ahead = load(evidence.frames, (t, j)), load(law.pushes, (t, j))
+        if k:
+            ahead += algebra.combine(record.means, t - 1, columns, k, j)
+        store(vectors, (0, j), algebra.if_seen(frame, frame - ahead, 0.0))
+        store(vectors, (1, j), ahead)
+    for j in range(0, n, WIDTH):
+        frame, ahead = load(evidence.frames, (t, j)), load(vectors, (1, j))
+        correction = algebra.combine(vectors, zero, tree.swept, slot, j)
+        squares -= load(vectors, (0, j)) * correction
+        near = frame + load(evidence.noise, (j,)) * correction
+        store(record.means, (t, j), algebra.if_seen(frame, near, ahead + correction))
+        if len(record.corrections):
+            store(record.corrections, (t, j), correction)
+    record.log_frames[t] = tree.log_peaks[slot] - lane_sum(squares) / 2
+    for i in range(n if len(record.variances) else 0):
+        variance, noise = tree.swept[slot, i, i], evidence.noise[i]
+        if not np.isnan(evidence.frames[t, i]):
+            variance = noise * (1 + noise * variance)
+        record.predicted[t, i], record.variances[t, i] = vectors[1, i], variance
 
 
 def last_covariance(evidence: Evidence, tree: Tree) -> Array:
     """Return the filtered covariance of the last frame."""
     is_seen = ~np.isnan(evidence.frames[-1])
     doubts = np.where(is_seen, evidence.noise, 1.0)
-    swept = tree.swept[tree.nodes[tree.node_of[-1], SLOT]]
+    swept = tree.swept[tree.nodes[tree.node_of[-1], SLOT], :, : len(doubts)]
     return np.outer(doubts, doubts) * swept + np.diag(doubts * is_seen)
 
 

@@ -87,7 +87,9 @@ class KalmanInference:
         """Return the predicted means, and the filtered moments."""
         law, evidence = transitions(params, data), _evidence(params, data)
         record, _ = run_filter(law, evidence, moments=True)
-        return record.predicted, Moments(record.means, record.variances.clip(0))
+        units = np.s_[:, : self.settings.form.n_units]
+        moments = Moments(record.means[units], record.variances[units].clip(0))
+        return record.predicted[units], moments
 
     def smooth(self, params: NetworkParams, data: Sequences) -> Moments:
         """Return the smoothed moments; each frame's variance needs a node to itself."""
@@ -114,7 +116,8 @@ class KalmanInference:
             return particles.advance(params, state, frame)
         evidence = _evidence(params, frame)
         record, tree = run_filter(law, evidence, moments=True)
-        (mean,), (variance,) = record.means, record.variances.clip(0)
+        n = self.settings.form.n_units
+        mean, variance = record.means[0, :n], record.variances[0, :n].clip(0)
         state = _GAUSSIAN, vars(frame), mean, last_covariance(evidence, tree)
         log_density = self._in_units(record.log_frames, frame)[0]
         return state, log_density, Moments(mean, variance)
