@@ -182,6 +182,16 @@ def test_em_never_falls(settings, dt):
     assert (np.diff(history) > -1e-7).all()
 
 
+def test_em_with_held_hidden_noise_ends_where_the_gradient_is_zero():
+    truth = linear(1)
+    X = draw_many(truth, np.random.default_rng(0), [12] * 10)
+    model, params, data = core(truth, X)
+    _, statistics = model.expect(params, data, 0)
+    for _ in range(6):
+        params = model.maximise(params, statistics)
+    assert_allclose(flatten(model.gradient(params, statistics)), 0.0, atol=1e-4)
+
+
 def noisy_decay():
     truth = random_network(0, 1, activation="linear", capacitance=1.0, dt=0.1, **NOISY)
     truth.weights_[:], truth.leak_[:], truth.dispersion_[:] = 0.0, 1.0, 1.0

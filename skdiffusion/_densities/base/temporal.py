@@ -38,8 +38,9 @@ class TemporalDensity(BaseDensity):
         list of Bunch
             For each sequence, arrays with one row a frame. ``mean`` and ``std``
             describe the features; an observed entry is its own mean, with zero
-            ``std``. An HMM adds its states' ``probabilities``, and a network
-            ``hidden_mean`` and ``hidden_std``.
+            ``std``, unless a network has measurement noise: they then describe its
+            state, which `forecast` adds the noise to. An HMM adds its states'
+            ``probabilities``, and a network ``hidden_mean`` and ``hidden_std``.
         """
         handle = fitted(self)
         data = handle.read(X)

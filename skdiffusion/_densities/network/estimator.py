@@ -41,7 +41,8 @@ class DiffusionNetworkDensity(TemporalDensity):
         )
 
     This is eq. 1-5 of [1]_. The first frame is Gaussian. Hidden units and missing
-    entries are integrated out by a particle filter; without either, scores are exact.
+    entries are integrated out by a particle filter. Without either, and in a linear
+    network, which has a Kalman filter, scores are exact.
 
     Parameters
     ----------

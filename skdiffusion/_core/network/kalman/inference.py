@@ -129,7 +129,8 @@ class KalmanInference:
         evidence = _evidence(params, past)
         record, tree = run_filter(transitions(params, past), evidence, moments=True)
         (factor,) = _cholesky(last_covariance(evidence, tree)[None])
-        return record.means[-1] + rng.standard_normal((n, len(factor))) @ factor.T
+        mean = record.means[-1, : len(factor)]
+        return mean + rng.standard_normal((n, len(factor))) @ factor.T
 
     def sample(
         self,
