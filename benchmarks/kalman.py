@@ -19,17 +19,15 @@ from sklearn.utils import Bunch
 
 from skdiffusion import DiffusionNetworkDensity
 
-N_FRAMES, N_ITERATIONS, REPEATS = 20_000, 20, 3
+N_FRAMES, N_ITERATIONS, REPEATS = 20_000, 10, 3
 JITTER = 1e-10  # dynamax cannot do without measurement noise
 # Sequences, features, hidden units, the share of NaN, and measurement noise.
 LOADS = [
-    (200, 3, 4, 0.0, False),
     (200, 13, 8, 0.0, False),
-    (200, 13, 8, 0.0, True),
-    (1, 13, 8, 0.0, True),
-    (200, 3, 4, 0.1, False),
     (200, 13, 8, 0.1, False),
-    (200, 13, 8, 0.1, True),
+    (200, 3, 4, 0.0, False),
+    (200, 3, 4, 0.1, False),
+    (200, 13, 8, 0.0, True),
 ]
 
 
@@ -98,12 +96,14 @@ def with_dynamax(law, X):
     return [lambda: float(jax.block_until_ready(expect(params, X))[0])]
 
 
-def least_time(function):
+def least_time(function, score=None):
     times = []
     for _ in range(REPEATS):
         start = time.process_time()
-        function()
+        result = function()
         times.append(time.process_time() - start)
+    if score is not None:
+        np.testing.assert_allclose(result, score, rtol=1e-5)
     return min(times)
 
 
@@ -126,9 +126,7 @@ def row(frames, n_sequences, n_features, n_hidden, missing, is_noisy):
     cells, peers = [], []
     for name, build in ("statsmodels", with_statsmodels), ("dynamax", with_dynamax):
         runs = build(law, X) if importlib.util.find_spec(name) else []
-        for run in runs:
-            np.testing.assert_allclose(run(), score, rtol=1e-5)
-        times = [least_time(run) for run in runs]
+        times = [least_time(run, score) for run in runs]
         cells.append(f"{1e3 * min(times):.0f}" if times else "")
         peers += times
     load = f"{n_sequences} x {X.shape[1]} x {n_features}", n_hidden, f"{missing:.0%}"
