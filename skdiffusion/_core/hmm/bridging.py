@@ -54,7 +54,8 @@ def bridge(
         "std": np.zeros(data.frames.shape),
         "probabilities": probabilities.copy(),
     }
-    n_open, d = data.sum(np.isnan(data.frames).any(axis=1) * 1), data.frames.shape[1]
+    is_open = np.asarray(np.isnan(data.frames).any(axis=1), dtype=np.intp)
+    n_open, d = data.sum(is_open), data.frames.shape[1]
     if not n_open.any():
         return result
     a_step = _STEP_ARRAYS * len(chain.source) * d * len(_points(d))

@@ -65,7 +65,8 @@ def add_samples(
     random_state: Seed,
 ) -> None:
     """Add ``samples`` to the forecasts of the blank frames that end the sequences."""
-    seed, horizon = handle.rng(random_state).integers(2**63), len(forecasts[0].mean)
+    seed = int(handle.rng(random_state).integers(2**63))
+    horizon = len(forecasts[0].mean)
 
     def simulate(one: Sequences) -> Array:
         # Different pasts get independent noise, whatever their places in X.
