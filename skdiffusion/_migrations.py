@@ -36,6 +36,8 @@ def _from_format_1(cls: type, state: State) -> State:
         if "initial_mean_" in state:
             state["measurement_std_"] = np.zeros(len(state["initial_mean_"]))
             state["_parameter_names"] = [*state["_parameter_names"], "measurement_std"]
+            if state["activation"] == "logistic" and state["n_hidden"]:
+                state["inference"] = "particles"  # which gives the answers that it gave
     if "n_features_in_" not in state:
         return state
     schema = {

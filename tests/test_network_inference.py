@@ -7,6 +7,7 @@ from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
 
 from skdiffusion._core.network.exact import ExactInference
+from skdiffusion._core.network.linearised.inference import LinearisedInference
 from skdiffusion._core.network.model import INFERENCES
 from skdiffusion._core.network.smc.inference import ParticleInference
 from skdiffusion._core.network.smc.shared import resample
@@ -24,9 +25,11 @@ def problem(missing=0.0, **settings):
     [
         ({"n_hidden": 0}, 0.0, ExactInference),
         (QUIET, 0.0, ExactInference),
-        ({"n_hidden": 0}, 0.3, ParticleInference),
+        ({"n_hidden": 0}, 0.3, LinearisedInference),
         (QUIET | {"hidden_std_init": 1.0}, 0.0, ParticleInference),
-        ({"n_hidden": 2}, 0.0, ParticleInference),
+        ({"n_hidden": 2}, 0.0, LinearisedInference),
+        ({"n_hidden": 2, "inference": "particles"}, 0.0, ParticleInference),
+        ({"n_hidden": 2, "resample": False}, 0.0, ParticleInference),
     ],
 )
 def test_the_first_way_that_applies_is_chosen(settings, missing, way):
@@ -34,7 +37,7 @@ def test_the_first_way_that_applies_is_chosen(settings, missing, way):
     assert type(model.inference(data)) is way
     assert model.is_exact(data) == (way is ExactInference)
     # Frames that are yet to come may have missing entries.
-    assert type(model.inference(None)) is ParticleInference
+    assert not model.inference(None).is_exact
 
 
 @pytest.mark.parametrize("settings", [{"n_hidden": 0}, QUIET])

@@ -32,10 +32,15 @@ from skdiffusion._core.network.inference import (
     Surrogate,
 )
 from skdiffusion._core.network.kalman.inference import KalmanInference
+from skdiffusion._core.network.linearised.inference import (
+    LinearisedInference,
+    NoisyInference,
+)
+from skdiffusion._core.network.linearised.start import climb
 from skdiffusion._core.network.params import NetworkParams as NetworkParams
 from skdiffusion._core.network.params import NetworkParts
 from skdiffusion._core.network.smc.inference import ParticleInference
-from skdiffusion._core.network.start import start_network
+from skdiffusion._core.network.start import START_FRAMES, start_network
 from skdiffusion._core.network.sub_steps import SubSteps, needs_sub_steps
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde import m_step
@@ -46,6 +51,8 @@ from skdiffusion._core.sequences import Sequences
 INFERENCES: dict[str, Callable[[NetworkSettings, MonteCarlo], Inference]] = {
     "exact": ExactInference,
     "kalman": KalmanInference,
+    "noisy": NoisyInference,
+    "linearised": LinearisedInference,
     "smc": ParticleInference,
 }
 """The ways to infer, the best first. The last one applies to everything."""
@@ -91,7 +98,10 @@ class Network:
         """Fit in closed form what can be, and wire the other hidden units at random."""
         if self.settings.is_integrated:
             return self._start_exact(data, rng)
-        return start_network(self.settings, self._parts, data, rng)
+        start = start_network(self.settings, self._parts, data, rng)
+        if self.settings.has_measurement_noise and not self.settings.is_linear:
+            return climb(self, start, data.thin(START_FRAMES), rng)
+        return start
 
     def expect(
         self, params: NetworkParams, data: Sequences, draw: int

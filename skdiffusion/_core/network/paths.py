@@ -92,7 +92,7 @@ class Paths:
 
     def log_joint(self, params: NetworkParams) -> Array:
         """Return each whole path's log density, less the constant of `log_density`."""
-        first, hidden = _first_values(params, self.first)
+        first, hidden = first_values(params, self.first)
         start = (first.log_density + hidden.log_density).reshape(self.first.shape[:2])
         return start + self.log_density(params.step)
 
@@ -107,7 +107,7 @@ class Paths:
         if settings.is_quiet:
             paths = self.with_adjoint(params.step, settings.has_exact_start)
         shares = np.exp(log_shares)
-        first, hidden = _first_values(params, paths.first)
+        first, hidden = first_values(params, paths.first)
         path_weights = (shares * weights[:, None]).reshape(1, -1)
         return {
             "first": first.accumulate(path_weights),
@@ -205,7 +205,7 @@ class Paths:
         return residuals, gain, spread
 
 
-def _first_values(params: NetworkParams, first: Array) -> tuple[Evaluation, Evaluation]:
+def first_values(params: NetworkParams, first: Array) -> tuple[Evaluation, Evaluation]:
     """Evaluate the paths' first frames, and their hidden units' first values."""
     form, parts = params.settings.form, params.parts
     values = form.restore(first.reshape(-1, form.n_units))

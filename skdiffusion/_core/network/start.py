@@ -31,7 +31,7 @@ from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.step import MAX_RATE, StepParams
 from skdiffusion._core.sequences import Sequences
 
-_START_FRAMES = 100_000  # plenty for a regression, and it bounds the cost of a start
+START_FRAMES = 100_000  # plenty for a regression, and it bounds the cost of a start
 _SWEEPS = 2  # of the M-step: the first one weighs the prior by a guess of the noise
 _FASTEST_RATE = 1.5  # little more than a copy of the last frame, which gives a velocity
 # The slowest filter forgets over half a sequence, or over two steps if that is longer.
@@ -49,7 +49,7 @@ def start_network(
     rng: np.random.Generator,
 ) -> NetworkParams:
     """Return the parameters that training starts from."""
-    data, d = data.thin(_START_FRAMES), settings.form.n_observed
+    data, d = data.thin(START_FRAMES), settings.form.n_observed
     labels = np.zeros(len(data.frames), dtype=np.intp)
     fit = Diffusions(1, _observable(settings)).initialise(data, labels, rng)
     step, hidden = fit.step, parts.hidden.start()

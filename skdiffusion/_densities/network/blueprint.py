@@ -83,10 +83,19 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         if density.measurement_std_init is not None and not density.measurement_noise:
             raise ValueError("measurement_std_init needs measurement_noise=True.")
 
-        is_kalman = density.activation == "linear" and density.inference == "auto"
-        if density.measurement_noise and not is_kalman:
+        if density.measurement_noise and density.inference != "auto":
+            raise ValueError('measurement_noise=True needs inference="auto".')
+        is_linearised = density.measurement_noise and density.activation != "linear"
+        if is_linearised and density.solver == "cg":
             raise ValueError(
-                'measurement_noise=True needs activation="linear" and inference="auto".'
+                "A logistic network with measurement_noise=True stores no paths for "
+                'solver="cg". Use "em" or "gradient".'
+            )
+        start = density.hidden_dispersion_init
+        if is_linearised and start is not None and not np.any(start):
+            raise ValueError(
+                "A logistic network with measurement_noise=True needs a positive "
+                "hidden_dispersion_init."
             )
 
         if density.step == "exact" and density.activation == "linear":

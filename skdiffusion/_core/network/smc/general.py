@@ -39,6 +39,11 @@ _VALUES_PER_UNIT, _OTHER_VALUES = 4.0, 40
 _SATURATING_VARIANCE = 4.0
 
 
+def unit_names(form: StandardForm, units: Array) -> Array:
+    """Return keys for the units, of which no hidden one depends on a feature."""
+    return np.where(units < form.n_observed, ~units, units - form.n_observed)
+
+
 @dataclass(frozen=True)
 class GeneralFilter:
     """One network and one chunk of sequences."""
@@ -82,7 +87,9 @@ class GeneralFilter:
         n_particles, seed = self.n_needed(n_particles), self.monte_carlo.seed
         keys = frame_keys(self.data, seed, None)
         keys = hashed(keys, repeat) if repeat else keys
-        noise = shared.forward_noise(seed, keys, self._names(self.units), n_particles)
+        noise = shared.forward_noise(
+            seed, keys, unit_names(self.form, self.units), n_particles
+        )
         evidence, cloud = self._evidence(self.units), self._cloud(n_particles)
         return self._run(self.params.law, evidence, noise, cloud, moments=moments)
 
@@ -99,7 +106,9 @@ class GeneralFilter:
         else:
             cloud = Cloud(cloud.values.copy(), cloud.log_weights.copy())
         keys = shared.position_keys(seed, position + self.data.positions)
-        noise = shared.forward_noise(seed, keys, self._names(units), n_particles)
+        noise = shared.forward_noise(
+            seed, keys, unit_names(self.form, units), n_particles
+        )
         law, evidence = self.params.law, self._evidence(units)
         record = self._run(law, evidence, noise, cloud, moments=True, resume=resume)
         return cloud, record
@@ -109,7 +118,7 @@ class GeneralFilter:
     ) -> tuple[Array, Array, Array]:
         """Return the scores, the paths of the latent units, and their log weights."""
         n_particles, seed = self.n_needed(n_particles), self.monte_carlo.seed
-        n_frames, names = len(self.frames), self._names(self.units)
+        n_frames, names = len(self.frames), unit_names(self.form, self.units)
         # The values, their centres and the paths; the log weights and the ancestors.
         require_memory(
             float(n_frames) * n_particles * (3 * len(self.units) + 2),
@@ -161,11 +170,6 @@ class GeneralFilter:
 
     def _cloud(self, n_particles: int) -> Cloud:
         return Cloud(np.zeros((len(self.units), n_particles)), np.zeros(n_particles))
-
-    def _names(self, units: Array) -> Array:
-        """Return keys for the units, of which no hidden one depends on a feature."""
-        d = self.form.n_observed
-        return np.where(units < d, ~units, units - d)
 
     def _evidence(self, units: Array) -> Evidence:
         """Gather what the kernel reads, with a slot for each of `units`."""

@@ -145,7 +145,7 @@ def run_filter(
         ancestors.reshape(column),
     )
     keep, gain, std = np.ones(n_units), np.ones(n_units), np.ones(n_units)
-    zero = np.int64(0)  # a literal would have `_cholesky` compiled twice
+    zero = np.int64(0)  # a literal would have `cholesky` compiled twice
     shape = len(law.knots), n_particles
     work = Stretch(np.empty(shape), np.empty(shape), np.empty(values.shape))
 
@@ -156,22 +156,22 @@ def run_filter(
         for t in range(first + resume, offsets[sequence + 1]):
             # 1. Predict each particle's mean. The noise is factored anew only when the
             # pattern of NaN changes, and scaled anew when the gap does.
-            n_seen, reordered = _observed_first(frames, t, order)
+            n_seen, reordered = observed_first(frames, t, order)
             if t == first:
-                _cholesky(law.first_covariance, order, factor, zero, n_units)
+                cholesky(law.first_covariance, order, factor, zero, n_units)
                 for i in range(n_units):
                     std[i] = 1.0
                     for p in range(n_particles):
                         means[i, p] = law.first_mean[i]
             else:
                 if reordered or t == first + 1:
-                    _cholesky(law.noise, order, factor, zero, n_units)
+                    cholesky(law.noise, order, factor, zero, n_units)
                 if evidence.gaps[t] != gap or len(law.knots):
                     gap = evidence.gaps[t]
                     span(law.rates, gap, keep, gain, std)
                 predict(law, evidence, t - 1, values, keep, gain, activations, means)
             if len(record.moments):
-                _normalise(log_weights, weights)
+                normalise(log_weights, weights)
                 for i in range(n_units):
                     record.moments[t, PREDICTED, i] = _average(means, i, weights)
 
@@ -182,7 +182,7 @@ def run_filter(
                     shrink_residuals(frames, t, means, log_weights, work)
 
             # 2. Weigh by the observed entries, and condition the latent means on them.
-            constant = _weigh(
+            constant = weigh(
                 frames, t, order, n_seen, factor, std, means, white, log_weights
             )
             # 3. Trade the last frame's guides for this one's, which narrow the noise
@@ -198,9 +198,9 @@ def run_filter(
                 constant += _guide(
                     evidence, t, order[n_seen:stop], std, block, means, log_weights
                 )
-                _cholesky(block, order, proposal, n_seen, stop)
+                cholesky(block, order, proposal, n_seen, stop)
             # 4. The weights' total is the frame's predictive density.
-            log_total, sample_size = _normalise(log_weights, weights)
+            log_total, sample_size = normalise(log_weights, weights)
             record.log_frames[t] = constant + log_total
             record.sample_sizes[t] = sample_size
             if len(record.moments):
@@ -239,7 +239,7 @@ def run_filter(
 
 
 @routine
-def _observed_first(frames: Array, t: int, order: Array) -> tuple[int, bool]:
+def observed_first(frames: Array, t: int, order: Array) -> tuple[int, bool]:
     """Sort the units; return how many are observed, and whether the order changed."""
     place, n_seen, changed = 0, 0, False
     for latent in (False, True):
@@ -253,7 +253,7 @@ def _observed_first(frames: Array, t: int, order: Array) -> tuple[int, bool]:
 
 
 @routine
-def _cholesky(
+def cholesky(
     covariance: Array, order: Array, factor: Array, start: int | np.int64, stop: int
 ) -> None:
     """Factor the covariance of ``order[start:stop]``; zero variances are allowed."""
@@ -317,7 +317,7 @@ def predict(
 
 
 @routine
-def _weigh(
+def weigh(
     frames: Array,
     t: int,
     order: Array,
@@ -426,7 +426,7 @@ def _guide(
 
 
 @routine
-def _normalise(log_weights: Array, weights: Array) -> tuple[float, float]:
+def normalise(log_weights: Array, weights: Array) -> tuple[float, float]:
     """Make the weights sum to one; return their log total and the sample size."""
     top = -np.inf
     for p in range(len(weights)):
