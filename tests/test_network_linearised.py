@@ -50,7 +50,7 @@ def test_on_the_tangent_gaps_are_those_of_a_kalman_smoother(dt):
 def test_on_the_tangent_a_noisy_network_is_the_linear_one(dt):
     linear, net = flat_pair(dt=dt, **NOISY)
     X = draw_many(linear, np.random.default_rng(0), [20, 1, 7], missing=0.2)
-    assert_allclose(net.score_samples(X), linear.score_samples(X), atol=0.05)
+    assert_allclose(net.score_samples(X), linear.score_samples(X), atol=1e-3)
     for ask in (lambda n: n.filter(X), lambda n: n.smooth(X)):
         for own, exact in zip(ask(net), ask(linear), strict=True):
             for name in exact:
@@ -121,9 +121,9 @@ def test_a_noisy_network_filters_online_and_continues_its_past():
     x, _ = draw(net, np.random.default_rng(0), 8, missing=0.2)
     online = net.online_filter()
     assert_allclose([online.update(frame).mean for frame in x], net.filter([x])[0].mean)
-    (ahead,) = net.forecast([x], 3, n_paths=4000, random_state=0)
-    assert_allclose(ahead.paths.mean(axis=0), ahead.mean, atol=0.06)
-    assert_allclose(ahead.paths.std(axis=0), ahead.std, rtol=0.05)
+    (ahead,) = net.forecast([x], 3, n_samples=4000, random_state=0)
+    assert_allclose(ahead.samples.mean(axis=0), ahead.mean, atol=0.06)
+    assert_allclose(ahead.samples.std(axis=0), ahead.std, rtol=0.05)
 
 
 def test_a_limit_cycle_is_learned_through_noise():

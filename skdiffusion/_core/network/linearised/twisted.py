@@ -29,9 +29,9 @@ from skdiffusion._core.runtime.compiled import kernel, plain, routine
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.noise import hashed
 
-# Added to the variances of the filter and the smoother, so that a unit which is known
-# has a twist, of one. It is far below any noise that is learned.
-_JITTER = 1e-10
+# Of a step's variance. It is added to those of the filter and the smoother, so that a
+# unit which is known has a twist, of one.
+_JITTER = 1e-8
 _VALUES_PER_UNIT = 8.0  # working values a particle, and matrices' rows a frame
 _PROBE_STEPS = 16  # enough for a filter to forget its first frame
 
@@ -116,11 +116,13 @@ def hidden_information(law: Law) -> float:
 def _log_twist(smoother: Smoother) -> Quadratic:
     """Return the log of the smoother's density over the filter's."""
     track, k = smoother.filter(), smoother.n_latent
+    variances = np.diag(smoother.params.law.noise)[-k:]
+    jitter = _JITTER * np.diag(np.where(variances > 0, variances, 1.0))
     filtered = track.means[:, :k].copy()
-    wide = track.covariances[:, :k, :k] + _JITTER * np.eye(k)
+    wide = track.covariances[:, :k, :k] + jitter
     smoother.smooth(track)
     center = plain(track.means[:, :k])
-    narrow = track.covariances[:, :k, :k] + _JITTER * np.eye(k)
+    narrow = track.covariances[:, :k, :k] + jitter
     precision, shift = np.linalg.inv(wide), center - filtered
     slope = np.einsum("tij,tj->ti", precision, shift)
     log_ratio = np.linalg.slogdet(wide)[1] - np.linalg.slogdet(narrow)[1]
