@@ -19,7 +19,9 @@ NETWORKS = {
     "linear, noisy": {"activation": "linear", "measurement_noise": True},
     "linear, exact step": {"activation": "linear", "step": "exact"},
     "logistic": {},
+    "logistic, noisy": {"measurement_noise": True},
     "sub-steps": {"step": "exact"},
+    "sub-steps, noisy": {"step": "exact", "measurement_noise": True},
     "state dispersion": {"activation": "linear", "state_dispersion": True},
 }
 
