@@ -40,7 +40,7 @@ class Transitions(NamedTuple):
     matrices: Array
     noises: Array
     gaps: Array
-    index: Array
+    index: Array  # type: ignore[assignment]  # it hides a method of tuples
     pushes: Array
 
 
