@@ -40,6 +40,7 @@ from skdiffusion._core.network.linearised.start import climb
 from skdiffusion._core.network.params import NetworkParams as NetworkParams
 from skdiffusion._core.network.params import NetworkParts
 from skdiffusion._core.network.smc.inference import ParticleInference
+from skdiffusion._core.network.stability import stabilised
 from skdiffusion._core.network.start import START_FRAMES, start_network
 from skdiffusion._core.network.sub_steps import SubSteps, needs_sub_steps
 from skdiffusion._core.runtime.memory import require_memory
@@ -120,11 +121,13 @@ class Network:
     def maximise(self, params: NetworkParams, statistics: Statistics) -> NetworkParams:
         """Solve eq. 53, and update the noise and the first values."""
         first, hidden, step, measurement = self._parts
+        steps = branch(statistics, "step")
+        best = m_step.maximise(step, params.step, steps)
         return replace(
             params,
             first=first.maximise(params.first, branch(statistics, "first")),
             hidden=hidden.maximise(params.hidden, branch(statistics, "hidden")),
-            step=m_step.maximise(step, params.step, branch(statistics, "step")),
+            step=stabilised(self.settings, best, steps, params.step),
             measurement=measurement.maximise(params.measurement, _errors(statistics)),
         )
 

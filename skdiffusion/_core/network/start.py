@@ -23,8 +23,10 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import MixtureParams
 from skdiffusion._core.emissions.switching import Diffusions
+from skdiffusion._core.model import Statistics, branch
 from skdiffusion._core.network.params import NetworkParams, NetworkParts
-from skdiffusion._core.network.subspace import Subspace, fit_subspace
+from skdiffusion._core.network.stability import stabilised
+from skdiffusion._core.network.subspace.variates import Subspace, fit_subspace
 from skdiffusion._core.numerics.gaussian import diagonal, outer
 from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.settings import NetworkSettings
@@ -51,7 +53,8 @@ def start_network(
     """Return the parameters that training starts from."""
     data, d = data.thin(START_FRAMES), settings.form.n_observed
     labels = np.zeros(len(data.frames), dtype=np.intp)
-    fit = Diffusions(1, _observable(settings)).initialise(data, labels, rng)
+    family = Diffusions(1, _observable(settings))
+    fit = family.initialise(data, labels, rng)
     step, hidden = fit.step, parts.hidden.start()
     measurement = parts.measurement.start(diagonal(step.noise[0])[:d])
     subspace = fit_subspace(settings, data, rng) if _has_free_basis(settings) else None
@@ -65,6 +68,10 @@ def start_network(
             )
     elif settings.n_hidden:
         step = _with_filters(settings, step, rng)
+    elif settings.is_linear:
+        weights = data.per_frame(data.weights)[None]
+        statistics = family.evaluate(fit, data, False).accumulate(weights)
+        step = stabilised(settings, step, branch(statistics, "step"))
     return NetworkParams(fit.first, hidden, step, measurement, settings, parts)
 
 
@@ -95,10 +102,10 @@ def _from_subspace(
     to_row[:, : 2 * n] *= np.tile(scale, 2)
     mean = np.append(subspace.mean, 1.0)
     moments = np.pad(subspace.covariance, (0, 1)) + outer(mean, mean)
-    gram = subspace.n_steps * to_row @ moments @ to_row.T
+    statistics: Statistics = {0: subspace.n_steps * (to_row @ moments @ to_row.T)[None]}
     for _ in range(_SWEEPS):
-        step = m_step.maximise(learner, step, {0: gram[None]})
-    return settings.started(step), scale[d:]
+        step = m_step.maximise(learner, step, statistics)
+    return settings.started(stabilised(settings, step, statistics)), scale[d:]
 
 
 def _hidden_start(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -71,6 +71,22 @@ class Windows:
         count = float(weights[rows].sum())
         shift = total / (count or 1.0)
         return origin + shift, gram / (count or 1.0) - np.outer(shift, shift), count
+
+    def white_noise(self, rng: np.random.Generator) -> Array:
+        """Return what noise of unit variance on each entry adds to the covariance.
+
+        It is simulated, since it is interpolated and held as the entries are.
+        """
+        frames, d = self.data.frames, len(self.features)
+        noise = np.zeros(frames.shape)
+        noise[:, self.features] = rng.standard_normal((len(frames), d))
+        form = replace(self.form, center=0 * self.form.center, scale=self.form.scale**0)
+        data = replace(self.data, frames=noise + 0 * frames)
+        _, covariance, _ = replace(self, form=form, data=data).moments()
+        columns = self.frames(-self.n_past, self.n_future)
+        is_own = np.zeros(covariance.shape, dtype=bool)
+        is_own[np.ix_(columns, columns)] = (columns[:, None] - columns) % d == 0
+        return np.where(is_own, covariance, 0.0)
 
     def _windows(self, rows: Array) -> Array:
         data, clock = self.data, self._clock

@@ -16,10 +16,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_discrete_lyapunov, solve_triangular
+from scipy.linalg import eigh, solve_discrete_lyapunov, solve_triangular
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.network.windows import Windows
+from skdiffusion._core.network.subspace.windows import Windows
 from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sequences import Sequences
 
@@ -31,7 +31,8 @@ _RIDGE = 0.1  # of each variance, where there are as many columns as windows
 _LEAST_RIDGE = 1e-8  # for columns that repeat each other
 _JITTER = 0.3  # of a correlation's standard error: restarts differ where data is weak
 _HIDDEN_SHARE = 0.5  # of the way from the filter of the past to that of the future
-_MEASUREMENT_SHARE = 0.8  # of the most white noise that the windows could hold
+_LEAST_EDGE = 0.5  # bounds the correction of an eigenvalue from very few windows
+_LEAST_SIGNAL = 0.1  # of any direction's variance, once measurement noise is taken out
 _SLOWEST_DECAY = 0.99  # of the filter, where its response is summed
 
 
@@ -80,9 +81,9 @@ def fit_subspace(
     covariance += np.diag(ridge * np.where(variances > 0, variances, 1.0))
     measurement = np.zeros(settings.form.n_observed)
     if settings.has_measurement_noise:
-        measurement[live] = _measurement_variance(windows, covariance)
-        columns = windows.frames(-windows.n_past, windows.n_future).reshape(-1, d)
-        covariance[columns, columns] -= measurement[live]
+        covariance, measurement[live] = _without_white_noise(
+            windows, covariance, count, rng
+        )
 
     # Each of these maps takes a window, less its mean, to what the map is named for.
     variates = _canonical_variates(windows, covariance, count, h, rng)
@@ -157,18 +158,28 @@ def _regress(covariance: Array, n: int) -> tuple[Array, Array]:
     return slopes, covariance[:n, :n] - slopes @ covariance[n:, :n]
 
 
-def _measurement_variance(windows: Windows, covariance: Array) -> Array:
-    """Return white noise that the windows' covariance can lose and stay positive.
+def _without_white_noise(
+    windows: Windows, covariance: Array, count: float, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return the covariance less the most white noise that it holds, and that noise.
 
-    Each feature's is in proportion to its variance given the rest of the window.
+    At regular times, any smaller noise explains the frames as well; the largest leaves
+    the smoothest state. Each feature's is in proportion to its variance given the rest
+    of the window.
     """
+    d, size = len(windows.features), len(covariance)
     columns = windows.frames(-windows.n_past, windows.n_future)
-    precision = np.linalg.inv(covariance)[np.ix_(columns, columns)]
-    n_frames = windows.n_past + 1 + windows.n_future
-    alone = 1 / np.diag(precision).reshape(n_frames, -1).mean(axis=0)
-    std = np.tile(np.sqrt(alone), n_frames)
-    excess = np.linalg.eigvalsh(precision * np.outer(std, std))[-1]
-    return np.asarray(_MEASUREMENT_SHARE * alone / excess)
+    white = windows.white_noise(rng)
+    precision = np.linalg.inv(covariance)
+    alone = 1 / np.diag(precision @ white)[columns].reshape(-1, d).mean(axis=0)
+    white[columns] *= np.resize(alone, len(columns))[:, None]
+    shares, vectors = eigh(white, covariance)
+    # A sample's least eigenvalue falls short of the true one (Marchenko and Pastur).
+    shortfall = max(1 - np.sqrt(size / count), _LEAST_EDGE)
+    level = 1 / (shares[-1] * shortfall)
+    left = np.maximum(1 - level * shares, _LEAST_SIGNAL)
+    loadings = covariance @ vectors
+    return loadings * left @ loadings.T, level * alone
 
 
 def _canonical_variates(

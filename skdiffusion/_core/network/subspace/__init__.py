@@ -1,0 +1,1 @@
+"""A linear network in closed form: canonical `variates` of `windows` of frames."""
