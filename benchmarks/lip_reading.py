@@ -1,92 +1,72 @@
 """The protocol of Table 1 of Movellan, Mineiro and Williams (1999), on AVLetters.
 
-Prints the tables of doc/lip_reading.md, one row as soon as it is done.
+Prints the table of doc/lip_reading.md, one row as soon as it is done.
 """
 
 import time
 import warnings
 
 import numpy as np
-from common import folds, load, parser, take
+from common import folds, load, parser, print_table, take
 from sklearn.exceptions import ConvergenceWarning
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClassifier
 from skdiffusion.preprocessing import DeltaFeatures
 
 FRAME_RATE = 25
-HMM_ITERATIONS = 10
 # The paper's dispersion and activation are fixed, so they need features of order one.
 UNIT = 100.0
+ALPHAS = 0.1, 1, 10
+N_BUMPS, BUMP_WIDTH = 8, 0.7  # of the clock; the width is a share of their spacing
 
 
-def accuracy(density, alpha, data, n_letters):
-    """Return the percentage of the first letters' utterances that is read rightly."""
-    chosen = np.flatnonzero(np.isin(data.y, np.unique(data.y)[:n_letters]))
+def with_clock(frames):
+    """Put columns in front that say how far along its utterance each frame is."""
+    place = np.linspace(0, N_BUMPS - 1, len(frames))[:, None] - np.arange(N_BUMPS)
+    return np.hstack([np.exp(-((place / BUMP_WIDTH) ** 2) / 2), frames])
+
+
+def models(X):
+    """Yield each row's name, density, sequences and values of alpha."""
+    linear = {"activation": "linear", "prior_type": "pooled", "max_iter": 1}
+    clock = {"input_columns": list(range(N_BUMPS)), **linear}
+    clocked = [with_clock(frames) for frames in X]
+    for n_states in 5, 10, 12:
+        yield f"HMM, {n_states} states", HMMDensity(n_states, max_iter=10), X, ALPHAS
+    yield "Network with a clock", DiffusionNetworkDensity(0, **clock), clocked, ALPHAS
+    yield "Network without a clock", DiffusionNetworkDensity(0, **linear), X, ALPHAS
+    paper = DiffusionNetworkDensity.from_paper(4, dt=1 / FRAME_RATE, max_iter=1)
+    yield "The paper's network, 4 hidden units", paper, X, ALPHAS[:1]
+
+
+def accuracy(density, alpha, X, data):
+    """Return the percentage of the utterances that is read rightly."""
     bank = LikelihoodBankClassifier(
         density, alpha=alpha, priors="uniform", random_state=0
     )
     right = []
     for train, test in folds(data):
-        train, test = np.intersect1d(train, chosen), np.intersect1d(test, chosen)
-        bank.fit(take(data.X, train), data.y[train])
-        right.extend(bank.predict(take(data.X, test)) == data.y[test])
+        bank.fit(take(X, train), data.y[train])
+        right.extend(bank.predict(take(X, test)) == data.y[test])
     return 100 * np.mean(right)
 
 
-def densities(states, hidden, max_iter):
-    for n_states in states:
-        yield f"HMM, {n_states} states", HMMDensity(n_states, max_iter=HMM_ITERATIONS)
-    for n_hidden in hidden:
-        network = DiffusionNetworkDensity.from_paper(
-            n_hidden, dt=1 / FRAME_RATE, max_iter=max_iter
-        )
-        yield f"Network, {n_hidden} hidden units", network
-
-
-def table(data, n_letters, hidden, args):
-    columns = ["Model", *(f"alpha {a:g}" for a in args.alphas), "Best", "CPU seconds"]
-    print(f"\n{n_letters} letters\n\n|", " | ".join(columns), "|")
-    print("|" + " --- |" * len(columns))
-    for name, density in densities(args.states, hidden, args.max_iter):
+def rows(data):
+    deltas = DeltaFeatures("backward")  # it learns nothing, so it may see every fold
+    features = deltas.fit_transform([frames / UNIT for frames in data.X])
+    for name, density, X, alphas in models(features):
         start = time.process_time()
-        alphas = args.alphas
-        if getattr(density, "n_hidden", 0) > args.grid_up_to:
-            alphas = [alphas[len(alphas) // 2]]
-        row = {alpha: accuracy(density, alpha, data, n_letters) for alpha in alphas}
-        cells = " | ".join(f"{row[a]:.1f}" if a in row else "" for a in args.alphas)
-        cells += f" | {max(row.values()):.1f}"
-        print(f"| {name} | {cells} | {time.process_time() - start:.0f} |", flush=True)
+        row = {alpha: accuracy(density, alpha, X, data) for alpha in alphas}
+        cells = (f"{row[alpha]:.1f}" if alpha in row else "" for alpha in ALPHAS)
+        seconds = (time.process_time() - start) / len(alphas)
+        yield name, *cells, f"{max(row.values()):.1f}", f"{seconds:.0f}"
 
 
 def main():
-    options = parser(__doc__)
-    options.add_argument("--alphas", type=float, nargs="+", default=[0.1, 1, 10])
-    options.add_argument("--states", type=int, nargs="*", default=[5, 10])
-    options.add_argument("--max-iter", type=int, default=1, help="of the networks")
-    options.add_argument(
-        "--hidden", type=int, nargs="*", default=[0, 4], help="for all 26 letters"
-    )
-    options.add_argument(
-        "--hidden-four",
-        type=int,
-        nargs="*",
-        default=[0, 4, 20, 100],
-        help="for the first four letters",
-    )
-    options.add_argument(
-        "--grid-up-to",
-        type=int,
-        default=20,
-        help="networks with more hidden units try only the middle alpha",
-    )
-    args = options.parse_args()
+    data = load(parser(__doc__).parse_args().data, "lip_letters")
     warnings.simplefilter("ignore", ConvergenceWarning)
-
-    data = load(args.data, "lip_letters")
-    deltas = DeltaFeatures("backward")  # it learns nothing, so it may see every fold
-    data.X = deltas.fit_transform([frames / UNIT for frames in data.X])
-    table(data, 26, args.hidden, args)
-    table(data, 4, args.hidden_four, args)
+    header = ["Model", *(f"alpha {alpha:g}" for alpha in ALPHAS), "Best"]
+    print_table([*header, "CPU seconds an alpha"], rows(data))
 
 
 if __name__ == "__main__":

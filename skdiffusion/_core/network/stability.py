@@ -12,6 +12,7 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Statistics
+from skdiffusion._core.numerics.gaussian import outer
 from skdiffusion._core.sde.learner import StepLearner
 from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.step import Grams, StepParams
@@ -32,21 +33,21 @@ def stabilised(
 ) -> StepParams:
     """Return an M-step's `best` result, or a stable step in its place.
 
-    An M-step of EM gives the step that it began with, as `before`. A start gives none,
-    and keeps its start values.
+    An M-step of EM gives the step that it began with, as `before`. A start gives none:
+    it is made stable at any cost but that of its start values, and EM may undo that.
     """
     if not settings.is_linear or settings.has_exact_step or _is_stable(best):
         return best
     learner = settings.unknown if before is None else settings.learner
     grams, length = learner.grams(statistics), settings.summary.length
     pulled = _pull_in(learner, best, grams, np.exp(-1 / (_PULL_LENGTHS * length)))
-    rivals = [pulled]
-    least = learner.objective(best, grams) - _EVIDENCE
-    if before is not None:
-        rivals.append(learner.update_noise(before, grams))
-        least = max(least, learner.objective(before, grams))
-    for rival in rivals:
-        if _is_stable(rival) and learner.objective(rival, grams) >= least:
+    if before is None:
+        return pulled if _is_stable(pulled) else best
+    rivals = pulled, learner.update_noise(before, grams)
+    values = [learner.objective(rival, grams) for rival in rivals]
+    least = max(learner.objective(best, grams) - _EVIDENCE, values[-1])
+    for rival, value in zip(rivals, values, strict=True):
+        if value >= least and _is_stable(rival):
             return rival
     return best
 
@@ -66,10 +67,12 @@ def _pull_in(
 ) -> StepParams:
     """Move one pole after another to a radius, by the changes that cost least."""
     n, z, free = learner.form.n_units, learner.form.z_columns, learner.free.drive
-    used = np.flatnonzero(free.any(axis=0))
-    curvature = grams.matrices[0].sum(axis=0)[z, z][np.ix_(used, used)]
-    curvature += _RIDGE * curvature.trace() * np.eye(len(used))
-    spread = np.linalg.pinv(curvature, hermitian=True)
+    gram = grams.matrices[0].sum(axis=0)[z, z]
+    gram += _RIDGE * gram.trace() * np.eye(len(gram))
+    patterns, kinds = np.unique(free, axis=0, return_inverse=True)
+    spreads = np.linalg.pinv(gram * outer(patterns, patterns), hermitian=True)
+    # Only units with the same regressors can make up for each other's changes.
+    noise = step.noise[0] * np.equal.outer(kinds.ravel(), kinds.ravel())
     for _ in range(_MOST_PULLS):
         poles, right = np.linalg.eig(_transition(step))
         k = np.abs(poles).argmax()
@@ -79,7 +82,8 @@ def _pull_in(
         left = np.linalg.pinv(right)[k] * abs(poles[k]) / poles[k]
         slope, change = np.zeros((2, *free.shape))
         slope[:, :n] = np.outer(left, right[:, k]).real
-        change[:, used] = step.noise[0] @ (slope * free)[:, used] @ spread
+        for pull, kind, row in zip(noise @ slope, kinds.ravel(), change, strict=True):
+            row[:] = pull @ spreads[kind]
         effect = (slope * change * free).sum()
         if not effect > 0:
             break  # held weights fix this pole

@@ -92,9 +92,9 @@ def _from_subspace(
     learner, form = settings.unknown, settings.form
     d, n = form.n_observed, form.n_units
     step = settings.with_given(settings.blank_step(1))
-    decay = np.clip(diagonal(subspace.transition), np.exp(-MAX_RATE), 1.0)
-    rates = np.where(learner.free.rates, -np.log(decay), step.rates)
-    step = learner.with_rates(step, rates)
+    rates = step.rates.copy()
+    rates[0, d:] = -np.log(np.clip(subspace.decay, np.exp(-MAX_RATE), 1.0))
+    step = learner.with_rates(step, np.where(learner.free.rates, rates, step.rates))
     # From the units after a step and before it, the inputs and a one, to a row.
     scale = np.append(np.ones(d), np.sqrt(diagonal(step.noise[0])[d:]))
     to_row = np.eye(form.row_size)

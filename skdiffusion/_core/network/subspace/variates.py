@@ -32,7 +32,7 @@ _LEAST_RIDGE = 1e-8  # for columns that repeat each other
 _JITTER = 0.3  # of a correlation's standard error: restarts differ where data is weak
 _HIDDEN_SHARE = 0.5  # of the way from the filter of the past to that of the future
 _LEAST_EDGE = 0.5  # bounds the correction of an eigenvalue from very few windows
-_LEAST_SIGNAL = 0.1  # of any direction's variance, once measurement noise is taken out
+_LEAST_SIGNAL = 0.15  # of any direction's variance, once measurement noise is taken out
 _SLOWEST_DECAY = 0.99  # of the filter, where its response is summed
 
 
@@ -45,8 +45,8 @@ class Subspace(NamedTuple):
     ----------
     mean, covariance : ndarray
         Of all units after a reference step, all units before it, and the inputs.
-    transition : ndarray of shape (n_units, n_units)
-        The regression of the first of these on the second.
+    decay : ndarray of shape (n_hidden,)
+        The share of each hidden unit's own value that survives the step.
     first_mean, first_variance : ndarray of shape (n_hidden,)
         Of the hidden units at the first frame.
     measurement : ndarray of shape (n_observed,)
@@ -57,7 +57,7 @@ class Subspace(NamedTuple):
 
     mean: Array
     covariance: Array
-    transition: Array
+    decay: Array
     first_mean: Array
     first_variance: Array
     measurement: Array
@@ -72,7 +72,8 @@ def fit_subspace(
     d, n_steps = len(live), float(data.weights @ (data.lengths - 1))
     if d == 0 or n_steps <= 2 * (d + h + len(settings.summary.input_scale)):
         return None
-    windows = Windows(settings.form, data, live, *_lags(settings, d, n_steps))
+    n_lags = _n_lags(settings, d, n_steps)
+    windows = Windows(settings.form, data, live, n_lags)
     mean, covariance, count = windows.moments()
     if not count > 0:
         return None
@@ -92,7 +93,7 @@ def fit_subspace(
         np.vstack(
             [
                 select[windows.frames(t, t)],
-                variates @ select[windows.frames(t - windows.n_past, t - 1)],
+                variates @ select[windows.frames(t - windows.n_lags, t - 1)],
             ]
         )
         for t in (1, 0)
@@ -104,32 +105,18 @@ def fit_subspace(
     first_covariance = state @ first_covariance @ state.T
 
     n = d + h
-    unknown = _unknown_part(joint, d, n, rng)
+    unknown = _unknown_part(joint, d, n)
     joint, first_covariance = joint + unknown, first_covariance + unknown[:n, :n]
     basis = _white_basis(joint, first_covariance, d, n)
     change = np.eye(len(joint))
     change[:n, :n] = change[n : 2 * n, n : 2 * n] = basis
     joint = change @ joint @ change.T
 
-    # Constant features rejoin here; the hidden units have mean zero.
-    form = settings.form
-    units = np.append(live, form.n_observed + np.arange(h))
-    size = 2 * form.n_units + len(windows.inputs)
-    places = np.r_[units, form.n_units + units, 2 * form.n_units : size]
-    full_mean, full = np.zeros(size), np.zeros((size, size))
-    for offset in 0, form.n_units:
-        full_mean[offset:][: form.n_observed] = form.standardise(
-            settings.summary.center
-        )
-    seen = np.r_[:d, n : n + d, 2 * n : len(joint)]
-    full_mean[places[seen]] = maps[seen] @ mean
-    full[np.ix_(places, places)] = joint
-    transition = np.zeros((form.n_units, form.n_units))
-    transition[np.ix_(units, units)] = _regress(joint, n)[0][:, :n]
+    centre = maps @ mean
+    centre[d:n] = centre[n + d : 2 * n] = 0.0  # a hidden unit's origin is free
     return Subspace(
-        full_mean,
-        full,
-        transition,
+        *_with_constant_features(settings, centre, joint),
+        np.diag(_regress(joint, n)[0])[d:],
         basis[d:] @ first_mean,
         np.diag(basis @ first_covariance @ basis.T)[d:],
         measurement,
@@ -137,7 +124,21 @@ def fit_subspace(
     )
 
 
-def _lags(settings: NetworkSettings, d: int, n_steps: float) -> tuple[int, int]:
+def _with_constant_features(
+    settings: NetworkSettings, mean: Array, covariance: Array
+) -> tuple[Array, Array]:
+    """Widen the moments of a step, from the units that vary to all."""
+    form, summary = settings.form, settings.summary
+    hidden, inputs = np.ones(form.n_hidden), np.ones(len(form.input_scale))
+    varies = np.r_[summary.varies, hidden, summary.varies, hidden, inputs] > 0
+    constant = form.standardise(summary.center)
+    full_mean = np.r_[constant, hidden, constant, hidden, inputs]
+    full = np.zeros((len(varies), len(varies)))
+    full_mean[varies], full[np.ix_(varies, varies)] = mean, covariance
+    return full_mean, full
+
+
+def _n_lags(settings: NetworkSettings, d: int, n_steps: float) -> int:
     """Return how many frames a window holds before the present one, and after it."""
     wanted = max(_MOST_LAGS, 2 * settings.n_hidden / d)
     affordable = min(
@@ -145,8 +146,7 @@ def _lags(settings: NetworkSettings, d: int, n_steps: float) -> tuple[int, int]:
         _MOST_COLUMNS / d,
         _SEQUENCE_SHARE * settings.summary.length,
     )
-    n_lags = max(int(min(wanted, affordable)), 1)
-    return n_lags, n_lags
+    return max(int(min(wanted, affordable)), 1)
 
 
 def _regress(covariance: Array, n: int) -> tuple[Array, Array]:
@@ -168,7 +168,7 @@ def _without_white_noise(
     of the window.
     """
     d, size = len(windows.features), len(covariance)
-    columns = windows.frames(-windows.n_past, windows.n_future)
+    columns = windows.frames(-windows.n_lags, windows.n_lags)
     white = windows.white_noise(rng)
     precision = np.linalg.inv(covariance)
     alone = 1 / np.diag(precision @ white)[columns].reshape(-1, d).mean(axis=0)
@@ -186,8 +186,8 @@ def _canonical_variates(
     windows: Windows, covariance: Array, count: float, h: int, rng: np.random.Generator
 ) -> Array:
     """Return the map from the past to its h best variates, or to as many and zeros."""
-    past = windows.frames(-windows.n_past, -1)
-    future = windows.frames(1, windows.n_future)
+    past = windows.frames(-windows.n_lags, -1)
+    future = windows.frames(1, windows.n_lags)
     order = np.r_[past, future, windows.frames(0, 0), windows.inputs]
     p = len(past)
     _, partial = _regress(covariance[np.ix_(order, order)], p + len(future))
@@ -204,7 +204,7 @@ def _canonical_variates(
     return variates
 
 
-def _unknown_part(joint: Array, d: int, n: int, rng: np.random.Generator) -> Array:
+def _unknown_part(joint: Array, d: int, n: int) -> Array:
     """Return the moments that the hidden units gain by knowing some of the future.
 
     The most that they can gain, with the law of the frames unchanged, is the inverse of

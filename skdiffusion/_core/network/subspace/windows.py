@@ -19,7 +19,7 @@ _MOST_WINDOWS = 100_000  # plenty for a covariance
 
 @dataclass(frozen=True)
 class Windows:
-    """Each frame, with those some reference steps before and after it, and its inputs.
+    """Each frame, with `n_lags` reference steps on either side, and its inputs.
 
     A window is one row: its frames in the order of time, then the inputs. Values
     are interpolated between those that were seen, and held beyond them.
@@ -33,18 +33,17 @@ class Windows:
     form: StandardForm
     data: Sequences
     features: Array
-    n_past: int
-    n_future: int
+    n_lags: int
 
     def frames(self, first: int, last: int) -> Array:
         """Return the columns of a range of frames, counted from the present one."""
         d = len(self.features)
-        return np.arange((self.n_past + first) * d, (self.n_past + last + 1) * d)
+        return np.arange((self.n_lags + first) * d, (self.n_lags + last + 1) * d)
 
     @property
     def inputs(self) -> Array:
         """The columns of the inputs."""
-        n_values = (self.n_past + 1 + self.n_future) * len(self.features)
+        n_values = (2 * self.n_lags + 1) * len(self.features)
         return n_values + np.arange(len(self.form.input_scale))
 
     def moments(self, *, first: bool = False) -> tuple[Array, Array, float]:
@@ -83,7 +82,7 @@ class Windows:
         form = replace(self.form, center=0 * self.form.center, scale=self.form.scale**0)
         data = replace(self.data, frames=noise + 0 * frames)
         _, covariance, _ = replace(self, form=form, data=data).moments()
-        columns = self.frames(-self.n_past, self.n_future)
+        columns = self.frames(-self.n_lags, self.n_lags)
         is_own = np.zeros(covariance.shape, dtype=bool)
         is_own[np.ix_(columns, columns)] = (columns[:, None] - columns) % d == 0
         return np.where(is_own, covariance, 0.0)
@@ -92,7 +91,7 @@ class Windows:
         data, clock = self.data, self._clock
         owners = np.searchsorted(data.offsets, rows, side="right") - 1
         first, last = data.starts[owners, None], data.offsets[owners + 1, None] - 1
-        times = clock[rows, None] + np.arange(-self.n_past, self.n_future + 1)
+        times = clock[rows, None] + np.arange(-self.n_lags, self.n_lags + 1)
         times = np.clip(times, clock[first], clock[last])
         before = np.searchsorted(clock, times, side="right") - 1
         frames = self._filled[before]
