@@ -34,7 +34,8 @@ from skdiffusion._core.sde.step import MAX_RATE, StepParams
 from skdiffusion._core.sequences import Sequences
 
 START_FRAMES = 100_000  # plenty for a regression, and it bounds the cost of a start
-_SWEEPS = 2  # of the M-step: the first one weighs the prior by a guess of the noise
+_MOST_SWEEPS = 30  # of the M-step, each of which only climbs towards the best step
+_SWEEP_GAIN = 1e-5  # per step; less does not pay for another sweep
 _FASTEST_RATE = 1.5  # little more than a copy of the last frame, which gives a velocity
 # The slowest filter forgets over half a sequence, or over two steps if that is longer.
 _SLOWEST_MEMORY, _LEAST_MEMORY = 0.5, 2.0
@@ -103,8 +104,18 @@ def _from_subspace(
     mean = np.append(subspace.mean, 1.0)
     moments = np.pad(subspace.covariance, (0, 1)) + outer(mean, mean)
     statistics: Statistics = {0: subspace.n_steps * (to_row @ moments @ to_row.T)[None]}
-    for _ in range(_SWEEPS):
+    grams, value = learner.grams(statistics), -np.inf
+    # They climb from the plain regression of the increments.
+    gram, z = grams.matrices[0, 0], form.z_columns
+    drive = np.linalg.lstsq(gram[z, z], gram[z, :n], rcond=None)[0].T
+    drive[:, :n] -= np.diag(np.expm1(-step.rates[0]))
+    step = step._replace(drive=np.where(learner.free.drive, drive, step.drive))
+    step = learner.update_noise(learner.favour_leak(step), grams)
+    for _ in range(_MOST_SWEEPS):
         step = m_step.maximise(learner, step, statistics)
+        value, previous = learner.objective(step, grams), value
+        if value - previous <= _SWEEP_GAIN * subspace.n_steps:
+            break
     return settings.started(stabilised(settings, step, statistics)), scale[d:]
 
 
