@@ -180,7 +180,7 @@ def test_given_values_start_the_fit_and_frozen_ones_stay(frozen):
     assert_array_equal(net.weights_ != 0, connections)
 
 
-@pytest.mark.parametrize("law", [(0.3, 0.3, 0.2), (1.0, 0.05, 0.5), (3.0, 0.1, 0.2)])
+@pytest.mark.parametrize("law", [(0.3, 0.3, 0.2), (1.5, 0.1, 1.0), (3.0, 0.1, 0.2)])
 def test_a_noisy_oscillator_is_found_and_holds_on_another_grid(law):
     net = DiffusionNetworkDensity(1, **LINEAR, measurement_noise=True, random_state=0)
     net.fit(oscillations(0, *law)[0])

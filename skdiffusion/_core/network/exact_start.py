@@ -55,13 +55,7 @@ def start_exact(
     search = _Climber(model, _at_most(data, _SEARCH_VALUES // n_units))
     rivals = [held]
     if held.settings.n_hidden and "weights" not in held.settings.frozen:
-        trials = list(_oscillators(held, _frequencies(held, search.data), rng))
-        values = np.array([search.value(trial) for trial in trials])
-        padded = np.pad(values, 1, constant_values=-np.inf)
-        peaks = np.flatnonzero((values > padded[:-2]) & (values >= padded[2:]))
-        rivals += [
-            trials[i] for i in peaks[np.argsort(-values[peaks])][:_N_OSCILLATORS]
-        ]
+        rivals += _best_oscillators(held, search, rng)
     rivals = [search.climb(rival, _SEARCH_STEPS, _SEARCH_GAIN) for rival in rivals]
     final = _Climber(model, data)
     return final.climb(max(rivals, key=final.value), _CLIMB_STEPS, _CLIMB_GAIN)
@@ -124,6 +118,30 @@ class _Climber:
         return reduce(add, (self.model.expect(params, c, 0)[1] for c in chunks))
 
 
+def _best_oscillators(
+    held: NetworkParams, search: _Climber, rng: np.random.Generator
+) -> list[NetworkParams]:
+    """Return the oscillators at the highest peaks of the objective."""
+    settings, frequencies = held.settings, _frequencies(held, search.data)
+    starts = [held]
+    if settings.has_measurement_noise and "measurement_std" not in settings.frozen:
+        # Too little noise favours the fastest oscillator, which can imitate noise. So
+        # also try the most that there can be: half the mean square of an increment.
+        summary = settings.summary
+        most = held.parts.measurement.from_std(
+            summary.scale * np.sqrt(summary.roughness / 2)
+        )
+        loud = np.where(summary.varies, most, held.measurement)
+        starts.append(replace(held, measurement=loud))
+    trials = [list(_oscillators(start, frequencies, rng)) for start in starts]
+    table = np.array([[search.value(trial) for trial in row] for row in trials])
+    values, rows = table.max(axis=0), table.argmax(axis=0)
+    padded = np.pad(values, 1, constant_values=-np.inf)
+    peaks = np.flatnonzero((values > padded[:-2]) & (values >= padded[2:]))
+    highest = peaks[np.argsort(-values[peaks])][:_N_OSCILLATORS]
+    return [trials[rows[i]][i] for i in highest]
+
+
 def _at_most(data: Sequences, n_frames: int) -> Sequences:
     """Keep about `n_frames` frames, even of a single long sequence."""
     data = data.thin(n_frames)
@@ -152,6 +170,7 @@ def _oscillators(
     x, v = live[: n - d], d + np.arange(min(len(live), n - d))
     spare = np.arange(d + len(v), n)
     variance = (summary.scale / form.scale[:d]) ** 2
+    variance = np.maximum(variance - held.measurement, variance / 2)
     mean = np.append(form.standardise(summary.center), np.zeros(n - d))
     noise = np.diag(Generator.of(held.step).diffusion)
     weak = _WEAK * rng.standard_normal((2, len(spare), len(live)))

@@ -129,7 +129,7 @@ class ExactLearner(StepLearner):
 
     @property
     def _drift_pattern(self) -> Array:
-        leaks = np.eye(*self.free.drive.shape, dtype=bool) & self.free.rates[:, None]
+        leaks = (np.eye(*self.free.drive.shape) > 0) & self.free.rates[:, None]
         return self.free.drive | leaks
 
     def _climb(
