@@ -56,6 +56,20 @@ def assert_same_fit(model, sequences, bag):
     assert got.score(bag) == pytest.approx(expected.score(sequences))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_hidden": 0, "state_dispersion": True},
+        {"activation": "linear", "measurement_noise": True},
+        {"activation": "linear", "step": "exact"},
+    ],
+    ids=str,
+)
+def test_a_bag_gives_the_same_network_under_each_option(client, options):
+    net = DiffusionNetworkDensity(1, tol=0.1, random_state=0).set_params(**options)
+    assert_same_fit(net, X, bag_of(X))
+
+
 @pytest.mark.parametrize("name", list(densities()))
 def test_a_bag_gives_the_same_fit(client, name):
     assert_same_fit(densities()[name], X, bag_of(X))

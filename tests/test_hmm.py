@@ -1,5 +1,7 @@
 """HMMs: their answers against oracles, and their training."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from emissions import (
@@ -62,6 +64,8 @@ def test_answers_equal_enumeration(name, chain, missing):
         model.score_viterbi(X),
         model.decode(X),
     )
+    # The oracle holds a frame across a gap; test_bridging.py covers the bridge.
+    model._state = replace(model._state, holds_gaps=True)
     smoothed, filtered, steps = model.smooth(X), model.filter(X), model.score_frames(X)
     for index, x in enumerate(test):
         known = np.nan_to_num(X[index][:, 0], nan=-1) if chain == "known" else None

@@ -287,7 +287,7 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         none, zeros = np.zeros(0), np.zeros(len(self.state.summary.scale))
         absent = {"hidden_mean": none, "hidden_std": none, "measurement_std": zeros}
         for name in "dispersion_knots_", "dispersion_curves_":  # of an earlier fit
-            vars(self.density).pop(name, None)
+            self.density.__dict__.pop(name, None)
         super().store_state(absent | attributes)
         settings = self._settings(self.state.summary, 0.0)
         form, d = settings.form, settings.form.n_observed

@@ -22,6 +22,7 @@ from skdiffusion._core.network.inference import Inference, MonteCarlo
 from skdiffusion._core.network.model import Network
 from skdiffusion._core.network.params import NetworkParams, NetworkParts
 from skdiffusion._core.network.smc.inference import ParticleInference
+from skdiffusion._core.network.start import START_FRAMES
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 
@@ -48,7 +49,8 @@ class StateDispersionNetwork(Network):
     def initialise(self, data: Sequences, rng: np.random.Generator) -> NetworkParams:
         """Start as under constant noise, and let the curves take shape."""
         self._require_room(data)
-        params = replace(super().initialise(data, rng), curves=self._curves.start(data))
+        curves = self._curves.start(data.thin(START_FRAMES))
+        params = replace(super().initialise(data, rng), curves=curves)
         chunks = self.chunks(data.thin(_START_FRAMES))
         for draw in range(_START_ITERATIONS):
             statistics = Statistics()
