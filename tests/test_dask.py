@@ -2,6 +2,7 @@
 
 import os
 import signal
+from copy import deepcopy
 
 import dask.bag
 import joblib
@@ -61,13 +62,21 @@ def assert_same_fit(model, sequences, bag):
     [
         {"n_hidden": 0, "state_dispersion": True},
         {"activation": "linear", "measurement_noise": True},
-        {"activation": "linear", "step": "exact"},
     ],
     ids=str,
 )
 def test_a_bag_gives_the_same_network_under_each_option(client, options):
     net = DiffusionNetworkDensity(1, tol=0.1, random_state=0).set_params(**options)
     assert_same_fit(net, X, bag_of(X))
+
+
+def test_a_bag_trains_the_exact_step_alike_from_one_start(client):
+    # The search for that start turns a rounding error into one of the fifth digit.
+    net = DiffusionNetworkDensity(1, activation="linear", step="exact", random_state=0)
+    net.set_params(max_iter=0).fit(bag_of(X))
+    net.set_params(max_iter=2, tol=0, warm_start=True)
+    expected, got = deepcopy(net).fit(X), net.fit(bag_of(X))
+    assert_allclose(got.history_, expected.history_, rtol=1e-8)
 
 
 @pytest.mark.parametrize("name", list(densities()))
