@@ -6,7 +6,7 @@ from skdiffusion._clustering.estimator import SequenceMixture
 from skdiffusion._densities.base.online import OnlineFilter
 from skdiffusion._densities.categorical import CategoricalDensity
 from skdiffusion._densities.custom import FrameDensity
-from skdiffusion._densities.hmm import HMMDensity
+from skdiffusion._densities.hmm.estimator import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
 from skdiffusion._densities.network.estimator import DiffusionNetworkDensity
 from skdiffusion._fisher import FisherScores

@@ -19,7 +19,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes
 from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.custom import FrameDensity
-from skdiffusion._densities.hmm import HMMDensity
+from skdiffusion._densities.hmm.estimator import HMMDensity
 from skdiffusion._input.arguments import Seed, draw_seed
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
