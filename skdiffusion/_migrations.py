@@ -31,6 +31,8 @@ def _from_format_1(cls: type, state: State) -> State:
         state.setdefault("fisher", "auto")
     if "variance_floor" in state:  # a mixture, fitted or not
         state.setdefault("prior_type", "weak")  # a subclass may have one of its own
+    if "exitprob_init" in state:  # an HMM, fitted or not
+        state.setdefault("tied", ())
     if "hidden_std_init" in state:  # a network, fitted or not
         state = _NETWORK_OPTIONS | state
         if "initial_mean_" in state:

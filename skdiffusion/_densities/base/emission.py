@@ -13,6 +13,7 @@ from skdiffusion._core.hmm.topology import Topology
 from skdiffusion._core.model import Attributes, Family
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.blueprint import Blueprint, Density
+from skdiffusion._input.arguments import check_option
 
 
 class EmissionBlueprint(Blueprint[Density, Any]):
@@ -21,6 +22,15 @@ class EmissionBlueprint(Blueprint[Density, Any]):
     @abstractmethod
     def family(self, summary: Summary, n_states: int, alpha: float) -> Family[Any]:
         """Build the core of `n_states` densities like this one."""
+
+    def tied_family(
+        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Family[Any]:
+        """Do the same for states that share the `tied` parameters, or refuse them."""
+        raise ValueError(
+            f"The states of a {type(self.density).__name__} cannot share parameters. "
+            "Leave tied empty."
+        )
 
     def check_as_emission(self) -> None:
         """Refuse arguments that an HMM's state cannot have."""
@@ -42,6 +52,12 @@ class EmissionBlueprint(Blueprint[Density, Any]):
         attributes = vars(self.density)
         names = self.state.parameter_names
         return [*attributes.values()], [attributes[name + "_"] for name in names]
+
+
+def check_tied(tied: frozenset[str], names: tuple[str, ...]) -> None:
+    """Refuse to tie anything but the parameters of these names."""
+    for name in sorted(tied):
+        check_option(name, "Each name in tied", names)
 
 
 class FrameBlueprint(EmissionBlueprint[Density]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -92,6 +93,10 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         if isinstance(given, list | tuple) and len(given) != n_states:
             raise ValueError(
                 f"emission lists {len(given)} densities for {n_states} states."
+            )
+        if self._tied and isinstance(given, list | tuple):
+            raise ValueError(
+                "tied needs one emission for all states, and emission is a list."
             )
         for template in self._emissions:
             template.check_as_emission()
@@ -193,21 +198,33 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
             )
         return normalise(matrix)
 
-    def model(self) -> HMM:
-        summary, topology, templates = (
-            self.state.summary,
-            self._topology(),
-            self._emissions,
-        )
-        families = [
-            emission.family(
-                summary,
-                self._n_states // len(templates),
-                emission.alpha(topology.alpha),
+    @property
+    def _tied(self) -> frozenset[str]:
+        given = self.density.tied
+        names = () if given is None else given
+        if isinstance(names, str) or not isinstance(names, Collection):
+            names = [names]
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError(
+                f"tied must name parameters of the emission, got {given!r}."
             )
-            for emission in templates
-        ]
-        family: Family = families[0] if len(families) == 1 else Heterogeneous(families)
+        return frozenset(names)
+
+    def _family(self) -> Family[Any]:
+        summary, alpha = self.state.summary, self.alpha()
+        if len(self._emissions) > 1:
+            return Heterogeneous(
+                [each.family(summary, 1, each.alpha(alpha)) for each in self._emissions]
+            )
+        (emission,) = self._emissions
+        settings = summary, self._n_states, emission.alpha(alpha)
+        if self._tied:
+            return emission.tied_family(*settings, self._tied)
+        return emission.family(*settings)
+
+    def model(self) -> HMM:
+        summary, topology = self.state.summary, self._topology()
+        templates, family = self._emissions, self._family()
         init = self.density.init
         if init == "auto":
             init = "linear" if is_ordered(topology.initial["transmat"]) else "kmeans"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -64,6 +64,8 @@ n_states), default="left-to-right"
         A column of X with the known state of each frame, and NaN or -1 where it is
         unknown. Scores are then joint densities of the frames and those states. An
         emission's `input_columns` are counted without this column.
+    tied : str or collection of str, default=()
+        The parameters of `emission` that all states share, named as in its `frozen`.
     frozen : collection of {"startprob", "transmat", "exitprob"}, default=()
         The tables that keep their start values. Emissions have their own `frozen`.
     alpha : float, default=None
@@ -102,6 +104,7 @@ n_states), default="left-to-right"
     exitprob_init: str | ArrayLike | None = None
     init: str = "auto"
     state_column: int | str | None = None
+    tied: str | Collection[str] = ()
 
     def decode(self, X: SequencesLike) -> list[Array]:
         """Find the likeliest path of states.
