@@ -4,13 +4,14 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from oracles import mmi as oracle
 from ragged import densities
 from sklearn.base import clone
 
-from skdiffusion import LikelihoodBankClassifier
+from skdiffusion import DiffusionNetworkDensity, LikelihoodBankClassifier
 from skdiffusion._bank import recipe
 from skdiffusion._bank.views import mmi
 
@@ -107,3 +108,22 @@ def test_a_round_that_goes_astray_is_not_taken(monkeypatch):
     monkeypatch.setattr(mmi, "minimize", astray)
     moved, generative = (bank("hmm", discriminative=f).fit(X, y) for f in (True, False))
     assert_allclose(moved.score_classes(X), generative.score_classes(X), rtol=1e-10)
+
+
+def test_a_trial_that_makes_a_network_unstable_is_only_a_bad_one():
+    rng, X = np.random.default_rng(0), []
+    for n in [25] * 8 + [1, 2]:
+        t = rng.exponential(1, n).cumsum()
+        x = np.column_stack([np.sin(0.5 * t + rng.uniform(0, 6)), np.cos(0.3 * t)])
+        x += 0.1 * rng.normal(size=x.shape)
+        x[rng.random(x.shape) < 0.1] = np.nan
+        X.append(pd.DataFrame(x, index=t))
+    y, options = np.arange(10) % 2, {"measurement_noise": True, "step": "exact"}
+    net = DiffusionNetworkDensity(
+        0, activation="linear", dt="index", max_iter=1, random_state=0, **options
+    )
+    plain, moved = (
+        LikelihoodBankClassifier(net, discriminative=flag).fit(X, y)
+        for flag in (False, True)
+    )
+    assert moved.score(X, y) >= plain.score(X, y)

@@ -20,7 +20,6 @@ the next round adds the new rivals.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Generic
 
 import numpy as np
@@ -203,8 +202,15 @@ def _round(
     objective: _Objective, start: Array, scores: Array, active: Array
 ) -> tuple[Array, Array]:
     """Return a displacement that is no worse than `start`, and all its scores."""
+
+    def loss(vector: Array) -> tuple[float, Array]:
+        try:
+            return objective.in_contests(scores, active, vector)
+        except np.linalg.LinAlgError:  # a trial so unstable that a long gap overflows
+            return np.inf, np.zeros(len(vector))
+
     best = minimize(
-        partial(objective.in_contests, scores, active),
+        loss,
         start,
         jac=True,
         method="L-BFGS-B",
