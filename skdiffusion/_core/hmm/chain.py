@@ -40,7 +40,7 @@ class Arcs(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain:
-    """A Markov chain as a list of arcs, sorted by their source.
+    """A Markov chain as a list of arcs, sorted by their source and then their target.
 
     Attributes
     ----------
@@ -72,6 +72,21 @@ class Chain:
         arcs = np.nonzero(transitions)
         source, target = (index.astype(np.uint64) for index in arcs)
         return cls(start, source, target, transitions[arcs], end.copy(), emitters)
+
+    @classmethod
+    def from_arcs(
+        cls,
+        start: Array,
+        source: Array,
+        target: Array,
+        probability: Array,
+        end: Array,
+        emitters: Array | None = None,
+    ) -> Chain:
+        """Sort arcs that come in any order."""
+        order = np.lexsort([target, source])
+        source, target = (index[order].astype(np.uint64) for index in (source, target))
+        return cls(start, source, target, probability[order], end, emitters)
 
     def matrix(self, values: Array) -> Array:
         """Lay out one value an arc by source and target, with zeros elsewhere."""

@@ -66,7 +66,7 @@ class HMMParams(Generic[Params]):
 
     tables: Attributes
     emission: Params
-    to_chain: Callable[[Attributes], Chain] = Topology.chain
+    to_chain: Callable[[Attributes], Chain] = Topology.single_state().chain
 
     @cached_property
     def chain(self) -> Chain:
@@ -109,7 +109,7 @@ class HMM(Generic[Params]):
     @cached_property
     def width(self) -> int:
         """About how many working values one frame takes."""
-        return self.family.width + _STATE_VALUES * self.family.n_states
+        return self.family.width + _STATE_VALUES * self.topology.n_chain_states
 
     def chunks(self, data: Sequences) -> list[Sequences]:
         """Cut the data into pieces that fit the cache."""
@@ -365,5 +365,5 @@ def require_possible(scores: Array, data: Sequences) -> None:
         raise ValueError(
             f"Sequence {data.ids[np.isneginf(scores).argmax()]} has probability zero: "
             "no path fits its length, its known states and its frames. Allow more "
-            "arcs or exits, or raise alpha."
+            "arcs or exits, lower any min_duration, or raise alpha."
         )

@@ -52,6 +52,11 @@ class Topology:
         """Whether no arc leads back to an earlier state."""
         return is_ordered(self.initial["transmat"])
 
+    @property
+    def n_chain_states(self) -> int:
+        """The number of states that the recursions see."""
+        return len(self.initial["transmat"])
+
     @cached_property
     def tables(self) -> dict[str, Table]:
         """How each table is learned."""
@@ -66,7 +71,7 @@ class Topology:
         Even odds would make every state last two frames. They would drive the paths of
         a left-to-right chain into its last state, and hide all memory from EM.
         """
-        n_states = len(self.initial["startprob"])
+        n_states = len(self.initial["transmat"])
         weights = data.per_frame(data.weights) * (labels >= 0)
         steps = weights[:-1] * (labels[1:] >= 0) * (data.positions[1:] > 0)
         arcs, last = np.zeros((n_states, n_states)), data.offsets[1:] - 1
@@ -78,8 +83,7 @@ class Topology:
             for name in self.masks - self.frozen
         }
 
-    @staticmethod
-    def chain(tables: Attributes) -> Chain:
+    def chain(self, tables: Attributes) -> Chain:
         """Return the arcs whose probability is not zero."""
         start, transitions = tables["startprob"], tables["transmat"]
         go_on, leave = tables.get("exitprob", np.ones((len(start), 2))).T
@@ -146,8 +150,17 @@ def entry_probabilities(transitions: Array) -> Array:
     return normalise(np.ones(len(transitions)))
 
 
-def stationary(start: Array, transitions: Array) -> Array:
-    """Return the long-run share of time in each state, from a given start."""
+def is_connected(transitions: Array) -> bool:
+    """Tell whether a path leads from every state to every other."""
+    return bool(connected_components(transitions > 0, connection="strong")[0] == 1)
+
+
+def stationary(start: Array, transitions: Array, durations: Array | int = 1) -> Array:
+    """Return the long-run share of time in each state, from a given start.
+
+    Each visit to a state first waits for all but one frame of its minimum duration.
+    """
+    n_frames = 1 + (durations - 1) * (1 - transitions.diagonal())  # for each step
     _, classes = connected_components(transitions > 0, connection="strong")
     source, target = np.nonzero(transitions)
     transient = np.isin(classes, classes[source[classes[source] != classes[target]]])
@@ -160,6 +173,6 @@ def stationary(start: Array, transitions: Array) -> Array:
         members = np.flatnonzero(classes == label)
         # Adding a one to every entry makes the solution sum to one.
         balance = np.eye(len(members)) - transitions[np.ix_(members, members)].T + 1
-        mass = np.full(len(members), arrivals[members].sum())
-        shares[members] = np.linalg.solve(balance, mass)
+        steps = np.linalg.solve(balance, np.ones(len(members)))
+        shares[members] = arrivals[members].sum() * normalise(steps * n_frames[members])
     return shares

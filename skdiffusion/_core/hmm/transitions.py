@@ -1,8 +1,8 @@
 """What an HMM asks of its transitions: to give a `Chain`, and to learn from its use.
 
 A strategy keeps its parameters as named tables, and nothing else reads those names.
-`Topology` is the plain transition matrix. Another strategy may tie arcs together,
-derive the start from them, or give each state of the emission several in the chain.
+`Topology` is the plain transition matrix. The strategies in `rules` derive the start
+from the arcs, and give each state of the emission several in the chain.
 """
 
 from __future__ import annotations
@@ -44,6 +44,10 @@ class Transitions(Learnable[Attributes], Protocol):
     @property
     def is_ordered(self) -> bool:
         """Whether no path leads back to an earlier state of the emission."""
+
+    @property
+    def n_chain_states(self) -> int:
+        """The number of states that the recursions see."""
 
     def start(self, data: Sequences, labels: Array) -> Attributes:
         """Return tables to start from, given a guess at each frame's state."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from sklearn.base import clone
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.heterogeneous import Heterogeneous
 from skdiffusion._core.hmm.model import HMM, HMMParams
+from skdiffusion._core.hmm.rules.durations import MinimumDurations
+from skdiffusion._core.hmm.rules.stationary import StationaryStart
 from skdiffusion._core.hmm.topology import (
     Topology,
     entry_probabilities,
+    is_connected,
     is_ordered,
 )
-from skdiffusion._core.model import Family
+from skdiffusion._core.model import Attributes, Family
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
@@ -40,6 +44,7 @@ if TYPE_CHECKING:
     from skdiffusion._densities.hmm.estimator import HMMDensity  # noqa: F401
 
 _DEFAULT_N_STATES = 5
+_MOST_DURATIONS = 100_000  # of all states; 1,000 frames then fill the memory limit
 _FIRST_EXIT_PROBABILITY = 0.1  # only a frozen table keeps it
 
 
@@ -68,6 +73,7 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
             self.density.topology,
             self.density.startprob_init,
             self.density.exitprob_init,
+            self.density.min_duration,
         )
         for value in self.density.emission, *starts:
             if isinstance(value, list | tuple):
@@ -157,12 +163,18 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
 
     def _topology(self) -> Topology:
         n_states, transitions = self._n_states, self._transitions()
-        start = entry_probabilities(transitions)
-        if self.density.startprob_init is not None:
-            start = check_probabilities(
-                self.density.startprob_init, "startprob_init", (n_states,)
+        frozen = self.frozen(("startprob", "transmat", "exitprob"))
+        tables, start = {}, self.density.startprob_init
+        if self._is_stationary:
+            check_option(start, "startprob_init", ("stationary",))
+            _check_stationary(transitions, frozen)
+        elif start is None:
+            tables["startprob"] = entry_probabilities(transitions)
+        else:
+            tables["startprob"] = check_probabilities(
+                start, "startprob_init", (n_states,)
             )
-        tables = {"startprob": start, "transmat": transitions}
+        tables["transmat"] = transitions
         is_mask = (
             isinstance(self.density.topology, str)
             or _dense(self.density.topology).dtype == bool
@@ -175,8 +187,45 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
                 leave = _FIRST_EXIT_PROBABILITY * np.eye(n_states)[-1]
                 masks.add("exitprob")
             tables["exitprob"] = _exit_table(leave, "exitprob_init", n_states)
-        frozen = self.frozen(("startprob", "transmat", "exitprob"))
-        return Topology(tables, self.alpha(), frozen, frozenset(masks))
+        settings = tables, self.alpha(), frozen, frozenset(masks)
+        if self._is_stationary:
+            return StationaryStart(*settings, durations=self.durations)
+        if self.durations.max() > 1:
+            return MinimumDurations(*settings, durations=self.durations)
+        return Topology(*settings)
+
+    @property
+    def _is_stationary(self) -> bool:
+        return isinstance(self.density.startprob_init, str)
+
+    @cached_property
+    def durations(self) -> Array:
+        """The minimum duration of each state."""
+        given, n_states = self.density.min_duration, self._n_states
+        values = np.asarray(given, dtype=object)
+        if values.shape not in ((), (n_states,)) or not all(
+            isinstance(value, Integral) and not isinstance(value, bool) and value >= 1
+            for value in values.flat
+        ):
+            raise ValueError(
+                "min_duration must be a positive whole number of frames, or one for "
+                f"each of the {n_states} states; got {given!r}."
+            )
+        values = np.broadcast_to(values, n_states)
+        if sum(map(int, values)) > _MOST_DURATIONS:
+            raise ValueError(
+                f"min_duration adds up to more than {_MOST_DURATIONS} frames over the "
+                "states, and each costs as much as a state. Lower it, or use a lower "
+                "frame rate."
+            )
+        return values.astype(np.intp)
+
+    def start(self) -> Array:
+        """Return the fitted start; a stationary one follows `transmat_` as it is."""
+        if not self._is_stationary:
+            return np.asarray(self.density.startprob_)
+        chain = self._topology().chain(self._fitted_tables())
+        return chain.collapse(chain.start)
 
     def _transitions(self) -> Array:
         n = self._n_states
@@ -237,7 +286,7 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
 
     def store(self, model: HMM, params: HMMParams) -> None:
         hmm, state = self.density, self.state
-        hmm.startprob_ = params.tables["startprob"].copy()
+        hmm.startprob_ = params.chain.collapse(params.chain.start).copy()
         hmm.transmat_ = params.tables["transmat"].copy()
         exits = params.tables.get("exitprob")
         hmm.exitprob_ = None if exits is None else exits[:, 1].copy()
@@ -256,8 +305,8 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
             emission.store_state(attributes)
             hmm.emissions_.append(emission.density)
 
-    def load(self, model: HMM) -> HMMParams:
-        n = model.family.n_states
+    def _fitted_tables(self) -> Attributes:
+        n = self._n_states
         tables = {
             "startprob": check_probabilities(
                 self.density.startprob_, "startprob_", (n,)
@@ -268,10 +317,14 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         }
         if self.density.exitprob_ is not None:
             tables["exitprob"] = _exit_table(self.density.exitprob_, "exitprob_", n)
+        return tables
+
+    def load(self, model: HMM) -> HMMParams:
         states = [
             _as_emission(emission).load_state() for emission in self.density.emissions_
         ]
-        return HMMParams(tables, model.family.from_attributes(states))
+        emission = model.family.from_attributes(states)
+        return model.assemble(self._fitted_tables(), emission)
 
     def sources(self) -> tuple[list[object], list[object]]:
         hmm = self.density
@@ -294,6 +347,20 @@ def _as_emission(density: object) -> EmissionBlueprint[BaseDensity]:
             "library's frame densities, or derive one from FrameDensity."
         )
     return blueprint
+
+
+def _check_stationary(transitions: Array, frozen: frozenset[str]) -> None:
+    if not is_connected(transitions):
+        raise ValueError(
+            'startprob_init="stationary" needs a chain in which every state can reach '
+            'every other, which a left-to-right one is not. Use topology="ergodic", or '
+            "allow arcs that lead back."
+        )
+    if "startprob" in frozen and "transmat" not in frozen:
+        raise ValueError(
+            'With startprob_init="stationary" the start follows from transmat_, so it '
+            'cannot be frozen on its own. Freeze "transmat", or give the start values.'
+        )
 
 
 def _dense(matrix: Any) -> Array:

@@ -48,13 +48,19 @@ n_states), default="left-to-right"
         arc. A boolean matrix says which arcs exist; one of numbers holds start values
         for `transmat_`, which are otherwise counted in the first segmentation. Zeros
         stay zero, and the matrix may be sparse.
-    startprob_init : array-like of shape (n_states,), default=None
+    startprob_init : "stationary" or array-like of shape (n_states,), default=None
         Start values; zeros stay zero. None enters a chain without backward arcs at the
-        states that no other leads to, and any other chain anywhere.
+        states that no other leads to, and any other chain anywhere. With "stationary"
+        the start is no parameter, but the `stationary_distribution` that follows from
+        `transmat_`; every state must then be able to reach every other.
     exitprob_init : "last", float or array-like of shape (n_states,), default=None
         Gives the chain an exit state, and so a distribution of lengths. The values
         start each state's probability of leaving, and zeros stay zero; "last" lets
         only the last state leave. With None, a sequence may end in any state.
+    min_duration : int or array-like of shape (n_states,), default=1
+        The fewest frames for which a state lasts; only then do `transmat_` and
+        `exitprob_` apply. A sequence without an exit may end before its last state has
+        lasted so long, and one with a stationary start may begin in the middle of it.
     init : {"auto", "linear", "kmeans", "random"}, default="auto"
         How frames are first assigned to states: by equal slices of time, or by
         clustering. "auto" is "linear" for a chain without backward arcs, and otherwise
@@ -100,10 +106,11 @@ n_states), default="left-to-right"
     _: KW_ONLY
     emission: BaseDensity | Sequence[BaseDensity] | None = None
     topology: str | ArrayLike = "left-to-right"
-    startprob_init: ArrayLike | None = None
+    startprob_init: str | ArrayLike | None = None
     exitprob_init: str | ArrayLike | None = None
     init: str = "auto"
     state_column: int | str | None = None
+    min_duration: int | ArrayLike = 1
     tied: str | Collection[str] = ()
 
     def decode(self, X: SequencesLike) -> list[Array]:
@@ -195,10 +202,13 @@ n_states), default="left-to-right"
         -------
         ndarray of shape (n_states,)
             Where `transmat_` has several such distributions, the one that is reached
-            from `startprob_`.
+            from `startprob_`. The frames of a `min_duration` count.
         """
         check_is_fitted(self)
-        return stationary(np.asarray(self.startprob_), np.asarray(self.transmat_))
+        blueprint = self._blueprint()
+        return stationary(
+            blueprint.start(), np.asarray(self.transmat_), blueprint.durations
+        )
 
     def transition_table(self, *, decimals: int = 3) -> str:
         """Write the probabilities of all arcs as a table, entry and exit included.
@@ -214,8 +224,9 @@ n_states), default="left-to-right"
             One row for each source, which sums to one. A dot marks an absent arc.
         """
         check_is_fitted(self)
-        names = [str(state) for state in range(len(self.startprob_))]
-        table, targets = np.vstack([self.startprob_, self.transmat_]), names
+        start = self._blueprint().start()
+        names = [str(state) for state in range(len(start))]
+        table, targets = np.vstack([start, self.transmat_]), names
         if self.exitprob_ is not None:
             leave = np.append(0.0, self.exitprob_)[:, None]
             table, targets = np.hstack([table * (1 - leave), leave]), [*names, "exit"]

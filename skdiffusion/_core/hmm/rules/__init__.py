@@ -1,0 +1,1 @@
+"""`Transitions` beyond the plain matrix: minimum `durations`, a `stationary` start."""
