@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import block_diag
+from scipy.sparse import block_diag, csr_array, hstack
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.chain import Chain
@@ -37,7 +37,12 @@ class Segments(NamedTuple):
 
 def has_outline(chain: Chain) -> bool:
     """Tell whether a chain goes through several states in order."""
-    return len(chain.end) > 1 and bool((chain.target >= chain.source).all())
+    return bool(_is_settled(chain).sum() > 1 and (chain.target >= chain.source).all())
+
+
+def _is_settled(chain: Chain) -> Array:
+    """Mark the states in which any minimum duration has passed."""
+    return np.diff(chain.emitters_of(np.arange(len(chain.end))), append=-1) != 0
 
 
 def with_exit(chain: Chain, length: float) -> Chain:
@@ -47,11 +52,10 @@ def with_exit(chain: Chain, length: float) -> Chain:
     """
     if (chain.end < 1).any():
         return chain
-    n_states = len(chain.end)
-    is_last = np.ones(n_states, dtype=bool)
+    is_last = _is_settled(chain)
     if has_outline(chain):
+        length = (length - (~is_last).sum()) / is_last.sum()
         is_last[chain.source[chain.target > chain.source]] = False
-        length /= n_states
     end = is_last / max(length, 2.0)
     probability = chain.probability * (1 - end[chain.source])
     return replace(chain, probability=probability, end=end)
@@ -88,13 +92,20 @@ class WordLoop:
         sizes = [len(chain.end) for chain in words.values()]
         start = np.concatenate([chain.start for chain in words.values()])
         end = np.concatenate([chain.end for chain in words.values()])
-        within = block_diag(*(c.matrix(c.probability) for c in words.values()))
+        within = block_diag([chain.sparse() for chain in words.values()])
         firsts = np.flatnonzero(start)
         emitters = np.concatenate([np.arange(len(end)), firsts])
-        arcs = np.hstack([within, np.outer(end, start[firsts])])[emitters]
+        between = csr_array(end[:, None]) @ csr_array(start[None, firsts])
+        arcs = hstack([within, between], format="csr")[emitters].tocoo()
+        arcs.eliminate_zeros()
         is_first = np.arange(len(emitters)) >= len(end)
-        chain = Chain.from_matrix(
-            start[emitters] * is_first, arcs, end[emitters], emitters
+        chain = Chain.from_arcs(
+            start[emitters] * is_first,
+            arcs.row,
+            arcs.col,
+            arcs.data,
+            end[emitters],
+            emitters,
         )
         entries = np.repeat([log_entries[code] for code in words], sizes)[emitters]
         codes = np.repeat(list(words), sizes)[emitters]

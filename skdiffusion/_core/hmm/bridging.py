@@ -26,7 +26,7 @@ from skdiffusion._core.emissions.linearised import Gaussians, Linearised, apply
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
-from skdiffusion._core.numerics.tables import indicators, log
+from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 
@@ -99,6 +99,37 @@ class _Beliefs:
 
 
 @dataclass(frozen=True)
+class _Groups:
+    """The group of each entry of the second axis, such as the target of each arc."""
+
+    labels: Array
+    n_groups: int
+
+    def reduce(self, operation: np.ufunc, values: Array) -> Array:
+        """Join the values of each group; an empty one gets zero."""
+        order, starts, present = self._runs
+        result = np.zeros((len(values), self.n_groups, *values.shape[2:]))
+        result[:, present] = operation.reduceat(values[:, order], starts, axis=1)
+        return result
+
+    def merge(self, weights: Array, parts: Gaussians) -> Gaussians:
+        """Return the moments of each group's mixture."""
+        totals = self.reduce(np.add, weights)[:, self.labels]
+        shares = (weights / np.where(totals > 0, totals, 1.0))[..., None]
+        mean = self.reduce(np.add, shares * parts.mean)
+        offsets = parts.mean - mean[:, self.labels]
+        spread = shares[..., None] * (outer(offsets, offsets) + parts.covariance)
+        return Gaussians(mean, self.reduce(np.add, spread))
+
+    @cached_property
+    def _runs(self) -> tuple[Array, Array, Array]:
+        """The entries in the order of their groups, each group's first, and those."""
+        order = np.argsort(self.labels, kind="stable")
+        present, starts = np.unique(self.labels[order], return_index=True)
+        return order, starts, present
+
+
+@dataclass(frozen=True)
 class _Smoother:
     """One group of sequences. The backward pass overwrites the filter's `_beliefs`."""
 
@@ -125,7 +156,8 @@ class _Smoother:
             )
 
         rows = np.flatnonzero(self._beliefs.slots)
-        mean, covariance = _merge(shares[rows, None], self._beliefs.get(rows))
+        everything = _Groups(np.zeros(len(self.chain.start), dtype=np.intp), 1)
+        mean, covariance = everything.merge(shares[rows], self._beliefs.get(rows))
         filled, std = data.frames.copy(), np.zeros(data.frames.shape)
         filled[rows] = summary.center + summary.scale * mean[:, 0]
         std[rows] = summary.scale * np.sqrt(np.maximum(diagonal(covariance[:, 0]), 0))
@@ -155,7 +187,7 @@ class _Smoother:
             log_arcs[is_open] += log_density
         shares, log_states = self._by_target(log_arcs)
         if opened.size:
-            merged = _merge(self._into * shares[is_open, None], posterior)
+            merged = self._into.merge(shares[is_open], posterior)
             self._beliefs.put(opened, _bounded(merged))
         return _normalised(log_states)
 
@@ -167,9 +199,9 @@ class _Smoother:
         if opened.size:
             shares, earlier = self._carry_back(opened, log_arcs[is_open])
             flows[is_open] = shares * smoothed[is_open][:, self.chain.target]
-            merged = _merge(self._out_of * flows[is_open, None], earlier)
+            merged = self._out_of.merge(flows[is_open], earlier)
             self._beliefs.put(opened - 1, merged)
-        return flows @ self._out_of.T
+        return self._out_of.reduce(np.add, flows)
 
     def _carry_back(self, rows: Array, log_arcs: Array) -> tuple[Array, Gaussians]:
         """Return each arc's share of its target, and the smoothed frame before."""
@@ -214,13 +246,10 @@ class _Smoother:
 
     def _by_target(self, log_arcs: Array) -> tuple[Array, Array]:
         """Return each arc's share of those into its target, and their log total."""
-        order, starts, reached = self._groups
-        shape = len(log_arcs), len(self.chain.start), *log_arcs.shape[2:]
-        top, totals = np.zeros(shape), np.zeros(shape)
-        top[:, reached] = np.maximum.reduceat(log_arcs[:, order], starts, axis=1)
+        top = self._into.reduce(np.maximum, log_arcs)
         top[np.isneginf(top)] = 0.0
         odds = np.exp(log_arcs - top[:, self.chain.target])
-        totals[:, reached] = np.add.reduceat(odds[:, order], starts, axis=1)
+        totals = self._into.reduce(np.add, odds)
         return odds / np.maximum(totals, 1)[:, self.chain.target], top + log(totals)
 
     @cached_property
@@ -242,19 +271,12 @@ class _Smoother:
         return positions <= self.data.per_frame(last)
 
     @cached_property
-    def _groups(self) -> tuple[Array, Array, Array]:
-        """The arcs in the order of their targets, each target's first, and those."""
-        order = np.argsort(self.chain.target, kind="stable")
-        reached, starts = np.unique(self.chain.target[order], return_index=True)
-        return order, starts, reached
+    def _into(self) -> _Groups:
+        return _Groups(self.chain.target, len(self.chain.start))
 
     @cached_property
-    def _into(self) -> Array:
-        return indicators(self.chain.target, len(self.chain.start))
-
-    @cached_property
-    def _out_of(self) -> Array:
-        return indicators(self.chain.source, len(self.chain.start))
+    def _out_of(self) -> _Groups:
+        return _Groups(self.chain.source, len(self.chain.start))
 
 
 def _observe(prior: Gaussians, frames: Array) -> tuple[Gaussians, Array]:
@@ -268,16 +290,6 @@ def _observe(prior: Gaussians, frames: Array) -> tuple[Gaussians, Array]:
         prior.mean + apply(gain, white), prior.covariance - gain @ transpose(gain)
     )
     return posterior, -(white**2).sum(axis=-1) / 2 - log_volume
-
-
-def _merge(weights: Array, parts: Gaussians) -> Gaussians:
-    """Return the moments of mixtures, from weights by mixture and part."""
-    shares = _shares(weights)
-    mean = shares @ parts.mean
-    offsets = parts.mean[:, None] - mean[:, :, None]
-    between = transpose(offsets * shares[..., None]) @ offsets
-    within = shares @ parts.covariance.reshape(*parts.mean.shape[:2], -1)
-    return Gaussians(mean, between + within.reshape(between.shape))
 
 
 def _bounded(values: Gaussians) -> Gaussians:

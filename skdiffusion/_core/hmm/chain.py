@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import indicators, log
@@ -87,6 +88,11 @@ class Chain:
         order = np.lexsort([target, source])
         source, target = (index[order].astype(np.uint64) for index in (source, target))
         return cls(start, source, target, probability[order], end, emitters)
+
+    def sparse(self) -> csr_array:
+        """Lay out the probabilities by source and target, in memory for the arcs."""
+        arcs = self.source.astype(np.intp), self.target.astype(np.intp)
+        return csr_array((self.probability, arcs), shape=(len(self.end),) * 2)
 
     def matrix(self, values: Array) -> Array:
         """Lay out one value an arc by source and target, with zeros elsewhere."""

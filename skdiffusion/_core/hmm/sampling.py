@@ -20,12 +20,16 @@ from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 
 _FORECAST_PATHS = 1000  # the mean is then right to 3% of a standard deviation
+_MOST_DENSE = 300  # states; the powers of a larger matrix cost more than single steps
+_PATH_VALUES = 3.0  # that drawing a path keeps for each state and frame
 
 
 def sample_lengths(chain: Chain, n_samples: int, rng: np.random.Generator) -> Array:
     """Draw how many frames pass before the exit, by inverting their survival."""
-    step = chain.matrix(chain.probability)
     uniforms = rng.random(n_samples)
+    if len(chain.end) > _MOST_DENSE:
+        return _lengths_by_steps(chain, uniforms)
+    step = chain.matrix(chain.probability)
     # Binary search over the powers step**(2**k) finds each length at once.
     powers = [step]
     while (chain.start @ powers[-1]).sum() > uniforms.min():
@@ -41,8 +45,21 @@ def sample_lengths(chain: Chain, n_samples: int, rng: np.random.Generator) -> Ar
     return lengths
 
 
+def _lengths_by_steps(chain: Chain, uniforms: Array) -> Array:
+    """Follow the survival one frame at a time, at a cost that is linear in the arcs."""
+    step, alive, survival = chain.sparse().T, chain.start, [1.0]
+    while survival[-1] > uniforms.min():
+        n_values = _PATH_VALUES * len(survival) * len(alive)
+        require_memory(n_values, "A sequence that hardly ever exits")
+        alive = step @ alive
+        survival.append(min(alive.sum(), survival[-1]))
+    return np.searchsorted(np.negative(survival), -uniforms)
+
+
 def sample_states(chain: Chain, blank: Sequences, rng: np.random.Generator) -> Array:
     """Draw the emission's state at each frame, given the sequences' lengths."""
+    n_values = _PATH_VALUES * len(chain.start) * len(blank.frames)
+    require_memory(n_values, "A sample of this size, under this many states,")
     no_evidence = np.zeros((len(chain.start), len(blank.frames)))
     log_filtered, _ = log_space.forward(chain, no_evidence, blank.offsets)
     can_end = np.isfinite(log_filtered[blank.offsets[1:] - 1]) @ chain.end > 0

@@ -154,7 +154,7 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
             raise ValueError(
                 f"Sequence {data.ids[data.lengths.argmin()]} has {data.lengths.min()} "
                 f"frames, too short to reach the exit, which takes {shortest:g}. Use "
-                "fewer states, or let more of them exit."
+                "fewer states or a lower min_duration, or let more states exit."
             )
 
     @property

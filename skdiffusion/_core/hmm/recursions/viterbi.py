@@ -43,9 +43,10 @@ def posterior(
     n_states, frame_weights = len(chain.start), np.repeat(weights, np.diff(offsets))
     states = indicators(path, n_states) * frame_weights
     frame_weights[offsets[:-1]] = 0.0  # no arc leads to a first frame
-    transitions = np.zeros((n_states, n_states))
-    np.add.at(transitions, (path[:-1], path[1:]), frame_weights[1:])
-    return Posterior(scores, states, transitions[chain.source, chain.target])
+    keys = (chain.source * n_states + chain.target).astype(np.int64)
+    taken = np.searchsorted(keys, path[:-1] * n_states + path[1:])
+    arcs = np.bincount(taken, frame_weights[1:], len(keys))[: len(keys)]
+    return Posterior(scores, states, arcs.astype(np.float64))
 
 
 @kernel
