@@ -9,6 +9,8 @@ from skdiffusion._densities.custom import FrameDensity
 from skdiffusion._densities.hmm.estimator import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
 from skdiffusion._densities.network.estimator import DiffusionNetworkDensity
+from skdiffusion._densities.poisson import PoissonDensity
+from skdiffusion._densities.student import StudentTDensity
 from skdiffusion._fisher import FisherScores
 from skdiffusion._labeler.labeler import SequenceLabeler
 
@@ -25,8 +27,10 @@ __all__ = [
     "LikelihoodBankClassifier",
     "OnlineBankFilter",
     "OnlineFilter",
+    "PoissonDensity",
     "SequenceLabeler",
     "SequenceMixture",
+    "StudentTDensity",
 ]
 
 # A stored model names its classes by this public path, so private modules can move.

@@ -16,6 +16,8 @@ from skdiffusion import (
     FrameDensity,
     GMMDensity,
     HMMDensity,
+    PoissonDensity,
+    StudentTDensity,
 )
 from skdiffusion._densities.base.fitted import fitted as handle_of
 
@@ -66,12 +68,23 @@ EMISSIONS = {
     "tied": GMMDensity(2, covariance_type="tied"),
     "categorical": CategoricalDensity(),
     "poisson": Poisson(),
+    "counts": PoissonDensity(),
+    "student": StudentTDensity(covariance_type="full"),
     "linear": linear(),
     "correlated": linear(covariance_type="full", dt=0.5),
     "logistic": DiffusionNetworkDensity(0),
     "each": [DiagonalGMMDensity(2), linear(), GMMDensity()],
 }
-FRAME_DENSITIES = ("gaussian", "diagonal", "full", "tied", "categorical", "poisson")
+FRAME_DENSITIES = (
+    "gaussian",
+    "diagonal",
+    "full",
+    "tied",
+    "categorical",
+    "poisson",
+    "counts",
+    "student",
+)
 
 
 def fit(model, X, **options):
@@ -92,7 +105,7 @@ def sequences(name, lengths=(20, 31, 12, 25), *, missing=False, seed=0):
     for length in lengths:
         level = (3 * np.arange(length) // length)[:, None]
         x = level * [1.5, -10.0] + rng.normal(size=(length, 2)) @ [[1, 4], [0, 7]] + 3
-        if name in ("categorical", "poisson"):
+        if name in ("categorical", "poisson", "counts"):
             x = 1.0 * rng.binomial(4, 0.2 + 0.25 * level, (length, 2))
         if missing:
             x[rng.random(length) < 0.15] = np.nan

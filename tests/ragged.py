@@ -12,7 +12,9 @@ from skdiffusion import (
     GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
+    PoissonDensity,
     SequenceMixture,
+    StudentTDensity,
 )
 from skdiffusion.preprocessing import (
     ClockFeatures,
@@ -41,6 +43,7 @@ def densities():
     return {
         "diagonal": DiagonalGMMDensity(2, **short),
         "full": GMMDensity(2, **short),
+        "student": StudentTDensity(**short),
         "hmm": HMMDensity(3, **short),
         "ergodic": HMMDensity(2, topology="ergodic", emission=GMMDensity(2), **short),
         "switching": HMMDensity(2, emission=switching, **short),
@@ -63,6 +66,7 @@ def outputs(estimator, X):
 _SYMBOLS = HMMDensity(2, emission=CategoricalDensity(), max_iter=3, random_state=0)
 ESTIMATORS = densities() | {
     "symbols": CategoricalDensity(random_state=0),
+    "counts": PoissonDensity(random_state=0),
     "symbol hmm": _SYMBOLS,
     "symbol bank": LikelihoodBankClassifier(_SYMBOLS),
     "default bank": LikelihoodBankClassifier(random_state=0),
@@ -71,6 +75,7 @@ ESTIMATORS = densities() | {
     "clusters": SequenceMixture(),
     "hmm mixture": SequenceMixture(densities()["hmm"]),
 }
+OF_NUMBERS = [name for name in ESTIMATORS if "symbol" not in name and name != "counts"]
 TRANSFORMERS = {
     "scaler": SequenceScaler(),
     "deltas": DeltaFeatures(),

@@ -14,7 +14,9 @@ from skdiffusion import (
     GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
+    PoissonDensity,
     SequenceMixture,
+    StudentTDensity,
 )
 
 
@@ -25,6 +27,8 @@ from skdiffusion import (
         DiagonalGMMDensity(),
         DiagonalGMMDensity(3),
         GMMDensity(2),
+        PoissonDensity(),
+        StudentTDensity(),
         HMMDensity(),
         HMMDensity(2, topology="ergodic", emission=CategoricalDensity()),
         HMMDensity(2, emission=DiffusionNetworkDensity(0)),
@@ -54,6 +58,7 @@ def test_weights_on_symbols_repeat_or_remove():
     X, weights = rng.integers(4, size=(15, 6, 2)), rng.integers(4, size=15)
     for model in (
         CategoricalDensity(),
+        PoissonDensity(),
         HMMDensity(2, emission=CategoricalDensity(), random_state=0),
     ):
         weighted = model.fit(X, sample_weight=weights).score_samples(X)

@@ -101,7 +101,7 @@ def test_states_are_found_that_differ_in_their_dynamics_alone(seed):
 def awkward(case, name):
     if case == "far":
         X = sequences(name)
-        X[0][-1] = 40 if name in ("categorical", "poisson") else 1e4
+        X[0][-1] = 40 if name in ("categorical", "poisson", "counts") else 1e4
         return X
     return sequences(name, {"short": [3] * 20, "single": [1] * 40, "one": [2]}[case])
 

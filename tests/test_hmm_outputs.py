@@ -41,7 +41,9 @@ def assert_describes(bunch, model, x, probabilities):
         assert_allclose(bunch.std[t] ** 2, variance * missing, atol=1e-8)
 
 
-@pytest.mark.parametrize("name", ["diagonal", "full", "categorical", "poisson"])
+@pytest.mark.parametrize(
+    "name", ["diagonal", "full", "categorical", "poisson", "counts"]
+)
 def test_moments_and_forecasts_equal_enumeration(name):
     model = fit(hmm_of(name, exitprob_init=EXITS), sequences(name))
     (x,) = sequences(name, [4], seed=1)
@@ -103,7 +105,9 @@ def test_the_exit_decides_the_lengths():
         model.sample(n_frames=1)
 
 
-@pytest.mark.parametrize("name", ["diagonal", "tied", "categorical", "poisson"])
+@pytest.mark.parametrize(
+    "name", ["diagonal", "tied", "categorical", "poisson", "counts"]
+)
 def test_sampled_frames_come_from_their_states(name):
     model = fit(hmm_of(name), sequences(name))
     X, states = model.sample(200, n_frames=50, return_states=True, random_state=0)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from ragged import ESTIMATORS, TRANSFORMERS, outputs, strokes
+from ragged import ESTIMATORS, OF_NUMBERS, TRANSFORMERS, outputs, strokes
 from sklearn.base import clone, is_classifier
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClassifier
@@ -16,7 +16,6 @@ from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClass
 X, y, _ = strokes(12)
 CODES = [np.floor(2 * np.abs(x)) for x in X]  # legal for every estimator
 EVERY = ESTIMATORS | TRANSFORMERS
-OF_NUMBERS = [name for name in ESTIMATORS if "symbol" not in name]
 
 
 def each(names):
@@ -166,7 +165,7 @@ def test_a_column_that_is_constant_everywhere_changes_no_prediction(name):
     )
 
 
-@each(name for name in ESTIMATORS if "symbol" in name)
+@each(name for name in ESTIMATORS if "symbol" in name or name == "counts")
 def test_symbols(name):
     model = clone(EVERY[name]).fit(CODES, y)
     assert np.isfinite(outputs(model, [CODES[0] + 50])).all()

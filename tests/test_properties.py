@@ -56,7 +56,7 @@ def fit_unless_refused(estimator, X):
 @seeded
 @given(data=st.data())
 def test_scores_are_finite_and_ignore_their_batch(name, data):
-    X = data.draw(recordings(symbols="symbol" in name))
+    X = data.draw(recordings(symbols="symbol" in name or name == "counts"))
     if (model := fit_unless_refused(ESTIMATORS[name], X)) is None:
         return
     scores = outputs(model, X)

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from ragged import ESTIMATORS, densities, strokes
+from ragged import ESTIMATORS, OF_NUMBERS, densities, strokes
 from ragged import outputs as scores
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
@@ -15,7 +15,6 @@ from skdiffusion import LikelihoodBankClassifier
 from skdiffusion._densities.base.fitted import fitted as handle_of
 
 X, y, _ = strokes()
-OF_NUMBERS = [name for name in ESTIMATORS if "symbol" not in name]
 EXACT = [name for name in OF_NUMBERS if "network" not in name]
 
 

@@ -58,7 +58,11 @@ def data_for(name):
         return [np.resize(x, (310, 2)) for x in X]
     if "timed" in name:
         return [pd.DataFrame(x, np.arange(len(x)) ** 1.5, ["a", "b"]) for x in X]
-    return [np.floor(2 * np.abs(x)) for x in X] if "symbol" in name else X
+    return (
+        [np.floor(2 * np.abs(x)) for x in X]
+        if "symbol" in name or name == "counts"
+        else X
+    )
 
 
 def results(model, X):

@@ -259,7 +259,7 @@ class _Blueprint(FrameBlueprint[GMM]):
                 state["variances"], "variances_", shape, sign="positive"
             )
         else:
-            state["covariances"] = _check_covariances(
+            state["covariances"] = check_covariances(
                 state["covariances"], "covariances_", (*shape, shape[1])
             )
         return state
@@ -289,7 +289,7 @@ class _FullBlueprint(_Blueprint[GMMDensity]):
         require_memory(10.0 * np.prod(shape, dtype=float), "Full covariances")
         if self.density.covariances_init is None:
             return self.density.covariance_type, "covariances", None
-        start = _check_covariances(
+        start = check_covariances(
             self.density.covariances_init, "covariances_init", shape
         )
         if self.density.covariance_type == "tied" and (start != start[0]).any():
@@ -297,7 +297,7 @@ class _FullBlueprint(_Blueprint[GMMDensity]):
         return self.density.covariance_type, "covariances", start
 
 
-def _check_covariances(value: object, name: str, shape: tuple[int, ...]) -> Array:
+def check_covariances(value: object, name: str, shape: tuple[int, ...]) -> Array:
     """Judge the correlations, since the features' scales may be far apart."""
     matrices = check_values(value, name, shape)
     variances = diagonal(matrices)

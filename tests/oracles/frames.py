@@ -42,6 +42,19 @@ def components(mixture, x):
     return result
 
 
+def student(location, shape, df, x):
+    """Ask SciPy for the marginal density of each frame."""
+    x, result = np.asarray(x), np.zeros(len(x))
+    shape = shape if np.ndim(shape) == 2 else np.diag(shape)
+    for seen in np.unique(~np.isnan(x), axis=0):
+        if seen.any():
+            rows = (np.isnan(x) != seen).all(axis=1)
+            result[rows] = stats.multivariate_t.logpdf(
+                x[rows][:, seen], location[seen], shape[seen][:, seen], float(df)
+            )
+    return result
+
+
 def mixture_moments(mixture, frame):
     """Return the mean and the variance of each entry, given those that are seen."""
     joint = components(mixture, [frame])[0] + log(mixture.weights_)
@@ -113,6 +126,8 @@ def log_density(density, x, times=None, center=None, inputs=None):
         return held_steps(density, x, times, center, inputs)
     if hasattr(density, "probabilities_"):
         return symbols(density.probabilities_, x)
+    if hasattr(density, "df_"):
+        return student(density.location_, density.shape_, density.df_, x)
     if hasattr(density, "rates_"):
         return np.nansum(stats.poisson.logpmf(x, density.rates_), axis=1)
     return logsumexp(components(density, x) + log(density.weights_), axis=1)

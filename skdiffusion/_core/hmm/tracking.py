@@ -45,7 +45,9 @@ def describe(
         # Working about one state's mean keeps the digits of data far from zero.
         offsets = means - means[0]
         offset = (shares * offsets).sum(axis=0)
-        spread = (shares * (variances + (offsets - offset) ** 2)).sum(axis=0)
+        squares = variances + (offsets - offset) ** 2
+        # An impossible state adds nothing, even if its variance is infinite.
+        spread = (shares * np.where(shares > 0, squares, 0.0)).sum(axis=0)
         np.copyto(mean, means[0] + offset, where=missing)
         np.copyto(variance, spread, where=missing)
     return {"mean": mean, "std": np.sqrt(variance), "probabilities": probabilities}

@@ -1,0 +1,132 @@
+"""Frames with heavy tails."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from numpy.typing import ArrayLike
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.student import DF_GRID, Students
+from skdiffusion._core.model import Attributes
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.docstrings import with_training_docs
+from skdiffusion._densities.base.emission import FrameBlueprint
+from skdiffusion._densities.mixture import check_covariances
+from skdiffusion._input.arguments import check_option, check_values
+
+_NAMES = ("location", "shape", "df")
+_LARGEST_DF = 1e6  # beyond it, the normalising term loses its digits
+
+
+@with_training_docs
+@dataclass(kw_only=True, repr=False, eq=False)
+class StudentTDensity(BaseDensity):
+    """Independent frames from a multivariate Student's t distribution.
+
+    It is ``scipy.stats.multivariate_t(location_, shape_, df_)``. Its tails are heavier
+    than a Gaussian's, so outliers hardly move it. All columns share them: an outlier is
+    a whole frame. For columns with tails of their own, see `ColumnDensity`.
+
+    Parameters
+    ----------
+    covariance_type : {"diag", "full"}, default="diag"
+        The form of the scale matrix.
+    location_init : array-like of shape (n_features,), default=None
+        Start values, in the data's units. None means the medians.
+    shape_init : array-like of shape (n_features,) or (n_features, n_features), \
+default=None
+        Start values, in the data's units squared.
+    df_init : float, default=None
+        The degrees of freedom to start from. None means 4.
+    frozen : collection of {"location", "shape", "df"}, default=()
+        The parameters that keep their start values.
+    alpha : float, default=None
+        The number of imagined frames that the scale matrix gets, with a robust spread
+        of the data and no correlation. None means an enclosing HMM's value, or 0.1.
+    solver : {"em", "viterbi", "gradient"}, default="em"
+        The first two are the same.
+    {training_parameters}
+
+    Attributes
+    ----------
+    location_ : ndarray of shape (n_features,)
+        The centre, which is the mean if `df_` is above 1.
+    shape_ : ndarray of shape (n_features,) or (n_features, n_features)
+        The scale matrix, or its diagonal. The covariance is ``df_ / (df_ - 2)`` times
+        this, and infinite if `df_` is 2 or less.
+    df_ : ndarray of shape ()
+        The degrees of freedom. They are learned between 0.5 and 500: 1 is Cauchy's
+        distribution, and 500 as good as a Gaussian.
+    {training_attributes}
+
+    Examples
+    --------
+    >>> from skdiffusion import StudentTDensity
+    >>> X = [[[0.8], [1.0], [1.2], [0.9], [1.1], [1000.0]]]
+    >>> StudentTDensity().fit(X).location_.round(1)
+    array([1.])
+    """
+
+    covariance_type: str = "diag"
+    location_init: ArrayLike | None = None
+    shape_init: ArrayLike | None = None
+    df_init: float | None = None
+
+    def _blueprint(self) -> _Blueprint:
+        return _Blueprint(self)
+
+
+class _Blueprint(FrameBlueprint[StudentTDensity]):
+    """Checks start values and attributes alike."""
+
+    @property
+    def _is_diagonal(self) -> bool:
+        return self.density.covariance_type == "diag"
+
+    def check_arguments(self) -> None:
+        check_option(self.density.covariance_type, "covariance_type", ("diag", "full"))
+
+    def family(self, summary: Summary, n_states: int, alpha: float) -> Students:
+        n = len(summary.scale)
+        size = n if self._is_diagonal else n**2
+        require_memory(8.0 * n_states * DF_GRID.n_nodes * size, "The scale matrices")
+        given = {
+            name: self._checked(name, "_init", n)
+            for name in _NAMES
+            if getattr(self.density, f"{name}_init") is not None
+        }
+        return Students(
+            n_states,
+            summary.center,
+            summary.scale,
+            summary.varies,
+            self._is_diagonal,
+            alpha,
+            given,
+            self.frozen(_NAMES),
+        )
+
+    def load_state(self) -> Attributes:
+        n = self.density.n_features_in_
+        return {name: self._checked(name, "_", n) for name in _NAMES}
+
+    def _checked(self, parameter: str, suffix: str, n: int) -> Array:
+        name = parameter + suffix
+        value = getattr(self.density, name)
+        if parameter == "location":
+            return check_values(value, name, (n,))
+        if parameter == "shape" and self._is_diagonal:
+            return check_values(value, name, (n,), sign="positive")
+        if parameter == "shape":
+            return check_covariances(value, name, (n, n))
+        df = check_values(value, name, (), sign="positive")
+        is_frozen = "df" in self.frozen(_NAMES)
+        if not (df <= _LARGEST_DF if is_frozen else DF_GRID.low <= df <= DF_GRID.high):
+            raise ValueError(
+                f"{name} must be from {DF_GRID.low:g} to {DF_GRID.high:g} or, if it is "
+                f"frozen, at most {_LARGEST_DF:g}; got {df:g}."
+            )
+        return df
