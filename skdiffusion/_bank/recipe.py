@@ -75,6 +75,7 @@ class Recipe:
         return member.set_params(
             n_states=n_states,
             topology="left-to-right" if aligned else "ergodic",
+            init="linear" if aligned else "kmeans",
             tol=_TOL_PER_FEATURE * n_features,
         )
 
@@ -86,6 +87,7 @@ DEFAULT = Recipe(
             0, activation="linear", covariance_type="full", prior_type="pooled"
         ),
         solver="viterbi",
+        max_iter=100,
         random_state=0,
     ),
     GMMDensity(prior_type="pooled"),

@@ -20,6 +20,8 @@ from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._densities.base.fitting import fit_afresh, update
 from skdiffusion._input.schema import DataSchema
+from skdiffusion._training.loop import TrainingSettings
+from skdiffusion._training.stopping import StoppingRule
 
 _NEGLIGIBLE = 1e-10  # a responsibility whose sequence is not worth an E-step
 
@@ -53,20 +55,26 @@ class Mixture(NamedTuple):
         return np.column_stack(scores) + log(self.weights)
 
     def trained(
-        self, data: Sequences, max_iter: int, tol: float
+        self, data: Sequences, settings: TrainingSettings
     ) -> tuple[Mixture, int, bool]:
-        """Iterate until the log-likelihood of a frame gains less than `tol`.
+        """Iterate until the log-likelihood meets the stopping rule of `settings`.
 
         Also returns the number of iterations, and whether that ended them.
         """
+        parts = map(fitted, self.densities)
+        n_parameters = sum(part.model.n_parameters(part.params) for part in parts)
+        rule = StoppingRule(
+            settings.tol, settings.n_iter_no_change, True, data.n_frames, n_parameters
+        )
         mixture, joint = self, self.log_joint(data)
-        for n_iter in range(1, max_iter + 1):
+        objectives = [data.weights @ logsumexp(joint, axis=1)]
+        for n_iter in range(1, settings.max_iter + 1):
             mixture = mixture.maximised(data, softmax(joint, axis=1))
-            before, joint = joint, mixture.log_joint(data)
-            gain = data.weights @ (logsumexp(joint, axis=1) - logsumexp(before, axis=1))
-            if tol > 0 and gain < tol * data.n_frames:
+            joint = mixture.log_joint(data)
+            objectives.append(data.weights @ logsumexp(joint, axis=1))
+            if rule.is_met(objectives):
                 return mixture, n_iter, True
-        return mixture, max_iter, False
+        return mixture, settings.max_iter, False
 
     def maximised(self, data: Sequences, responsibilities: Array) -> Mixture:
         """Take one M-step. A component that no sequence belongs to stays as it is."""

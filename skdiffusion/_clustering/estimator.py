@@ -288,9 +288,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         _, labels = self._cluster(Cleaning.learn(features), features)
         members = indicators(labels, self.n_components)
         start = Mixture.start(template, schema, summary, data, members)
-        mixture, n_iter, has_converged = start.trained(
-            data, template.max_iter, template.tol
-        )
+        mixture, n_iter, has_converged = start.trained(data, template)
         if template.tol and n_iter and not has_converged:
             warnings.warn(
                 "The mixture did not converge. Raise the estimator's max_iter or tol.",

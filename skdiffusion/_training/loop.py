@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from skdiffusion._core.model import Model, Params
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.arguments import Seed, check_integer, check_number
+from skdiffusion._input.arguments import Seed, check_integer, check_number, check_option
 from skdiffusion._input.bags import Scattered
 from skdiffusion._training.solvers import (
     SOLVERS,
@@ -20,7 +20,10 @@ from skdiffusion._training.solvers import (
     Iterate,
     Options,
     Problem,
+    Solver,
 )
+from skdiffusion._training.squarem import accelerated_em
+from skdiffusion._training.stopping import StoppingRule, Tolerance
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -29,8 +32,8 @@ class TrainingSettings:
 
     alpha: float | None = None
     solver: str = "em"
-    max_iter: int = 100
-    tol: float = 1e-3
+    max_iter: int = 1000
+    tol: Tolerance = "auto"
     n_iter_no_change: int = 5
     n_init: int = 1
     warm_start: bool = False
@@ -49,7 +52,10 @@ class TrainingSettings:
 def check_settings(settings: TrainingSettings) -> None:
     """Refuse training arguments that are out of range."""
     check_integer(settings.max_iter, "max_iter", minimum=0)
-    check_number(settings.tol, "tol")
+    if isinstance(settings.tol, str):
+        check_option(settings.tol, "tol", ("auto",))
+    else:
+        check_number(settings.tol, "tol")
     check_number(settings.learning_rate, "learning_rate", positive=True)
     for name in ("n_iter_no_change", "n_init", "batch_size"):
         check_integer(getattr(settings, name), name, minimum=1)
@@ -110,12 +116,20 @@ def train(
         params = model.initialise(data, stream) if start is None else start
         options = Options(stream, settings.learning_rate, settings.batch_size)
         run = Run(problem.visit(params, next(draws)))
-        iterates = SOLVERS[settings.solver](problem, run.kept, draws, options)
+        iterates = _solver(settings, problem)(problem, run.kept, draws, options)
         _follow(settings, problem, validation, iterates, run, report)
         runs.append(run)
     if settings.early_stopping and settings.max_iter:
         return max(runs, key=lambda run: max(run.validation_history))
     return max(runs, key=lambda run: run.kept.objective)
+
+
+def _solver(settings: TrainingSettings, problem: Problem[Params]) -> Solver[Params]:
+    """Return the solver. A number as `tol` judges plain steps, so EM takes no other."""
+    may_jump = settings.solver == "em" and settings.tol == "auto"
+    if may_jump and problem.model.is_exact(problem.data):
+        return accelerated_em
+    return SOLVERS[settings.solver]
 
 
 def _require_whole_passes(settings: TrainingSettings) -> None:
@@ -138,12 +152,15 @@ def _follow(
     """Record a solver's iterates in `run` until there is a reason to stop."""
     data, patience = problem.data, settings.n_iter_no_change
     is_monotone = settings.solver != "gradient" and problem.model.is_exact(data)
-    window = 1 if is_monotone else patience
-    least_gain = settings.tol * np.average(data.lengths, weights=data.weights)
-    first = run.kept.objective / data.weights.sum()
+    n_parameters = problem.model.n_parameters(run.kept.params)
+    rule = StoppingRule(
+        settings.tol, patience, is_monotone, data.n_frames, n_parameters
+    )
+    objectives = [run.kept.objective]
     with tqdm(total=settings.max_iter, disable=not settings.verbose) as bar:
         for iterate in islice(iterates, settings.max_iter):
             run.history.append(iterate.objective / data.weights.sum())
+            objectives.append(iterate.objective)
             n_since_best = 0
             if validation is not None:
                 scores = validation.score(iterate.params)
@@ -154,23 +171,13 @@ def _follow(
                 n_since_best = len(run.history) - 1 - best
             if n_since_best == 0:
                 run.kept = iterate
-            gain = _gain([first, *run.history[-2 * window :]], window)
-            run.converged = bool(
-                settings.tol > 0 and (gain < least_gain or n_since_best >= patience)
-            )
+            is_overfitting = settings.tol != 0 and n_since_best >= patience
+            run.converged = bool(is_overfitting or rule.is_met(objectives))
             bar.set_postfix(objective=f"{run.history[-1]:.6g}", refresh=False)
             bar.update()
             if report(run) or run.converged:
                 return
     run.exhausted = settings.max_iter > 0
-
-
-def _gain(objectives: list[float], window: int) -> float:
-    """Return the gain per iteration, between the means of the last two windows."""
-    if len(objectives) < 2 * window:
-        return np.inf
-    earlier, later = np.reshape(objectives[-2 * window :], (2, window)).mean(axis=1)
-    return float(later - earlier) / window
 
 
 def _hold_out(

@@ -17,6 +17,8 @@ from skdiffusion._core.summary import Summary, gaps
 
 _REACH = 6  # frames on either side, in a local average
 _SYMBOL_SIZE = 32  # a larger alphabet is projected onto this many directions
+_FARTHEST = 3.0  # standard deviations that one frame may bring to a local level
+_MOST_PAIRS = 45  # those of ten features; among more, one correlation is lost
 _EVENNESS = 4.0  # Dirichlet concentration: slices vary by about half their length
 _LEAST_ROUGHNESS = 0.01  # so that a smooth feature counts at most ten times
 _LEAST_WEIGHT = 1e-300  # keeps a term that is never seen from giving 0 / 0
@@ -80,8 +82,27 @@ def motions(data: Sequences, summary: Summary) -> Array:
     change = (x - before) / np.sqrt(gaps(data, summary.step))[:, None]
     # Roots keep a few large products from claiming a cluster of their own.
     products = np.hstack([before * change, np.roll(before, 1, axis=1) * change])
-    feedback = np.sign(products) * np.sqrt(np.abs(products))
-    terms = np.hstack([x, change, np.abs(change), feedback])
+    feedback = _root(products)
+    return _standardised(data, np.hstack([x, change, np.abs(change), feedback]))
+
+
+def local_moments(data: Sequences, summary: Summary) -> list[Array]:
+    """Return the level, the spread and any correlations around each frame."""
+    x = ((data.frames - summary.center) / summary.scale)[:, summary.varies]
+    # As in `motions`, no few large values may claim a cluster.
+    views = [np.clip(x, -_FARTHEST, _FARTHEST), np.sqrt(np.abs(x))]
+    left, right = np.triu_indices(x.shape[1], 1)
+    if 0 < len(left) <= _MOST_PAIRS:
+        views.append(_root(x[:, left] * x[:, right]))
+    return [local_average(data, _standardised(data, terms)) for terms in views]
+
+
+def _root(values: Array) -> Array:
+    return np.sign(values) * np.sqrt(np.abs(values))
+
+
+def _standardised(data: Sequences, terms: Array) -> Array:
+    """Give each column mean zero and variance one; a missing entry gets the mean."""
     weights = data.per_frame(data.weights)[:, None] * ~np.isnan(terms)
     weights /= np.maximum(weights.sum(axis=0), _LEAST_WEIGHT)
     terms = np.nan_to_num(terms - np.nansum(weights * terms, axis=0))

@@ -79,6 +79,21 @@ def _clusters(
     ]
 
 
+def _automatic(
+    data: Sequences, setting: Setting, rng: np.random.Generator
+) -> list[Array]:
+    """Slice or cluster; also look for states that overlap, but last a while."""
+    if setting.is_ordered:
+        return _equal_slices(data, setting, rng)
+    guesses = _clusters(data, setting, rng)
+    if setting.is_symbolic:
+        return guesses
+    return guesses + [
+        segmentation.clusters(data, points, setting.n_states, rng, at_random=False)
+        for points in segmentation.local_moments(data, setting.summary)
+    ]
+
+
 def _random(data: Sequences, setting: Setting, rng: np.random.Generator) -> list[Array]:
     if setting.is_ordered:
         return [segmentation.slices(data, setting.n_states, rng)]
@@ -86,6 +101,7 @@ def _random(data: Sequences, setting: Setting, rng: np.random.Generator) -> list
 
 
 GUESSES: dict[str, Guess] = {
+    "auto": _automatic,
     "linear": _equal_slices,
     "kmeans": _clusters,
     "random": _random,
@@ -104,10 +120,13 @@ def most_promising(
     model: Model[Params], candidates: Sequence[Params], data: Sequences
 ) -> Params:
     """Return the start that a few steps of EM take furthest; the first of equals."""
-    best, *others = candidates
-    for other in others:
-        if _promise(model, other, data) > _promise(model, best, data) + _LEAST_LEAD:
-            best = other
+    if len(candidates) == 1:
+        return candidates[0]
+    best, record = candidates[0], -np.inf
+    for candidate in candidates:
+        promise = _promise(model, candidate, data)
+        if promise > record + _LEAST_LEAD:
+            best, record = candidate, promise
     return best
 
 

@@ -8,14 +8,16 @@ from typing import TypeVar
 Class = TypeVar("Class", bound=type)
 
 _PARAMETERS = """\
-max_iter : int, default=100
+max_iter : int, default=1000
     The most iterations. With 0, the model stays at its start values.
-tol : float, default=1e-3
-    Training stops when an iteration gains less than this in the objective, per
-    frame. With 0 it runs exactly `max_iter` iterations.
+tol : float or "auto", default="auto"
+    With "auto", training stops when the rate at which the gains shrink shows that
+    little is left to gain, and slow EM is accelerated. With a number, it stops when
+    an iteration gains less than this in the objective, per frame. With 0 it runs
+    exactly `max_iter` iterations.
 n_iter_no_change : int, default=5
-    Over how many iterations a noisy objective is averaged before `tol` judges it,
-    and how many `early_stopping` waits for a better held-out score.
+    How many iterations are judged together, with ``tol="auto"`` or a noisy
+    objective, and how many `early_stopping` waits for a better held-out score.
 n_init : int, default=1
     The number of restarts, of which the best is kept.
 warm_start : bool, default=False
@@ -46,7 +48,7 @@ verbose : int, default=0
 _ATTRIBUTES = """\
 history_ : ndarray of shape (n_iter,)
     The objective after each iteration: the log-likelihood plus the log prior,
-    divided by the number of sequences.
+    divided by the total weight of the sequences.
 validation_history_ : ndarray of shape (n_iter,) or (0,)
     The `score` of the held-out sequences after each iteration.
 n_iter_ : int

@@ -17,12 +17,7 @@ from skdiffusion._core.emissions.heterogeneous import Heterogeneous
 from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.rules.durations import MinimumDurations
 from skdiffusion._core.hmm.rules.stationary import StationaryStart
-from skdiffusion._core.hmm.topology import (
-    Topology,
-    entry_probabilities,
-    is_connected,
-    is_ordered,
-)
+from skdiffusion._core.hmm.topology import Topology, entry_probabilities, is_connected
 from skdiffusion._core.model import Attributes, Family
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.memory import require_memory
@@ -275,8 +270,6 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         summary, topology = self.state.summary, self._topology()
         templates, family = self._emissions, self._family()
         init = self.density.init
-        if init == "auto":
-            init = "linear" if is_ordered(topology.initial["transmat"]) else "kmeans"
         hard = self.density.solver == "viterbi"
         is_symbolic = all(
             isinstance(emission.density, CategoricalDensity) for emission in templates

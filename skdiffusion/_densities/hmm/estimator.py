@@ -64,8 +64,9 @@ n_states), default="left-to-right"
     init : {"auto", "linear", "kmeans", "random"}, default="auto"
         How frames are first assigned to states: by equal slices of time, or by
         clustering. "auto" is "linear" for a chain without backward arcs, and otherwise
-        "kmeans". "random" makes the same choice, but with slices of random lengths, or
-        clusters around random frames.
+        the most promising of "kmeans" and of clusters by the local level, variance and
+        correlation. "random" takes slices of random lengths for such a chain, and
+        otherwise clusters around random frames.
     state_column : int or str, default=None
         A column of X with the known state of each frame, and NaN or -1 where it is
         unknown. Scores are then joint densities of the frames and those states. An
