@@ -67,6 +67,8 @@ def _from_format_1(cls: type, state: State) -> State:
     if "_template" in state:
         template = state.pop("_template")
         known = getattr(template, "__dict__", {}).pop("_state", None)
+        if getattr(template, "init", None) == "auto" and _has_backward_arcs(state):
+            template.init = "kmeans"  # so that a late class starts as the others did
         state["_plan"] = {
             TAG: "plan",
             "template": template,
@@ -81,6 +83,11 @@ def _from_format_1(cls: type, state: State) -> State:
         state["_has_learned_sharpness"] = False
         state["_novelty"] = {TAG: "novelty", "scales": []}
     return state | {"_schema": schema}
+
+
+def _has_backward_arcs(bank: State) -> bool:
+    members = (getattr(member, "__dict__", {}) for member in bank["estimators_"])
+    return any(np.tril(m["transmat_"], -1).any() for m in members if "transmat_" in m)
 
 
 MIGRATIONS: list[Callable[[type, State], State]] = [_from_format_1]
