@@ -111,7 +111,13 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         self._check_params()
         blueprint = None if self.estimator is None else blueprint_of(self.estimator)
         timed = self.dt == "index" if blueprint is None else blueprint.is_timed
-        schema, data = DataSchema.learn(self, X, timed=timed)
+        schema, data = DataSchema.learn(
+            self,
+            X,
+            timed=timed,
+            symbols=blueprint.symbol_columns if blueprint else None,
+            sample_weight=sample_weight,
+        )
         if schema.is_table and (blueprint is None or blueprint.is_of_time):
             warn_of_table(data)
         data = weighted(data, sample_weight)

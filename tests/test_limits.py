@@ -31,7 +31,7 @@ for call in (
     lambda: GMMDensity().fit(np.arange(2e5).reshape(2, 2, -1)),
     lambda: HMMDensity(10**6).fit(X),
     lambda: HMMDensity(500).fit(long),
-    lambda: CategoricalDensity().fit([np.array([0, 1e12])]),
+    lambda: CategoricalDensity(10**12).fit([np.array([0, 1])]),
     lambda: LikelihoodBankClassifier(n_states=10**6).fit(X, [0, 1, 0]),
     lambda: hmm.sample(10**6, n_frames=10**6),
     lambda: hmm.forecast(X, 10**10),

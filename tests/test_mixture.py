@@ -293,9 +293,9 @@ def test_categorical_counts_under_its_prior():
 
 def test_unseen_symbols_share_one_category():
     model = CategoricalDensity(alpha=1).fit([np.array([0, 2, 2])])
-    assert_allclose(model.probabilities_, np.array([[2, 1, 3, 1]]) / 7, rtol=1e-12)
+    assert_allclose(model.probabilities_, np.array([[2, 0, 3, 1]]) / 6, rtol=1e-12)
     scores = model.score_samples([np.array([code]) for code in (1, 3, 1e300)])
-    assert_allclose(scores, np.log(1 / 7), rtol=1e-12)
+    assert_allclose(scores, np.log(1 / 6), rtol=1e-12)
     unsmoothed = CategoricalDensity(alpha=0).fit([np.array([0, 2, 2])])
     assert unsmoothed.score([np.array([0, 1])]) == -np.inf
 

@@ -457,7 +457,11 @@ class LikelihoodBankClassifier(
         """Fit afresh."""
         density = self.estimator
         timed = self.dt == "index" if density is None else _is_timed(density)
-        schema, data = DataSchema.learn(self, X, timed=timed)
+        is_ours = isinstance(density, BaseDensity)
+        symbols = blueprint_of(density).symbol_columns if is_ours else None
+        schema, data = DataSchema.learn(
+            self, X, timed=timed, symbols=symbols, sample_weight=sample_weight
+        )
         if schema.is_table and (density is None or _is_of_time(density)):
             warn_of_table(data)
         batch = Batch(X, data, self.n_jobs, self.verbose)

@@ -121,7 +121,13 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         self._check_params()
         blueprint = None if self.estimator is None else blueprint_of(self.estimator)
         timed = blueprint is not None and blueprint.is_timed
-        schema, everything = DataSchema.learn(self, X, timed=timed)
+        schema, everything = DataSchema.learn(
+            self,
+            X,
+            timed=timed,
+            symbols=blueprint.symbol_columns if blueprint else None,
+            sample_weight=sample_weight,
+        )
         if schema.is_table and (blueprint is None or blueprint.is_of_time):
             warn_of_table(everything)
         data = weighted(everything, sample_weight)

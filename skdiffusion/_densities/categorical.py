@@ -7,7 +7,9 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 
+from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.categorical import Categoricals
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.tables import Table
@@ -18,23 +20,28 @@ from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
 from skdiffusion._densities.base.emission import FrameBlueprint
 from skdiffusion._input.arguments import check_integer, check_probabilities
+from skdiffusion._input.symbols import Alphabet, SymbolColumns
+
+_LARGEST_INDEX = 2**21  # covers Unicode; a table that long takes 16 MB a state
 
 
 @with_training_docs
 @dataclass(repr=False, eq=False)
 class CategoricalDensity(BaseDensity):
-    """Independent frames of symbols, coded 0, 1, 2 and so on.
+    """Independent frames of symbols: whole numbers, booleans or text.
 
-    Several columns are independent of each other, and share the size of the alphabet.
+    A symbol is a name, so the size of a code has no effect. Several columns are
+    independent of each other, and each has its own alphabet.
 
     Parameters
     ----------
     n_categories : int, default=None
-        The size of the alphabet; a code outside it is an error. None means the codes
-        up to the largest in training, and one more category that stands for all
-        larger ones.
+        None means the symbols of training, and one more category that stands for all
+        others. A number fixes the size of every alphabet: codes then run from 0, and a
+        symbol outside the alphabet is an error.
     probabilities_init : array-like of shape ([n_features,] n_categories), default=None
-        Start values. They fix the alphabet, and their zeros stay zero.
+        Start values. They fix the size of the alphabet, and their zeros stay zero. They
+        go by code or, for text, in sorted order.
     frozen : collection of {"probabilities"}, default=()
         Whether the probabilities keep their start values.
     alpha : float, default=None
@@ -46,8 +53,13 @@ class CategoricalDensity(BaseDensity):
 
     Attributes
     ----------
+    categories_ : list of ndarray
+        The symbols of each column, sorted.
     probabilities_ : ndarray of shape (n_features, n_categories)
-        Each row sums to one.
+        Each row sums to one. If all symbols are codes from 0 to ``2**21``, a code's
+        probability is at that index, and the last entry is that of all unseen ones.
+        Otherwise a row follows `categories_`, and the entry after those is for the
+        unseen.
     {training_attributes}
 
     Examples
@@ -62,10 +74,16 @@ class CategoricalDensity(BaseDensity):
     _: KW_ONLY
     probabilities_init: ArrayLike | None = None
 
+    @property
+    def categories_(self) -> list[Array]:
+        """The symbols of each column, sorted."""
+        check_is_fitted(self)
+        return self._blueprint().categories()
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.categorical = True
-        tags.input_tags.positive_only = True
+        tags.input_tags.positive_only = self._blueprint().fixed_size is not None
         return tags
 
     def _blueprint(self) -> _Blueprint:
@@ -76,7 +94,8 @@ class _Blueprint(FrameBlueprint[CategoricalDensity]):
     """Sizes the alphabet, and checks the codes."""
 
     @property
-    def _fixed_size(self) -> int | None:
+    def fixed_size(self) -> int | None:
+        """The size of the alphabet, if an argument gives it."""
         if (
             self.density.n_categories is None
             and self.density.probabilities_init is not None
@@ -88,11 +107,15 @@ class _Blueprint(FrameBlueprint[CategoricalDensity]):
         if self.density.n_categories is not None:
             check_integer(self.density.n_categories, "n_categories", minimum=1)
 
+    @property
+    def symbol_columns(self) -> SymbolColumns:
+        return lambda names: dict.fromkeys(range(len(names)), self.fixed_size)
+
     def check_frames(self, data: Sequences, *, training: bool) -> None:
         list(data.map(self._check_codes))
 
     def _check_codes(self, data: Sequences) -> None:
-        codes, size = data.frames, self._fixed_size or np.inf
+        codes, size = data.frames, self.fixed_size or np.inf
         for wrong, problem in (
             (codes < 0, "Negative values in data"),
             (codes > np.floor(codes), "Fractional values in data"),
@@ -116,16 +139,95 @@ class _Blueprint(FrameBlueprint[CategoricalDensity]):
                 self.density.probabilities_init, "probabilities_init", shape
             )
             allowed &= given > 0
+            self._require_complete()
+        named, numbers = self._names(shape)
+        if self._is_open:
+            allowed &= np.arange(shape[1]) <= self._sizes[:, None]
         table = Table(allowed, alpha, bool(self.frozen(("probabilities",))))
-        return Categoricals(table, self._fixed_size is None, given)
+        return Categoricals(table, self.fixed_size is None, given, named, numbers)
+
+    def store_state(self, attributes: Attributes) -> None:
+        table = attributes["probabilities"]
+        if width := self._width_by_code:
+            rows, table = table, np.zeros((len(table), width))
+            for column, alphabet in self._alphabets.items():
+                places = np.append(alphabet.symbols.astype(np.intp), -1)
+                table[column, places] = rows[column, : len(places)]
+        super().store_state({"probabilities": table})
 
     def load_state(self) -> Attributes:
         shape = self.density.n_features_in_, self._n_symbols(self.state.summary)
+        width = self._width_by_code
         table = super().load_state()["probabilities"]
-        return {"probabilities": check_probabilities(table, "probabilities_", shape)}
+        table = check_probabilities(
+            table, "probabilities_", (shape[0], width or shape[1])
+        )
+        if width:
+            rows, table = table, np.zeros(shape)
+            for column, alphabet in self._alphabets.items():
+                codes = alphabet.symbols.astype(np.intp)
+                unseen = np.delete(rows[column], codes).sum()
+                table[column, : len(codes) + 1] = *rows[column, codes], unseen
+        return {"probabilities": table}
+
+    def categories(self) -> list[Array]:
+        """Return each column's symbols; codes stand for themselves."""
+        n_codes = self._n_symbols(self.state.summary) - (self.fixed_size is None)
+        return [
+            self._alphabets[column].symbols.copy()
+            if column in self._alphabets
+            else np.arange(n_codes)
+            for column in range(self.state.schema.n_features)
+        ]
+
+    @property
+    def _alphabets(self) -> dict[int, Alphabet]:
+        return self.state.schema.alphabets
+
+    @property
+    def _is_open(self) -> bool:
+        """Whether each column has its own alphabet, and a category for the unseen."""
+        is_named = len(self._alphabets) == self.state.schema.n_features
+        return is_named and self.fixed_size is None
+
+    @property
+    def _sizes(self) -> Array:
+        return np.array([len(symbols) for symbols in self.categories()])
+
+    @property
+    def _width_by_code(self) -> int | None:
+        """The length of a row of `probabilities_`, if codes index it."""
+        alphabets = self._alphabets.values()
+        if not (self._is_open and all(each.is_numeric for each in alphabets)):
+            return None
+        low = min(int(each.symbols[0]) for each in alphabets)
+        high = max(int(each.symbols[-1]) for each in alphabets)
+        return high + 2 if low >= 0 and high <= _LARGEST_INDEX else None
+
+    def _names(self, shape: tuple[int, int]) -> tuple[Array | None, Array | None]:
+        """Return which categories have a symbol, and the number that each counts as."""
+        if not self._alphabets:
+            return None, None
+        numbers = np.tile(np.arange(float(shape[1])), (shape[0], 1))
+        numeric = {i: a.symbols for i, a in self._alphabets.items() if a.is_numeric}
+        for column, symbols in numeric.items():
+            numbers[column] = max(float(each[-1]) for each in numeric.values()) + 1
+            numbers[column, : len(symbols)] = symbols
+        return np.arange(shape[1]) < self._sizes[:, None], numbers
+
+    def _require_complete(self) -> None:
+        for column, alphabet in self._alphabets.items():
+            if len(alphabet) != self.fixed_size:
+                raise ValueError(
+                    f"probabilities_init is for {self.fixed_size} symbols, but column "
+                    f"{self.state.schema.name(column)} holds {len(alphabet)}, so it is "
+                    "not clear which are meant. Code the symbols as 0, 1, 2 and so on."
+                )
 
     def _n_symbols(self, summary: Summary) -> int:
-        return self._fixed_size or int(summary.maxima.max()) + 2
+        if self._is_open:
+            return max(map(len, self._alphabets.values())) + 1
+        return self.fixed_size or int(summary.maxima.max()) + 2
 
     @property
     def has_scale(self) -> bool:

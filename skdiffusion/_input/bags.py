@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.symbols import Sizes, SymbolColumns, alphabets_of, find_symbols
 
 if TYPE_CHECKING:
     from dask.bag import Bag
@@ -63,11 +64,16 @@ class Scattered(Sequences):
 
 
 def scatter(
-    bag: Bag, schema_of: Callable[[list[ArrayLike]], DataSchema], *, timed: bool
+    bag: Bag,
+    schema_of: Callable[[list[ArrayLike]], DataSchema],
+    *,
+    timed: bool,
+    symbols: SymbolColumns | None = None,
 ) -> tuple[DataSchema, Scattered]:
     """Validate each partition of a bag on a worker, and keep the result there.
 
     `schema_of` gets the first sequence, in a list, and says what all must look like.
+    The columns that `symbols` picks get their alphabets from the whole bag.
     """
     import dask
 
@@ -77,16 +83,17 @@ def scatter(
     if not sizes.any():
         raise ValueError("X holds no sequences; pass at least one.")
     schema = schema_of(next(head for _, head in heads if head))
-    read = dask.delayed(partial(_read, schema, timed))
-    parts = dask.persist(
-        *(
-            read(partition, int(stop - size))
-            for partition, size, stop in zip(
-                partitions, sizes, sizes.cumsum(), strict=True
-            )
-            if size
-        )
-    )
+    firsts = (sizes.cumsum() - sizes).tolist()
+
+    def each(function: Callable[[list[ArrayLike]], object]) -> list[Delayed]:
+        task = dask.delayed(partial(_counting, function))
+        return [task(partitions[i], firsts[i]) for i in np.flatnonzero(sizes)]
+
+    if symbols is not None:
+        columns = symbols(schema.column_names)
+        findings = dask.compute(*each(partial(_find, schema, columns)))
+        schema = replace(schema, alphabets=alphabets_of(list(findings), columns))
+    parts = dask.persist(*each(partial(schema.read, timed=timed)))
     lengths: Array = np.concatenate(dask.compute(*_lazily(_lengths, parts)))
     outline = Sequences.from_lengths(np.empty((lengths.sum(), 0)), lengths)
     return schema, Scattered(**vars(outline), parts=list(parts))
@@ -105,15 +112,24 @@ def _head(partition: Iterable[object]) -> tuple[int, list[object]]:
     return len(items), items[:1]
 
 
-def _read(
-    schema: DataSchema, timed: bool, items: Iterable[ArrayLike], first: int
-) -> Sequences:
+def _find(
+    schema: DataSchema, columns: Sizes, items: list[ArrayLike]
+) -> dict[int, list[Any]]:
+    return find_symbols(schema.cells(items), columns)
+
+
+def _counting(
+    function: Callable[[list[ArrayLike]], object],
+    items: Iterable[ArrayLike],
+    first: int,
+) -> object:
+    """Apply a function to a partition, whose sequences are numbered from `first`."""
     try:
-        part = schema.read(list(items), timed=timed)
+        part = function(list(items))
     except (TypeError, ValueError) as error:
         message = f"Counting from sequence {first} of the bag: {error}"
         raise type(error)(message) from error
-    return replace(part, ids=first + part.ids)
+    return replace(part, ids=first + part.ids) if isinstance(part, Sequences) else part
 
 
 def _lengths(part: Sequences) -> Array:

@@ -21,6 +21,7 @@ SequencesLike: TypeAlias = Iterable[ArrayLike] | ArrayLike
 """X: a list of arrays or DataFrames, a 3-D array, or a plain table."""
 
 TRANSPOSE = "transpose the sequences with [x.T for x in X]."
+LARGEST_EXACT = 2**53  # from here on, a float cannot tell whole numbers apart
 
 
 def is_table(X: Any) -> bool:
@@ -55,21 +56,26 @@ def is_flat_list(row: object) -> bool:
     return isinstance(row, list | tuple) and (not row or np.isscalar(row[0]))
 
 
-def stack(items: Any) -> Sequences:
-    """Put the frames of a list of sequences, or of a 3-D array, below each other."""
+def stack(items: Any, *, symbols: bool = False) -> Sequences:
+    """Put the frames of a list of sequences, or of a 3-D array, below each other.
+
+    With `symbols` the frames are objects, unless floats hold every value as it is.
+    """
     if isinstance(items, np.ndarray) and items.ndim == 3:
         n_sequences, length, n_features = items.shape
         if length == 0:
             raise ValueError("Sequence 0 is empty; remove it, with its label.")
-        frames = _as_frames(items.reshape(n_sequences * length, n_features), "X")
-        return Sequences.from_lengths(
-            np.ascontiguousarray(frames, dtype=np.float64), np.full(n_sequences, length)
+        rows = items.reshape(n_sequences * length, n_features)
+        frames = _as_frames(rows, "X", symbols)
+        frames = np.ascontiguousarray(
+            frames, object if frames.dtype == object else float
         )
+        return Sequences.from_lengths(frames, np.full(n_sequences, length))
     arrays = [
         # Plain arrays, the usual case, cost three comparisons each.
         item
         if type(item) is np.ndarray and item.ndim == 2 and item.dtype.kind == "f"
-        else _as_frames(item, f"Sequence {index}")
+        else _as_frames(item, f"Sequence {index}", symbols)
         for index, item in enumerate(items)
     ]
     lengths, widths = np.array([array.shape for array in arrays]).T
@@ -88,30 +94,50 @@ def stack(items: Any) -> Sequences:
                 else ""
             )
         )
-    frames = np.empty((lengths.sum(), widths[0]))
+    has_objects = symbols and any(array.dtype == object for array in arrays)
+    frames = np.empty((lengths.sum(), widths[0]), object if has_objects else float)
     return Sequences.from_lengths(np.concatenate(arrays, out=frames), lengths)
 
 
-def _as_frames(item: Any, name: str) -> Array:
-    """Return one sequence as a numeric array of shape (n_frames, n_features)."""
-    if issparse(item):
-        raise TypeError(f"{name} is sparse; convert it with .toarray().")
-    try:
-        array = np.asarray(item)
-    except ValueError as error:
-        raise ValueError(f"{name} has frames of differing sizes.") from error
-    if array.dtype == object:
-        if is_pandas(item):
-            array = np.where(np.asarray(item.isna()), np.nan, array)
-        if all(
-            value is None or isinstance(value, Real | np.bool_) for value in array.flat
-        ):
-            array = array.astype(np.float64)
+def as_numbers(array: Array, name: str) -> Array:
+    """Return an array of real numbers, with NaN for None, or refuse it."""
+    if array.dtype == object and all(
+        value is None or isinstance(value, Real | np.bool_) for value in array.flat
+    ):
+        return array.astype(np.float64)
     if array.dtype.kind not in "fiub":
         raise TypeError(
             f"{name} holds text or other values that are not real numbers. Drop or "
-            "encode those columns; times belong in the index."
+            "encode those columns, or model them with a CategoricalDensity; times "
+            "belong in the index."
         )
+    return array
+
+
+def as_cells(item: Any) -> Array:
+    """Return values of any type as objects, unless floats can hold them as they are."""
+    array = np.asarray(item)
+    if array.dtype.kind in "fiu":
+        if not (np.abs(array, dtype=np.float64) >= LARGEST_EXACT).any():
+            return array
+    elif array.dtype.kind not in "bOSTU":
+        return as_numbers(array, "X")
+    # NumPy's own choice of a type would turn a NaN among text into "nan".
+    return np.asarray(item.astype(object) if is_pandas(item) else item, dtype=object)
+
+
+def _as_frames(item: Any, name: str, symbols: bool) -> Array:
+    """Return one sequence as an array of shape (n_frames, n_features)."""
+    if issparse(item):
+        raise TypeError(f"{name} is sparse; convert it with .toarray().")
+    try:
+        array = as_cells(item) if symbols else np.asarray(item)
+    except ValueError as error:
+        raise ValueError(f"{name} has frames of differing sizes.") from error
+    if array.dtype == object and is_pandas(item):
+        array = np.where(np.asarray(item.isna()), np.nan, array)
+    if not symbols:
+        array = as_numbers(array, name)
     if array.ndim not in (1, 2):
         raise ValueError(
             f"{name} has shape {array.shape}; it must be (n_frames, n_features)."

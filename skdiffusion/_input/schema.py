@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
@@ -24,6 +25,15 @@ from skdiffusion._input.forms import (
     is_table,
     stack,
 )
+from skdiffusion._input.symbols import (
+    Alphabet,
+    SymbolColumns,
+    alphabets_of,
+    decode,
+    encode,
+    find_symbols,
+)
+from skdiffusion._input.targets import weighted
 from skdiffusion._input.times import with_times
 from skdiffusion._persistence import stored_as
 
@@ -50,6 +60,8 @@ class DataSchema:
         Whether X was a plain table.
     usual_gap : float or None
         The median time between frames, if there were times.
+    alphabets : dict
+        The `Alphabet` of each column whose symbols are replaced by codes.
     """
 
     owner: str
@@ -58,44 +70,78 @@ class DataSchema:
     labels: list[str]
     is_table: bool = False
     usual_gap: float | None = None
+    alphabets: dict[int, Alphabet] = field(default_factory=dict)
 
     @classmethod
     def learn(
-        cls, estimator: object, X: SequencesLike, *, timed: bool = False
+        cls,
+        estimator: object,
+        X: SequencesLike,
+        *,
+        timed: bool = False,
+        symbols: SymbolColumns | None = None,
+        sample_weight: ArrayLike | None = None,
     ) -> tuple[Self, Sequences]:
         """Validate the X of a fit; with `timed`, read its times from its index.
 
-        The frames may be a view of X, and must not be written to.
+        The columns that `symbols` picks get alphabets, to which a sequence of weight
+        zero adds nothing. The frames may be a view of X, and must not be written to.
         """
-        owner = type(estimator).__name__
+        owner, has_symbols = type(estimator).__name__, symbols is not None
         features, items, labels = _stand_in(owner)(), _items(X), []
         if items is None:
-            data = _read_table(features, X, reset=True, timed=timed)
+            cells = _read_table(features, X, reset=True, symbols=has_symbols)
         else:
-            data = stack(items)
-            _warn_if_channels_first(items, data)
-            labels = _check_columns(features, items, data.frames, reset=True)
-            data = _checked(data, items, timed=timed)
+            cells = stack(items, symbols=has_symbols)
+            _warn_if_channels_first(items, cells)
+            labels = _check_columns(features, items, cells.frames, reset=True)
         names = getattr(features, "feature_names_in_", None)
-        n_features, gap = data.frames.shape[1], _usual_gap(data)
-        return cls(owner, n_features, names, labels, items is None, gap), data
+        schema = cls(owner, cells.frames.shape[1], names, labels, items is None)
+        if symbols is not None:
+            sizes = symbols(schema.column_names)
+            found = find_symbols(weighted(cells, sample_weight), sizes)
+            schema = replace(schema, alphabets=alphabets_of([found], sizes))
+        data = _checked(encode(cells, schema.alphabets), items, timed=timed)
+        return replace(schema, usual_gap=_usual_gap(data)), data
 
     def read(self, X: SequencesLike, *, timed: bool = False) -> Sequences:
         """Validate a later X as `learn` does, and compare it with the first."""
         items = _items(X)
-        if items is None:
-            self._refuse_flat_lists(X)
-            return _read_table(self._features(), X, reset=False, timed=timed)
-        data = stack(items)
-        self._compare_columns(items, data)
-        data = _checked(data, items, timed=timed)
+        cells = self._cells(X, items, symbols=bool(self.alphabets))
+        data = _checked(encode(cells, self.alphabets), items, timed=timed)
         self._compare_unit_of_time(data)
         return data
+
+    def cells(self, X: SequencesLike) -> Sequences:
+        """Stack X and compare its columns, but leave its symbols as they are."""
+        return self._cells(X, _items(X), symbols=True)
+
+    def decode(self, codes: Array, columns: Sequence[int] | None = None) -> Array:
+        """Give back the symbols of frames that hold all columns, or these."""
+        columns = range(self.n_features) if columns is None else columns
+        return decode(codes, [self.alphabets.get(column) for column in columns])
+
+    def fill(self, X: SequencesLike, data: Sequences, frames: Array) -> Array:
+        """Decode `frames`, but keep each symbol of X, which was read as `data`."""
+        if not self.alphabets:
+            return frames
+        # A symbol from outside the alphabet has no code of its own.
+        is_given = ~np.isnan(data.frames)
+        is_given &= [column in self.alphabets for column in range(self.n_features)]
+        filled, given = self.decode(np.where(is_given, 0, frames)), self.cells(X).frames
+        result = np.where(is_given, given, filled)
+        plain = result.astype(filled.dtype)
+        return plain if (plain == result).all() else result
 
     def of_columns(self, columns: Sequence[int]) -> DataSchema:
         """Return the schema of sequences that hold only some of the columns."""
         names = None if self.names is None else self.names[list(columns)]
-        return DataSchema(self.owner, len(columns), names, [])
+        alphabets = {
+            place: self.alphabets[column]
+            for place, column in enumerate(columns)
+            if column in self.alphabets
+        }
+        return DataSchema(self.owner, len(columns), names, [], alphabets=alphabets)
 
     def describe(self, estimator: object) -> DataSchema:
         """Set an estimator's `n_features_in_` and `feature_names_in_`.
@@ -135,6 +181,14 @@ class DataSchema:
                 "in the first fit, which fixed the model's scale, and now is not. "
                 "Fit afresh on data in which it varies."
             )
+
+    def _cells(self, X: SequencesLike, items: Any, *, symbols: bool) -> Sequences:
+        if items is None:
+            self._refuse_flat_lists(X)
+            return _read_table(self._features(), X, reset=False, symbols=symbols)
+        cells = stack(items, symbols=symbols)
+        self._compare_columns(items, cells)
+        return cells
 
     def _features(self) -> BaseEstimator:
         features = _stand_in(self.owner)()
@@ -216,16 +270,25 @@ def _items(X: Any) -> Any:
 
 
 def _read_table(
-    features: BaseEstimator, X: SequencesLike, *, reset: bool, timed: bool
+    features: BaseEstimator, X: Any, *, reset: bool, symbols: bool
 ) -> Sequences:
+    if symbols and isinstance(X, list | tuple) and isinstance(X[0], str):
+        raise ValueError(
+            "X is a flat list of text. Pass [X] for one sequence of words, or "
+            "[np.array(list(x)) for x in X] for sequences of characters."
+        )
+    array = np.asarray(X if symbols else ())
+    if array.ndim == 2 and array.size and array.dtype.kind != "c":
+        # Any other table gets scikit-learn's own refusal, below.
+        validate_data(features, X, reset=reset, skip_check_array=True)
+        frames = stack([X], symbols=True).frames
+        return Sequences.from_lengths(frames, np.ones(len(frames), np.int64))
     frames = validate_data(
         features, X, reset=reset, order="C", ensure_all_finite=False
     ).astype(np.float64, copy=False)
     if isinstance(X, np.ma.MaskedArray):
         frames = np.ascontiguousarray(np.where(X.mask, np.nan, frames))
-    times = np.zeros(len(frames)) if timed else None
-    data = Sequences.from_lengths(frames, np.ones(len(frames), np.int64), times)
-    return _checked(data, (), timed=False)
+    return Sequences.from_lengths(frames, np.ones(len(frames), np.int64))
 
 
 def _warn_if_channels_first(items: object, data: Sequences) -> None:
@@ -265,15 +328,19 @@ def _check_columns(
     return list(map(str, columns))
 
 
-def _checked(data: Sequences, items: Sequence[object], *, timed: bool) -> Sequences:
-    """Refuse infinity, and attach any times."""
+def _checked(
+    data: Sequences, items: Sequence[object] | None, *, timed: bool
+) -> Sequences:
+    """Refuse infinity, and attach any times; a plain table has no `items`."""
     if any(data.map(lambda chunk: np.isinf(chunk.frames).any())):
         row = int(np.isinf(data.frames).any(axis=1).argmax())
         raise ValueError(
             f"Sequence {data.id_of_frame(row)} contains infinity. Replace it, with NaN "
             "if the value is unknown."
         )
-    return with_times(data, items) if timed else data
+    if timed and items is None:
+        return replace(data, times=np.zeros(len(data)))
+    return with_times(data, items) if timed and items is not None else data
 
 
 def _usual_gap(data: Sequences) -> float | None:

@@ -82,7 +82,8 @@ def split_table(
     target_column, group_column : column name, default=None
         The label and the subject. Each must be constant within a sequence.
     feature_columns : list of column names, default=None
-        None means all other columns.
+        None means all other columns. Text counts as symbols, and is refused if it
+        is constant within every sequence, as a label is.
 
     Returns
     -------
@@ -133,6 +134,8 @@ def split_table(
 
     target, groups = one_each(target_column), one_each(group_column)
     features = features.iloc[order]
+    if feature_columns is None:
+        _refuse_notes(features, starts[owners])
     if time_column is not None:
         if (repeats := (np.diff(clock[0][order]) == 0) & ~is_first[1:]).any():
             raise ValueError(
@@ -182,14 +185,27 @@ def _features(table: Any, chosen: list[Hashable] | None, roles: list[Hashable]) 
                 f"Column {name!r} looks like row numbers, which can give the labels "
                 "away. Drop it, or name the features in feature_columns."
             )
-        if column.dropna().infer_objects().dtype.kind not in "fiub":
+        if column.dropna().infer_objects().dtype.kind not in "fiubOU":
             raise TypeError(
-                f"Column {name!r} does not hold numbers. Convert it, or name the "
-                "others in feature_columns."
+                f"Column {name!r} does not hold numbers or symbols. Convert it, or "
+                "name the others in feature_columns."
             )
     if not names:
         raise ValueError("No column of the table is left to be a feature.")
     return type(table)(columns).set_axis(table.index)
+
+
+def _refuse_notes(features: Any, firsts: Array) -> None:
+    """Refuse text that is constant in each sequence: a label or a note, not symbols."""
+    for name, column in features.items():
+        if column.dropna().infer_objects().dtype.kind in "fiub":
+            continue
+        codes = column.factorize()[0]
+        if (codes == codes[firsts]).all():
+            raise TypeError(
+                f"Column {name!r} does not hold numbers, and changes within no "
+                "sequence. Drop it, or name the features in feature_columns."
+            )
 
 
 def _ranks(column: Any) -> Array:

@@ -26,6 +26,8 @@ from skdiffusion._core.model import (
 from skdiffusion._core.numerics.tables import Table, indicators, log, normalise
 from skdiffusion._core.sequences import Sequences
 
+_LEAST = 1e-300  # so that a state with no chance of any named symbol draws them evenly
+
 
 @dataclass(frozen=True)
 class Categoricals:
@@ -39,11 +41,17 @@ class Categoricals:
         Whether the last symbol stands for every code from there on.
     given : ndarray of shape (n_features, n_symbols) or None
         Start values.
+    named : ndarray of shape (n_features, n_symbols) or None
+        Marks the symbols that can be drawn; None means all.
+    numbers : ndarray of shape (n_features, n_symbols) or None
+        What each symbol counts as in a mean; None means its code.
     """
 
     table: Table
     is_open: bool
     given: Array | None
+    named: Array | None = None
+    numbers: Array | None = None
     has_memory = False
 
     @property
@@ -116,9 +124,9 @@ class Categoricals:
         return params
 
     def moments(self, params: Array, data: Sequences) -> tuple[Array, Array]:
-        """Return the mean and variance of the code, taken as a number."""
-        codes = np.arange(params.shape[-1])
-        mean = params @ codes
+        """Return the mean and variance of the symbol, taken as a number."""
+        codes = np.arange(params.shape[-1]) if self.numbers is None else self.numbers
+        mean = (params * codes).sum(axis=-1)
         variance = (params * (codes - mean[..., None]) ** 2).sum(axis=-1)
         return mean[:, None], variance[:, None]
 
@@ -127,6 +135,8 @@ class Categoricals:
     ) -> Array:
         """Draw one frame of codes from each of `states`."""
         codes = np.empty((len(states), params.shape[1]))
+        if self.named is not None:
+            params = normalise((params + _LEAST) * self.named)
         for state, feature in np.ndindex(params.shape[:2]):
             chosen, row = states == state, params[state, feature]
             codes[chosen, feature] = rng.choice(len(row), chosen.sum(), p=row)

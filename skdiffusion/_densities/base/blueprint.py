@@ -21,6 +21,7 @@ from skdiffusion._input.arguments import check_number, check_option
 from skdiffusion._input.bags import Scattered
 from skdiffusion._input.columns import Columns
 from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.symbols import SymbolColumns
 from skdiffusion._persistence import stored_as
 from skdiffusion._training.loop import check_settings
 
@@ -107,6 +108,11 @@ class Blueprint(ABC, Generic[Density, Params]):
         return Columns(list(range(len(names))), [])
 
     @property
+    def symbol_columns(self) -> SymbolColumns | None:
+        """What picks the columns of X that hold symbols; None if all hold numbers."""
+        return None
+
+    @property
     def has_scale(self) -> bool:
         """Whether the model works in units that the first fit has fixed."""
         return True
@@ -139,6 +145,11 @@ class Blueprint(ABC, Generic[Density, Params]):
             schema = state.schema.describe(result.density)
             result.set_state(replace(state, schema=schema))
         return result
+
+    def of_columns(self, whole: FitState, columns: list[int], summary: Summary) -> Self:
+        """Return a copy that describes some columns of a larger model's data."""
+        schema = whole.schema.of_columns(columns)
+        return self.copied(FitState(schema, summary, whole.seed))
 
     def portable(self) -> Self:
         """Return a copy without the callback, which may not travel."""

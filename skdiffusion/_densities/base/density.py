@@ -191,7 +191,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         frames[:, handle.columns.features] = np.vstack(
             handle.map(handle.model.impute, data)
         )
-        filled = data.split(frames)
+        filled = data.split(handle.state.schema.fill(X, data, frames))
         if is_table(X):
             return filled
         return [_like(*pair) for pair in zip(X, filled, strict=True)]
@@ -225,7 +225,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
             np.full((lengths.sum(), self.n_features_in_), np.nan), lengths
         )
         frames = handle.model.sample(handle.params, blank, handle.rng(random_state))
-        return blank.split(frames)
+        return blank.split(handle.state.schema.decode(frames))
 
     def aic(self, X: SequencesLike) -> float:
         """Return Akaike's information criterion; lower is better.
@@ -281,16 +281,22 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         if not reset:
             check_is_fitted(self)
 
+        timed, symbols = blueprint.is_timed, blueprint.symbol_columns if reset else None
+
         def read(X: SequencesLike) -> tuple[DataSchema, Sequences]:
             if reset:
-                return DataSchema.learn(self, X, timed=blueprint.is_timed)
+                return DataSchema.learn(
+                    self, X, timed=timed, symbols=symbols, sample_weight=sample_weight
+                )
             schema = self._state.schema
-            return schema, schema.read(X, timed=blueprint.is_timed)
+            return schema, schema.read(X, timed=timed)
 
         if is_bag(X):
             if sample_weight is not None:
                 raise ValueError("A Dask bag takes no sample_weight.")
-            return scatter(X, lambda first: read(first)[0], timed=blueprint.is_timed)
+            return scatter(
+                X, lambda first: read(first)[0], timed=timed, symbols=symbols
+            )
         schema, data = read(X)
         if is_table(X) and (blueprint.is_of_time if reset else not schema.is_table):
             warn_of_table(data)
@@ -302,5 +308,7 @@ def _like(item: Any, frames: Array) -> ArrayLike:
     if not is_pandas(item):
         return frames
     if item.ndim == 1:
-        return type(item)(frames[:, 0], index=item.index, name=item.name)
-    return type(item)(frames, index=item.index, columns=item.columns)
+        result = type(item)(frames[:, 0], index=item.index, name=item.name)
+    else:
+        result = type(item)(frames, index=item.index, columns=item.columns)
+    return result.infer_objects() if frames.dtype == object else result

@@ -15,7 +15,10 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._densities.base.symbols import in_symbols
+from skdiffusion._input.forms import as_cells
 from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.symbols import encode
 
 
 class OnlineFilter:
@@ -72,7 +75,8 @@ class OnlineFilter:
         self._origin, self._clock = origin, clock
         self.n_frames += 1
         self.log_likelihood += float(result["log_density"])
-        return Bunch(**result)
+        given = _cells(frame) if handle.state.schema.alphabets else row
+        return Bunch(**in_symbols(handle, result, given[0]))
 
     def __getstate__(self) -> dict[str, object]:
         # The estimator carries the format number, and gives the model again.
@@ -88,24 +92,28 @@ def check_frame(schema: DataSchema, frame: ArrayLike) -> Array:
     names = [] if schema.names is None else list(schema.names)
     if names and hasattr(frame, "keys") and list(frame.keys()) != names:
         raise ValueError(f"The feature names should be {names}, in that order.")
-    values = np.asarray(frame)
+    values = _cells(frame)
+    if values.shape[1] != schema.n_features:
+        raise ValueError(
+            f"frame has {values.shape[1]} values, but the model expects "
+            f"{schema.n_features} features."
+        )
+    if schema.alphabets:
+        values = encode(Sequences.from_lengths(values, [1]), schema.alphabets).frames
+    row = check_array(values, ensure_all_finite="allow-nan", input_name="frame")
+    return np.asarray(row, np.float64)
+
+
+def _cells(frame: Any) -> Array:
+    """Return the values of one frame as a row, with NaN for a missing one."""
+    values = as_cells(frame)
     if values.size != np.atleast_1d(values).shape[-1]:
         raise ValueError(f"update takes one frame, got shape {values.shape}.")
     if isinstance(frame, np.ma.MaskedArray):
         values = np.where(frame.mask, np.nan, values)
     elif hasattr(frame, "isna"):
         values = np.where(frame.isna(), np.nan, values)
-    row = check_array(
-        values.reshape(1, -1),
-        ensure_all_finite="allow-nan",
-        input_name="frame",
-    ).astype(np.float64)
-    if row.shape[1] != schema.n_features:
-        raise ValueError(
-            f"frame has {row.shape[1]} values, but the model expects "
-            f"{schema.n_features} features."
-        )
-    return row
+    return values.reshape(1, -1)
 
 
 def check_time(time: object, origin: object, latest: float, *, timed: bool) -> float:

@@ -54,7 +54,7 @@ def add_quantiles(
         return np.quantile(paths, levels, axis=0, method="inverted_cdf")
 
     for bunch, values in zip(forecasts, _each(handle, simulate, data), strict=True):
-        bunch.quantiles = values
+        bunch.quantiles = handle.state.schema.decode(values, handle.columns.features)
 
 
 def add_samples(
@@ -75,7 +75,7 @@ def add_samples(
         return _draw(handle, one, horizon, n_samples, rng)
 
     for bunch, values in zip(forecasts, _each(handle, simulate, data), strict=True):
-        bunch.samples = values
+        bunch.samples = handle.state.schema.decode(values, handle.columns.features)
 
 
 def _is_gaussian(model: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import Fitted, fitted
 from skdiffusion._densities.base.online import OnlineFilter
 from skdiffusion._densities.base.paths import add_quantiles, add_samples, check_levels
+from skdiffusion._densities.base.symbols import add_symbols, in_symbols
 from skdiffusion._input.arguments import Seed, check_integer, check_values
 from skdiffusion._input.forms import SequencesLike
 
@@ -44,7 +46,7 @@ class TemporalDensity(BaseDensity):
         """
         handle = fitted(self)
         data = handle.read(X)
-        return _bunches(data, handle.map(handle.model.filter, data))
+        return _tracked(handle, X, data, handle.model.filter)
 
     def smooth(self, X: SequencesLike) -> list[Bunch]:
         """Describe each frame, given its whole sequence.
@@ -61,7 +63,7 @@ class TemporalDensity(BaseDensity):
         """
         handle = fitted(self)
         data = handle.read(X)
-        return _bunches(data, handle.map(handle.model.smooth, data))
+        return _tracked(handle, X, data, handle.model.smooth)
 
     def forecast(
         self,
@@ -101,7 +103,11 @@ class TemporalDensity(BaseDensity):
         list of Bunch
             As from `filter`, for the new frames alone. If they are asked for, there are
             also ``quantiles``, of shape (n_quantiles, n_frames, n_features), and
-            ``samples``, of shape (n_samples, n_frames, n_features).
+            ``samples``, of shape (n_samples, n_frames, n_features). An HMM of symbols
+            adds the likeliest ``symbols`` and the ``symbol_probabilities``, of shape
+            (n_frames, n_symbols), or (n_frames, n_columns, n_symbols) for several
+            columns of symbols. They follow ``categories_``; one more entry is for all
+            other symbols, unless the size of the alphabet is fixed.
         """
         handle = fitted(self)
         data = handle.read(X)
@@ -129,6 +135,7 @@ class TemporalDensity(BaseDensity):
                 whole, handle.map(handle.model.forecast, whole, horizon)
             )
         ]
+        add_symbols(handle, results)
         if levels is not None:
             add_quantiles(handle, whole, results, levels)
         if n_samples is not None:
@@ -197,6 +204,20 @@ def _length(n_frames: ArrayLike | None, times: ArrayLike | None) -> ArrayLike | 
     if not (is_flat and (n_frames is None or np.all(np.equal(n_frames, len(times))))):
         raise ValueError("times must be a flat array, with one entry for each frame.")
     return len(times)
+
+
+def _tracked(
+    handle: Fitted[Any, Any],
+    X: SequencesLike,
+    data: Sequences,
+    method: Callable[..., Attributes],
+) -> list[Bunch]:
+    """Describe each frame of X, which was read as `data`."""
+    bunches, schema = _bunches(data, handle.map(method, data)), handle.state.schema
+    if not schema.alphabets:
+        return bunches
+    pairs = zip(bunches, data.split(schema.cells(X).frames), strict=True)
+    return [Bunch(**in_symbols(handle, bunch, given)) for bunch, given in pairs]
 
 
 def _bunches(data: Sequences, chunks: list[Attributes]) -> list[Bunch]:

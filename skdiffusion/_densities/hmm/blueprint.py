@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
@@ -22,7 +22,7 @@ from skdiffusion._core.model import Attributes, Family
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.blueprint import Blueprint, FitState, blueprint_of
+from skdiffusion._densities.base.blueprint import Blueprint, blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.emission import EmissionBlueprint
 from skdiffusion._densities.categorical import CategoricalDensity
@@ -34,6 +34,7 @@ from skdiffusion._input.arguments import (
     check_values,
 )
 from skdiffusion._input.columns import Columns, column_indices
+from skdiffusion._input.symbols import Sizes, SymbolColumns
 
 if TYPE_CHECKING:
     from skdiffusion._densities.hmm.estimator import HMMDensity  # noqa: F401
@@ -132,6 +133,22 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
             [rest[i] for i in part] for part in (inner.features, inner.inputs)
         )
         return replace(inner, features=features, inputs=inputs, state=state)
+
+    @property
+    def symbol_columns(self) -> SymbolColumns | None:
+        pickers = [pick for each in self._emissions if (pick := each.symbol_columns)]
+
+        def shared(names: list[str | None]) -> Sizes:
+            """Pick the columns that every state takes for symbols."""
+            features = self.columns(names).features
+            picks = [pick([names[i] for i in features]) for pick in pickers]
+            return {
+                column: min(filter(None, (each[i] for each in picks)), default=None)
+                for i, column in enumerate(features)
+                if all(i in each for each in picks)
+            }
+
+        return shared if len(pickers) == len(self._emissions) else None
 
     def check_frames(self, data: Sequences, *, training: bool) -> None:
         for template in self._emissions:
@@ -254,13 +271,29 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
             )
         return frozenset(names)
 
+    def _placed(
+        self, emissions: Iterable[EmissionBlueprint[BaseDensity]]
+    ) -> list[EmissionBlueprint[BaseDensity]]:
+        """Return copies of the emissions that know their columns."""
+        state = self.state
+        columns = self.columns(state.schema.column_names)
+        return [
+            each.of_columns(
+                state,
+                sorted(columns.features + columns.inputs * each.is_of_time),
+                state.summary,
+            )
+            for each in emissions
+        ]
+
     def _family(self) -> Family[Any]:
         summary, alpha = self.state.summary, self.alpha()
-        if len(self._emissions) > 1:
+        emissions = self._placed(self._emissions)
+        if len(emissions) > 1:
             return Heterogeneous(
-                [each.family(summary, 1, each.alpha(alpha)) for each in self._emissions]
+                [each.family(summary, 1, each.alpha(alpha)) for each in emissions]
             )
-        (emission,) = self._emissions
+        (emission,) = emissions
         settings = summary, self._n_states, emission.alpha(alpha)
         if self._tied:
             return emission.tied_family(*settings, self._tied)
@@ -278,18 +311,12 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         return HMM(family, topology, summary, init, hard, seed, is_symbolic, holds_gaps)
 
     def store(self, model: HMM, params: HMMParams) -> None:
-        hmm, state = self.density, self.state
+        hmm = self.density
         hmm.startprob_ = params.chain.collapse(params.chain.start).copy()
         hmm.transmat_ = params.tables["transmat"].copy()
         exits = params.tables.get("exitprob")
         hmm.exitprob_ = None if exits is None else exits[:, 1].copy()
-        columns, templates = self.columns(state.schema.column_names), []
-        for template in map(_as_emission, clone(self.templates)):
-            seen = sorted(columns.features + columns.inputs * template.is_of_time)
-            schema = state.schema.of_columns(seen)
-            templates.append(
-                template.copied(FitState(schema, state.summary, state.seed))
-            )
+        templates = self._placed(map(_as_emission, clone(self.templates)))
         hmm.emissions_ = []
         for index, attributes in enumerate(model.family.to_attributes(params.emission)):
             emission = templates[index % len(templates)].copied()

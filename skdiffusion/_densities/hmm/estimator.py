@@ -193,7 +193,7 @@ n_states), default="left-to-right"
         blank.frames[:, columns.features] = frames
         if columns.state is not None:
             blank.frames[:, columns.state] = states
-        X = blank.split(blank.frames)
+        X = blank.split(handle.state.schema.decode(blank.frames))
         return (X, blank.split(states)) if return_states else X
 
     def stationary_distribution(self) -> Array:
