@@ -24,6 +24,8 @@ _NETWORK_OPTIONS: State = {
     "measurement_std_init": None,
 }
 
+_PLAIN_SCALE: State = {"within": 1.0, "reach": 1.0}  # priors as wide as all the frames
+
 
 def _from_format_1(cls: type, state: State) -> State:
     """Gather loose private attributes into records."""
@@ -55,7 +57,7 @@ def _from_format_1(cls: type, state: State) -> State:
         state["_state"] = {
             TAG: "fit",
             "schema": schema,
-            "summary": {TAG: "summary", **state.pop("_scale")},
+            "summary": {TAG: "summary", **_PLAIN_SCALE, **state.pop("_scale")},
             "seed": state.pop("_seed", 0),
             "statistics": state.pop("_statistics", {}),
             "parameter_names": state.pop("_parameter_names", []),

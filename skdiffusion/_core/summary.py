@@ -7,23 +7,30 @@ their priors agree and their scores can be compared.
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import attrgetter
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from skdiffusion._core import spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.runtime.simd import WIDTH, if_above, load, maximum, splat, store
 from skdiffusion._core.sequences import Sequences
 
-# Values that differ by less than this share of their size differ by rounding alone.
-_ROUNDING = 8 * np.finfo(np.float64).eps
 _MEDIAN_FRAMES = 100_000  # a sample of this size fixes a quantile well enough
+_SPREAD_FRAMES = 20_000  # and one of this size the levels of a feature
+_LEVEL_MARGIN = 16.0  # a prior may be four times as wide as a level: narrow is riskier
+_USUAL_REACH = 6.0  # standard deviations, which Gaussian frames all but never exceed
+_MOST_REACH = 1e100  # of outliers, in units of the scale; their squares must be finite
+
+Columns = Callable[[Sequences], Array]
 
 
 class Summary(NamedTuple):
     """Weighted moments of the training frames, missing entries left out.
+
+    Those of `summarise_robustly` leave out outliers too.
 
     Attributes
     ----------
@@ -45,6 +52,12 @@ class Summary(NamedTuple):
         The summed weight of the frames. A bank's member counts those of its class.
     pairs : ndarray of shape (2 * n_features, 2 * n_features) or None
         What `hmm.mean_paths.pair_covariance` gives, where a prior needs it.
+    within : ndarray of shape (n_features,) or float
+        The variance that a prior expects within a state, over ``scale**2``: one, or
+        less for a feature whose levels lie far apart.
+    reach : ndarray of shape (n_features,) or float
+        How many times further than is usual the furthest entry lies from the centre;
+        at least one.
     """
 
     center: Array
@@ -58,6 +71,8 @@ class Summary(NamedTuple):
     length: float
     n_frames: float
     pairs: Array | None = None
+    within: Array | float = 1.0
+    reach: Array | float = 1.0
 
 
 def summarise(data: Sequences) -> Summary:
@@ -65,12 +80,13 @@ def summarise(data: Sequences) -> Summary:
     center, scale, varies, maxima = column_moments(data)
     input_center, input_scale, _, _ = column_moments(data, _inputs)
     step = usual_gap(data)
+    roughness = _roughness(data, partial(_increments, step), scale)
     return Summary(
         center=center,
         scale=scale,
         varies=varies,
         maxima=maxima,
-        roughness=np.where(varies, _roughness(data, scale, step), 1.0),
+        roughness=np.where(varies, roughness, 1.0),
         input_center=input_center,
         input_scale=input_scale,
         step=step,
@@ -79,16 +95,80 @@ def summarise(data: Sequences) -> Summary:
     )
 
 
+def summarise_robustly(data: Sequences) -> Summary:
+    """Measure a scale that neither outliers nor the distance between levels can set."""
+    summary, sample = summarise(data), data.thin(_SPREAD_FRAMES)
+    values = _distinct(sample, _frames)
+    center, scale = _inlier_moments(
+        data, _frames, values, summary.center, summary.scale
+    )
+    input_center, input_scale = _inlier_moments(
+        data,
+        _inputs,
+        _distinct(sample, _inputs),
+        summary.input_center,
+        summary.input_scale,
+    )
+    levels = [
+        spread.level_variance((column - origin) / unit)
+        for column, origin, unit in zip(values, center, scale, strict=True)
+    ]
+    within = np.minimum(_LEVEL_MARGIN * np.array(levels), 1.0)
+    within = np.where(summary.varies & (within > 0), within, 1.0)
+    increments: Columns = partial(_increments, summary.step)
+    increments = partial(_inliers, increments, _fences(_distinct(sample, increments)))
+    roughness = np.where(summary.varies, _roughness(data, increments, scale), 1.0)
+    furthest = np.nan_to_num(np.abs(_extremes(data, _frames) - center)).max(axis=0)
+    return summary._replace(
+        center=center,
+        scale=scale,
+        roughness=np.minimum(roughness, within),
+        input_center=input_center,
+        input_scale=input_scale,
+        within=within,
+        reach=np.maximum(summary.varies * furthest / (_USUAL_REACH * scale), 1.0),
+    )
+
+
+def _frames(data: Sequences) -> Array:
+    return data.frames
+
+
+def _distinct(data: Sequences, columns: Columns) -> list[Array]:
+    rows = columns(data)[data.per_frame(data.weights) > 0]
+    return [spread.distinct(column) for column in rows.T]
+
+
+def _fences(values: list[Array]) -> Array:
+    return np.reshape([spread.fences(column) for column in values], (-1, 2)).T
+
+
+def _inliers(columns: Columns, fences: Array, data: Sequences) -> Array:
+    values = columns(data)
+    return np.where((values < fences[0]) | (values > fences[1]), np.nan, values)
+
+
+def _inlier_moments(
+    data: Sequences, columns: Columns, values: list[Array], center: Array, scale: Array
+) -> tuple[Array, Array]:
+    """Take the outliers out of the columns' `center` and `scale`."""
+    if not values:
+        return center, scale
+    inliers = partial(_inliers, columns, _fences(values))
+    mean, std, varies, _ = column_moments(data, inliers)
+    std = np.maximum(std, scale / _MOST_REACH)
+    return np.where(varies, mean, center), np.where(varies, std, scale)
+
+
 def column_moments(
-    data: Sequences, columns: Callable[[Sequences], Array] = attrgetter("frames")
+    data: Sequences, columns: Columns = _frames
 ) -> tuple[Array, Array, Array, Array]:
     """Return each column's mean, standard deviation, whether it varies, and maximum.
 
     The maximum is NaN for a column that is never seen.
     """
-    lows, highs = zip(*data.map(lambda chunk: _range(columns(chunk))), strict=True)
-    low, high = np.fmin.reduce(lows), np.fmax.reduce(highs)
-    varies = high - low > _ROUNDING * np.maximum(np.abs(low), np.abs(high))
+    low, high = _extremes(data, columns)
+    varies = high - low > spread.ROUNDING * np.maximum(np.abs(low), np.abs(high))
     # Working within the range keeps squares from overflowing or losing their digits.
     low, span = np.nan_to_num(low), np.where(varies, high - low, 1.0)
     mean, _ = _averages(data, columns, low, span)
@@ -129,17 +209,23 @@ def usual_gap(data: Sequences, share: float = 0.5) -> float:
     return weighted_quantile(gaps(data, 1.0)[later], weights[later], share)
 
 
-def _roughness(data: Sequences, scale: Array, step: float) -> Array:
-    def increments(chunk: Sequences) -> Array:
-        result = np.empty(chunk.frames.shape)
-        np.subtract(chunk.frames[1:], chunk.frames[:-1], out=result[1:])
-        result[chunk.starts] = np.nan
-        if chunk.times is not None:
-            result /= np.sqrt(np.maximum(gaps(chunk, step), 1.0))[:, None]
-        return result
+def _increments(step: float, data: Sequences) -> Array:
+    result = np.empty(data.frames.shape)
+    np.subtract(data.frames[1:], data.frames[:-1], out=result[1:])
+    result[data.starts] = np.nan
+    if data.times is not None:
+        result /= np.sqrt(np.maximum(gaps(data, step), 1.0))[:, None]
+    return result
 
+
+def _roughness(data: Sequences, increments: Columns, scale: Array) -> Array:
     _, roughness = _averages(data, increments, np.zeros(len(scale)), scale)
     return np.where(roughness > 0, np.minimum(roughness, 1.0), 1.0)
+
+
+def _extremes(data: Sequences, columns: Columns) -> Array:
+    lows, highs = zip(*data.map(lambda chunk: _range(columns(chunk))), strict=True)
+    return np.array([np.fmin.reduce(lows), np.fmax.reduce(highs)])
 
 
 def _range(values: Array) -> Array:
@@ -148,9 +234,7 @@ def _range(values: Array) -> Array:
     return np.where(result[0] <= result[1], result, np.nan)
 
 
-def _averages(
-    data: Sequences, columns: Callable[[Sequences], Array], origin: Array, unit: Array
-) -> Array:
+def _averages(data: Sequences, columns: Columns, origin: Array, unit: Array) -> Array:
     """Return the weighted means of ``(columns - origin) / unit`` and of its square."""
 
     def sums(chunk: Sequences) -> Array:

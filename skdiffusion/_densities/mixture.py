@@ -28,7 +28,7 @@ from skdiffusion._input.arguments import (
 )
 from skdiffusion._input.forms import SequencesLike
 
-# Below this share of the data's variance, rounding swamps a component's.
+# Below this share of the prior's variance, rounding swamps a component's.
 _LEAST_FLOOR = 1e-12
 
 GMM = TypeVar("GMM", bound="_BaseGMM")
@@ -77,8 +77,8 @@ class DiagonalGMMDensity(_BaseGMM):
     n_components : int, default=1
         The number of Gaussians.
     variance_floor : float or array-like of shape (n_features,), default=None
-        The least variance, in the data's units. None means a millionth of each
-        feature's variance. A floor below 1e-12 of that variance is raised to it.
+        The least variance, in the data's units. None means a millionth of the
+        prior's variance. A floor below 1e-12 of that variance is raised to it.
     weights_init : array-like of shape (n_components,), default=None
         Start values.
     means_init, variances_init : array-like of shape (n_components, n_features), \
@@ -90,8 +90,9 @@ default=None
     frozen : collection of {"weights", "means", "variances"}, default=()
         The parameters that keep their start values.
     alpha : float, default=None
-        The number of imagined frames that each component gets, with the mean and the
-        variances of all the data. None means an enclosing HMM's value, or 0.1.
+        The number of imagined frames that each component gets. They are as wide as the
+        data without its outliers, and narrower where its levels lie far apart. None
+        means an enclosing HMM's value, or 0.1.
     solver : {"em", "viterbi", "gradient"}, default="em"
         "viterbi" gives each frame to its best component alone.
     {training_parameters}
@@ -141,7 +142,7 @@ class GMMDensity(_BaseGMM):
         among all states.
     variance_floor : float or array-like of shape (n_features,), default=None
         In the data's units. Each covariance exceeds this diagonal matrix in every
-        direction. None means a millionth of each feature's variance. A floor below
+        direction. None means a millionth of the prior's variance. A floor below
         1e-12 of that variance is raised to it.
     weights_init : array-like of shape (n_components,), default=None
         Start values.
@@ -156,9 +157,9 @@ default=None
     frozen : collection of {"weights", "means", "covariances"}, default=()
         The parameters that keep their start values.
     alpha : float, default=None
-        The number of imagined frames that each component gets, with the mean and the
-        variances of all the data and no correlation. None means an enclosing HMM's
-        value, or 0.1.
+        The number of imagined frames that each component gets. They are uncorrelated,
+        as wide as the data without its outliers, and narrower where its levels lie far
+        apart. None means an enclosing HMM's value, or 0.1.
     solver : {"em", "viterbi", "gradient"}, default="em"
         "viterbi" gives each frame to its best component alone.
     {training_parameters}
@@ -229,18 +230,21 @@ class _Blueprint(FrameBlueprint[GMM]):
             pooling.pseudo_scatter(summary, alpha / (n_states * shape[0]))
             if self.is_pooled
             else None,
+            within=summary.within,
+            reach=summary.reach,
         )
 
     def _floor(self, summary: Summary) -> Array:
+        variance = summary.within * summary.scale**2
         if self.density.variance_floor is None:
-            return RELATIVE_FLOOR * summary.scale**2
+            return RELATIVE_FLOOR * variance
         floor = check_values(
             self.density.variance_floor,
             "variance_floor",
             summary.scale.shape,
             sign="positive",
         )
-        return np.maximum(floor, _LEAST_FLOOR * summary.scale**2)
+        return np.maximum(floor, _LEAST_FLOOR * variance)
 
     def store_state(self, attributes: Attributes) -> None:
         super().store_state(attributes)

@@ -5,9 +5,11 @@
 Parameters are in standardised units, with the ``n_states * n_components`` Gaussians
 on one axis, in the blocks that `components` describes.
 
-The prior gives every component `alpha` pseudo-counts: frames that have the mean and the
-variances of all the data, and no correlation. The pooled prior adds some that bear on
-the covariances alone; see `sde.pooling`.
+The prior gives every component `alpha` pseudo-counts: frames that have the variances
+`within` a state, and no correlation. A share ``within / reach**2`` of them lies about
+the centre of the data, and the rest about the component's own mean, so that a far
+component is not widened by its distance. The pooled prior adds more that bear on the
+covariances alone; see `sde.pooling`.
 """
 
 from __future__ import annotations
@@ -41,10 +43,11 @@ from skdiffusion._core.numerics.tables import Table, choose, indicators, log
 from skdiffusion._core.sequences import Sequences
 
 RELATIVE_FLOOR = 1e-6
-"""The default floor on a variance, as a share of the variance of all the data."""
+"""The default floor on a variance, as a share of the prior's variance."""
 
 _CERTAIN = np.ones((1, 1, 1))  # the odds of a sole component
 _LEAST_COUNT = 1e-12  # a component with less weight than this keeps its values
+_RESOLUTION = 1e-13  # of a squared mean: the least variance that its moments can show
 
 
 class _CovarianceType(NamedTuple):
@@ -105,6 +108,8 @@ class Mixtures:
         Names of attributes that are not learned.
     pooled : (ndarray of shape (n_features, n_features), float) or None
         The scatter of each Gaussian's pooled pseudo-counts, and their number.
+    within, reach : ndarray of shape (n_features,) or float
+        As in `Summary`.
     """
 
     n_states: int
@@ -118,6 +123,8 @@ class Mixtures:
     given: Attributes = field(default_factory=dict)
     frozen: frozenset[str] = frozenset()
     pooled: tuple[Array, float] | None = None
+    within: Array | float = 1.0
+    reach: Array | float = 1.0
     has_memory = False
 
     @property
@@ -131,8 +138,9 @@ class Mixtures:
     ) -> MixtureParams:
         """Cluster each state's frames, and fit a Gaussian to each cluster."""
         start = self.start()
-        points = np.nan_to_num(self._standardise(data.frames))[:, self.varies]
-        centers = self._by_state(start.means.reshape(len(start.means), -1))
+        width = np.sqrt(self.within)
+        points = np.nan_to_num(self._standardise(data.frames) / width)[:, self.varies]
+        centers = self._by_state(start.means.reshape(len(start.means), -1) / width)
         weights = data.per_frame(data.weights) * ~np.isnan(data.frames).all(axis=1)
         members = np.full(len(labels), -1)
         for state in range(self.n_states):
@@ -159,7 +167,7 @@ class Mixtures:
         start = self.from_attributes(states)
         if self._type.noise_name in self.given and self._type.noise_name in self.frozen:
             return start
-        return replace(start, covariances=self._floored(start.covariances))
+        return replace(start, covariances=self._floored(start.covariances, start.means))
 
     def evaluate(
         self, params: MixtureParams, data: Sequences, hard: bool
@@ -197,7 +205,7 @@ class Mixtures:
         if self._type.noise_name not in self.frozen:
             scatter, count = self._tied(*self._scatter(moments, means))
             covariances = self._floored(
-                _mean(scatter, count[..., None, None], covariances)
+                _mean(scatter, count[..., None, None], covariances), means
             )
         return self._params(weights, means, covariances)
 
@@ -230,7 +238,8 @@ class Mixtures:
         means = params.means + (factor @ (next(steps) * free_means)[..., None])[..., 0]
         covariances, step = params.covariances, next(steps) * free_noise
         if free_noise.any():
-            covariances = self._floored(gaussian.move_covariance(covariances, step))
+            covariances = gaussian.move_covariance(covariances, step)
+            covariances = self._floored(covariances, means)
         return self._params(weights, means, covariances)
 
     def n_parameters(self, params: MixtureParams) -> int:
@@ -322,9 +331,14 @@ class Mixtures:
 
     @cached_property
     def _prior(self) -> Array:
-        """The moments of one pseudo-count."""
-        varies = self.varies.reshape(self._blocks)
-        return gaussian.diagonal_matrix(np.column_stack([varies, np.ones(len(varies))]))
+        """The moments of one pseudo-count, of which only `_pull` bears on the mean."""
+        variances = self._by_block(self.varies * self.within)
+        return gaussian.diagonal_matrix(np.column_stack([variances, self._pull]))
+
+    @cached_property
+    def _pull(self) -> Array:
+        """For each block, the share of the pseudo-counts that lies about the centre."""
+        return self._by_block(self.within / self.reach**2).min(axis=1, initial=1.0)
 
     @cached_property
     def _free(self) -> tuple[Array, Array]:
@@ -341,17 +355,26 @@ class Mixtures:
     def _by_state(self, values: Array) -> Array:
         return values.reshape(self.n_states, self.n_components, *values.shape[1:])
 
+    def _by_block(self, values: Array | float) -> Array:
+        return np.broadcast_to(values, self.scale.shape).reshape(self._blocks)
+
     def _counts(self, statistics: Statistics) -> Array:
         # Every block has the same count, and a network without hidden units has none.
         return self._by_state(leaf(statistics, "moments")[:, :1, -1, -1].sum(axis=1))
 
-    def _floored(self, covariances: Array) -> Array:
-        floor = RELATIVE_FLOOR if self.floor is None else self.floor / self.scale**2
-        blocks = np.broadcast_to(floor, self.scale.shape).reshape(self._blocks)
-        return gaussian.floored(covariances, blocks)
+    def _floored(self, covariances: Array, means: Array) -> Array:
+        floor = self._by_block(
+            RELATIVE_FLOOR * self.within
+            if self.floor is None
+            else self.floor / self.scale**2
+        )
+        if not self._type.is_tied:
+            floor = np.maximum(floor, _RESOLUTION * means**2)
+        return gaussian.floored(covariances, floor)
 
     def _scatter(self, moments: Array, means: Array) -> tuple[Array, Array]:
         scatter, count = _scatter(moments, means)
+        count = count + self.alpha * (1 - self._pull)
         if self.pooled is None:
             return scatter, count
         shared, n_shared = self.pooled

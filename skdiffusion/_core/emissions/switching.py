@@ -320,6 +320,8 @@ def first_frame_family(settings: NetworkSettings, n_states: int) -> Mixtures:
             if "initial" in settings.frozen
             else ()
         ),
+        within=summary.within,
+        reach=summary.reach,
     )
 
 

@@ -11,7 +11,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.mean_paths import pair_covariance
 from skdiffusion._core.model import Model, Params, add, scaled
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import Summary, summarise
+from skdiffusion._core.summary import Summary, summarise, summarise_robustly
 from skdiffusion._densities.base.blueprint import (
     Blueprint,
     Density,
@@ -31,7 +31,8 @@ def measure(
     blueprint = blueprint_of(density)
     columns = blueprint.columns(schema.column_names)
     data = blueprint.separate(columns, data, training=True)
-    summary = summarise(data)
+    # The pooled prior is meant to be as wide as all the data.
+    summary = summarise(data) if blueprint.is_pooled else summarise_robustly(data)
     schema.require_observed(summary.maxima, columns.features)
     if not blueprint.is_pooled:
         return summary
