@@ -30,7 +30,7 @@ LAYER_OF = {name: n for n, layer in enumerate(LAYERS) for name in layer.split()}
 CORE_LAYERS = [
     "arrays",
     "runtime",
-    "sequences summary model",
+    "sequences spread summary model",
     "numerics",
     "sde",
     "emissions",

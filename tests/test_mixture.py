@@ -92,20 +92,27 @@ def test_em_steps_equal_gaussian_mixture(kind, n_steps):
     assert_allclose(ours.bic(X), theirs.bic(np.vstack(X)), rtol=1e-10)
 
 
+@pytest.mark.parametrize("distance", [35, 1000])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_prior_is_imagined_frames_with_the_pooled_moments(kind):
-    (x,), alpha = sequences(kind, [30]), 2.5
-    x[:10] += 1000
+def test_the_prior_is_imagined_frames_no_wider_than_four_levels(kind, distance):
+    alpha, steps = 2.5, np.r_[np.arange(10), np.arange(20)]
+    x = np.column_stack([steps, 7 * steps % 20]).astype(float)
+    x[:10] += distance
+    widest = np.maximum(x[:10].var(axis=0), x[10:].var(axis=0))
+    variances = np.minimum(16 * widest, x.var(axis=0))
+    shares = variances / x.var(axis=0)
+    pull = alpha * (shares if kind == "diagonal" else shares.min())
     model = fit(density_of(kind, alpha=alpha, max_iter=0), [x])
     counts, means, scatters = [], [], []
     for own in sorted(
         [x[:10], x[10:]], key=lambda own: abs(own[0, 0] - model.means_[0, 0])
     ):
-        mean = (own.sum(axis=0) + alpha * x.mean(axis=0)) / (len(own) + alpha)
-        imagined = np.diag(x.var(axis=0)) + np.outer(*[x.mean(axis=0) - mean] * 2)
+        mean = (own.sum(axis=0) + pull * x.mean(axis=0)) / (len(own) + pull)
+        offset = x.mean(axis=0) - mean
+        imagined = alpha * np.diag(variances) + pull * np.outer(offset, offset)
         counts.append(len(own) + alpha)
         means.append(mean)
-        scatters.append((own - mean).T @ (own - mean) + alpha * imagined)
+        scatters.append((own - mean).T @ (own - mean) + imagined)
     expected = np.array(scatters) / np.reshape(counts, (2, 1, 1))
     if kind == "tied":
         expected[:] = sum(scatters) / sum(counts)

@@ -74,8 +74,9 @@ def test_a_weight_counts_a_sequence_that_often(walks, times):
     expected = summarise(pack([walks[i] for i in copies], [times[i] for i in copies]))
     weighted = summarise(pack(walks, times, weights))
     assert weighted.pairs is expected.pairs is None
-    for got, want in zip(weighted[:-1], expected[:-1], strict=True):
-        assert_allclose(got, want, rtol=1e-12)
+    for got, want in zip(weighted, expected, strict=True):
+        if want is not None:
+            assert_allclose(got, want, rtol=1e-12)
 
 
 @pytest.mark.parametrize("regular", [True, False])

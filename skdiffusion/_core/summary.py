@@ -135,8 +135,7 @@ def _frames(data: Sequences) -> Array:
 
 
 def _distinct(data: Sequences, columns: Columns) -> list[Array]:
-    rows = columns(data)[data.per_frame(data.weights) > 0]
-    return [spread.distinct(column) for column in rows.T]
+    return [spread.distinct(column) for column in columns(data).T]
 
 
 def _fences(values: list[Array]) -> Array:

@@ -61,7 +61,8 @@ def clusters(
 
 def levels(data: Sequences, summary: Summary) -> Array:
     """Return the frames in units of their noise, which the increments show."""
-    noise = summary.scale * np.sqrt(np.maximum(summary.roughness, _LEAST_ROUGHNESS))
+    least = _LEAST_ROUGHNESS * summary.within
+    noise = summary.scale * np.sqrt(np.maximum(summary.roughness, least))
     return np.nan_to_num((data.frames - summary.center) / noise)[:, summary.varies]
 
 
