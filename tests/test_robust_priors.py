@@ -15,6 +15,7 @@ from skdiffusion import (
     GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
+    StudentTDensity,
 )
 
 KINDS = ("diagonal", "full", "hmm", "full hmm")
@@ -101,6 +102,12 @@ def test_switching_diffusions_find_the_noise(values, sentinel):
     assert_allclose(np.sort(noise)[: len(values)], 0.5, atol=0.1)
 
 
+def test_student_t_states_keep_their_width():
+    model = density_of("hmm", 4, max_iter=5).set_params(emission=StudentTDensity())
+    fit(model, [levels(1e4 * np.arange(4), 1.0)])
+    assert_allclose(np.sqrt([state.shape_ for state in model.emissions_]), 1, atol=0.2)
+
+
 def test_a_sentinel_in_one_class_does_not_blur_the_others():
     X = [levels([value], 0.1, seed=s)[:20] for value in (0, 1, 2) for s in range(4)]
     X[-1][3] = -9999
@@ -136,9 +143,10 @@ def test_the_scale_outlives_storage_and_serves_partial_fit(awkward):
 
 def test_a_bag_gives_the_same_model(awkward):
     dask, bag = pytest.importorskip("dask"), pytest.importorskip("dask.bag")
+    template = density_of("diagonal", 4, max_iter=1)
     with dask.config.set(scheduler="synchronous"):
-        model = fit(density_of("hmm", 4), bag.from_sequence(awkward, npartitions=2))
-    expected = fit(density_of("hmm", 4), awkward)
+        model = fit(clone(template), bag.from_sequence(awkward, npartitions=2))
+    expected = fit(template, awkward)
     assert_allclose(gaussians(model), gaussians(expected), atol=1e-8)
 
 

@@ -101,7 +101,7 @@ class _Blueprint(FrameBlueprint[StudentTDensity]):
         return Students(
             n_states,
             summary.center,
-            summary.scale,
+            summary.scale * summary.within**0.5,
             summary.varies,
             self._is_diagonal,
             alpha,
