@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.categorical import Categoricals
+from skdiffusion._core.emissions.tied.whole import Repeated
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.tables import Table
 from skdiffusion._core.runtime.memory import require_memory
@@ -18,7 +19,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint
+from skdiffusion._densities.base.emission import FrameBlueprint, check_tied
 from skdiffusion._input.arguments import check_integer, check_probabilities
 from skdiffusion._input.symbols import Alphabet, SymbolColumns
 
@@ -154,6 +155,12 @@ class _Blueprint(FrameBlueprint[CategoricalDensity]):
                 places = np.append(alphabet.symbols.astype(np.intp), -1)
                 table[column, places] = rows[column, : len(places)]
         super().store_state({"probabilities": table})
+
+    def tied_family(
+        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Repeated[Array]:
+        check_tied(tied, ("probabilities",))
+        return Repeated(self.family(summary, 1, alpha), n_states)
 
     def load_state(self) -> Attributes:
         shape = self.density.n_features_in_, self._n_symbols(self.state.summary)

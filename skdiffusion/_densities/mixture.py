@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import RELATIVE_FLOOR, Mixtures
+from skdiffusion._core.emissions.tied.mixture import TiedMixtures
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.runtime.memory import require_memory
@@ -18,7 +19,7 @@ from skdiffusion._core.sde import pooling
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint
+from skdiffusion._densities.base.emission import FrameBlueprint, check_tied
 from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._input.arguments import (
     check_integer,
@@ -245,6 +246,12 @@ class _Blueprint(FrameBlueprint[GMM]):
             sign="positive",
         )
         return np.maximum(floor, _LEAST_FLOOR * variance)
+
+    def tied_family(
+        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> TiedMixtures:
+        check_tied(tied, ("weights", "means", self._noise(len(summary.scale))[1]))
+        return TiedMixtures.of(self.family(summary, n_states, alpha), tied)
 
     def store_state(self, attributes: Attributes) -> None:
         super().store_state(attributes)

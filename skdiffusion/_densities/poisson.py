@@ -10,12 +10,13 @@ from sklearn.utils import Tags
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.poisson import Poissons
+from skdiffusion._core.emissions.tied.whole import Repeated
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint
+from skdiffusion._densities.base.emission import FrameBlueprint, check_tied
 from skdiffusion._input.arguments import check_values
 
 _LARGEST_COUNT = 2.0**53  # beyond it, floats skip whole numbers
@@ -81,6 +82,12 @@ class _Blueprint(FrameBlueprint[PoissonDensity]):
             given = _check_rates(given, "rates_init", len(summary.center))
         frozen = bool(self.frozen(("rates",)))
         return Poissons(n_states, summary.center, alpha, given, frozen)
+
+    def tied_family(
+        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Repeated[Array]:
+        check_tied(tied, ("rates",))
+        return Repeated(self.family(summary, 1, alpha), n_states)
 
     def load_state(self) -> Attributes:
         rates = super().load_state()["rates"]

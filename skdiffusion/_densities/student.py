@@ -8,12 +8,13 @@ from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.student import DF_GRID, Students
+from skdiffusion._core.emissions.tied.student import TiedStudents
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint
+from skdiffusion._densities.base.emission import FrameBlueprint, check_tied
 from skdiffusion._densities.mixture import check_covariances
 from skdiffusion._input.arguments import check_option, check_values
 
@@ -108,6 +109,12 @@ class _Blueprint(FrameBlueprint[StudentTDensity]):
             given,
             self.frozen(_NAMES),
         )
+
+    def tied_family(
+        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> TiedStudents:
+        check_tied(tied, _NAMES)
+        return TiedStudents.of(self.family(summary, n_states, alpha), tied)
 
     def load_state(self) -> Attributes:
         n = self.density.n_features_in_

@@ -66,7 +66,7 @@ class StudentParams(NamedTuple):
     df: Array
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """The statistics under some dfs; their first axes are the state and the df."""
 
     count: Array
@@ -171,7 +171,7 @@ class Students:
             best = DF_GRID.argmax(self._bound(sums, *self._top(params, sums)))
             # A floor puts kinks in the bounds, so the present df has to be beaten.
             candidates = np.column_stack([params.df, best])
-            sums = _interpolated(sums, candidates)
+            sums = interpolated(sums, candidates)
         location, shape = self._top(params, sums)
         winners = self._bound(sums, location, shape).argmax(axis=1)
         winners[sums.count[:, 0] <= _LEAST_COUNT] = 0
@@ -190,7 +190,7 @@ class Students:
         location, shape = params.location[:, None], params.shape[:, None]
         if "df" not in self.frozen:
             slope = DF_GRID.slope(self._bound(sums, location, shape), params.df)
-            sums = _interpolated(sums, params.df[:, None])
+            sums = interpolated(sums, params.df[:, None])
         offset = sums.sum - sums.mass[..., None, None] * location
         whiten, _ = gaussian.whitener(shape)
         noise = gaussian.covariance_gradient(shape, *self._scatter(sums, location))
@@ -334,7 +334,7 @@ class Students:
         elif view.completion is not None:
             unseen = view.completion.covariance(weights)[:, None]
 
-        def under(df: Array) -> _Sums:
+        def under(df: Array) -> Sums:
             u = (df[:, None] + n_seen) / (df[:, None] + view.distance)
             rest = _log_tail(df, n_seen, view.distance) + u * view.distance / 2
             masses = (weights * u)[:, None]
@@ -343,7 +343,7 @@ class Students:
                 if self.is_diagonal
                 else (masses * transpose(filled)) @ filled
             )
-            return _Sums(
+            return Sums(
                 weights.sum(axis=1),
                 (weights * rest).sum(axis=1),
                 masses.sum(axis=(1, 2)),
@@ -353,19 +353,19 @@ class Students:
 
         nodes = np.repeat(DF_GRID.nodes[:, None], self.n_states, axis=1)
         sums = map(under, [params.df] if "df" in self.frozen else nodes)
-        columns = zip(_Sums._fields, zip(*sums, strict=True), strict=True)
+        columns = zip(Sums._fields, zip(*sums, strict=True), strict=True)
         return {name: np.stack(column, axis=1) for name, column in columns}
 
-    def _sums(self, statistics: Statistics) -> _Sums:
-        return _Sums(*(leaf(statistics, name) for name in _Sums._fields))
+    def _sums(self, statistics: Statistics) -> Sums:
+        return Sums(*(leaf(statistics, name) for name in Sums._fields))
 
-    def _scatter(self, sums: _Sums, location: Array) -> tuple[Array, Array]:
+    def _scatter(self, sums: Sums, location: Array) -> tuple[Array, Array]:
         """Return the scatter about a location, and its count, with the prior's."""
         cross = outer(sums.sum - sums.mass[..., None, None] * location / 2, location)
         scatter = sums.squares - cross - transpose(cross) + self.alpha * self._prior
         return scatter, (sums.count + self.alpha)[..., None]
 
-    def _top(self, params: StudentParams, sums: _Sums) -> tuple[Array, Array]:
+    def _top(self, params: StudentParams, sums: Sums) -> tuple[Array, Array]:
         """Return the best location and shape under each df of the sums."""
         location = np.broadcast_to(params.location[:, None], sums.sum.shape).copy()
         shape = np.broadcast_to(params.shape[:, None], sums.squares.shape).copy()
@@ -380,7 +380,7 @@ class Students:
             shape = self._floored(shape)
         return location, shape
 
-    def _bound(self, sums: _Sums, location: Array, shape: Array) -> Array:
+    def _bound(self, sums: Sums, location: Array, shape: Array) -> Array:
         """Return each df's lower bound on the objective, up to one constant."""
         scatter, count = self._scatter(sums, location)
         whiten, log_peak = gaussian.whitener(shape)
@@ -396,7 +396,7 @@ def _log_tail(df: Array, n_seen: Array, distance: Array) -> Array:
     return np.asarray(constants[:, n_seen] - tail)
 
 
-def _interpolated(sums: _Sums, df: Array) -> _Sums:
+def interpolated(sums: Sums, df: Array) -> Sums:
     """Return the statistics under some dfs for each state, from those at the nodes."""
     shares = DF_GRID.shares(df)
-    return _Sums(*(np.einsum("sdg,sg...->sd...", shares, part) for part in sums))
+    return Sums(*(np.einsum("sdg,sg...->sd...", shares, part) for part in sums))
