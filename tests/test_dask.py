@@ -103,6 +103,13 @@ def test_an_alphabet_and_an_empty_partition(client):
     assert_same_fit(CategoricalDensity(), codes[3:], bag)
 
 
+def test_text_from_all_partitions_makes_the_alphabet(client):
+    X = [np.array([*"lkjihgfedcba"[:n]]) for n in range(1, 13)]
+    assert_same_fit(CategoricalDensity(), X, bag_of(X))
+    grown = CategoricalDensity().fit(X[:2]).partial_fit(bag_of(X[2:]))
+    assert_allclose(grown.probabilities_, CategoricalDensity().fit(X).probabilities_)
+
+
 def test_a_start_from_a_sample_of_the_bag(client, monkeypatch):
     monkeypatch.setattr("skdiffusion._core.hmm.model._START_FRAMES", 100)
     assert_same_fit(densities()["ergodic"], X, bag_of(X))

@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._bank import recipe
 from skdiffusion._bank.ensemble import Ensemble, Settings
 from skdiffusion._bank.explanation import ExplanationMixin
-from skdiffusion._bank.growing import NewClassesMixin
+from skdiffusion._bank.growing import NewClassesMixin, with_new_symbols
 from skdiffusion._bank.live.mixin import LiveMixin
 from skdiffusion._bank.views import mmi
 from skdiffusion._bank.views.base import Batch, check_groups, labelled
@@ -390,14 +390,14 @@ class LikelihoodBankClassifier(
                 f"densities, and {density!r} is not."
             )
 
-    def _read(self, X: SequencesLike) -> Batch:
+    def _read(self, X: SequencesLike, schema: DataSchema | None = None) -> Batch:
         """Validate X as in `fit`; arguments that have changed since do not count."""
         check_is_fitted(self)
         if self.front_end_ is None:
             timed = _is_timed(self._plan.template)
         else:
             timed = self.front_end_.dt == "index"
-        data = self._schema.read(X, timed=timed)
+        data = (schema or self._schema).read(X, timed=timed)
         if is_table(X) and not self._schema.is_table:
             warn_of_table(data)
         return Batch(X, data, self.n_jobs, self.verbose)
@@ -457,8 +457,9 @@ class LikelihoodBankClassifier(
         """Fit afresh."""
         density = self.estimator
         timed = self.dt == "index" if density is None else _is_timed(density)
-        is_ours = isinstance(density, BaseDensity)
-        symbols = blueprint_of(density).symbol_columns if is_ours else None
+        symbols = None
+        if isinstance(density, BaseDensity):
+            symbols = blueprint_of(density).symbol_columns
         schema, data = DataSchema.learn(
             self, X, timed=timed, symbols=symbols, sample_weight=sample_weight
         )
@@ -484,14 +485,20 @@ class LikelihoodBankClassifier(
         past_weight: float,
     ) -> None:
         """Learn from one more batch."""
-        batch, _, codes = labelled(self._read(X), y, sample_weight, self.classes_)
+        ensemble, schema = with_new_symbols(
+            self._ensemble, self._schema, X, sample_weight
+        )
+        batch, _, codes = labelled(
+            self._read(X, schema), y, sample_weight, self.classes_
+        )
         counts = past_weight * self.class_count_
         counts += np.bincount(codes, batch.data.weights, len(counts))
         priors = self._priors(counts)
-        ensemble = self._ensemble.updated(self._teachable(batch), codes, past_weight)
+        ensemble = ensemble.updated(self._teachable(batch), codes, past_weight)
         if not (self.sharpness == "auto" and self._has_learned_sharpness):
             ensemble = ensemble.with_sharpness(self._settings().sharpness)
         self._warn_if_exhausted(self.classes_[ensemble.members.exhausted])
+        self._schema = schema
         self._keep(ensemble, counts, priors)
 
     def _teachable(self, batch: Batch) -> Batch:

@@ -1,16 +1,20 @@
-"""The bank's methods for classes that it has not been taught."""
+"""The bank's methods for classes and symbols that it has not been taught."""
 
 from __future__ import annotations
 
+import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._bank.ensemble import Ensemble
 from skdiffusion._bank.views.base import Batch, labelled, spread
 from skdiffusion._core.arrays import Array
-from skdiffusion._densities.base.fitting import check_further
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.fitting import check_further, widened, widened_summary
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 
@@ -29,7 +33,9 @@ class NewClassesMixin:
         @property
         def _ensemble(self) -> Ensemble: ...
 
-        def _read(self, X: SequencesLike) -> Batch: ...
+        def _read(
+            self, X: SequencesLike, schema: DataSchema | None = None
+        ) -> Batch: ...
 
         def _teachable(self, batch: Batch) -> Batch: ...
 
@@ -83,7 +89,11 @@ class NewClassesMixin:
             With the new labels sorted into `classes_`; or, if an error is raised, as it
             was before.
         """
-        batch, new, codes = labelled(self._read(X), y, sample_weight, None)
+        check_is_fitted(self)
+        ensemble, schema = with_new_symbols(
+            self._ensemble, self._schema, X, sample_weight
+        )
+        batch, new, codes = labelled(self._read(X, schema), y, sample_weight, None)
         classes = _joined(self.classes_, new)
         is_known = np.isin(classes, self.classes_)
         codes = np.flatnonzero(~is_known)[codes]
@@ -95,15 +105,46 @@ class NewClassesMixin:
                 f"each of {classes.tolist()}, by set_params(priors=...)."
             )
         priors = self._priors(counts)
-        ensemble = self._ensemble.widened(is_known)
+        ensemble = ensemble.widened(is_known)
         members = ensemble.members
         if members.front_end is None and (handles := members.handles):
             check_further(handles[0].blueprint.density, batch.data)
         ensemble = ensemble.updated(self._teachable(batch), codes, past_weight=1.0)
         self._warn_if_exhausted(classes[ensemble.members.exhausted], stacklevel=3)
-        self.classes_ = classes
+        self.classes_, self._schema = classes, schema
         self._keep(ensemble, counts, priors)
         return self
+
+
+def with_new_symbols(
+    ensemble: Ensemble,
+    schema: DataSchema,
+    X: SequencesLike,
+    sample_weight: ArrayLike | None,
+) -> tuple[Ensemble, DataSchema]:
+    """Add the symbols of more training data to the alphabets of all members."""
+    wider, members = schema.widened(X, sample_weight), ensemble.members
+    if wider is schema:
+        return ensemble, schema
+    plan = members.plan
+    if ensemble.views or plan.displacements:
+        warnings.warn(
+            "X has new symbols, which count as unseen: with fisher or discriminative, "
+            "a bank keeps its first alphabet. Fit afresh to tell them apart.",
+            UserWarning,
+            stacklevel=3,
+        )
+        return ensemble, schema
+    assert plan.schema is not None and plan.summary is not None
+    shared = replace(plan.schema, alphabets=wider.alphabets)
+    summary = widened_summary(plan.template, shared, plan.summary)
+    densities = [
+        widened(each, shared) if isinstance(each, BaseDensity) else each
+        for each in members.densities
+    ]
+    plan = replace(plan, schema=shared, summary=summary)
+    members = replace(members, densities=densities, plan=plan)
+    return replace(ensemble, members=members), wider
 
 
 def _joined(known: Array, new: Array) -> Array:

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.categorical import Categoricals
 from skdiffusion._core.emissions.tied.whole import Repeated
-from skdiffusion._core.model import Attributes
+from skdiffusion._core.model import Attributes, Statistics, leaf
 from skdiffusion._core.numerics.tables import Table
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
@@ -176,6 +176,27 @@ class _Blueprint(FrameBlueprint[CategoricalDensity]):
                 unseen = np.delete(rows[column], codes).sum()
                 table[column, : len(codes) + 1] = *rows[column, codes], unseen
         return {"probabilities": table}
+
+    def widen_state(self, before: _Blueprint, statistics: Statistics) -> Statistics:
+        """Keep what is known; new symbols share the probability of the unseen."""
+        old, n_symbols = (
+            before.load_state()["probabilities"],
+            self._n_symbols(self.state.summary),
+        )
+        table = np.zeros((len(old), n_symbols))
+        past = leaf(statistics, "count") if statistics else old[None]
+        counts = np.zeros((len(past), *table.shape))
+        for column, row in enumerate(old):
+            places, size = np.arange(len(row)), n_symbols
+            if alphabet := self._alphabets.get(column):
+                places = before._alphabets[column].places_in(alphabet)
+                size = self.fixed_size or len(alphabet) + 1
+            known = len(places)
+            table[column, :size] = row[known:].sum() / max(size - known, 1)
+            table[column, places] = row[:known]
+            counts[:, column, places] = past[:, column, :known]
+        self.store_state({"probabilities": table})
+        return {"count": counts} if statistics else {}
 
     def categories(self) -> list[Array]:
         """Return each column's symbols; codes stand for themselves."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.symbols import Sizes, SymbolColumns, alphabets_of, find_symbols
+from skdiffusion._input.symbols import Findings, Sizes, SymbolColumns, find_symbols
 
 if TYPE_CHECKING:
     from dask.bag import Bag
@@ -73,7 +73,7 @@ def scatter(
     """Validate each partition of a bag on a worker, and keep the result there.
 
     `schema_of` gets the first sequence, in a list, and says what all must look like.
-    The columns that `symbols` picks get their alphabets from the whole bag.
+    The columns that `symbols` picks get the symbols of the whole bag.
     """
     import dask
 
@@ -92,7 +92,7 @@ def scatter(
     if symbols is not None:
         columns = symbols(schema.column_names)
         findings = dask.compute(*each(partial(_find, schema, columns)))
-        schema = replace(schema, alphabets=alphabets_of(list(findings), columns))
+        schema = schema.with_symbols(list(findings), columns)
     parts = dask.persist(*each(partial(schema.read, timed=timed)))
     lengths: Array = np.concatenate(dask.compute(*_lazily(_lengths, parts)))
     outline = Sequences.from_lengths(np.empty((lengths.sum(), 0)), lengths)
@@ -112,9 +112,7 @@ def _head(partition: Iterable[object]) -> tuple[int, list[object]]:
     return len(items), items[:1]
 
 
-def _find(
-    schema: DataSchema, columns: Sizes, items: list[ArrayLike]
-) -> dict[int, list[Any]]:
+def _find(schema: DataSchema, columns: Sizes, items: list[ArrayLike]) -> Findings:
     return find_symbols(schema.cells(items), columns)
 
 

@@ -27,6 +27,8 @@ from skdiffusion._input.forms import (
 )
 from skdiffusion._input.symbols import (
     Alphabet,
+    Findings,
+    Sizes,
     SymbolColumns,
     alphabets_of,
     decode,
@@ -100,7 +102,7 @@ class DataSchema:
         if symbols is not None:
             sizes = symbols(schema.column_names)
             found = find_symbols(weighted(cells, sample_weight), sizes)
-            schema = replace(schema, alphabets=alphabets_of([found], sizes))
+            schema = schema.with_symbols([found], sizes)
         data = _checked(encode(cells, schema.alphabets), items, timed=timed)
         return replace(schema, usual_gap=_usual_gap(data)), data
 
@@ -115,6 +117,30 @@ class DataSchema:
     def cells(self, X: SequencesLike) -> Sequences:
         """Stack X and compare its columns, but leave its symbols as they are."""
         return self._cells(X, _items(X), symbols=True)
+
+    def with_symbols(self, findings: list[Findings], sizes: Sizes) -> Self:
+        """Add symbols to the alphabets; return this very schema if none is new."""
+        known = {
+            column: each.symbols.tolist() for column, each in self.alphabets.items()
+        }
+        alphabets = alphabets_of([known, *findings], sizes)
+        if {column: len(each) for column, each in alphabets.items()} == {
+            column: len(each) for column, each in known.items()
+        }:
+            return self
+        return replace(self, alphabets=alphabets)
+
+    def widened(self, X: SequencesLike, sample_weight: ArrayLike | None) -> Self:
+        """Add the symbols of more training data."""
+        if not self.alphabets:
+            return self
+        found = find_symbols(weighted(self.cells(X), sample_weight), self.alphabets)
+        return self.with_symbols([found], self.alphabet_sizes)
+
+    @property
+    def alphabet_sizes(self) -> Sizes:
+        """Any fixed size of each alphabet."""
+        return {column: each.size for column, each in self.alphabets.items()}
 
     def decode(self, codes: Array, columns: Sequence[int] | None = None) -> Array:
         """Give back the symbols of frames that hold all columns, or these."""

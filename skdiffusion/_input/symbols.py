@@ -21,6 +21,8 @@ from skdiffusion._persistence import stored_as
 
 Sizes: TypeAlias = dict[int, int | None]
 """The columns that hold symbols, each with any size that is fixed for its alphabet."""
+Findings: TypeAlias = dict[int, list[Any]]
+"""The distinct symbols that were found in some columns."""
 SymbolColumns: TypeAlias = Callable[[list[str | None]], Sizes]
 """Picks those columns, given the names of all."""
 
@@ -63,6 +65,11 @@ class Alphabet:
         )
         return float if is_exact else object
 
+    def places_in(self, wider: Alphabet) -> Array:
+        """Return the code that each of these symbols has in a wider alphabet."""
+        codes = {symbol: code for code, symbol in enumerate(wider.symbols.tolist())}
+        return np.array([codes[symbol] for symbol in self.symbols.tolist()])
+
     def encode(self, cells: Sequences, column: int) -> Array:
         """Return the codes of a column, with NaN for a missing symbol."""
         found, places = _factorise(cells, column)
@@ -85,21 +92,19 @@ class Alphabet:
         return np.asarray(np.array([*codes, np.nan])[places])
 
 
-def find_symbols(cells: Sequences, columns: Iterable[int]) -> dict[int, list[Any]]:
+def find_symbols(cells: Sequences, columns: Iterable[int]) -> Findings:
     """Return the distinct symbols of each of the columns."""
     return {column: _factorise(cells, column)[0] for column in columns}
 
 
-def alphabets_of(
-    findings: list[dict[int, list[Any]]], sizes: Sizes
-) -> dict[int, Alphabet]:
+def alphabets_of(findings: list[Findings], sizes: Sizes) -> dict[int, Alphabet]:
     """Join the symbols that were found in several parts of the data.
 
     Under a fixed size, numbers are codes already, and their column gets no alphabet.
     """
     alphabets = {}
     for column, size in sizes.items():
-        symbols = list({symbol for found in findings for symbol in found[column]})
+        symbols = list({each for found in findings for each in found.get(column, ())})
         n_numbers = sum(isinstance(symbol, Real) for symbol in symbols)
         if 0 < n_numbers < len(symbols):
             raise TypeError(f"Column {column} mixes numbers and text. {_ONE_TYPE}")

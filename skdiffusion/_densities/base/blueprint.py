@@ -112,6 +112,13 @@ class Blueprint(ABC, Generic[Density, Params]):
         """What picks the columns of X that hold symbols; None if all hold numbers."""
         return None
 
+    def widen(self, before: Any, statistics: Statistics) -> Statistics:
+        """Take over the attributes of a blueprint whose alphabets are narrower.
+
+        Returns its statistics, in the new codes. Only densities of symbols need this.
+        """
+        return statistics
+
     @property
     def has_scale(self) -> bool:
         """Whether the model works in units that the first fit has fixed."""

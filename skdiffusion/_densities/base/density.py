@@ -18,7 +18,13 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import Blueprint, FitState
 from skdiffusion._densities.base.fitted import Memo, fitted
-from skdiffusion._densities.base.fitting import fit_afresh, fit_further, measure, update
+from skdiffusion._densities.base.fitting import (
+    fit_afresh,
+    fit_further,
+    measure,
+    update,
+    widened,
+)
 from skdiffusion._input.arguments import Seed, check_number
 from skdiffusion._input.bags import scatter
 from skdiffusion._input.forms import SequencesLike, is_bag, is_pandas, is_table
@@ -63,9 +69,9 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         """
         self._blueprint().check()
         resume = self.warm_start and hasattr(self, "n_iter_")
-        schema, data = self._read(X, sample_weight, reset=not resume)
+        schema, data = self._read(X, sample_weight, reset=not resume, training=True)
         if resume:
-            result, exhausted = fit_further(self, data)
+            result, exhausted = fit_further(widened(self, schema), data)
         else:
             summary = measure(self, schema, data)
             result, exhausted = fit_afresh(self, schema, summary, data)
@@ -90,7 +96,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         """Learn from more sequences, without the earlier ones.
 
         The first call is `fit`, and fixes the scale of the priors. Each later one adds
-        the statistics of X to those of the past, and takes one step of EM.
+        the statistics of X to those of the past, and takes one step of EM. New
+        symbols join their alphabets.
 
         Parameters
         ----------
@@ -113,8 +120,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         if not hasattr(self, "n_iter_"):
             return self.fit(X, sample_weight=sample_weight)
         self._blueprint().check()
-        _, data = self._read(X, sample_weight)
-        self.__dict__ = update(self, data, past_weight).__dict__
+        schema, data = self._read(X, sample_weight, training=True)
+        self.__dict__ = update(widened(self, schema), data, past_weight).__dict__
         return self
 
     def score_samples(self, X: SequencesLike) -> Array:
@@ -274,14 +281,23 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         """Return what translates between this density and the core."""
 
     def _read(
-        self, X: SequencesLike, sample_weight: ArrayLike | None, *, reset: bool = False
+        self,
+        X: SequencesLike,
+        sample_weight: ArrayLike | None,
+        *,
+        reset: bool = False,
+        training: bool = False,
     ) -> tuple[DataSchema, Sequences]:
-        """Read X, which may be a Dask bag; with `reset`, under a new schema."""
+        """Read X, which may be a Dask bag.
+
+        With `reset` the schema is new; in other `training`, it takes in new symbols.
+        """
         blueprint = self._blueprint()
+        timed, symbols = blueprint.is_timed, blueprint.symbol_columns
         if not reset:
             check_is_fitted(self)
-
-        timed, symbols = blueprint.is_timed, blueprint.symbol_columns if reset else None
+            if not (training and self._state.schema.alphabets):
+                symbols = None
 
         def read(X: SequencesLike) -> tuple[DataSchema, Sequences]:
             if reset:
@@ -289,14 +305,13 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
                     self, X, timed=timed, symbols=symbols, sample_weight=sample_weight
                 )
             schema = self._state.schema
+            schema = schema.widened(X, sample_weight) if training else schema
             return schema, schema.read(X, timed=timed)
 
         if is_bag(X):
             if sample_weight is not None:
                 raise ValueError("A Dask bag takes no sample_weight.")
-            return scatter(
-                X, lambda first: read(first)[0], timed=timed, symbols=symbols
-            )
+            return scatter(X, lambda x: read(x)[0], timed=timed, symbols=symbols)
         schema, data = read(X)
         if is_table(X) and (blueprint.is_of_time if reset else not schema.is_table):
             warn_of_table(data)

@@ -10,10 +10,11 @@ import numpy as np
 
 from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.topology import Topology
-from skdiffusion._core.model import Attributes, Family
+from skdiffusion._core.model import Attributes, Family, Statistics, branch
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.blueprint import Blueprint, Density
 from skdiffusion._input.arguments import check_option
+from skdiffusion._input.schema import DataSchema
 
 
 class EmissionBlueprint(Blueprint[Density, Any]):
@@ -46,6 +47,23 @@ class EmissionBlueprint(Blueprint[Density, Any]):
         """Read them back; a user may have set them."""
         names = self.state.parameter_names
         return {name: np.asarray(getattr(self.density, f"{name}_")) for name in names}
+
+    def widen_state(self, before: Any, statistics: Statistics) -> Statistics:
+        """Do as `widen` does, with the statistics of the family, which may be empty."""
+        return statistics
+
+    def widen(self, before: Any, statistics: Statistics) -> Statistics:
+        """Widen the one state."""
+        inner = branch(statistics, "emission") if statistics else {}
+        inner = self.widen_state(before, inner)
+        return {**statistics, "emission": inner} if statistics else {}
+
+    def widened_part(
+        self, schema: DataSchema, statistics: Statistics
+    ) -> tuple[Density, Statistics]:
+        """Return a copy of a larger model's fitted part, with wider alphabets."""
+        result = self.copied(replace(self.state, schema=schema))
+        return result.density, result.widen_state(self, statistics)
 
     def sources(self) -> tuple[list[object], list[object]]:
         """Return all attributes, and those that are parameters."""

@@ -75,6 +75,29 @@ def update(density: Density, data: Sequences, past_weight: float) -> Density:
     return _result(draft, model, Run(Iterate(params, objective, statistics), history))
 
 
+def widened(density: Density, schema: DataSchema) -> Density:
+    """Return a fitted density with the wider alphabets of another schema."""
+    blueprint = blueprint_of(density)
+    state = blueprint.state
+    if schema is state.schema:
+        return density
+    draft = blueprint.copied(replace(state, schema=schema))
+    statistics = draft.widen(blueprint, state.statistics)
+    summary = widened_summary(density, schema, state.summary)
+    draft.set_state(replace(draft.state, summary=summary, statistics=statistics))
+    return draft.density
+
+
+def widened_summary(density: Density, schema: DataSchema, summary: Summary) -> Summary:
+    """Let the largest code of each feature follow its alphabet."""
+    maxima = summary.maxima.copy()
+    features = blueprint_of(density).columns(schema.column_names).features
+    for place, column in enumerate(features):
+        if column in schema.alphabets:
+            maxima[place] = len(schema.alphabets[column]) - 1
+    return summary._replace(maxima=maxima)
+
+
 def check_further(density: Density, data: Sequences) -> None:
     """Refuse data that could not be learned on the scale of a density's first fit."""
     _training_data(blueprint_of(density), data, resume=True)

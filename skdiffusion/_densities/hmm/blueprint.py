@@ -150,6 +150,24 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
 
         return shared if len(pickers) == len(self._emissions) else None
 
+    def widen(self, before: HMMBlueprint, statistics: Statistics) -> Statistics:
+        schema = self.state.schema
+        schema = schema.of_columns(self.columns(schema.column_names).features)
+        inner = branch(statistics, "emission") if statistics else {}
+        is_list = len(self._emissions) > 1
+        emissions, parts = zip(
+            *(
+                _as_emission(emission).widened_part(
+                    schema, branch(inner, state) if is_list and inner else inner
+                )
+                for state, emission in enumerate(before.density.emissions_)
+            ),
+            strict=True,
+        )
+        self.density.emissions_ = list(emissions)
+        inner = dict(enumerate(parts)) if is_list else parts[0]
+        return {**statistics, "emission": inner} if statistics else {}
+
     def check_frames(self, data: Sequences, *, training: bool) -> None:
         for template in self._emissions:
             template.check_frames(data, training=training)

@@ -93,6 +93,8 @@ n_states), default="left-to-right"
         The probability that the sequence ends after a frame in each state.
     emissions_ : list of densities
         The fitted density of each state.
+    categories_ : list of ndarray
+        The symbols of each column, sorted; only if the states emit symbols.
     {training_attributes}
 
     Examples
@@ -113,6 +115,12 @@ n_states), default="left-to-right"
     state_column: int | str | None = None
     min_duration: int | ArrayLike = 1
     tied: str | Collection[str] = ()
+
+    @property
+    def categories_(self) -> list[Array]:
+        """The symbols of each column, sorted, if the states emit symbols."""
+        check_is_fitted(self)
+        return list(self.emissions_[0].categories_)
 
     def decode(self, X: SequencesLike) -> list[Array]:
         """Find the likeliest path of states.
