@@ -18,6 +18,7 @@ from skdiffusion import (
     LikelihoodBankClassifier,
     SequenceMixture,
 )
+from skdiffusion.plotting import ExplanationDisplay, ForecastDisplay, SampleDisplay
 from skdiffusion.preprocessing import split_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -228,6 +229,26 @@ def test_online_filters_take_text():
         result = classes.update([symbol])
     assert_allclose(running.log_likelihood, model.score([x]))
     assert_allclose(result.probabilities, bank.predict_proba([x])[0])
+
+
+def test_flat_lists_of_text_are_sequences_whatever_their_lengths():
+    model = CategoricalDensity(alpha=0).fit([[*"aab"], [*"aba"]])
+    assert_allclose(model.score([[*"ab"]]), np.log(2 / 3 * 1 / 3))
+
+
+def test_displays_draw_the_users_codes_and_the_places_of_text():
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    ax = figure.add_subplot()
+    for names, drawn in (NAMES["large"], NAMES["large"]), (WORDS, np.arange(3)):
+        X = [names[x] for x in CODES]
+        bank = LikelihoodBankClassifier(hmm()).fit(X, y)
+        display = SampleDisplay.from_estimator(bank.estimators_[0], X, ax=ax)
+        assert_array_equal(display.data[0][:, 1], drawn[CODES[0]])
+        assert np.isin(display.samples[0][:, 1], drawn).all()
+        display = ExplanationDisplay.from_estimator(bank, X[0], ax=ax)
+        assert_array_equal(display.frames[:, 0], drawn[CODES[0]])
+    with pytest.raises(ValueError, match="no mean to draw"):
+        ForecastDisplay.from_estimator(bank.estimators_[0], X[0], n_frames=2, ax=ax)
 
 
 def test_means_are_in_the_users_codes():

@@ -13,7 +13,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.categorical import Categoricals
 from skdiffusion._core.emissions.tied.whole import Repeated
 from skdiffusion._core.model import Attributes, Statistics, leaf
-from skdiffusion._core.numerics.tables import Table
+from skdiffusion._core.numerics.tables import Table, normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
@@ -178,7 +178,7 @@ class _Blueprint(FrameBlueprint[CategoricalDensity]):
         return {"probabilities": table}
 
     def widen_state(self, before: _Blueprint, statistics: Statistics) -> Statistics:
-        """Keep what is known; new symbols share the probability of the unseen."""
+        """Keep what is known; a new symbol starts as likely as an unseen one."""
         old, n_symbols = (
             before.load_state()["probabilities"],
             self._n_symbols(self.state.summary),
@@ -192,10 +192,10 @@ class _Blueprint(FrameBlueprint[CategoricalDensity]):
                 places = before._alphabets[column].places_in(alphabet)
                 size = self.fixed_size or len(alphabet) + 1
             known = len(places)
-            table[column, :size] = row[known:].sum() / max(size - known, 1)
+            table[column, :size] = row[known : known + 1].sum()
             table[column, places] = row[:known]
             counts[:, column, places] = past[:, column, :known]
-        self.store_state({"probabilities": table})
+        self.store_state({"probabilities": normalise(table)})
         return {"count": counts} if statistics else {}
 
     def categories(self) -> list[Array]:

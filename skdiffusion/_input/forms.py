@@ -27,6 +27,8 @@ LARGEST_EXACT = 2**53  # from here on, a float cannot tell whole numbers apart
 def is_table(X: Any) -> bool:
     """Tell a plain table, whose rows are one-frame sequences, from sequences."""
     if isinstance(X, list | tuple):
+        if X and is_flat_list(X[0]) and any(isinstance(cell, str) for cell in X[0]):
+            return False  # a sequence of words
         return len(X) > 0 and all(
             np.isscalar(row) or (is_flat_list(row) and len(row) == len(X[0]))
             for row in X

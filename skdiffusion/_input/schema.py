@@ -147,6 +147,11 @@ class DataSchema:
         columns = range(self.n_features) if columns is None else columns
         return decode(codes, [self.alphabets.get(column) for column in columns])
 
+    def numbers(self, frames: Array) -> Array:
+        """Return frames of symbols as numbers to draw: text as its codes."""
+        texts = {i: each for i, each in self.alphabets.items() if not each.is_numeric}
+        return encode(Sequences.from_lengths(frames, [len(frames)]), texts).frames
+
     def fill(self, X: SequencesLike, data: Sequences, frames: Array) -> Array:
         """Decode `frames`, but keep each symbol of X, which was read as `data`."""
         if not self.alphabets:
@@ -301,7 +306,7 @@ def _read_table(
     if symbols and isinstance(X, list | tuple) and isinstance(X[0], str):
         raise ValueError(
             "X is a flat list of text. Pass [X] for one sequence of words, or "
-            "[np.array(list(x)) for x in X] for sequences of characters."
+            "[list(x) for x in X] for sequences of characters."
         )
     array = np.asarray(X if symbols else ())
     if array.ndim == 2 and array.size and array.dtype.kind != "c":

@@ -166,7 +166,8 @@ def _factorise(cells: Sequences, column: int) -> tuple[list[Any], Array]:
     else:
         unique, places = np.unique(values, return_inverse=True)
         distinct = unique.tolist()
-    symbols, renumbered = [], np.full(len(distinct), -1)
+    symbols: list[Any] = []
+    renumbered = np.full(len(distinct), -1)
     for place, value in enumerate(distinct):
         if is_missing(value):
             continue

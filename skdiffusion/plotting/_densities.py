@@ -95,7 +95,8 @@ class SampleDisplay(Display):
             if inputs := view.handle.columns.inputs:
                 options["inputs"] = frames[:, inputs]
             options["random_state"] = rng.integers(2**31)
-            return estimator.sample(n_frames=len(frames), **options)[0]
+            (drawn,) = estimator.sample(n_frames=len(frames), **options)
+            return view.handle.state.schema.numbers(drawn)
 
         n = len(view.frames)
         shown = range(0, n, -(-n // _MOST_PATHS))
@@ -253,6 +254,12 @@ class ForecastDisplay(Display):
         (column, name), features = view.column(feature), view.handle.columns.features
         if column not in features:
             raise ValueError(f"Column {feature!r} is given to the model, not forecast.")
+        alphabet = view.handle.state.schema.alphabets.get(column)
+        if alphabet and not alphabet.is_numeric:
+            raise ValueError(
+                f"Column {feature!r} holds text, which has no mean to draw. See the "
+                "forecast's symbol_probabilities."
+            )
         (ahead,), (times,) = estimator.forecast(X, n_frames, inputs=inputs), view.times
         step = view.handle.state.summary.step * view.handle.columns.dt
         return cls(
@@ -342,9 +349,12 @@ class _View:
             )
         self.handle = handle = fitted(estimator)
         data, dt = handle.read(X), handle.columns.dt
-        self.frames, self.times = data.split(data.frames), data.split(data.clock * dt)
+        schema, frames = handle.state.schema, data.frames
+        if schema.alphabets:
+            frames = schema.numbers(schema.cells(X).frames)
+        self.frames, self.times = data.split(frames), data.split(data.clock * dt)
         self.unit = "time" if handle.blueprint.is_timed or dt != 1 else "frame"
-        self.labels = handle.state.schema.column_names
+        self.labels = schema.column_names
 
     def column(self, feature: int | str) -> tuple[int, str]:
         (index,) = column_indices([feature], "feature", self.labels)

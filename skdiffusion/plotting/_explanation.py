@@ -11,6 +11,8 @@ from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._densities.base.blueprint import blueprint_of
+from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._input.schema import DataSchema
 from skdiffusion.plotting._base import Display, Drawn, alone
 
@@ -79,8 +81,14 @@ class ExplanationDisplay(Display):
             feature_names = getattr(bank, "feature_names_in_", range(n_features))
         if np.shape(feature_names) != (n_features,):
             raise ValueError(f"feature_names needs {n_features} names.")
+        member = bank.estimators_[0] if bank.front_end_ is None else None
+        if isinstance(member, BaseDensity):
+            schema = blueprint_of(member).state.schema
+            frames = schema.numbers(schema.cells(X).frames)
+        else:
+            frames = DataSchema.learn(bank, X)[1].frames
         display = cls(
-            frames=DataSchema.learn(bank, X)[1].frames,
+            frames=frames,
             evidence=evidence,
             label=str(bank.predict(X)[0]),
             feature_names=[str(name) for name in np.asarray(feature_names)],

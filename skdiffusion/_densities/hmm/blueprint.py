@@ -18,7 +18,7 @@ from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.rules.durations import MinimumDurations
 from skdiffusion._core.hmm.rules.stationary import StationaryStart
 from skdiffusion._core.hmm.topology import Topology, entry_probabilities, is_connected
-from skdiffusion._core.model import Attributes, Family
+from skdiffusion._core.model import Attributes, Family, Statistics, branch
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
