@@ -52,6 +52,7 @@ def _from_format_1(cls: type, state: State) -> State:
         "labels": state.pop("_column_labels", []),
         "is_table": state.pop("_fitted_on_table", False),
         "usual_gap": state.pop("_usual_gap", None),
+        "optional": _state_column(state),
     }
     if "_scale" in state:  # a density, or the template of a bank's members
         state["_state"] = {
@@ -85,6 +86,15 @@ def _from_format_1(cls: type, state: State) -> State:
         state["_has_learned_sharpness"] = False
         state["_novelty"] = {TAG: "novelty", "scales": []}
     return state | {"_schema": schema}
+
+
+def _state_column(state: State) -> int | None:
+    """Return the position of an HMM's column of known states."""
+    column = state.get("state_column")
+    if isinstance(column, str):
+        names = list(state.get("feature_names_in_", ()))
+        return names.index(column) if column in names else None
+    return None if column is None else int(column % state["n_features_in_"])
 
 
 def _has_backward_arcs(bank: State) -> bool:

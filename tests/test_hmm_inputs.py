@@ -13,7 +13,7 @@ from emissions import (
     log_densities,
     sequences,
 )
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from oracles import paths
 from scipy import sparse, stats
 from sklearn.base import clone
@@ -296,6 +296,61 @@ def test_fully_known_states_give_the_counts():
     assert_allclose(model.transmat_, 0.5, rtol=1e-12)
     assert_allclose(model.startprob_, [0, 1], atol=1e-12)
     assert list(model.emissions_[0].feature_names_in_) == ["x"]
+
+
+@pytest.mark.parametrize("form", ["array", "named", "numbered"])
+@pytest.mark.parametrize("name", ["diagonal", "categorical"])
+def test_an_absent_state_column_is_all_unknown(name, form):
+    def shaped(x, columns):
+        labels = np.array(["a", "state", "b"] if form == "named" else range(3))
+        x = x[:, columns]
+        return x if form == "array" else pd.DataFrame(x, columns=labels[columns])
+
+    arrays = [np.insert(x, 1, np.nan, axis=1) for x in sequences(name, missing=True)]
+    full, short = ([shaped(x, c) for x in arrays] for c in ([0, 1, 2], [0, 2]))
+    arrays[0][0, 1] = 1
+    model = hmm_of(name, state_column="state" if form == "named" else -2, max_iter=1)
+    fit(model, [shaped(x, [0, 1, 2]) for x in arrays])
+    for method in model.decode, model.score_frames, model.score_samples:
+        assert_equal(method(short), method(full))
+    for method in model.filter, model.smooth, lambda X: model.forecast(X, 2):
+        assert_equal(method(short), method(full))
+    filled = np.asarray(model.impute(full)[0])[:, [0, 2]]
+    assert_array_equal(model.impute(short)[0], filled)
+    online = model.online_filter()
+    for frame in short[0] if form == "array" else short[0].iloc:
+        online.update(frame)
+    assert_allclose(online.log_likelihood, model.score_samples(full)[0], rtol=1e-10)
+    with pytest.raises(ValueError, match="feature"):
+        model.decode([shaped(arrays[0], [0] if form == "array" else [0, 1])])
+
+
+def test_text_is_decoded_without_the_state_column():
+    X = [pd.DataFrame({"word": list("aabb"), "tag": [0, 0, 1, 1]})]
+    model = HMMDensity(2, emission=CategoricalDensity(), state_column="tag").fit(X)
+    assert model.decode([X[0][["word"]]])[0].tolist() == [0, 0, 1, 1]
+    assert model.online_filter().update("a").probabilities.argmax() == 0
+
+
+@pytest.mark.parametrize("name", EMISSIONS)
+def test_fitted_emissions_are_kept_as_the_warning_says(name):
+    X = sequences(name)
+    first = fit(hmm_of(name, max_iter=3), X)
+    with pytest.warns(UserWarning, match="fitted anew.*emissions_ ="):
+        second = HMMDensity(emission=first.emissions_, max_iter=0).fit(X)
+    second.emissions_ = first.emissions_
+    second.set_params(warm_start=True).fit(X)
+    second.startprob_, second.transmat_ = first.startprob_, first.transmat_
+    assert_allclose(second.score_samples(X), first.score_samples(X), rtol=1e-8)
+
+
+def test_the_exit_completes_the_online_score():
+    X = sequences("diagonal")
+    model = fit(hmm_of("diagonal", exitprob_init=0.1, max_iter=2), X)
+    online = model.online_filter()
+    latest = [online.update(frame) for frame in X[0]][-1]
+    leaving = np.log(latest.probabilities @ model.exitprob_)
+    assert_allclose(online.log_likelihood + leaving, model.score(X[:1]), rtol=1e-10)
 
 
 @pytest.mark.parametrize("seed", range(5))

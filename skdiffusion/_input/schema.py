@@ -64,6 +64,8 @@ class DataSchema:
         The median time between frames, if there were times.
     alphabets : dict
         The `Alphabet` of each column whose symbols are replaced by codes.
+    optional : int or None
+        A column that a later X may lack, and that is then all NaN.
     """
 
     owner: str
@@ -73,6 +75,7 @@ class DataSchema:
     is_table: bool = False
     usual_gap: float | None = None
     alphabets: dict[int, Alphabet] = field(default_factory=dict)
+    optional: int | None = None
 
     @classmethod
     def learn(
@@ -153,9 +156,23 @@ class DataSchema:
         return encode(Sequences.from_lengths(frames, [len(frames)]), texts).frames
 
     def fill(self, X: SequencesLike, data: Sequences, frames: Array) -> Array:
-        """Decode `frames`, but keep each symbol of X, which was read as `data`."""
-        if not self.alphabets:
-            return frames
+        """Decode `frames` into the columns of X, which was read as `data`."""
+        filled = self._with_symbols(X, data, frames) if self.alphabets else frames
+        return np.delete(filled, self._absent(X, _items(X)), axis=1)
+
+    def absent(self, width: int) -> list[int]:
+        """Return the optional column if frames of this width lack it, or nothing."""
+        is_short = width == self.n_features - 1
+        return [self.optional] if is_short and self.optional is not None else []
+
+    def _absent(self, X: Any, items: Any) -> list[int]:
+        if self.optional is None:
+            return []
+        shape = np.shape(X if items is None else items[0])
+        return self.absent(shape[1] if len(shape) > 1 else 1)
+
+    def _with_symbols(self, X: SequencesLike, data: Sequences, frames: Array) -> Array:
+        """Decode `frames`, but keep each symbol of X."""
         # A symbol from outside the alphabet has no code of its own.
         is_given = ~np.isnan(data.frames)
         is_given &= [column in self.alphabets for column in range(self.n_features)]
@@ -214,6 +231,14 @@ class DataSchema:
             )
 
     def _cells(self, X: SequencesLike, items: Any, *, symbols: bool) -> Sequences:
+        if absent := self._absent(X, items):
+            present = [i for i in range(self.n_features) if i not in absent]
+            labels = [self.labels[i] for i in present] if self.labels else []
+            shorter = replace(self.of_columns(present), labels=labels)
+            cells = shorter._cells(X, items, symbols=symbols)
+            return replace(
+                cells, frames=np.insert(cells.frames, absent, np.nan, axis=1)
+            )
         if items is None:
             self._refuse_flat_lists(X)
             return _read_table(self._features(), X, reset=False, symbols=symbols)

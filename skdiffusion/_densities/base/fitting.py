@@ -45,8 +45,10 @@ def fit_afresh(
 ) -> tuple[Density, bool]:
     """Train from the start; also tell whether `max_iter` ended the training."""
     summary = summary._replace(n_frames=data.n_frames)
+    blueprint = blueprint_of(density)
+    schema = replace(schema, optional=blueprint.columns(schema.column_names).state)
     state = FitState(schema, summary, draw_seed(density.random_state))
-    return _train(blueprint_of(density).copied(state), data, resume=False)
+    return _train(blueprint.copied(state), data, resume=False)
 
 
 def fit_further(density: Density, data: Sequences) -> tuple[Density, bool]:

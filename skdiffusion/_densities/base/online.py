@@ -37,7 +37,10 @@ class OnlineFilter:
     n_frames : int
         The number of frames so far.
     log_likelihood : float
-        Their log density, without an HMM's exit.
+        Their log density. If an HMM has an exit state, it is that of a sequence which
+        *starts* with these frames, while ``score_samples`` also has it end there. For
+        that score, add ``np.log(latest.probabilities @ hmm.exitprob_)``, where
+        ``latest`` is what the last `update` returned.
     """
 
     def __init__(self, estimator: BaseDensity) -> None:
@@ -67,7 +70,8 @@ class OnlineFilter:
         origin = time if self.n_frames == 0 else self._origin
         handle = self._handle
         clock = check_time(time, origin, self._clock, timed=handle.blueprint.is_timed)
-        row = check_frame(handle.state.schema, frame)
+        schema = handle.state.schema
+        row = check_frame(schema, frame)
         data = Sequences.from_lengths(row, [1], np.array([clock]))
         self._state, result = handle.model.advance(
             handle.params, self._state, handle.separate(data)
@@ -75,7 +79,7 @@ class OnlineFilter:
         self._origin, self._clock = origin, clock
         self.n_frames += 1
         self.log_likelihood += float(result["log_density"])
-        given = _cells(frame) if handle.state.schema.alphabets else row
+        given = _cells(frame, schema) if schema.alphabets else row
         return Bunch(**in_symbols(handle, result, given[0]))
 
     def __getstate__(self) -> dict[str, object]:
@@ -89,10 +93,11 @@ class OnlineFilter:
 
 def check_frame(schema: DataSchema, frame: ArrayLike) -> Array:
     """Return one frame as a row, if it has the columns of the fit."""
-    names = [] if schema.names is None else list(schema.names)
+    values = _cells(frame, schema)
+    absent = schema.absent(np.size(frame))
+    names = [] if schema.names is None else np.delete(schema.names, absent).tolist()
     if names and hasattr(frame, "keys") and list(frame.keys()) != names:
         raise ValueError(f"The feature names should be {names}, in that order.")
-    values = _cells(frame)
     if values.shape[1] != schema.n_features:
         raise ValueError(
             f"frame has {values.shape[1]} values, but the model expects "
@@ -104,7 +109,7 @@ def check_frame(schema: DataSchema, frame: ArrayLike) -> Array:
     return np.asarray(row, np.float64)
 
 
-def _cells(frame: Any) -> Array:
+def _cells(frame: Any, schema: DataSchema) -> Array:
     """Return the values of one frame as a row, with NaN for a missing one."""
     values = as_cells(frame)
     if values.size != np.atleast_1d(values).shape[-1]:
@@ -113,7 +118,11 @@ def _cells(frame: Any) -> Array:
         values = np.where(frame.mask, np.nan, values)
     elif hasattr(frame, "isna"):
         values = np.where(frame.isna(), np.nan, values)
-    return values.reshape(1, -1)
+    row = values.reshape(1, -1)
+    if absent := schema.absent(row.size):
+        row = row.astype(float if row.dtype.kind in "biuf" else object)
+        return np.insert(row, absent, np.nan, axis=1)
+    return row
 
 
 def check_time(time: object, origin: object, latest: float, *, timed: bool) -> float:

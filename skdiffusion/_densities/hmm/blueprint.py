@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -102,10 +103,24 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
             )
         for template in self._emissions:
             template.check_as_emission()
+        self._warn_of_fitted_emissions()
         if np.isinf(self._topology().shortest_length()):
             raise ValueError(
                 "No path leads from the entry to the exit. Allow more arcs in "
                 "topology, or more states in startprob_init or exitprob_init."
+            )
+
+    def _warn_of_fitted_emissions(self) -> None:
+        # Keeping their values would make a clone, which drops them, another model.
+        is_first_fit = not hasattr(self.density, "n_iter_")
+        if is_first_fit and any(hasattr(each, "n_iter_") for each in self.templates):
+            warnings.warn(
+                "emission holds fitted densities, but only their arguments count: they "
+                "are fitted anew. To keep their values, fit on their data with "
+                "max_iter=0, and set `hmm.emissions_ = densities`; warm_start=True "
+                "trains on from there. Or give start values, such as means_init.",
+                UserWarning,
+                stacklevel=5,
             )
 
     def columns(self, names: list[str | None]) -> Columns:

@@ -41,7 +41,8 @@ class HMMDensity(TemporalDensity):
         What every state emits, or what each one does: a mixture, a
         `CategoricalDensity`, a `DiffusionNetworkDensity` without hidden units, or a
         `FrameDensity`. None means one diagonal Gaussian. The HMM runs the training, so
-        an emission's own `solver`, `max_iter` and seed are ignored.
+        an emission's own `solver`, `max_iter` and seed are ignored, and a fitted one is
+        fitted anew; to keep its values, assign it to `emissions_` after `fit`.
     topology : {"left-to-right", "ergodic"} or array-like of shape (n_states, \
 n_states), default="left-to-right"
         "left-to-right" stays or moves to the next state, and "ergodic" allows every
@@ -70,7 +71,8 @@ n_states), default="left-to-right"
     state_column : int or str, default=None
         A column of X with the known state of each frame, and NaN or -1 where it is
         unknown. Scores are then joint densities of the frames and those states. An
-        emission's `input_columns` are counted without this column.
+        emission's `input_columns` are counted without this column. After `fit`, an X
+        that lacks it is read as if it were all NaN.
     tied : str or collection of str, default=()
         The parameters of `emission` that all states share, named as in its `frozen`.
     frozen : collection of {"startprob", "transmat", "exitprob"}, default=()
