@@ -106,7 +106,7 @@ def check_frame(schema: DataSchema, frame: ArrayLike) -> Array:
     if schema.alphabets:
         values = encode(Sequences.from_lengths(values, [1]), schema.alphabets).frames
     row = check_array(values, ensure_all_finite="allow-nan", input_name="frame")
-    return np.asarray(row, np.float64)
+    return np.array(row, np.float64)  # a copy, since the caller may reuse its buffer
 
 
 def _cells(frame: Any, schema: DataSchema) -> Array:
