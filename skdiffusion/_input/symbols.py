@@ -164,7 +164,7 @@ def _factorise(cells: Sequences, column: int) -> tuple[list[Any], Array]:
             ) from error
         distinct = list(seen)
     else:
-        unique, places = np.unique(values, return_inverse=True)
+        unique, places = _unique(values)
         distinct = unique.tolist()
     symbols: list[Any] = []
     renumbered = np.full(len(distinct), -1)
@@ -184,6 +184,17 @@ def _factorise(cells: Sequences, column: int) -> tuple[list[Any], Array]:
             f"{symbols[texts[0]]!r}, in a column with numbers. {_ONE_TYPE}"
         )
     return symbols, places
+
+
+def _unique(values: Array) -> tuple[Array, Array]:
+    """Do as `np.unique` with its inverse; codes in a short span need no sort."""
+    low, high = float(np.fmin.reduce(values)), float(np.fmax.reduce(values))
+    if high - low < len(values) and not (values > np.floor(values)).any():
+        numbers = np.append(low + np.arange(high - low + 1), np.nan)
+        offsets = np.fmin(values - low, len(numbers) - 1).astype(np.intp)
+        is_seen = np.bincount(offsets, minlength=len(numbers)) > 0
+        return numbers[is_seen], (is_seen.cumsum() - 1)[offsets]
+    return np.unique(values, return_inverse=True)
 
 
 def is_missing(value: Any) -> bool:
