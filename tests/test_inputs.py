@@ -170,7 +170,8 @@ def test_symbols(name):
     model = clone(EVERY[name]).fit(CODES, y)
     assert np.isfinite(outputs(model, [CODES[0] + 50])).all()
     for wrong in -0.5, 0.5:
-        with pytest.raises(ValueError, match="Fractional values in data: sequence 7"):
+        problem = "Negative" if wrong < 0 and name == "counts" else "Fractional"
+        with pytest.raises(ValueError, match=f"{problem} values in data: sequence 7"):
             model.fit(replaced(7, np.full((3, 2), wrong)), y)
 
 

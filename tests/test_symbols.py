@@ -206,6 +206,18 @@ def test_an_hmm_learns_new_codes_and_keeps_its_counts(emission):
     assert_array_equal(model.categories_, [[2, 3, 5, 7, 9]])
 
 
+def test_emissions_that_are_set_by_hand_keep_their_symbols():
+    model = hmm().fit([WORDS])
+    parts = WORDS[[0, 0, 1]], WORDS[[1, 2]]
+    model.emissions_ = [CategoricalDensity(alpha=0).fit([x]) for x in parts]
+    model.startprob_ = np.array([0.5, 0.5])
+    scores = model.score_samples([[word] for word in WORDS])
+    assert_allclose(np.exp(scores), [1 / 3, 1 / 6 + 1 / 4, 1 / 4])
+    model.emissions_[0] = CategoricalDensity().fit([["hail", "fog", "sun"]])
+    with pytest.raises(ValueError, match="other symbols than the HMM's"):
+        model.score([WORDS])
+
+
 def test_a_bank_learns_new_symbols_for_all_classes():
     X = [np.array([*text]) for text in ("ddb", "bbb", "aad", "ccc")]
     whole = LikelihoodBankClassifier(CategoricalDensity()).fit(X, [0, 1, 0, 2])

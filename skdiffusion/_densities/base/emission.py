@@ -58,6 +58,21 @@ class EmissionBlueprint(Blueprint[Density, Any]):
         inner = self.widen_state(before, inner)
         return {**statistics, "emission": inner} if statistics else {}
 
+    def in_alphabets(self, schema: DataSchema) -> Density:
+        """Return this fitted density, or a copy, with the alphabets of a schema."""
+        own, is_narrower = self.state.schema.alphabets, False
+        for column, alphabet in schema.alphabets.items():
+            symbols = alphabet.symbols.tolist()
+            if column not in own and symbols == list(range(len(symbols))):
+                continue
+            if column not in own or not set(own[column].symbols) <= set(symbols):
+                raise ValueError(
+                    "emissions_ holds a density with other symbols than the HMM's in "
+                    f"column {schema.name(column)}. Fit the HMM on all of them."
+                )
+            is_narrower |= len(own[column]) < len(alphabet)
+        return self.widened_part(schema, {})[0] if is_narrower else self.density
+
     def widened_part(
         self, schema: DataSchema, statistics: Statistics
     ) -> tuple[Density, Statistics]:

@@ -175,7 +175,7 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
                 _as_emission(emission).widened_part(
                     schema, branch(inner, state) if is_list and inner else inner
                 )
-                for state, emission in enumerate(before.density.emissions_)
+                for state, emission in enumerate(before._fitted_emissions())
             ),
             strict=True,
         )
@@ -319,6 +319,14 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
             for each in emissions
         ]
 
+    def _fitted_emissions(self) -> list[BaseDensity]:
+        """Return `emissions_`; those that a user has set get the HMM's alphabets."""
+        schema, emissions = self.state.schema, self.density.emissions_
+        if not schema.alphabets:
+            return emissions
+        schema = schema.of_columns(self.columns(schema.column_names).features)
+        return [_as_emission(each).in_alphabets(schema) for each in emissions]
+
     def _family(self) -> Family[Any]:
         summary, alpha = self.state.summary, self.alpha()
         emissions = self._placed(self._emissions)
@@ -373,9 +381,7 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         return tables
 
     def load(self, model: HMM) -> HMMParams:
-        states = [
-            _as_emission(emission).load_state() for emission in self.density.emissions_
-        ]
+        states = [_as_emission(each).load_state() for each in self._fitted_emissions()]
         emission = model.family.from_attributes(states)
         return model.assemble(self._fitted_tables(), emission)
 
