@@ -114,9 +114,11 @@ class HMM(Generic[Params]):
     def chunks(self, data: Sequences) -> list[Sequences]:
         """Cut the data into pieces that fit the cache."""
         longest = data.lengths.max()
+        waits = self.topology.n_chain_states > self.family.n_states
+        size = "so long a min_duration" if waits else "this many states and components"
         require_memory(
             float(longest) * self.width,
-            f"A sequence of {longest} frames, under this many states and components,",
+            f"A sequence of {longest} frames, under {size},",
         )
         return data.batches(max(_CHUNK_VALUES // self.width, _LEAST_CHUNK))
 

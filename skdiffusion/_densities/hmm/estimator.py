@@ -75,6 +75,7 @@ n_states), default="left-to-right"
         that lacks it is read as if it were all NaN.
     tied : str or collection of str, default=()
         The parameters of `emission` that all states share, named as in its `frozen`.
+        Each of `emissions_` holds a copy. A list of emissions cannot be tied.
     frozen : collection of {"startprob", "transmat", "exitprob"}, default=()
         The tables that keep their start values. Emissions have their own `frozen`.
     alpha : float, default=None

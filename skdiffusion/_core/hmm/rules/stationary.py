@@ -7,7 +7,7 @@ With ``A = transmat`` and ``v A = v``, the first frame is in
 
 so that without minimum durations the start is ``v``. It has no table and no prior of
 its own. EM's auxiliary function for ``A`` gains the log probability of the expected
-first states, and so has no closed maximum (Bulla and Berzel, 2008): BFGS finds it.
+first states, and so has no closed maximum: BFGS finds it.
 """
 
 from __future__ import annotations
