@@ -34,7 +34,8 @@ def _from_format_1(cls: type, state: State) -> State:
     if "variance_floor" in state:  # a mixture, fitted or not
         state.setdefault("prior_type", "weak")  # a subclass may have one of its own
     if "exitprob_init" in state:  # an HMM, fitted or not
-        state = {"min_duration": 1, "tied": ()} | state
+        state.setdefault("min_duration", 1)
+        state.setdefault("tied", ())
     if "hidden_std_init" in state:  # a network, fitted or not
         state = _NETWORK_OPTIONS | state
         if "initial_mean_" in state:

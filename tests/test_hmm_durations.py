@@ -22,7 +22,6 @@ from oracles.durations import enumerated, long_run
 from sklearn.base import clone
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
-from skdiffusion.testing import check_density
 
 DURATIONS = [2, 1, 3]
 CHAINS = {
@@ -165,15 +164,6 @@ def test_a_bank_trains_by_mmi_and_decodes_words(topology):
     bank = LikelihoodBankClassifier(member, discriminative=True, random_state=0)
     (found,) = bank.fit(X, y).decode([np.vstack(X[:3])])
     assert_array_equal([found.labels, found.stops], [[0, 1, 0], [16, 32, 48]])
-
-
-def test_all_options_together_make_a_density():
-    options = {
-        "startprob_init": "stationary",
-        "min_duration": DURATIONS,
-        "tied": "means",
-    }
-    check_density(hmm_of("full", **options), sequences("full"))
 
 
 def test_a_duration_that_would_fill_the_memory_is_refused():

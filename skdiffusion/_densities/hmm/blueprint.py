@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -249,8 +248,7 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         given, n_states = self.density.min_duration, self._n_states
         values = np.asarray(given, dtype=object)
         if values.shape not in ((), (n_states,)) or not all(
-            isinstance(value, Integral) and not isinstance(value, bool) and value >= 1
-            for value in values.flat
+            isinstance(value, int | np.integer) and value >= 1 for value in values.flat
         ):
             raise ValueError(
                 "min_duration must be a positive whole number of frames, or one for "

@@ -96,7 +96,7 @@ class StationaryStart(MinimumDurations):
     ) -> tuple[float, Array]:
         """Return their states' log probability, and its derivative by ``log A``."""
         first = leaf(statistics, "startprob")
-        waiting = leaf({"waiting": 0 * first} | statistics, "waiting")
+        waiting = leaf(statistics, "waiting") if "waiting" in statistics else 0 * first
         arcs, n_waiting = self._changes(transitions), self.durations - 1
         shares, pull_back = _balance(arcs)
         shares, leaves = np.maximum(shares, _TINY), np.maximum(arcs.sum(axis=1), _TINY)
