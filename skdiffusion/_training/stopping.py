@@ -17,7 +17,6 @@ _LEAST_SLACK = 0.02
 _SLACK_A_PARAMETER = 1e-3
 _MOST_SLACK_A_FRAME = 1e-3  # so that small weights do not end training early
 _ROUNDING = 1e-10  # nats a frame; a lesser gain marks a fixed point
-_NOISY_SLACK = 10  # times as much is left to solvers whose last steps are mostly noise
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class StoppingRule:
         if self.is_monotone:
             return _left_to_gain(recent, self.window) < self._slack
         error = _noise(recent) * np.sqrt(2 / self.window)
-        return _rise(recent, self.window) < max(error, _NOISY_SLACK * self._slack)
+        return _rise(recent, self.window) < max(error, self._slack)
 
     @property
     def _slack(self) -> float:
