@@ -31,7 +31,7 @@ def evaluate(template, splits):
     totals, n_frames, n_iter, seconds = np.zeros(2), np.zeros(2), [], 0.0
     for split in splits:
         start = time.process_time()
-        model = clone(template).set_params(random_state=0).fit(split[0])
+        model = clone(template).set_params(tol=1e-3, random_state=0).fit(split[0])
         seconds += time.process_time() - start
         n_iter.append(model.n_iter_)
         totals += [model.score_samples(X).sum() for X in split]

@@ -197,6 +197,7 @@ def test_verbose_shows_a_bar(capsys):
         ("solver", "newton"),
         ("max_iter", 1.5),
         ("tol", -1),
+        ("tol", "tight"),
         ("n_init", 0),
         ("batch_size", 0),
         ("learning_rate", 0),

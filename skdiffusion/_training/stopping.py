@@ -73,15 +73,16 @@ def _rise(objectives: Array, window: int) -> float:
 
 
 def _left_to_gain(objectives: Array, window: int) -> float:
-    """Sum the geometric series of the gains of the last window and all later ones.
+    """Sum the geometric series of the gains of the last two windows and all later ones.
 
     This is Aitken's extrapolation. On a plateau the gains are small but do not shrink,
-    and the series has no sum.
+    and the series has no sum. The two windows count because the end of a quick climb
+    would hide the rate of a slow one.
     """
     earlier, later = np.diff(objectives[::window])
     if later <= 0:
         return 0.0
-    return float(later / (1 - later / earlier)) if later < earlier else np.inf
+    return float(earlier / (1 - later / earlier)) if later < earlier else np.inf
 
 
 def _noise(objectives: Array) -> float:
