@@ -5,6 +5,7 @@ from skdiffusion._bank.live.online import OnlineBankFilter
 from skdiffusion._clustering.estimator import SequenceMixture
 from skdiffusion._densities.base.online import OnlineFilter
 from skdiffusion._densities.categorical import CategoricalDensity
+from skdiffusion._densities.columns import ColumnDensity
 from skdiffusion._densities.custom import FrameDensity
 from skdiffusion._densities.hmm.estimator import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "CategoricalDensity",
+    "ColumnDensity",
     "DiagonalGMMDensity",
     "DiffusionNetworkDensity",
     "FisherScores",

@@ -7,7 +7,7 @@ import pickle
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from sklearn.base import clone
@@ -17,8 +17,13 @@ from sklearn.utils import get_tags
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes
-from skdiffusion._densities.base.blueprint import blueprint_of
+from skdiffusion._densities.base.blueprint import FitState, blueprint_of
+from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.emission import FrameBlueprint
+from skdiffusion._densities.base.fitting import measure
+from skdiffusion._densities.columns import ColumnBlueprint
 from skdiffusion._densities.custom import FrameDensity
+from skdiffusion._densities.family import FamilyDensity
 from skdiffusion._densities.hmm.estimator import HMMDensity
 from skdiffusion._input.arguments import Seed, draw_seed
 from skdiffusion._input.forms import SequencesLike
@@ -34,7 +39,7 @@ _N_UPDATES = 5
 
 
 def check_density(
-    density: FrameDensity, X: SequencesLike, *, random_state: Seed = 0
+    density: BaseDensity, X: SequencesLike, *, random_state: Seed = 0
 ) -> None:
     """Verify that the methods of a `FrameDensity` agree with each other.
 
@@ -44,8 +49,9 @@ def check_density(
 
     Parameters
     ----------
-    density : FrameDensity
-        An instance, which is not changed.
+    density : density of independent frames
+        An instance of a `FrameDensity` or of one of this library's, such as a
+        `ColumnDensity` with parts of your own. It is not changed.
     X : list of array-like of shape (n_frames, n_features)
         Sequences that the density could describe, with 20 frames or more in all.
     random_state : int, RandomState instance or None, default=0
@@ -56,19 +62,45 @@ def check_density(
     AssertionError
         At the first broken promise. The message names the method.
     """
-    if not isinstance(density, FrameDensity):
+    if not (
+        isinstance(density, BaseDensity)
+        and isinstance(blueprint_of(density), FrameBlueprint)
+    ):
         raise TypeError(
-            f"density must be an instance of a FrameDensity subclass, got {density!r}."
+            "density must be an instance of a FrameDensity subclass, or another "
+            f"density of independent frames; got {density!r}."
         )
     with _blamed("__init__", "must store its arguments unchanged, so that clone works"):
         density = clone(density)
-    _, data = DataSchema.learn(density, X)
-    blueprint_of(density).check_frames(data, training=True)
+    blueprint = blueprint_of(density)
+    blueprint.check()
+    schema, data = DataSchema.learn(density, X, symbols=blueprint.symbol_columns)
+    state = FitState(schema, measure(density, schema, data), 0)
     frames = data.frames[~np.isnan(data.frames).all(axis=1)]
     if len(frames) < 20:
         raise ValueError(f"X has {len(frames)} frames; the checks need at least 20.")
     rng = np.random.default_rng(draw_seed(random_state))
-    checks = _Checks(density, rng.permutation(frames)[:_MAX_FRAMES], rng)
+    _check_methods(density, state, rng.permutation(frames)[:_MAX_FRAMES], rng)
+    _check_composition(density, data.split(data.frames) if schema.is_table else list(X))
+
+
+def _check_methods(
+    density: BaseDensity, state: FitState, frames: Array, rng: np.random.Generator
+) -> None:
+    blueprint = blueprint_of(density).copied(state)
+    if isinstance(blueprint, ColumnBlueprint):
+        for name, part, columns in blueprint.placed(state.summary):
+            own = frames[:, columns]
+            try:
+                _check_methods(
+                    part.density, part.state, own[~np.isnan(own).all(1)], rng
+                )
+            except AssertionError as error:
+                raise AssertionError(f"In part {name!r}: {error}") from error
+        return
+    if not isinstance(density, FrameDensity):
+        density = FamilyDensity(cast(FrameBlueprint[BaseDensity], blueprint))
+    checks = _Checks(density, frames, rng)
     # Each check relies on those before it, so the first failure names the culprit.
     start = checks.initialize()
     checks.log_density(start)
@@ -82,7 +114,6 @@ def check_density(
         checks.draw(start)
     if checks.defines("moments"):
         checks.moments(start)
-    _check_composition(density, data.split(data.frames))
 
 
 @contextmanager
@@ -308,7 +339,11 @@ class _Checks:
     def gradient(self, params: Attributes) -> None:
         for method, other in ("gradient", "move"), ("move", "gradient"):
             _require(self.defines(method), method, f"must be defined, since {other} is")
-        still = {name: np.zeros(np.shape(values)) for name, values in params.items()}
+        statistics = self.arrays("statistics", params, self.frames, self.weights)
+        like = params
+        if isinstance(self.density, FamilyDensity):  # which has coordinates of its own
+            like = self.density.gradient(params, statistics, 0.0)
+        still = {name: np.zeros(np.shape(values)) for name, values in like.items()}
         _require(
             _same(params, self.arrays("move", params, still, like=params), 1e-9),
             "move",
@@ -321,9 +356,8 @@ class _Checks:
             with np.errstate(all="ignore"):
                 value = self.objective(far, self.weights, _ALPHAS[-1])
             _require(not np.isnan(value), "move", "must keep the parameters legal")
-        statistics = self.arrays("statistics", params, self.frames, self.weights)
         for alpha in _ALPHAS:
-            gradient = self.arrays("gradient", params, statistics, alpha, like=params)
+            gradient = self.arrays("gradient", params, statistics, alpha, like=like)
             for name, part in gradient.items():
                 step = 1e-5 * self.rng.standard_normal(np.shape(part))
                 up, down = (
@@ -382,6 +416,8 @@ class _Checks:
         )
         if self.defines("draw"):
             draws = self.call("draw", params, _N_DRAWS, self.rng)
+            finite = np.isfinite(variance)  # draws can confirm no other
+            draws, mean, variance = draws[:, finite], mean[finite], variance[finite]
             _require(
                 _has_mean(draws, mean) and _has_mean((draws - mean) ** 2, variance),
                 "moments",
@@ -396,7 +432,7 @@ def _has_mean(values: Array, expected: Any) -> bool:
     return bool((np.abs(values.mean(axis=0) - expected) <= slack).all())
 
 
-def _check_composition(density: FrameDensity, X: list[Array]) -> None:
+def _check_composition(density: BaseDensity, X: list[Any]) -> None:
     """Fit the density alone, as an HMM's emission and as a bank's member."""
     name = type(density).__name__
     with warnings.catch_warnings():

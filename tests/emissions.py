@@ -11,6 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from skdiffusion import (
     CategoricalDensity,
+    ColumnDensity,
     DiagonalGMMDensity,
     DiffusionNetworkDensity,
     FrameDensity,
@@ -70,6 +71,7 @@ EMISSIONS = {
     "poisson": Poisson(),
     "counts": PoissonDensity(),
     "student": StudentTDensity(covariance_type="full"),
+    "columns": ColumnDensity([("b", GMMDensity(2), 1), ("a", StudentTDensity(), 0)]),
     "linear": linear(),
     "correlated": linear(covariance_type="full", dt=0.5),
     "logistic": DiffusionNetworkDensity(0),
@@ -84,6 +86,7 @@ FRAME_DENSITIES = (
     "poisson",
     "counts",
     "student",
+    "columns",
 )
 
 
@@ -134,7 +137,9 @@ def attributes(model):
         for name, value in sorted(vars(model).items())
         if name.endswith("_") and name not in skipped and isinstance(value, np.ndarray)
     ]
-    return np.concatenate([*own, *map(attributes, getattr(model, "emissions_", []))])
+    parts = [part for _, part, _ in getattr(model, "densities_", [])]
+    parts += getattr(model, "emissions_", [])
+    return np.concatenate([*own, *map(attributes, parts)])
 
 
 def assert_rises(history):

@@ -15,7 +15,7 @@ from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 
-from skdiffusion import DiagonalGMMDensity, FrameDensity, HMMDensity
+from skdiffusion import FrameDensity, HMMDensity
 from skdiffusion.testing import check_density
 
 COUNTS = sequences("poisson")
@@ -182,7 +182,7 @@ def test_each_broken_density_is_caught(message):
 
 
 def test_the_check_refuses_what_it_cannot_judge():
-    for density in Poisson, DiagonalGMMDensity():
+    for density in Poisson, HMMDensity():
         with pytest.raises(TypeError, match="instance of a FrameDensity"):
             check_density(density, COUNTS)
     with pytest.raises(ValueError, match="at least 20"):
@@ -230,9 +230,9 @@ def test_what_is_lacking_or_wrong_is_named():
 
 
 @pytest.mark.filterwarnings("ignore:.*non-interactive")
-def test_the_poisson_example():
+def test_the_von_mises_example():
     matplotlib.use("Agg")
-    result = runpy.run_path(Path(__file__).parents[1] / "examples/plot_poisson.py")
-    assert_allclose(np.sort(result["rates"]), [1, 7], atol=5 * np.sqrt(7 / 1400))
-    assert result["accuracy"]["Poisson"] < 0.75
-    assert result["accuracy"]["Poisson HMM"] > 0.95
+    result = runpy.run_path(Path(__file__).parents[1] / "examples/plot_directions.py")
+    assert_allclose(np.sort(result["directions"]), [0.5, 3], atol=5 / np.sqrt(3 * 1400))
+    assert result["accuracy"]["von Mises"] < 0.75
+    assert result["accuracy"]["von Mises HMM"] > 0.95

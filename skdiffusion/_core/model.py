@@ -182,7 +182,10 @@ class Family(Learnable[Params], Protocol[Params]):
         """Score the frames; `hard` keeps only the best value of any latent variable."""
 
     def symbols(self, params: Params) -> Array | None:
-        """Return the probabilities by state, feature and symbol; None for numbers."""
+        """Return the probabilities by state, feature and symbol.
+
+        They are zero for a feature that is a number, and None if all features are.
+        """
 
     def moments(self, params: Params, data: Sequences) -> tuple[Array, Array]:
         """Return the means and variances of missing entries, given the others.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,7 @@ _SPREAD_FRAMES = 20_000  # and one of this size the levels of a feature
 _LEVEL_MARGIN = 16.0  # a prior may be four times as wide as a level: narrow is riskier
 _USUAL_REACH = 6.0  # standard deviations, which Gaussian frames all but never exceed
 _MOST_REACH = 1e100  # of outliers, in units of the scale; their squares must be finite
+_PER_FEATURE = ("center", "scale", "varies", "maxima", "roughness", "within", "reach")
 
 Columns = Callable[[Sequences], Array]
 
@@ -73,6 +74,18 @@ class Summary(NamedTuple):
     pairs: Array | None = None
     within: Array | float = 1.0
     reach: Array | float = 1.0
+
+    def of_features(self, features: list[int]) -> Summary:
+        """Return the summary of frames that hold only some of the features."""
+        n = len(self.scale)
+        own: dict[str, Any] = {
+            name: np.broadcast_to(getattr(self, name), n)[features]
+            for name in _PER_FEATURE
+        }
+        if self.pairs is not None:
+            both = features + [n + feature for feature in features]
+            own["pairs"] = self.pairs[np.ix_(both, both)]
+        return self._replace(**own)
 
 
 def summarise(data: Sequences) -> Summary:

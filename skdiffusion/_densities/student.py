@@ -19,6 +19,7 @@ from skdiffusion._densities.mixture import check_covariances
 from skdiffusion._input.arguments import check_option, check_values
 
 _NAMES = ("location", "shape", "df")
+_CORE_SHARE = 0.25  # of a Gaussian prior's width, which heavy tails still inflate
 _LARGEST_DF = 1e6  # beyond it, the normalising term loses its digits
 
 
@@ -102,7 +103,7 @@ class _Blueprint(FrameBlueprint[StudentTDensity]):
         return Students(
             n_states,
             summary.center,
-            summary.scale * summary.within**0.5,
+            summary.scale * summary.within**0.5 * _CORE_SHARE,
             summary.varies,
             self._is_diagonal,
             alpha,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import TypeAlias
 
@@ -53,6 +53,10 @@ class Columns:
         Gives further input currents from the time since a sequence's first frame.
     dt : float
         The time of one tick of the sequences' `clock`.
+    checks : list of callable
+        Each refuses separated frames that the density of some features cannot describe.
+    scale_free : list of int
+        The places among the features of those whose scale the model does not use.
     """
 
     features: list[int]
@@ -60,6 +64,10 @@ class Columns:
     state: int | None = None
     input_function: Callable[[Array], ArrayLike] | None = None
     dt: float = 1.0
+    checks: list[Callable[[Sequences], None]] = field(
+        default_factory=list, compare=False
+    )
+    scale_free: list[int] = field(default_factory=list, compare=False)
 
     def separate(self, data: Sequences) -> Sequences:
         """Move the inputs and the known states out of the frames."""

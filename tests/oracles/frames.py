@@ -126,6 +126,8 @@ def log_density(density, x, times=None, center=None, inputs=None):
         return held_steps(density, x, times, center, inputs)
     if hasattr(density, "probabilities_"):
         return symbols(density.probabilities_, x)
+    if hasattr(density, "densities_"):
+        return sum(log_density(part, x[:, own]) for _, part, own in density.densities_)
     if hasattr(density, "df_"):
         return student(density.location_, density.shape_, density.df_, x)
     if hasattr(density, "rates_"):

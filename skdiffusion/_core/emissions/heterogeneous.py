@@ -22,10 +22,50 @@ from skdiffusion._core.sequences import Sequences
 
 
 @dataclass(frozen=True)
-class Heterogeneous(Generic[Params]):
-    """One single-state family for each state; parameters are a list of theirs."""
+class Composite(Generic[Params]):
+    """Families that learn apart; parameters are a list of theirs."""
 
     families: Sequence[Family[Params]]
+
+    @property
+    def width(self) -> int:
+        """About how many working values one frame takes."""
+        return sum(family.width for family in self.families)
+
+    def maximise(self, params: list[Params], statistics: Statistics) -> list[Params]:
+        """Update each family."""
+        return [
+            family.maximise(part, branch(statistics, k))
+            for k, (family, part) in enumerate(self._each(params))
+        ]
+
+    def log_prior(self, params: list[Params]) -> float:
+        """Add the families' log priors."""
+        return sum(family.log_prior(part) for family, part in self._each(params))
+
+    def gradient(self, params: list[Params], statistics: Statistics) -> list[Array]:
+        """Join the families' gradients."""
+        return [
+            array
+            for k, (family, part) in enumerate(self._each(params))
+            for array in family.gradient(part, branch(statistics, k))
+        ]
+
+    def move(self, params: list[Params], steps: Iterator[Array]) -> list[Params]:
+        """Let each family take its steps."""
+        return [family.move(part, steps) for family, part in self._each(params)]
+
+    def n_parameters(self, params: list[Params]) -> int:
+        """Add the families' counts."""
+        return sum(family.n_parameters(part) for family, part in self._each(params))
+
+    def _each(self, params: list[Params]) -> Iterator[tuple[Family[Params], Params]]:
+        return zip(self.families, params, strict=True)
+
+
+@dataclass(frozen=True)
+class Heterogeneous(Composite[Params]):
+    """One single-state family for each state."""
 
     @property
     def n_states(self) -> int:
@@ -36,11 +76,6 @@ class Heterogeneous(Generic[Params]):
     def has_memory(self) -> bool:
         """Whether any state depends on the frame before."""
         return any(family.has_memory for family in self.families)
-
-    @property
-    def width(self) -> int:
-        """About how many working values one frame takes."""
-        return sum(family.width for family in self.families)
 
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator
@@ -63,33 +98,6 @@ class Heterogeneous(Generic[Params]):
                 for state, view in enumerate(views)
             },
         )
-
-    def maximise(self, params: list[Params], statistics: Statistics) -> list[Params]:
-        """Update each family."""
-        return [
-            family.maximise(part, branch(statistics, state))
-            for state, (family, part) in enumerate(self._each(params))
-        ]
-
-    def log_prior(self, params: list[Params]) -> float:
-        """Add the families' log priors."""
-        return sum(family.log_prior(part) for family, part in self._each(params))
-
-    def gradient(self, params: list[Params], statistics: Statistics) -> list[Array]:
-        """Join the families' gradients."""
-        return [
-            array
-            for state, (family, part) in enumerate(self._each(params))
-            for array in family.gradient(part, branch(statistics, state))
-        ]
-
-    def move(self, params: list[Params], steps: Iterator[Array]) -> list[Params]:
-        """Let each family take its steps."""
-        return [family.move(part, steps) for family, part in self._each(params)]
-
-    def n_parameters(self, params: list[Params]) -> int:
-        """Add the families' counts."""
-        return sum(family.n_parameters(part) for family, part in self._each(params))
 
     def symbols(self, params: list[Params]) -> Array | None:
         """Stack the families' tables, if all emit symbols."""
@@ -135,6 +143,3 @@ class Heterogeneous(Generic[Params]):
         """Invert `to_attributes`."""
         pairs = zip(self.families, states, strict=True)
         return [family.from_attributes([state]) for family, state in pairs]
-
-    def _each(self, params: list[Params]) -> Iterator[tuple[Family[Params], Params]]:
-        return zip(self.families, params, strict=True)

@@ -42,9 +42,9 @@ from skdiffusion._core.numerics.interpolation import LogGrid
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
 
-DF_GRID = LogGrid(0.5, 500.0, 24)
+DF_GRID = LogGrid(0.5, 500.0, 32)
 """A learned df runs from well below Cauchy's to as good as Gaussian. This many nodes
-interpolate the statistics to eight digits."""
+interpolate the statistics to ten digits."""
 
 _START_DF = 4.0
 _RELATIVE_FLOOR = 1e-6  # of a shape, in standardised units
@@ -390,7 +390,7 @@ class Students:
 
 def _log_tail(df: Array, n_seen: Array, distance: Array) -> Array:
     """Return the log density less that of the Gaussian's peak, with a row a state."""
-    half, sizes = df[:, None] / 2, np.arange(n_seen.max() + 1) / 2
+    half, sizes = df[:, None] / 2, np.arange(n_seen.max(initial=0) + 1) / 2
     constants = gammaln(half + sizes) - gammaln(half) - sizes * np.log(half)
     tail = (half + n_seen / 2) * np.log1p(distance / df[:, None])
     return np.asarray(constants[:, n_seen] - tail)

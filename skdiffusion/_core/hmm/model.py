@@ -91,8 +91,8 @@ class HMM(Generic[Params]):
         Whether `expect` gives the best path all the credit (Viterbi training).
     seed : int
         Of the paths that a forecast simulates.
-    is_symbolic : bool
-        Whether frames are codes, whose order means nothing.
+    symbolic : list of int
+        The features that are codes, whose order means nothing.
     holds_gaps : bool
         Whether switching diffusions smooth by the zero-order hold, as they score.
     """
@@ -103,8 +103,13 @@ class HMM(Generic[Params]):
     init: str
     hard: bool
     seed: int
-    is_symbolic: bool = False
+    symbolic: Sequence[int] = ()
     holds_gaps: bool = False
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether frames hold nothing but codes."""
+        return len(self.symbolic) == len(self.summary.scale)
 
     @cached_property
     def width(self) -> int:
@@ -145,7 +150,7 @@ class HMM(Generic[Params]):
             self.summary,
             family.n_states,
             self.topology.is_ordered,
-            self.is_symbolic,
+            self.symbolic,
             family.has_memory,
         )
         candidates = [
@@ -267,10 +272,13 @@ class HMM(Generic[Params]):
     def impute(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Fill in the smoothed mean, or the likeliest symbol."""
         symbols = self.family.symbols(params.emission)
+        smoothed = self.smooth(params, data)
         if symbols is None:
-            return self.smooth(params, data)["mean"]
-        shares = _smoothed(params.chain, self.log_density(params, data), data)
-        return tracking.likeliest_symbols(symbols, data.frames, shares)
+            return smoothed["mean"]
+        codes = tracking.likeliest_symbols(
+            symbols, data.frames, smoothed["probabilities"]
+        )
+        return np.where(tracking.holds_symbols(symbols), codes, smoothed["mean"])
 
     def advance(
         self, params: HMMParams[Params], state: FilterState | None, frame: Sequences

@@ -68,7 +68,7 @@ def levels(data: Sequences, summary: Summary) -> Array:
 
 def symbol_points(data: Sequences, summary: Summary, rng: np.random.Generator) -> Array:
     """Return points for codes, such that no two symbols are closer than others."""
-    codes = np.nan_to_num(data.frames, nan=-1).astype(np.intp)[:, summary.varies]
+    codes = np.nan_to_num(data.frames[:, summary.varies], nan=-1).astype(np.intp)
     n_symbols = int(summary.maxima.max()) + 1
     size = min(n_symbols, _SYMBOL_SIZE)
     table = np.eye(size) if size == n_symbols else rng.normal(size=(n_symbols, size))

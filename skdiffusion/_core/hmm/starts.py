@@ -34,8 +34,8 @@ class Setting(NamedTuple):
     n_states : int
     is_ordered : bool
         Whether paths pass through the states in order.
-    is_symbolic : bool
-        Whether frames are codes.
+    symbolic : list of int
+        The features that are codes.
     has_memory : bool
         Whether a frame depends on the one before it.
     """
@@ -43,8 +43,21 @@ class Setting(NamedTuple):
     summary: Summary
     n_states: int
     is_ordered: bool
-    is_symbolic: bool
+    symbolic: Sequence[int]
     has_memory: bool
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether frames hold nothing but codes."""
+        return len(self.symbolic) == len(self.summary.scale)
+
+    def summary_of(self, *, codes: bool) -> Summary:
+        """Return a summary in which only the codes, or only the numbers, vary."""
+        summary = self.summary
+        own = np.isin(np.arange(len(summary.scale)), self.symbolic) == codes
+        return summary._replace(
+            varies=summary.varies & own, maxima=summary.maxima * own
+        )
 
 
 Guess = Callable[[Sequences, Setting, np.random.Generator], list[Array]]
@@ -65,11 +78,12 @@ def _clusters(
     at_random: bool = False,
 ) -> list[Array]:
     # One frame may say little of a state that emits symbols, or steps.
-    if setting.is_symbolic:
-        points = segmentation.symbol_points(data, setting.summary, rng)
-        views = [points, segmentation.local_average(data, points)]
-    else:
-        views = [segmentation.levels(data, setting.summary)]
+    views = []
+    if not setting.is_symbolic:
+        views.append(segmentation.levels(data, setting.summary_of(codes=False)))
+    if setting.symbolic:
+        points = segmentation.symbol_points(data, setting.summary_of(codes=True), rng)
+        views += [points, segmentation.local_average(data, points)]
     if setting.has_memory:
         motions = segmentation.motions(data, setting.summary)
         views.append(segmentation.local_average(data, motions))
@@ -90,7 +104,7 @@ def _automatic(
         return guesses
     return guesses + [
         segmentation.clusters(data, points, setting.n_states, rng, at_random=False)
-        for points in segmentation.local_moments(data, setting.summary)
+        for points in segmentation.local_moments(data, setting.summary_of(codes=False))
     ]
 
 

@@ -53,6 +53,11 @@ def describe(
     return {"mean": mean, "std": np.sqrt(variance), "probabilities": probabilities}
 
 
+def holds_symbols(symbols: Array) -> Array:
+    """Mark the features for which every state has probabilities of symbols."""
+    return np.asarray(symbols.any(axis=2).all(axis=0))
+
+
 def likeliest_symbols(symbols: Array, frames: Array, probabilities: Array) -> Array:
     """Return the frames, with the likeliest code in each missing entry."""
     frames = frames.copy()

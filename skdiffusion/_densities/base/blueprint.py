@@ -179,6 +179,8 @@ class Blueprint(ABC, Generic[Density, Params]):
             return data.transformed(separate)
         data = columns.separate(data)
         self.check_frames(data, training=training)
+        for check in columns.checks:
+            check(data)
         return data
 
     def alpha(self, inherited: float = DEFAULT_ALPHA) -> float:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags, get_tags
 
 from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.topology import Topology
@@ -82,9 +85,26 @@ class EmissionBlueprint(Blueprint[Density, Any]):
 
     def sources(self) -> tuple[list[object], list[object]]:
         """Return all attributes, and those that are parameters."""
-        attributes = vars(self.density)
-        names = self.state.parameter_names
-        return [*attributes.values()], [attributes[name + "_"] for name in names]
+        return self.settings(), self.parameters()
+
+    def settings(self) -> list[object]:
+        """Return all that `family` reads."""
+        return [*vars(self.density).values()]
+
+    def parameters(self) -> list[object]:
+        """Return the arrays that `load_state` reads."""
+        return [
+            getattr(self.density, f"{name}_") for name in self.state.parameter_names
+        ]
+
+
+def inherit_tags(tags: Tags, parts: Iterable[object]) -> Tags:
+    """Let a density take only the input that all its parts take."""
+    inner = [get_tags(p).input_tags for p in parts if isinstance(p, BaseEstimator)]
+    tags.input_tags.allow_nan = all(tag.allow_nan for tag in inner)
+    tags.input_tags.categorical = any(tag.categorical for tag in inner)
+    tags.input_tags.positive_only = any(tag.positive_only for tag in inner)
+    return tags
 
 
 def check_tied(tied: frozenset[str], names: tuple[str, ...]) -> None:

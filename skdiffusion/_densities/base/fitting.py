@@ -138,6 +138,7 @@ def _training_data(
         center, slack = summary.center, 1e-12 * np.abs(summary.center)
         moves = data.map(lambda chunk: (np.abs(chunk.frames - center) > slack).any(0))
         moved = np.any(list(moves), axis=0) & ~summary.varies
+        moved[columns.scale_free] = False
         schema.require_constant(moved, columns.features)
     return data
 

@@ -9,6 +9,7 @@ from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import HMM
+from skdiffusion._core.hmm.tracking import holds_symbols
 from skdiffusion._core.model import Attributes
 from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._input.symbols import is_missing
@@ -43,10 +44,10 @@ def add_symbols(handle: Fitted[Any, Any], forecasts: list[Bunch]) -> None:
     for bunch in forecasts:
         blank = np.full((len(bunch.mean), schema.n_features), np.nan)
         bunch.update(in_symbols(handle, bunch, blank))
-        if table is not None:
-            chances = np.tensordot(bunch.probabilities, table, 1)
+        if table is not None and holds_symbols(table).any():
+            places = np.flatnonzero(holds_symbols(table))
+            columns = [handle.columns.features[place] for place in places]
+            chances = np.tensordot(bunch.probabilities, table[:, places], 1)
             codes = chances.argmax(axis=-1).astype(np.float64)
-            bunch.symbols = schema.decode(codes, handle.columns.features)
-            bunch.symbol_probabilities = (
-                chances[:, 0] if table.shape[1] == 1 else chances
-            )
+            bunch.symbols = schema.decode(codes, columns)
+            bunch.symbol_probabilities = chances[:, 0] if len(places) == 1 else chances

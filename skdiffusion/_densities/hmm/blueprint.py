@@ -25,7 +25,6 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import Blueprint, blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.emission import EmissionBlueprint
-from skdiffusion._densities.categorical import CategoricalDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity
 from skdiffusion._input.arguments import (
     check_integer,
@@ -146,7 +145,21 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         features, inputs = (
             [rest[i] for i in part] for part in (inner.features, inner.inputs)
         )
-        return replace(inner, features=features, inputs=inputs, state=state)
+        of_frames = [
+            emission.columns([names[i] for i in features])
+            for emission in templates
+            if not emission.is_of_time
+        ]
+        return replace(
+            inner,
+            features=features,
+            inputs=inputs,
+            state=state,
+            checks=[check for each in of_frames for check in each.checks],
+            scale_free=[
+                i for i in inner.scale_free if all(i in c.scale_free for c in of_frames)
+            ],
+        )
 
     @property
     def symbol_columns(self) -> SymbolColumns | None:
@@ -340,14 +353,14 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
 
     def model(self) -> HMM:
         summary, topology = self.state.summary, self._topology()
-        templates, family = self._emissions, self._family()
+        family = self._family()
         init = self.density.init
         hard = self.density.solver == "viterbi"
-        is_symbolic = all(
-            isinstance(emission.density, CategoricalDensity) for emission in templates
-        )
+        names, pick = self.state.schema.column_names, self.symbol_columns
+        symbols, features = pick(names) if pick else {}, self.columns(names).features
+        symbolic = [place for place, column in enumerate(features) if column in symbols]
         seed, holds_gaps = self.state.seed, self.state.holds_gaps
-        return HMM(family, topology, summary, init, hard, seed, is_symbolic, holds_gaps)
+        return HMM(family, topology, summary, init, hard, seed, symbolic, holds_gaps)
 
     def store(self, model: HMM, params: HMMParams) -> None:
         hmm = self.density
@@ -386,13 +399,14 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
     def sources(self) -> tuple[list[object], list[object]]:
         hmm = self.density
         settings: list[object] = [*vars(hmm).values()]
-        for template in [] if hmm.emission is None else self.templates:
-            settings += vars(template).values()
-        values: list[object] = [
-            getattr(emission, name + "_")
-            for emission in hmm.emissions_
-            for name in emission._state.parameter_names  # a blueprint each is too slow
-        ]
+        for template in [] if hmm.emission is None else self._emissions:
+            settings += template.settings()
+        values: list[object] = []
+        for emission in hmm.emissions_:
+            # A blueprint each is too slow, so only an emission of parts gets one.
+            names = emission._state.parameter_names
+            own = [getattr(emission, name + "_") for name in names]
+            values += own or _as_emission(emission).parameters()
         return settings, [*values, hmm.startprob_, hmm.transmat_, hmm.exitprob_]
 
 

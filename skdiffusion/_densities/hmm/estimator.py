@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils import Tags, get_tags
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
@@ -18,6 +18,7 @@ from skdiffusion._core.hmm.topology import (
 )
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.docstrings import with_training_docs
+from skdiffusion._densities.base.emission import inherit_tags
 from skdiffusion._densities.base.fitted import Fitted, fitted
 from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
 from skdiffusion._densities.hmm.blueprint import HMMBlueprint
@@ -38,11 +39,11 @@ class HMMDensity(TemporalDensity):
         The number of emitting states. None means as many as a `topology` matrix, an
         `emission` list or the start values have, and otherwise 5.
     emission : density or list of densities, default=None
-        What every state emits, or what each one does: a mixture, a
-        `CategoricalDensity`, a `DiffusionNetworkDensity` without hidden units, or a
-        `FrameDensity`. None means one diagonal Gaussian. The HMM runs the training, so
-        an emission's own `solver`, `max_iter` and seed are ignored, and a fitted one is
-        fitted anew; to keep its values, assign it to `emissions_` after `fit`.
+        What every state emits, or what each one does: a density of independent frames,
+        such as a mixture, or a `DiffusionNetworkDensity` without hidden units. None
+        means one diagonal Gaussian. The HMM runs the training, so an emission's own
+        `solver`, `max_iter` and seed are ignored, and a fitted one is fitted anew; to
+        keep its values, assign it to `emissions_` after `fit`.
     topology : {"left-to-right", "ergodic"} or array-like of shape (n_states, \
 n_states), default="left-to-right"
         "left-to-right" stays or moves to the next state, and "ergodic" allows every
@@ -250,16 +251,7 @@ n_states), default="left-to-right"
         return "\n".join(" ".join(cell.rjust(width) for cell in row) for row in rows)
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        inner = [
-            get_tags(template).input_tags
-            for template in self._blueprint().templates
-            if isinstance(template, BaseDensity)
-        ]
-        tags.input_tags.allow_nan = all(tag.allow_nan for tag in inner)
-        tags.input_tags.categorical = any(tag.categorical for tag in inner)
-        tags.input_tags.positive_only = any(tag.positive_only for tag in inner)
-        return tags
+        return inherit_tags(super().__sklearn_tags__(), self._blueprint().templates)
 
     def _blueprint(self) -> HMMBlueprint:
         return HMMBlueprint(self)
