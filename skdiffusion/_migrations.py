@@ -22,6 +22,8 @@ _NETWORK_OPTIONS: State = {
     "step": "held",
     "inference": "auto",
     "measurement_std_init": None,
+    "n_lags": 1,
+    "lag_weights_init": None,
 }
 
 _PLAIN_SCALE: State = {"within": 1.0, "reach": 1.0}  # priors as wide as all the frames

@@ -18,6 +18,7 @@ from skdiffusion._core.model import (
     Statistics,
     branch,
 )
+from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
 
 
@@ -76,6 +77,11 @@ class Heterogeneous(Composite[Params]):
     def has_memory(self) -> bool:
         """Whether any state depends on the frame before."""
         return any(family.has_memory for family in self.families)
+
+    @property
+    def n_lags(self) -> int:
+        """The most frames that any state looks back."""
+        return max(map(n_lags_of, self.families))
 
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator

@@ -11,7 +11,7 @@ latest observed value, and spans the whole gap since. Missing entries of the fra
 it arrives at are marginalised exactly. A feature's first value has nothing to step
 from, so it comes from the first frame's Gaussian however late it is, and until then
 the feature is held at its mean. The result is still a proper density of the observed
-entries, and EM on it is still monotone.
+entries, and EM on it is still monotone. Earlier frames (`sde.lags`) are held likewise.
 """
 
 from __future__ import annotations
@@ -32,14 +32,14 @@ from skdiffusion._core.model import (
     Statistics,
     add,
     branch,
+    leaf,
     stack,
     unstack,
 )
 from skdiffusion._core.numerics import gaussian
 from skdiffusion._core.numerics.tables import indicators
-from skdiffusion._core.sde import m_step, pooling
+from skdiffusion._core.sde import lags, m_step, pooling
 from skdiffusion._core.sde.settings import NetworkSettings
-from skdiffusion._core.sde.standard_form import STEP_ATTRIBUTES
 from skdiffusion._core.sde.step import (
     StepParams,
     gap_factors,
@@ -97,6 +97,11 @@ class Diffusions:
         form = self.settings.form
         return 3 * form.row_size + self.n_states * form.n_units
 
+    @property
+    def n_lags(self) -> int:
+        """How many frames a step reads."""
+        return self.settings.n_lags
+
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator
     ) -> DiffusionParams:
@@ -108,11 +113,13 @@ class Diffusions:
         statistics = self.evaluate(params, data, False).accumulate(weights)
         for _ in range(_START_SWEEPS):
             step = m_step.maximise(settings.unknown, step, branch(statistics, "step"))
-        first = self._first.initialise(
-            data.gather(data.starts, np.ones(len(data), dtype=np.intp)),
-            labels[data.starts],
-            rng,
-        )
+        if self._shares_first:
+            unknown = replace(self._first, frozen=frozenset())
+            first = unknown.maximise(params.first, self._of_first(statistics))
+        else:
+            rows = np.flatnonzero(data.positions < self.n_lags)
+            opening = data.gather(rows, np.ones(len(rows), dtype=np.intp))
+            first = self._first.initialise(opening, labels[rows], rng)
         return DiffusionParams(first, settings.started(step), settings)
 
     def evaluate(
@@ -155,7 +162,7 @@ class Diffusions:
         self, params: DiffusionParams, statistics: Statistics
     ) -> DiffusionParams:
         """Update the first frame and the step."""
-        first = self._first.maximise(params.first, branch(statistics, "first"))
+        first = self._first.maximise(params.first, self._of_first(statistics))
         learner = self.settings.learner
         step = m_step.maximise(learner, params.step, branch(statistics, "step"))
         return DiffusionParams(first, step, self.settings)
@@ -168,18 +175,20 @@ class Diffusions:
     def gradient(self, params: DiffusionParams, statistics: Statistics) -> list[Array]:
         """Differentiate for the first frame, then for the step."""
         step = self.settings.learner.gradient(params.step, branch(statistics, "step"))
-        return self._first.gradient(params.first, branch(statistics, "first")) + step
+        return self._first.gradient(params.first, self._of_first(statistics)) + step
 
     def move(self, params: DiffusionParams, steps: Iterator[Array]) -> DiffusionParams:
         """Step along the coordinates of `gradient`."""
-        first = self._first.move(params.first, steps)
+        means = (step.mean(axis=0) + np.zeros(step.shape) for step in steps)
+        first = self._first.move(params.first, means if self._shares_first else steps)
         step = self.settings.learner.move(params.step, steps)
         return DiffusionParams(first, step, self.settings)
 
     def n_parameters(self, params: DiffusionParams) -> int:
         """Count the parameters of the first frames and the steps."""
-        step = self.n_states * self.settings.learner.n_parameters(params.step)
-        return self._first.n_parameters(params.first) + step
+        n_copies = self.n_states if self._shares_first else 1
+        first = self._first.n_parameters(params.first) // n_copies
+        return first + self.settings.learner.n_parameters(params.step)
 
     def symbols(self, params: DiffusionParams) -> None:
         """Tell that frames are numbers."""
@@ -207,13 +216,20 @@ class Diffusions:
         rng: np.random.Generator,
     ) -> Array:
         """Take one step in each of `states`, or draw first frames."""
-        if not before.elapsed.any():
-            return self._first.draw(params.first, states, before, rng)
         form, step = self.settings.form, params.step
+        n_currents = len(self.settings.summary.input_scale)
+        inputs, earlier, _ = np.hsplit(
+            before.inputs, [n_currents, len(form.input_scale)]
+        )
+        if self.n_lags > 1:
+            lags.require_steps(before.elapsed)
+            inputs = form.with_earlier(inputs, earlier)
+        if not before.elapsed.any() or np.isnan(earlier).any():
+            return self._first.draw(params.first, states, before, rng)
         x = form.standardise(before.frames)
         gaps = in_steps(before.elapsed, self.settings.summary.step)[:, None]
         gain, spread = gap_factors(step.rates[states], gaps)
-        z, shocks = form.regressors(x, before.inputs), rng.standard_normal(x.shape)
+        z, shocks = form.regressors(x, inputs), rng.standard_normal(x.shape)
         drift = np.expm1(-step.rates[states]) * x
         for state in np.unique(states):
             in_state = states == state
@@ -233,7 +249,8 @@ class Diffusions:
     def from_attributes(self, states: Sequence[Attributes]) -> DiffusionParams:
         """Invert `to_attributes`."""
         firsts = [first_frame_from_attributes(state) for state in states]
-        stacked = {name: stack(states, name) for name in STEP_ATTRIBUTES}
+        names = *self.settings.form.drift_attributes, "dispersion", "correlation"
+        stacked = {name: stack(states, name) for name in names}
         return DiffusionParams(
             self._first.from_attributes(firsts),
             self.settings.form.from_attributes(stacked),
@@ -244,10 +261,35 @@ class Diffusions:
     def _first(self) -> Mixtures:
         return first_frame_family(self.settings, self.n_states)
 
+    @property
+    def _shares_first(self) -> bool:
+        """Whether first frames say nothing of the state, as is so with lags."""
+        return self.n_states > 1 and (
+            self.n_lags > 1 or "initial" in self.settings.tied
+        )
+
+    def _of_first(self, statistics: Statistics) -> Statistics:
+        """Return the statistics of first frames; in equal parts, if they are shared."""
+        first = branch(statistics, "first")
+        if not self._shares_first:
+            return first
+        moments = leaf(first, "moments")
+        return {"moments": moments.mean(axis=0) + np.zeros(moments.shape)}
+
+    def _inputs(self, data: Sequences) -> Array | None:
+        """Return the currents at each frame, and the frames before it."""
+        if self.n_lags == 1:
+            return data.inputs
+        center = self.settings.summary.center
+        earlier = lags.earlier(lags.held(data, center), data, self.n_lags, center)
+        return self.settings.form.with_earlier(data.inputs, earlier)
+
     def _evaluate_regular(self, params: DiffusionParams, data: Sequences) -> Evaluation:
         """Do what `evaluate` does, in the usual case that needs no bookkeeping."""
         form, starts = self.settings.form, data.starts
-        x, inputs = form.standardise(data.frames), data.inputs
+        if self.n_lags > 1:
+            starts = np.flatnonzero(data.positions < self.n_lags)
+        x, inputs = form.standardise(data.frames), self._inputs(data)
         before = None if inputs is None else np.roll(inputs, 1, axis=0)
         rows = form.rows(np.roll(x, 1, axis=0), x, before, np.ones(1))
         rows[starts] = 0.0
@@ -277,11 +319,14 @@ class Diffusions:
             held = np.where(unseen, center, np.take_along_axis(x, latest, axis=0))
             origin[1:], is_new[1:] = latest.max(axis=1)[:-1], unseen[:-1]
         is_new[data.starts] = True
+        if self.n_lags > 1:
+            is_new[lags.ages(data) < self.n_lags] = True
         missing |= is_new
         is_step, clock = origin >= starts, data.clock
         elapsed = np.where(is_step, clock - clock[origin], self.settings.summary.step)
         gaps = in_steps(elapsed, self.settings.summary.step)
-        inputs = None if data.inputs is None else data.inputs[origin]
+        inputs = self._inputs(data)
+        inputs = None if inputs is None else inputs[origin]
         origins = held[origin]
         rows = form.rows(origins, np.where(missing, origins, x), inputs, gaps)
         rows[~is_step] = 0.0

@@ -15,7 +15,7 @@ as their first axis, and the state or the arc as their second.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -28,6 +28,7 @@ from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sde import lags
 from skdiffusion._core.sequences import Sequences
 
 _POINTS = 64  # that stand for a Gaussian when it is shared out; more gain nothing
@@ -55,9 +56,14 @@ def bridge(
         "probabilities": probabilities.copy(),
     }
     is_open = np.asarray(np.isnan(data.frames).any(axis=1), dtype=np.intp)
-    n_open, d = data.sum(is_open), data.frames.shape[1]
-    if not n_open.any():
+    if not is_open.any():
         return result
+    if networks.n_lags > 1:
+        center = networks.summary.center[: data.frames.shape[1]]
+        earlier = lags.earlier(data.frames, data, networks.n_lags, center)
+        data = replace(data, frames=np.hstack([data.frames, earlier]))
+        is_open = np.asarray(np.isnan(data.frames).any(axis=1), dtype=np.intp)
+    n_open, d = data.sum(is_open), data.frames.shape[1]
     a_step = _STEP_ARRAYS * len(chain.source) * d * len(_points(d))
     n_values = a_step + 4.0 * n_open.max() * len(chain.start) * d * d
     require_memory(n_values, "Smoothing over this many missing frames")
@@ -67,7 +73,7 @@ def bridge(
         rows = np.concatenate([rows_of[index] for index in group])
         smoother = _Smoother(networks, chain, log_density.T[rows], data.take(group))
         for name, values in smoother.run().items():
-            result[name][rows] = values
+            result[name][rows] = values[:, : result[name].shape[1]]
     return result
 
 
@@ -234,7 +240,8 @@ class _Smoother:
         before = self._beliefs.get(rows - 1).at(slice(None), chain.source)
         inputs = None if data.inputs is None else data.inputs[rows - 1]
         states = chain.emitters_of(chain.target).astype(np.intp)
-        return before, *self.networks.step(states, before, inputs, self._elapsed[rows])
+        when = self._elapsed[rows], self._positions[rows]
+        return before, *self.networks.step(states, before, inputs, *when)
 
     def _log_arcs(self, rows: Array, log_before: Array) -> tuple[Array, Array]:
         """Weigh the arcs; a step is *open* if its density is still to be added."""
@@ -259,14 +266,18 @@ class _Smoother:
         return _Beliefs.blank(frames, len(self.chain.start))
 
     @cached_property
+    def _positions(self) -> Array:
+        return self.data.positions
+
+    @cached_property
     def _elapsed(self) -> Array:
         return np.diff(self.data.clock, prepend=0.0)
 
     @cached_property
     def _is_informed(self) -> Array:
         """Whether a frame, or a later one of its sequence, has any entry."""
-        is_seen = ~np.isnan(self.data.frames).all(axis=1)
-        positions = self.data.positions
+        latest = np.hsplit(self.data.frames, self.networks.n_lags)[0]
+        is_seen, positions = ~np.isnan(latest).all(axis=1), self._positions
         last = np.maximum.reduceat(np.where(is_seen, positions, -1), self.data.starts)
         return positions <= self.data.per_frame(last)
 

@@ -17,6 +17,7 @@ from skdiffusion._core.model import (
     Params,
 )
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
 
 _FORECAST_PATHS = 1000  # the mean is then right to 3% of a standard deviation
@@ -82,7 +83,9 @@ def emit(
 ) -> Array:
     """Draw the frames of given states: all at once, or one position at a time.
 
-    `first` holds the first frame of each sequence, if that is given.
+    `first`, of shape (n_sequences, n_given, n_features), holds any frames that are
+    given. A family with lags finds its earlier frames after the inputs; they are NaN
+    where they would precede the sequence.
     """
     frames, positions = np.zeros(blank.frames.shape), blank.positions
     inputs = frames[:, :0] if blank.inputs is None else blank.inputs
@@ -90,10 +93,15 @@ def emit(
     order = np.argsort(positions, kind="stable")
     edges = np.bincount(positions).cumsum()[:-1] if family.has_memory else 1
     for rows in np.split(order, edges):
-        if first is not None and positions[rows[0]] == 0:
-            frames[rows] = first
+        if first is not None and positions[rows[0]] < first.shape[1]:
+            frames[rows] = first[:, positions[rows[0]]]
             continue
-        before = Before(frames[rows - 1], inputs[rows - 1], elapsed[rows])
+        earlier = (
+            frames[rows - lag] if lag <= positions[rows[0]] else frames[rows] * np.nan
+            for lag in range(2, n_lags_of(family) + 1)
+        )
+        known = np.hstack([inputs[rows - 1], *earlier])
+        before = Before(frames[rows - 1], known, elapsed[rows])
         frames[rows] = family.draw(params, states[rows], before, rng)
     return frames
 
@@ -124,12 +132,19 @@ class Ahead(Generic[Params]):
         tails = self.data.gather(rows, np.full(n_paths, horizon + 1))
         log_filtered, first = self.log_filtered[rows], None
         path = log_space.sample_paths(chain, log_filtered, tails.offsets, rng)
+        states, n_given = chain.emitters_of(path), 1
         if self.family.has_memory:
-            mean, std = self.filtered["mean"][last], self.filtered["std"][last]
-            first = rng.normal(mean, std, (n_paths, n_features))
-        states = chain.emitters_of(path)
+            start = self.data.starts[np.searchsorted(self.data.offsets, stop) - 1]
+            given = np.arange(max(last + 1 - n_lags_of(self.family), start), last + 1)
+            mean, std = self.filtered["mean"][given], self.filtered["std"][given]
+            first, n_given = rng.normal(mean, std, (n_paths, *mean.shape)), len(given)
+            rows = np.tile(np.arange(given[0], stop), n_paths)
+            tails = self.data.gather(rows, np.full(n_paths, horizon + n_given))
+            states = np.pad(
+                states.reshape(n_paths, -1), [(0, 0), (n_given - 1, 0)]
+            ).ravel()
         frames = emit(self.family, self.params, tails, states, rng, first)
-        return frames.reshape(n_paths, horizon + 1, n_features)[:, 1:]
+        return frames.reshape(n_paths, horizon + n_given, n_features)[:, n_given:]
 
     def simulate_moments(self, horizon: int, seed: int) -> Attributes:
         """Return `filtered`, with the moments of simulated paths in the blank frames.

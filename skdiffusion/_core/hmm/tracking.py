@@ -19,6 +19,7 @@ from skdiffusion._core.model import (
     Params,
 )
 from skdiffusion._core.numerics.tables import normalise
+from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
 
 
@@ -79,6 +80,7 @@ def advance(
 
     The state holds the log filter, and the fields of a `Sequences` of one frame with
     the latest values seen, on which a family with memory conditions the next frame.
+    With lags, there is one such frame for each.
     """
     log_predicted, source, target, log_chances, _ = chain.in_logs
     log_filtered, seen = state or (None, None)
@@ -92,8 +94,12 @@ def advance(
     probabilities = filter_probabilities(chain, log_filtered[None], frame)
     probabilities = np.tile(probabilities, (len(window.frames), 1))
     result = describe(family, params, window, probabilities)
-    if not np.isnan(frame.frames).all():
-        held = np.where(np.isnan(frame.frames), window.frames[:1], frame.frames)
-        seen = vars(frame) | {"frames": held}
+    n_lags = n_lags_of(family)
+    # With lags, even a blank first frame tells where the opening ends.
+    if not np.isnan(frame.frames).all() or (seen is None and n_lags > 1):
+        rows = np.arange(len(window.frames))[-n_lags:]
+        seen = vars(window.gather(rows, np.array([len(rows)])))
+        before = window.frames[-2:][0]
+        np.copyto(seen["frames"][-1], before, where=np.isnan(frame.frames[0]))
     latest = {name: values[-1] for name, values in result.items()}
     return (log_filtered, seen), latest | {"log_density": log_density}

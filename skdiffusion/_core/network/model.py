@@ -32,6 +32,8 @@ from skdiffusion._core.network.inference import (
     Surrogate,
 )
 from skdiffusion._core.network.kalman.inference import KalmanInference
+from skdiffusion._core.network.lagged.companion import CompanionInference
+from skdiffusion._core.network.lagged.regressors import LagsAsInputs
 from skdiffusion._core.network.linearised.inference import (
     LinearisedInference,
     NoisyInference,
@@ -46,7 +48,6 @@ from skdiffusion._core.network.sub_steps import SubSteps, needs_sub_steps
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.settings import NetworkSettings
-from skdiffusion._core.sde.standard_form import DRIFT_ATTRIBUTES
 from skdiffusion._core.sequences import Sequences
 
 INFERENCES: dict[str, Callable[[NetworkSettings, MonteCarlo], Inference]] = {
@@ -74,7 +75,8 @@ class Network:
     @property
     def width(self) -> int:
         """About how many working values one frame takes, particles apart."""
-        return _VALUES_PER_UNIT * self.settings.form.n_units
+        form = self.settings.form
+        return _VALUES_PER_UNIT * (form.n_units + form.n_lagged)
 
     def inference(self, data: Sequences | None) -> Inference:
         """Return the best way to infer on the data, or with None on any data."""
@@ -85,7 +87,12 @@ class Network:
         if needs_sub_steps(self.settings, data):
             inner = next(way for way in ways if way.applies(None))
             return SubSteps(inner, self.settings.summary.step)
-        return next(way for way in ways if way.applies(data))
+        way = next(way for way in ways if way.applies(data))
+        if self.settings.n_lags == 1:
+            return way
+        if isinstance(way, KalmanInference) and (data is None or data.has_missing()):
+            return CompanionInference(self.settings, monte_carlo)
+        return LagsAsInputs(way, self.settings)
 
     def chunks(self, data: Sequences) -> list[Sequences]:
         """Cut the data into pieces of a good size to work on."""
@@ -184,7 +191,7 @@ class Network:
         """Return eq. 10, 16 or 27: the density relative to that without drift."""
         form = self.settings.form
         attributes = form.to_attributes(params.step)
-        for name in DRIFT_ATTRIBUTES:
+        for name in form.drift_attributes:
             attributes[name] = np.zeros_like(attributes[name])
         brownian = replace(params, step=form.from_attributes(attributes))
         return self.score(params, data) - self.score(brownian, data)
@@ -202,7 +209,7 @@ class Network:
         form = self.settings.form
         predicted, _ = self.inference(data).filter(params, data)
         surprises = data.frames - form.restore(predicted)[:, : form.n_observed]
-        surprises[data.starts] *= 0.0  # a missing entry stays NaN
+        surprises[data.positions < form.n_lags] *= 0.0  # a missing entry stays NaN
         return surprises
 
     def filter(self, params: NetworkParams, data: Sequences) -> Attributes:
@@ -220,6 +227,8 @@ class Network:
     ) -> Attributes:
         """Filter through the blank frames, and add the noise of measuring them."""
         result = self.filter(params, data)
+        if isinstance(self.inference(data), LagsAsInputs):
+            _simulate_moments(self, params, data, horizon, result)
         noise = self._parts.measurement.to_std(params.measurement)
         return result | {"std": np.hypot(result["std"], noise)}
 
@@ -314,6 +323,41 @@ def sample_ahead(
     rng: np.random.Generator,
 ) -> Array:
     """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
+    tails, last = _tails(model, params, data, horizon, n_paths, rng)
+    frames = model.sample(params, tails, rng, first=last)
+    return frames.reshape(n_paths, horizon + 1, -1)[:, 1:]
+
+
+def _simulate_moments(
+    model: Network,
+    params: NetworkParams,
+    data: Sequences,
+    horizon: int,
+    out: Attributes,
+) -> None:
+    """Describe the blank frames by simulated paths, where a filter would hold lags."""
+    n_paths = model.n_tracking_particles
+    for stop, one in zip(data.offsets[1:], data.chunks(1), strict=True):
+        rng, ahead = np.random.default_rng(model.seed), np.s_[stop - horizon : stop]
+        tails, last = _tails(model, params, one, horizon, n_paths, rng)
+        values = model.inference(None).sample(params, tails, rng, None, last)
+        values = values.reshape(n_paths, horizon + 1, -1)[:, 1:]
+        moments = Moments(values.mean(axis=0), values.var(axis=0))
+        for name, rows in _describe(
+            model.settings, moments, data.frames[ahead]
+        ).items():
+            out[name][ahead][1:] = rows[1:]  # the first step holds no blank frame
+
+
+def _tails(
+    model: Network,
+    params: NetworkParams,
+    data: Sequences,
+    horizon: int,
+    n_paths: int,
+    rng: np.random.Generator,
+) -> tuple[Sequences, Array]:
+    """Return copies of one sequence's blank end, and draws of the state before it."""
     require_memory(float(n_paths) * (horizon + 1) * model.width, "This forecast")
     rows = np.arange(len(data.frames))
     past = data.gather(rows[:-horizon], np.array([len(rows) - horizon]))
@@ -322,8 +366,7 @@ def sample_ahead(
     rows = np.tile(rows[-horizon - 1 :], n_paths)
     tails = data.gather(rows, np.full(n_paths, horizon + 1))
     tails.frames[:] = np.nan
-    frames = model.sample(params, tails, rng, first=last)
-    return frames.reshape(n_paths, horizon + 1, -1)[:, 1:]
+    return tails, last
 
 
 def _errors(statistics: Statistics) -> Statistics:

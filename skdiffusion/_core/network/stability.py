@@ -36,7 +36,8 @@ def stabilised(
     An M-step of EM gives the step that it began with, as `before`. A start gives none:
     it is made stable at any cost but that of its start values, and EM may undo that.
     """
-    if not settings.is_linear or settings.has_exact_step or _is_stable(best):
+    is_one_step = settings.n_lags == 1 and not settings.has_exact_step
+    if not (settings.is_linear and is_one_step) or _is_stable(best):
         return best
     learner = settings.unknown if before is None else settings.learner
     grams, length = learner.grams(statistics), settings.summary.length

@@ -80,7 +80,7 @@ def _has_free_basis(settings: NetworkSettings) -> bool:
     """Tell whether there is a latent linear state that no start value has defined."""
     is_latent = settings.n_hidden > 0 or settings.has_measurement_noise
     is_defined = settings.is_quiet or "weights" in settings.given
-    return settings.is_linear and is_latent and not is_defined
+    return settings.is_linear and is_latent and not is_defined and settings.n_lags == 1
 
 
 def _from_subspace(
@@ -160,8 +160,9 @@ def _with_filters(
 def _observable(settings: NetworkSettings) -> NetworkSettings:
     """Return the network that is left without its hidden units."""
     d = settings.form.n_observed
+    parts = {"weights": np.s_[:d, :d], "lag_weights": np.s_[:, :d]}
     given = {
-        name: values[:d, :d] if name == "weights" else values[:d]
+        name: values[parts.get(name, np.s_[:d])]
         for name, values in settings.given.items()
         if not name.startswith("hidden")
     }

@@ -119,12 +119,24 @@ class StepLearner:
 
     def gradient(self, params: StepParams, statistics: Statistics) -> list[Array]:
         """Differentiate (eq. 45, 50) for the decay, the drive and the noise."""
-        grams, units = self.grams(statistics), np.arange(self.form.n_units)
+        grams = self.grams(statistics)
+        by_decay, by_drive = self._drift_derivatives(params, grams)
+        return [
+            by_decay * self._std(params) * self._can_move(params, by_decay),
+            transpose(np.linalg.cholesky(params.noise)) @ (by_drive * self.free.drive),
+            self._by_noise(params, grams),
+        ]
+
+    def _drift_derivatives(
+        self, params: StepParams, grams: Grams
+    ) -> tuple[Array, Array]:
+        """Differentiate the objective for the decay and the drive."""
+        units, (in_drive, in_noise) = np.arange(self.form.n_units), self.follows_leak
         by_rates, by_drive, by_log_std = self.likelihood_gradient(params, grams)
         drive, decay = self.deviations(params)
         by_drive = by_drive - self.prior.precision[:, None] * drive
         by_rates = by_rates + self.through_held(
-            params, by_drive * ~self.free.drive, by_log_std * ~self.free.noise
+            params, by_drive * in_drive, by_log_std * in_noise
         )
         decay_off = diagonal(drive) if self.form.is_linear else decay
         by_decay = -by_rates * np.exp(np.minimum(params.rates, MAX_RATE))
@@ -136,35 +148,46 @@ class StepLearner:
             self.merged & (diagonal(params.drive) == 0), by_decay, by_self
         )
         by_drive[:, units, units] = by_self
+        return by_decay, by_drive
+
+    def _can_move(self, params: StepParams, by_decay: Array) -> Array:
         # A leak at a bound has no gradient that points beyond it.
         blocked = np.where(by_decay > 0, params.rates <= 0, params.rates >= MAX_RATE)
-        factor = np.linalg.cholesky(params.noise)
+        return np.asarray(self.free.rates & ~self.merged & ~blocked)
+
+    def _by_noise(self, params: StepParams, grams: Grams) -> Array:
         scatter, count = self._noise_statistics(params, grams)
         # Only the diagonal of the gradient holds the count, which differs by unit.
         by_noise = gaussian.covariance_gradient(params.noise, scatter, np.zeros(1))
-        return [
-            by_decay * self._std(params) * (self.free.rates & ~self.merged & ~blocked),
-            transpose(factor) @ (by_drive * self.free.drive),
-            (by_noise - diagonal_matrix(count)) * self._noise_pattern,
-        ]
+        return (by_noise - diagonal_matrix(count)) * self._noise_pattern
 
     def move(self, params: StepParams, steps: Iterator[Array]) -> StepParams:
         """Step along the coordinates of `gradient`."""
-        decay = np.exp(-params.rates) + next(steps) * self._std(params)
-        decay = np.clip(decay, np.exp(-MAX_RATE), 1.0)
+        decay = next(steps) * self._std(params)
+        drive = np.linalg.cholesky(params.noise) @ next(steps)
+        return self._moved(params, decay, drive, next(steps))
+
+    def _moved(
+        self, params: StepParams, decay: Array, drive: Array, noise: Array
+    ) -> StepParams:
+        """Add changes to the decay and the drive, and take a step of the noise."""
+        decay = np.clip(np.exp(-params.rates) + decay, np.exp(-MAX_RATE), 1.0)
         rates = np.where(self.free.rates & ~self.merged, -np.log(decay), params.rates)
-        change = np.linalg.cholesky(params.noise) @ next(steps)
-        drive = params.drive + change * self.free.drive
-        noise = gaussian.move_covariance(
-            params.noise, next(steps) * self._noise_pattern
-        )
-        moved = StepParams(params.rates, drive, self._floored(noise, params.noise))
+        drive = params.drive + drive * self.free.drive
+        noise = gaussian.move_covariance(params.noise, noise * self._noise_pattern)
+        moved = StepParams(params.rates, drive, self._legal_noise(noise, params))
         return self.favour_leak(self.with_rates(moved, rates))
 
     def n_parameters(self, params: StepParams) -> int:
-        """Count the free parameters of one network."""
+        """Count the free parameters of all the networks."""
         n_rates = (self.free.rates & ~self.merged).sum()
-        return int(n_rates + self.free.drive.sum() + np.tril(self._noise_pattern).sum())
+        each = n_rates + self.free.drive.sum() + np.tril(self._noise_pattern).sum()
+        return len(params.rates) * int(each)
+
+    @cached_property
+    def follows_leak(self) -> tuple[Array, Array]:
+        """Which entries of the drive, and which units' noise, a new leak rescales."""
+        return ~self.free.drive, ~self.free.noise
 
     @cached_property
     def merged(self) -> Array:
@@ -188,8 +211,9 @@ class StepLearner:
         """Change the leak, and with it the share of what is held in one step."""
         gain = retained(rates) / retained(params.rates)
         std = np.sqrt(retained(2 * rates) / retained(2 * params.rates))
-        std = np.where(self.free.noise | self.form.quiet, 1.0, std)
-        drive = params.drive * np.where(self.free.drive, 1.0, gain[..., None])
+        in_drive, in_noise = self.follows_leak
+        std = np.where(in_noise & ~self.form.quiet, std, 1.0)
+        drive = params.drive * np.where(in_drive, gain[..., None], 1.0)
         return StepParams(rates, drive, params.noise * outer(std, std))
 
     def through_held(
@@ -273,6 +297,7 @@ class StepLearner:
         live, d = self.free.rates, self.form.n_observed
         columns = np.ones(self.form.n_regressors, dtype=bool)
         columns[: len(live)] = live
+        columns[self.form.lag_columns] = np.tile(live[:d], self.form.n_lags - 1)
         return bool(
             self.form.is_linear
             and np.array_equal(self.free.drive, outer(live, columns))
@@ -301,12 +326,18 @@ class StepLearner:
 
     def update_noise(self, params: StepParams, grams: Grams) -> StepParams:
         """Return the best noise, given the drift."""
+        noise = self._best_noise(params, grams)
+        return params._replace(noise=self._legal_noise(noise, params))
+
+    def _best_noise(self, params: StepParams, grams: Grams) -> Array:
         scatter, count = self._noise_statistics(params, grams)
         count = count[..., None]
-        noise = np.divide(
+        return np.divide(
             scatter, count, out=params.noise.copy(), where=count > _LEAST_COUNT
         )
-        return params._replace(noise=self._floored(noise, params.noise))
+
+    def _legal_noise(self, noise: Array, params: StepParams) -> Array:
+        return self._floored(noise, params.noise)
 
     def _floored(self, noise: Array, held: Array) -> Array:
         """Keep the learned entries of `noise`, above the floor, and the rest held."""

@@ -11,6 +11,7 @@ is ``exp(-rates)``. Each solve is for a change from the present parameters.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,7 @@ from skdiffusion._core.sde.step import (
     log_retained_slope,
     retained,
 )
+from skdiffusion._core.sde.tying import TiedLearner, solve_tied
 
 # A direction that the data leaves open, such as a duplicated column's, stays put.
 _RIDGE = 1e-13
@@ -56,10 +58,13 @@ def maximise(
     if isinstance(learner, ExactLearner):
         return learner.maximise(params, statistics)
     grams = learner.grams(statistics)
-    if grams.is_regular and learner.is_plain_regression:
+    is_shortcut = grams.is_regular
+    if isinstance(learner, TiedLearner):
+        params, is_shortcut = learner.tie(params), False
+    if is_shortcut and learner.is_plain_regression:
         return learner.update_noise(_update_together(learner, params, grams), grams)
     value = learner.objective(params, grams)
-    if grams.is_regular and learner.is_regression_but_for_hidden_noise:
+    if is_shortcut and learner.is_regression_but_for_hidden_noise:
         trial = learner.update_noise(_update_together(learner, params, grams), grams)
         if learner.objective(trial, grams) >= value:
             return trial
@@ -74,28 +79,42 @@ def maximise(
 def _sweep(learner: StepLearner, params: StepParams, grams: Grams) -> StepParams:
     """Update the leak and the drive of one unit after another."""
     left = learner.free.rates | learner.free.drive.any(axis=1)
-    if grams.is_regular:
+    if grams.is_regular and not isinstance(learner, TiedLearner):
         params, done = _update_apart(learner, params, grams)
         left &= ~done
     precision = np.linalg.inv(params.noise)
     maps = learner.residual_maps(params, grams.gaps)
     z = learner.form.z_columns
     z_grams = grams.matrices[..., z, z].reshape(*grams.counts.shape, -1)
-    for unit in np.flatnonzero(left).tolist():
+    for unit, moving in _turns(learner, left, len(params.rates)):
         # With correlated noise, the other units' residuals predict part of this one's.
         others = precision[:, unit].copy()
         others[:, unit] = 0.0
         coupling = (others[:, None, None] @ maps @ grams.matrices)[:, :, 0]
-        problem = UnitProblem(
-            learner, params, grams, unit, precision[:, unit, unit], coupling, z_grams
-        )
+        given = params, grams, unit, precision[:, unit, unit], coupling, z_grams
+        problem = UnitProblem(learner, *given)
+        if isinstance(learner, TiedLearner):
+            problem = TiedProblem(learner, *given, moving)
         rates = params.rates.copy()
         rates[:, unit], drive = problem.solve()
         params = learner.with_rates(params, rates)
         params.drive[:, unit] = drive
         if learner.free.correlated[unit]:
             maps = learner.residual_maps(params, grams.gaps)
+        if isinstance(learner, TiedLearner):  # the noise may have followed the leak
+            precision = np.linalg.inv(params.noise)
     return params
+
+
+def _turns(
+    learner: StepLearner, units: Array, n_states: int
+) -> Iterator[tuple[int, Array]]:
+    """Yield each unit with the states whose leaks move; ties make them take turns."""
+    for unit in np.flatnonzero(units).tolist():
+        is_apart = isinstance(learner, TiedLearner) and not learner.ties.rates[unit]
+        in_turns = is_apart and learner.free.rates[unit]
+        for moving in np.eye(n_states) if in_turns else np.ones((1, n_states)):
+            yield unit, moving[:, None] > 0
 
 
 def _update_together(
@@ -214,19 +233,27 @@ class UnitProblem:
             decay = np.exp(-rates)
             trials = decay + self._newton_step(decay) * _STEP_FRACTIONS
             rates = np.minimum(-np.log(np.clip(trials, _TINY, 1.0)), MAX_RATE)
-        at_bound = (rates <= _AT_BOUND) | (rates >= MAX_RATE - _AT_BOUND)
+        at_bound = self._at_bound(rates)
         values, drives = self._profile(rates, at_bound)
         # At a bound, the self-weight can imitate the best leak. That tie is the leak's.
         values -= _TIE * np.abs(values) * at_bound
         best = np.arange(len(rates)), values.argmax(axis=1)
         return rates[best], drives[best]
 
+    def _at_bound(self, rates: Array) -> Array:
+        return (rates <= _AT_BOUND) | (rates >= MAX_RATE - _AT_BOUND)
+
+    @property
+    def _is_parabola(self) -> bool:
+        """Whether the profile is one in the decay: the leak rescales nothing."""
+        in_drive, in_noise = self.learner.follows_leak
+        held = self.params.drive[:, self.unit] * in_drive[self.unit]
+        return self.grams.is_regular and not (in_noise[self.unit] or held.any())
+
     def _newton_step(self, decay: Array) -> Array:
         """Step to the top of a parabola through three values of the decay."""
-        free, unit = self.learner.free, self.unit
-        held = self.params.drive[:, unit] * ~free.drive[unit]
-        if self.grams.is_regular and free.noise[unit] and not held.any():
-            # The profile is that parabola, and points far apart keep its digits.
+        if self._is_parabola:
+            # Points far apart keep its digits.
             middle, width = (np.full(decay.shape, value) for value in _WIDE_PROBE)
         else:
             reach = np.maximum(1 - decay, 1 / self.grams.gaps.max())
@@ -254,18 +281,23 @@ class UnitProblem:
             drive[..., unit] = 0.0
         pull = linear - (quadratic @ drive[..., None])[..., 0]
         ridge = _RIDGE * np.einsum("...ii->...i", quadratic) + _TINY
-        # A held coefficient gets a row of the identity and no pull, so it stays.
-        system = quadratic * outer(free, free) + diagonal_matrix(np.abs(ridge) + ~free)
-        drive = drive + np.linalg.solve(system, (pull * free)[..., None])[..., 0]
+        drive = drive + self._change(rates, quadratic, pull, np.abs(ridge), free)
         pull = linear - (quadratic @ drive[..., None])[..., 0] / 2
         return value + (pull * drive).sum(axis=-1), drive
+
+    def _change(
+        self, rates: Array, quadratic: Array, pull: Array, ridge: Array, free: Array
+    ) -> Array:
+        # A held coefficient gets a row of the identity and no pull, so it stays.
+        system = quadratic * outer(free, free) + diagonal_matrix(ridge + ~free)
+        return np.linalg.solve(system, (pull * free)[..., None])[..., 0]
 
     def _quadratic(self, rates: Array) -> tuple[Array, Array, Array]:
         """Return c, b and A of the objective ``c + b @ w - w @ A @ w / 2``."""
         learner, grams, unit = self.learner, self.grams, self.unit
         x, z = learner.form.x_columns[unit], learner.form.z_columns
         gain, spread = gap_factors(rates[..., None], grams.gaps)
-        if not learner.free.noise[unit]:
+        if learner.follows_leak[1][unit]:
             before = retained(2 * self.params.rates[:, unit, None])
             spread = spread * np.sqrt(retained(2 * rates) / before)[..., None]
         # The residual is on_step * row[unit] + on_x * row[x] - on_z * (w @ row[z]).
@@ -294,3 +326,48 @@ class UnitProblem:
             quadratic.reshape(*linear.shape, size)
             + prior.precision[unit] * np.eye(size),
         )
+
+
+@dataclass(frozen=True)
+class TiedProblem(UnitProblem):
+    """The same for states with ties, which have one objective between them.
+
+    Only the leaks of the `moving` states, of shape (n_states, 1), are tried anew.
+    """
+
+    learner: TiedLearner
+    moving: Array
+
+    def solve(self) -> tuple[Array, Array]:
+        """Return the new rate and drive."""
+        unit, before = self.unit, self.params.rates[:, self.unit]
+        if not (self.learner.has_spare_leak[unit] and self._is_parabola):
+            rates, drive = super().solve()
+            return np.where(self.moving[:, 0], rates, before), drive
+        # Any leak gives the same steps. It takes the mean of what the states keep.
+        rates = before[:, None]
+        drive = self._profile(rates, np.zeros(rates.shape, dtype=bool))[1][:, 0]
+        total = np.exp(-before) + drive[:, unit]
+        decay = np.clip(total.mean(), np.exp(-MAX_RATE), 1.0)
+        drive[:, unit] = total - decay
+        return np.full(len(before), -np.log(decay)), drive
+
+    def _at_bound(self, rates: Array) -> Array:
+        return np.asarray(super()._at_bound(rates) & self.learner.merged[self.unit])
+
+    def _profile(self, rates: Array, at_bound: Array) -> tuple[Array, Array]:
+        learner, unit, before = self.learner, self.unit, self.params.rates[:, self.unit]
+        rates = np.where(self.moving, rates, before[:, None])
+        values, drives = super()._profile(rates, at_bound)
+        if learner.free.noise[unit] and learner.follows_leak[1][unit]:
+            growth = retained(2 * rates) / retained(2 * before[:, None])
+            squares = learner.prior.scatter[unit] * self.precision[:, None] / growth
+            values -= (learner.prior.n_steps[unit] * np.log(growth) + squares) / 2
+        return np.tile(values.sum(axis=0), (len(rates), 1)), drives
+
+    def _change(
+        self, rates: Array, quadratic: Array, pull: Array, ridge: Array, free: Array
+    ) -> Array:
+        tied = self.learner.ties.drive[self.unit]
+        own, gain = free & ~tied, retained(rates)
+        return solve_tied(quadratic, pull, ridge, own, free & tied, gain)

@@ -36,7 +36,12 @@ def pseudo_counts(
     rows[:, :n] = np.vstack([-units, units])
     rows[:d, n : 2 * n] = units * form.slope(np.zeros(n))
     rows[:d, form.x_columns] = units
-    return rows.T @ pairs @ rows, n_steps
+    gram = rows.T @ pairs @ rows
+    # Earlier frames get the noise of the one that a step leaves.
+    lagged = n + np.arange(form.n_regressors)[form.lag_columns]
+    noise = alpha * summary.n_frames * _NOISE_BEFORE * np.diag(rows[:d, n:]) ** 2
+    gram[lagged, lagged] += np.tile(noise, form.n_lags - 1)
+    return gram, n_steps
 
 
 def pseudo_scatter(summary: Summary, alpha: float) -> tuple[Array, float]:

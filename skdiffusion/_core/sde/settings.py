@@ -15,6 +15,7 @@ from skdiffusion._core.sde.exact_learner import ExactLearner
 from skdiffusion._core.sde.learner import Freedom, Prior, StepLearner
 from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import MAX_RATE, StepParams
+from skdiffusion._core.sde.tying import TiedLearner, Ties
 from skdiffusion._core.summary import Summary
 
 # At the default alpha of 0.1, a standardised coefficient has a standard normal prior.
@@ -35,11 +36,16 @@ class NetworkSettings:
     share : float or None
         Of the pooled prior, which an HMM's states divide; None for the weak prior.
     given : dict
-        Start values: ``weights``, ``biases``, ``leak`` and ``input_gains``;
+        Start values: ``weights``, ``biases``, ``leak``, ``input_gains`` and
+        ``lag_weights``;
         ``dispersion`` of the observable units; ``hidden_dispersion``, ``hidden_mean``
         and ``hidden_std``; ``measurement_std``.
     frozen : frozenset
         Which of those names, or of ``initial`` for the first frame, are not learned.
+    tied : frozenset
+        Which of the same names all states of an HMM share.
+    is_timed : bool
+        Whether frames come with times of their own.
     """
 
     summary: Summary
@@ -60,6 +66,9 @@ class NetworkSettings:
     has_state_dispersion: bool = False
     has_exact_step: bool = False
     forces_particles: bool = False
+    n_lags: int = 1
+    tied: frozenset[str] = frozenset()
+    is_timed: bool = False
 
     @property
     def is_quiet(self) -> bool:
@@ -80,22 +89,26 @@ class NetworkSettings:
     def form(self) -> StandardForm:
         """The units of measurement."""
         summary, unit = self.summary, float(self.standardise)
-        # A bias that is held would not stay so if the origin moved.
-        shift = unit * ("biases" not in self.frozen)
+        shift = unit * (not self._keeps_origin)
+        # Earlier frames are inputs; a logistic activation has standardised them.
+        d, n_earlier = len(summary.scale), self.n_lags - 1
+        center = np.tile(summary.center * shift * self.is_linear, n_earlier)
+        scale = np.tile(summary.scale ** (unit * self.is_linear), n_earlier)
         # With this scale, a linear hidden unit's dispersion is one inside and out.
         hidden_scale = np.sqrt(self.step) ** (unit * self.is_linear)
         return StandardForm(
-            n_observed=len(summary.scale),
+            n_observed=d,
             is_linear=self.is_linear,
             offset=self.offset,
             gain=self.gain,
             capacitance=self.capacitance,
             center=self._by_unit(summary.center * shift, 0.0),
             scale=self._by_unit(summary.scale**unit, hidden_scale),
-            input_center=summary.input_center * shift,
-            input_scale=summary.input_scale**unit,
+            input_center=np.append(summary.input_center * shift, center),
+            input_scale=np.append(summary.input_scale**unit, scale),
             step=self.step,
             quiet=self._by_unit(False, self.is_quiet),
+            n_lags=self.n_lags,
         )
 
     @cached_property
@@ -107,15 +120,17 @@ class NetworkSettings:
         """Return the step with the named parameters held."""
         form, live = self.form, self._live
         n = form.n_units
-        drive = np.tile(live[:, None], form.n_regressors)
-        drive[:, :n] &= self.connections & live & ("weights" not in names)
-        drive[:, n:-1] &= "input_gains" not in names
-        drive[:, -1] &= "biases" not in names
+        drive, linked = live[:, None] & ~self._columns(names), self.connections & live
+        drive[:, :n] &= linked
+        lagged = np.tile(linked[:, : form.n_observed], self.n_lags - 1)
+        drive[:, form.lag_columns] &= lagged
         # A linear hidden unit has no scale but that which its noise gives it.
         fixed = self.is_linear or self.is_quiet or "hidden_dispersion" in names
         noise = live & self._by_unit("dispersion" not in names, not fixed)
         correlated = noise & self._by_unit(self.is_correlated, False)
         rates = live & ("leak" not in names)
+        if self.tied - {"initial"}:
+            return self._tied_learner(Freedom(rates, drive, noise, correlated))
         kind = ExactLearner if self.is_integrated else StepLearner
         return kind(form, self._prior, Freedom(rates, drive, noise, correlated))
 
@@ -146,9 +161,11 @@ class NetworkSettings:
         for name, units in ("dispersion", np.s_[:d]), ("hidden_dispersion", np.s_[d:]):
             if name in self.given:
                 attributes["dispersion"][:, units] = self.given[name]
-        for name in self.given.keys() & {"weights", "biases", "leak", "input_gains"}:
+        for name in self.given.keys() & self.form.drift_attributes:
             attributes[name][:] = self.given[name]
         attributes["weights"] = attributes["weights"] * self.connections
+        if self.n_lags > 1:
+            attributes["lag_weights"] *= self.connections[:, :d]
         started = self.form.from_attributes(attributes)
         if "biases" not in self.given:
             # Internal biases belong to the centred data, whatever else has changed.
@@ -161,6 +178,43 @@ class NetworkSettings:
         if self.given.keys() & {"weights", "leak"}:
             return params
         return self.with_given(self.learner.favour_leak(params))
+
+    def _columns(self, names: frozenset[str]) -> Array:
+        """Mark the regressors whose coefficients have these names."""
+        form = self.form
+        sizes = form.n_units, len(self.summary.input_scale), form.n_lagged, 1
+        every = "weights", "input_gains", "lag_weights", "biases"
+        return np.repeat([name in names for name in every], sizes)
+
+    def _tied_learner(self, free: Freedom) -> TiedLearner:
+        """Tie a linear unit's leak and self-weight, which are one quantity, together.
+
+        If neither is tied, it is the self-weight that differs among the states, so that
+        equal biases and dispersions give equal steps. With times it is the leak, which
+        alone holds over any gap.
+        """
+        units = np.arange(self.form.n_units)
+        drive = np.tile(self._columns(self.tied), (len(units), 1))
+        rates = np.full(len(units), "leak" in self.tied)
+        if self.is_linear and "leak" in self.tied:
+            drive[units, units] = True
+        elif self.is_linear and self.is_timed:
+            free.drive[units, units] &= "leak" in self.frozen
+        elif self.is_linear:
+            rates = self.connections.diagonal() & ("weights" not in self.frozen)
+        ties = Ties(rates, drive, "dispersion" in self.tied)
+        return TiedLearner(self.form, self._prior, free, ties)
+
+    @property
+    def _keeps_origin(self) -> bool:
+        """Whether a bias that is held, or tied, would not stay so on centred data."""
+        movers = {"leak"}
+        if len(self.summary.input_scale):
+            movers.add("input_gains")
+        if self.is_linear:
+            movers.add("weights")
+        is_tied = "biases" in self.tied and not movers <= self.tied
+        return is_tied or "biases" in self.frozen
 
     def _by_unit(self, observed: Array | float, hidden: float) -> Array:
         observed = np.broadcast_to(observed, self.summary.scale.shape)

@@ -5,6 +5,8 @@ For unit i, observable units first,
     capacitance[i] * drift[i] = biases[i] + input_gains[i] @ inputs - leak[i] * x[i]
                                 + weights[i] @ activation(x).
 
+With lags, ``lag_weights[k - 1, i] @ activation(frame k steps before x)`` are added.
+
 A linear activation is ``x`` itself. A logistic one is ``offset + gain * expit(v)`` of
 the standardised value ``v = (x - center) / scale``.
 """
@@ -20,9 +22,6 @@ from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal, outer
 from skdiffusion._core.sde.step import StepParams, retained
 
-DRIFT_ATTRIBUTES = ("weights", "input_gains", "biases", "leak")
-STEP_ATTRIBUTES = (*DRIFT_ATTRIBUTES, "dispersion", "correlation")
-
 
 @dataclass(frozen=True)
 class StandardForm:
@@ -32,6 +31,7 @@ class StandardForm:
     ----------
     capacitance, center, scale : ndarray of shape (n_units,)
     input_center, input_scale : ndarray of shape (n_inputs,)
+        Of the currents, and then of the earlier frames; see `with_earlier`.
     step : float
         The length of the reference step, in the data's units of time.
     quiet : ndarray of shape (n_units,)
@@ -50,6 +50,7 @@ class StandardForm:
     input_scale: Array
     step: float
     quiet: Array
+    n_lags: int = 1
 
     @property
     def n_units(self) -> int:
@@ -65,6 +66,22 @@ class StandardForm:
     def n_regressors(self) -> int:
         """The size of z: activations, inputs and a one."""
         return self.n_units + len(self.input_scale) + 1
+
+    @property
+    def n_lagged(self) -> int:
+        """The number of inputs that are entries of earlier frames."""
+        return (self.n_lags - 1) * self.n_observed
+
+    @property
+    def lag_columns(self) -> slice:
+        """Where z holds those."""
+        return slice(self.n_regressors - 1 - self.n_lagged, self.n_regressors - 1)
+
+    @property
+    def drift_attributes(self) -> tuple[str, ...]:
+        """The names of the drift's parameters."""
+        lagged = ("lag_weights",) if self.n_lags > 1 else ()
+        return ("weights", "input_gains", *lagged, "biases", "leak")
 
     @property
     def z_columns(self) -> slice:
@@ -103,6 +120,13 @@ class StandardForm:
             return np.ones(x.shape)
         return self.gain / 4 * (1 - np.tanh(x / 2) ** 2)
 
+    def with_earlier(self, currents: Array | None, earlier: Array) -> Array:
+        """Return the inputs: any currents, then the activations of earlier frames."""
+        if not self.is_linear:
+            frames = self.standardise(earlier.reshape(-1, self.n_observed))
+            earlier = self.activate(frames).reshape(earlier.shape)
+        return earlier if currents is None else np.hstack([currents, earlier])
+
     def regressors(
         self, x: Array, inputs: Array | None, out: Array | None = None
     ) -> Array:
@@ -135,14 +159,13 @@ class StandardForm:
 
     def to_attributes(self, params: StepParams) -> Attributes:
         """Express the networks in the data's units, with the state as first axis."""
-        n, d = self.n_units, self.n_observed
+        d = self.n_observed
         leak = params.rates * self.capacitance / self.step
         center, scale = self._regressor_units()
         currents = params.drive / self._drive_units(params.rates)[..., None] / scale
         std = np.sqrt(diagonal(params.noise))
         return {
-            "weights": currents[..., :n],
-            "input_gains": currents[..., n:-1],
+            **self._gains(currents),
             "biases": currents[..., -1] - currents @ center + leak * self.center,
             "leak": leak,
             "dispersion": std / self._noise_units(params.rates) * ~self.quiet,
@@ -154,9 +177,9 @@ class StandardForm:
         leak = attributes["leak"]
         rates = leak * self.step / self.capacitance
         center, scale = self._regressor_units()
-        currents = np.dstack(
-            [attributes[name] for name in ("weights", "input_gains", "biases")]
-        )
+        lagged = attributes["lag_weights"].swapaxes(0, 1) if self.n_lags > 1 else ()
+        gains = attributes["weights"], attributes["input_gains"], *lagged
+        currents = np.dstack([*gains, attributes["biases"]])
         currents[..., -1] += currents @ center - leak * self.center
         drive = currents * scale * self._drive_units(rates)[..., None]
         noise = self.noise(rates, attributes["dispersion"], attributes["correlation"])
@@ -176,17 +199,27 @@ class StandardForm:
 
         `by_rates` must be taken with the weights and the dispersions held fixed.
         """
-        n = self.n_units
         center, scale = self._regressor_units()
         by_currents = by_drive * scale * self._drive_units(params.rates)[..., None]
         by_biases = by_currents[..., -1]
         by_currents = by_currents + by_biases[..., None] * center
         return {
-            "weights": by_currents[..., :n],
-            "input_gains": by_currents[..., n:-1],
+            **self._gains(by_currents),
             "biases": by_biases,
             "leak": by_rates * self.step / self.capacitance - by_biases * self.center,
         }
+
+    def _gains(self, values: Array) -> Attributes:
+        """Name the columns that multiply activations, currents and earlier frames."""
+        n, lagged = self.n_units, self.lag_columns
+        gains = {
+            "weights": values[..., :n],
+            "input_gains": values[..., n : lagged.start],
+        }
+        if self.n_lags > 1:
+            by_lag = np.split(values[..., lagged], self.n_lags - 1, axis=-1)
+            gains["lag_weights"] = np.stack(by_lag, axis=1)
+        return gains
 
     def _regressor_units(self) -> tuple[Array, Array]:
         """Return the centre and scale that standardise z."""

@@ -14,7 +14,7 @@ from skdiffusion._core.network.model import Network, NetworkParams
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.emission import EmissionBlueprint
+from skdiffusion._densities.base.emission import EmissionBlueprint, check_tied
 from skdiffusion._input.arguments import (
     check_dt,
     check_integer,
@@ -34,6 +34,15 @@ _AS_EMISSION = {
     "step": "held",
     "inference": "auto",
 }
+_TIED = (
+    "weights",
+    "lag_weights",
+    "biases",
+    "leak",
+    "input_gains",
+    "dispersion",
+    "initial",
+)
 
 
 class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
@@ -79,7 +88,12 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         check_option(density.step, "step", ("held", "exact"))
         check_option(density.inference, "inference", ("auto", "particles"))
         if density.state_dispersion:
-            self._check_state_dispersion()
+            self._refuse_with("state_dispersion=True", {})
+        check_integer(density.n_lags, "n_lags", minimum=1)
+        if density.n_lags > 1:
+            self._check_lags()
+        elif density.lag_weights_init is not None:
+            raise ValueError("lag_weights_init needs n_lags > 1.")
         if density.measurement_std_init is not None and not density.measurement_noise:
             raise ValueError("measurement_std_init needs measurement_noise=True.")
 
@@ -107,7 +121,15 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
                     "noise in its hidden units."
                 )
 
-    def _check_state_dispersion(self) -> None:
+    def _check_lags(self) -> None:
+        others = {
+            'dt="index"': self.is_timed,
+            "state_dispersion=True": self.density.state_dispersion,
+        }
+        self._refuse_with("n_lags > 1", others)
+
+    def _refuse_with(self, option: str, others: dict[str, bool]) -> None:
+        """Refuse an option that needs the plain step, and none of the `others`."""
         density, start = self.density, self.density.hidden_dispersion_init
         is_quiet = density.n_hidden > 0 and start is not None and not np.any(start)
         conflicts = {
@@ -115,11 +137,9 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
             'step="exact"': density.step == "exact",
             "hidden_dispersion_init=0": is_quiet,
         }
-        for name, is_set in conflicts.items():
+        for name, is_set in (conflicts | others).items():
             if is_set:
-                raise ValueError(
-                    f"state_dispersion=True cannot be combined with {name}."
-                )
+                raise ValueError(f"{option} cannot be combined with {name}.")
 
     def check_as_emission(self) -> None:
         self.check_arguments()
@@ -153,6 +173,7 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         n = d + h
         return {
             "weights": ((n, n), None),
+            "lag_weights": ((self.density.n_lags - 1, n, d), None),
             "biases": ((n,), None),
             "leak": ((n,), "non-negative"),
             "input_gains": ((n, len(summary.input_scale)), None),
@@ -164,11 +185,17 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         }
 
     def _settings(
-        self, summary: Summary, alpha: float, n_states: int = 1
+        self,
+        summary: Summary,
+        alpha: float,
+        n_states: int = 1,
+        tied: frozenset[str] = frozenset(),
     ) -> NetworkSettings:
         d, h = len(summary.scale), self.density.n_hidden
         n = d + h
         require_memory(200.0 * n**2, f"A network with {d} features and n_hidden={h}")
+        n_lags = int(self.density.n_lags)
+        require_memory(20.0 * n_states * (d * n_lags) ** 2, f"n_lags={n_lags}")
         for name in "connections", "weights_init":
             if (
                 np.ndim(np.asarray(getattr(self.density, name), dtype=object)) == 1
@@ -209,15 +236,26 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
             alpha=alpha,
             share=1 / n_states if self.is_pooled else None,
             given=given,
-            frozen=self.frozen((*expected, "initial")),
+            frozen=_with_lags(self.frozen((*expected, "initial"))),
             has_measurement_noise=bool(self.density.measurement_noise),
             has_state_dispersion=bool(self.density.state_dispersion),
             has_exact_step=self.density.step == "exact",
             forces_particles=self.density.inference == "particles",
+            n_lags=n_lags,
+            tied=_with_lags(tied),
+            is_timed=self.is_timed,
         )
 
     def family(self, summary: Summary, n_states: int, alpha: float) -> Diffusions:
         return Diffusions(n_states, self._settings(summary, alpha, n_states))
+
+    def tied_family(
+        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Diffusions:
+        check_tied(tied, _TIED)
+        if "weights" in tied and self.density.activation == "linear":
+            tied |= {"leak"}  # which is a linear unit's weight onto itself
+        return Diffusions(n_states, self._settings(summary, alpha, n_states, tied))
 
     def model(self) -> Network:
         self._check_options()  # they may have been set since the fit
@@ -267,6 +305,11 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         """Read the attributes, which a user may have set."""
         state, summary = super().load_state(), self.state.summary
         d, n = len(summary.scale), len(summary.scale) + self.density.n_hidden
+        if len(state.get("lag_weights", ())) != self.density.n_lags - 1:
+            raise ValueError(
+                "lag_weights_ must hold n_lags - 1 matrices. If n_lags has changed "
+                "since the fit, fit afresh."
+            )
         shapes = self._shapes(summary) | {
             "dispersion": ((n,), "non-negative"),
             "measurement_std": ((d,), "non-negative"),
@@ -286,8 +329,8 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
     def store_state(self, attributes: Attributes) -> None:
         none, zeros = np.zeros(0), np.zeros(len(self.state.summary.scale))
         absent = {"hidden_mean": none, "hidden_std": none, "measurement_std": zeros}
-        for name in "dispersion_knots_", "dispersion_curves_":  # of an earlier fit
-            self.density.__dict__.pop(name, None)
+        for name in "dispersion_knots_", "dispersion_curves_", "lag_weights_":
+            self.density.__dict__.pop(name, None)  # of an earlier fit
         super().store_state(absent | attributes)
         settings = self._settings(self.state.summary, 0.0)
         form, d = settings.form, settings.form.n_observed
@@ -302,3 +345,8 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
             form.center,
             form.scale,
         )
+
+
+def _with_lags(names: frozenset[str]) -> frozenset[str]:
+    """Let "weights" stand for those of earlier frames too."""
+    return names | {"lag_weights"} if "weights" in names else names

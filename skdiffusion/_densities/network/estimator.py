@@ -53,6 +53,12 @@ class DiffusionNetworkDensity(TemporalDensity):
     activation : {"logistic", "linear"}, default="logistic"
         "linear" is ``x`` itself. "logistic" is ``activation_offset + activation_gain
         * expit((x - activation_center_) / activation_scale_)``.
+    n_lags : int, default=1
+        How many frames the drift reads: the latest through `weights_`, and those before
+        it through `lag_weights_`. The first `n_lags` frames of a sequence are then
+        independent draws from the Gaussian of the first frame. More than one cannot be
+        combined with ``dt="index"``, ``step="exact"``, `measurement_noise`,
+        `state_dispersion` or hidden units without noise.
     dt : float or "index", default=1.0
         The time between frames. "index" reads each sequence's times from its pandas
         index: numbers, or datetimes and timedeltas, which count in seconds.
@@ -98,6 +104,9 @@ class DiffusionNetworkDensity(TemporalDensity):
         (n,), to an array of shape (n,) or (n, n_currents).
     weights_init : array-like of shape (n_units, n_units), default=None
         Start values, in the data's units, as all of the following are.
+    lag_weights_init : array-like of shape (n_lags - 1, n_units, n_features), \
+default=None
+        Start values.
     biases_init, leak_init : float or array-like of shape (n_units,), default=None
         Start values.
     input_gains_init : array-like of shape (n_units, n_inputs), default=None
@@ -118,7 +127,7 @@ default=None
         The parameters that keep their start values: any of "weights", "biases",
         "leak", "input_gains", "dispersion", "hidden_dispersion", "hidden_mean",
         "hidden_std", "measurement_std", and "initial" for the Gaussian of the first
-        frame.
+        frame. "weights" includes "lag_weights", which can also be named alone.
     alpha : float, default=None
         The strength of the prior: a Gaussian on the drift (eq. 57) that is centred on
         a process without memory, and `alpha` imagined steps for the noise. None means
@@ -132,6 +141,9 @@ default=None
     ----------
     weights_ : ndarray of shape (n_units, n_units)
         From the unit of the column to the unit of the row.
+    lag_weights_ : ndarray of shape (n_lags - 1, n_units, n_features)
+        Only with ``n_lags > 1``. Entry ``k`` multiplies the activations of the frame
+        ``k + 1`` steps before the one that `weights_` reads.
     biases_, leak_ : ndarray of shape (n_units,)
         The constant current, and the inverse of the resistance.
     input_gains_ : ndarray of shape (n_units, n_inputs)
@@ -197,6 +209,8 @@ default=None
     hidden_mean_init: ArrayLike | None = None
     hidden_std_init: ArrayLike | None = None
     measurement_std_init: ArrayLike | None = None
+    n_lags: int = 1
+    lag_weights_init: ArrayLike | None = None
 
     @classmethod
     def from_paper(cls, n_hidden: int = 4, **params: Any) -> Self:
@@ -341,8 +355,8 @@ default=None
         Returns
         -------
         Bunch
-            ``weights``, ``biases``, ``leak`` and ``input_gains``, each with the shape
-            of the fitted attribute.
+            ``weights``, ``biases``, ``leak``, ``input_gains`` and any ``lag_weights``,
+            each with the shape of the fitted attribute.
         """
         handle = fitted(self)
         return Bunch(
@@ -363,7 +377,7 @@ default=None
         Returns
         -------
         list of ndarray of shape (n_frames, n_features)
-            Zero at the first frame, and NaN where X is.
+            Zero at the first `n_lags` frames, and NaN where X is.
         """
         handle = fitted(self)
         data = handle.read(X)

@@ -13,6 +13,8 @@ from skdiffusion._core.network.inference import Moments, MonteCarlo, Surrogate
 from skdiffusion._core.network.kalman.backward import smooth_covariances, smooth_means
 from skdiffusion._core.network.kalman.forward import (
     Evidence,
+    Filtered,
+    Tree,
     last_covariance,
     run_filter,
     simulate,
@@ -50,7 +52,9 @@ class KalmanInference:
 
     def score_frames(self, params: NetworkParams, data: Sequences) -> Array:
         """Return the predictive log densities."""
-        record, _ = run_filter(transitions(params, data), _evidence(params, data))
+        record, _ = run_filter(
+            self._transitions(params, data), self._evidence(params, data)
+        )
         return self._in_units(record.log_frames, data)
 
     def monte_carlo_error(
@@ -64,10 +68,10 @@ class KalmanInference:
         self, params: NetworkParams, data: Sequences, draw: int | None
     ) -> tuple[Array, Statistics]:
         """Return the log-likelihoods, and the sufficient statistics of eq. 51-52."""
-        law, evidence = transitions(params, data), _evidence(params, data)
+        law, evidence = self._transitions(params, data), self._evidence(params, data)
         run = run_filter(law, evidence, keep=True)
         scores = data.sum(self._in_units(run[0].log_frames, data))
-        return scores, expected_statistics(params, data, law, evidence, run)
+        return scores, self._statistics(params, data, law, evidence, run)
 
     def surrogate(self, params: NetworkParams, data: Sequences, draw: int) -> Surrogate:
         """Return the log-likelihoods themselves."""
@@ -85,7 +89,7 @@ class KalmanInference:
 
     def filter(self, params: NetworkParams, data: Sequences) -> tuple[Array, Moments]:
         """Return the predicted means, and the filtered moments."""
-        law, evidence = transitions(params, data), _evidence(params, data)
+        law, evidence = self._transitions(params, data), self._evidence(params, data)
         record, _ = run_filter(law, evidence, moments=True)
         units = np.s_[:, : self.settings.form.n_units]
         moments = Moments(record.means[units], record.variances[units].clip(0))
@@ -95,39 +99,45 @@ class KalmanInference:
         """Return the smoothed moments; each frame's variance needs a node to itself."""
         means, variances = [], []
         for chunk in data.chunks(self._n_apart):
-            law, evidence = transitions(params, chunk), _evidence(params, chunk)
+            law, evidence = (
+                self._transitions(params, chunk),
+                self._evidence(params, chunk),
+            )
             record, tree = run_filter(law, evidence, keep=True, share=False)
             ones = np.ones(len(chunk.frames))
             spread = smooth_covariances(law, evidence, tree, ones, variances=True)
             means.append(smooth_means(law, evidence, tree, record)[0])
             variances.append(spread.variances)
-        return Moments(np.vstack(means), np.vstack(variances).clip(0))
+        units = np.s_[:, : self.settings.form.n_units]
+        return Moments(np.vstack(means)[units], np.vstack(variances)[units].clip(0))
 
     def advance(
         self, params: NetworkParams, state: FilterState | None, frame: Sequences
     ) -> tuple[FilterState, Array, Moments]:
         """Filter one frame. The state is the last frame, and its filtered Gaussian."""
         if state is None:
-            law = transitions(params, frame)
+            law = self._transitions(params, frame)
         elif isinstance(state[0], str):
-            law = _continued(params, state, frame)
+            law = self._continued(params, state, frame)
         else:  # a stored filter that began with particles goes on with them
             particles = ParticleInference(self.settings, self.monte_carlo)
             return particles.advance(params, state, frame)
-        evidence = _evidence(params, frame)
+        evidence = self._evidence(params, frame)
         record, tree = run_filter(law, evidence, moments=True)
         n = self.settings.form.n_units
-        mean, variance = record.means[0, :n], record.variances[0, :n].clip(0)
+        mean, variance = record.means[0, : self._size], record.variances[0, :n].clip(0)
         state = _GAUSSIAN, vars(frame), mean, last_covariance(evidence, tree)
         log_density = self._in_units(record.log_frames, frame)[0]
-        return state, log_density, Moments(mean, variance)
+        return state, log_density, Moments(mean[:n], variance)
 
     def draw_last(
         self, params: NetworkParams, past: Sequences, n: int, rng: np.random.Generator
     ) -> Array:
         """Draw from the filter's last Gaussian."""
-        evidence = _evidence(params, past)
-        record, tree = run_filter(transitions(params, past), evidence, moments=True)
+        evidence = self._evidence(params, past)
+        record, tree = run_filter(
+            self._transitions(params, past), evidence, moments=True
+        )
         (factor,) = _cholesky(last_covariance(evidence, tree)[None])
         mean = record.means[-1, : len(factor)]
         return mean + rng.standard_normal((n, len(factor))) @ factor.T
@@ -141,7 +151,7 @@ class KalmanInference:
         first: Array | None = None,
     ) -> Array:
         """Simulate eq. 1-2."""
-        law = transitions(params, blank, dispersion)
+        law = self._transitions(params, blank, dispersion)
         normals, factors = rng.standard_normal(law.pushes.shape), _cholesky(law.noises)
         values = law.pushes
         for unit, column in enumerate(normals.T):
@@ -149,12 +159,12 @@ class KalmanInference:
         if first is not None:
             values[blank.starts] = first
         simulate(law.matrices, law.index, values)
-        return values
+        return values[:, : self.settings.form.n_units]
 
     @property
     def _n_apart(self) -> int:
         """How many frames make a chunk, where they share no covariances."""
-        n_frames = _CHUNK_VALUES // self.settings.form.n_units**2
+        n_frames = _CHUNK_VALUES // self._size**2
         return min(max(n_frames, 1), _CHUNK_FRAMES)
 
     def _in_units(self, log_frames: Array, data: Sequences) -> Array:
@@ -164,25 +174,43 @@ class KalmanInference:
         log_frames = np.where(log_frames < np.inf, log_frames, -np.inf)
         return log_frames - np.einsum("ti,i->t", ~np.isnan(data.frames), log_scale)
 
+    @property
+    def _size(self) -> int:
+        """The number of values in the filter's state; the units come first."""
+        return self.settings.form.n_units
 
-def _evidence(params: NetworkParams, data: Sequences) -> Evidence:
-    form = params.settings.form
-    frames = np.full((len(data.frames), form.n_units), np.nan)
-    frames[:, : form.n_observed] = form.standardise(data.frames)
-    is_complete = ~np.isnan(np.einsum("ti->t", data.frames))
-    noise = np.append(params.measurement, np.zeros(form.n_hidden))
-    return Evidence(frames, data.offsets.copy(), is_complete, noise)
+    def _transitions(
+        self, params: NetworkParams, data: Sequences, dispersion: Array | None = None
+    ) -> Transitions:
+        return transitions(params, data, dispersion)
 
+    def _statistics(
+        self,
+        params: NetworkParams,
+        data: Sequences,
+        law: Transitions,
+        evidence: Evidence,
+        run: tuple[Filtered, Tree],
+    ) -> Statistics:
+        return expected_statistics(params, data, law, evidence, run)
 
-def _continued(
-    params: NetworkParams, state: FilterState, frame: Sequences
-) -> Transitions:
-    """Return the law under which a frame is the first, and has its predicted prior."""
-    _, previous, mean, covariance = state
-    law = transitions(params, Sequences(**previous).followed_by(frame))
-    matrix, noise = law.matrices[law.index[1]], law.noises[law.index[1]]
-    law.noises[0] = matrix @ covariance @ matrix.T + noise
-    return law._replace(index=law.index[:1], pushes=law.pushes[1:] + matrix @ mean)
+    def _evidence(self, params: NetworkParams, data: Sequences) -> Evidence:
+        form = params.settings.form
+        frames = np.full((len(data.frames), self._size), np.nan)
+        frames[:, : form.n_observed] = form.standardise(data.frames)
+        is_complete = ~np.isnan(np.einsum("ti->t", data.frames))
+        noise = np.append(params.measurement, np.zeros(self._size - form.n_observed))
+        return Evidence(frames, data.offsets.copy(), is_complete, noise)
+
+    def _continued(
+        self, params: NetworkParams, state: FilterState, frame: Sequences
+    ) -> Transitions:
+        """Return the law under which a frame is the first, with its predicted prior."""
+        _, previous, mean, covariance = state
+        law = self._transitions(params, Sequences(**previous).followed_by(frame))
+        matrix, noise = law.matrices[law.index[1]], law.noises[law.index[1]]
+        law.noises[0] = matrix @ covariance @ matrix.T + noise
+        return law._replace(index=law.index[:1], pushes=law.pushes[1:] + matrix @ mean)
 
 
 def _cholesky(covariances: Array) -> Array:

@@ -55,26 +55,15 @@ def expected_statistics(
     # The covariances of the steps' noise; at a first frame, that is the state itself.
     counts = np.bincount(law.index, weights, len(law.gaps))[:, None, None]
     shocks = counts * law.noises - law.noises @ spread.steps[:, CURVATURE] @ law.noises
-    first, start = form.restore(arrivals[data.starts]), shocks[0]
-    start = start * outer(form.scale, form.scale)
 
     gaps, later = law.gaps[law.index[1:]], weights[1:] * (law.index[1:] > 0)
     inputs = None if data.inputs is None else data.inputs[:-1]
     rows = form.rows(means[:-1], arrivals[1:], inputs, gaps)
     cross = -spread.steps[:, CROSS] @ noises
     before, lattice = spread.steps[:, BEFORE], params.parts.step.lattice
-    scatter = _scatter(law, shocks, cross, before, form.row_size, lattice)
+    scatter = step_scatter(law, shocks, cross, before, form.row_size, lattice)
     statistics: Statistics = {
-        "first": _first_moments(
-            params.parts.first, params.first, first[:, :d], start[:d, :d], data.weights
-        ),
-        "hidden": _first_moments(
-            params.parts.hidden,
-            params.hidden,
-            first[:, d:],
-            start[d:, d:],
-            data.weights,
-        ),
+        **first_statistics(params, arrivals[data.starts], shocks[0], data.weights),
         "step": add(gap_grams(rows, later[None], gaps, lattice), scatter),
     }
     if is_noisy:
@@ -85,7 +74,7 @@ def expected_statistics(
     return statistics
 
 
-def _scatter(
+def step_scatter(
     law: Transitions,
     shocks: Array,
     cross: Array,
@@ -110,6 +99,20 @@ def _scatter(
         gram[n : 2 * n, :n] = 2 * with_step
         result[node] = (gram + gram.T)[None] / 2
     return result
+
+
+def first_statistics(
+    params: NetworkParams, means: Array, spread: Array, weights: Array
+) -> Statistics:
+    """Return the statistics of the units at first frames, from their moments."""
+    form, parts = params.settings.form, params.parts
+    d, first = form.n_observed, form.restore(means)
+    spread = spread * outer(form.scale, form.scale)
+    seen, hidden = (first[:, :d], spread[:d, :d]), (first[:, d:], spread[d:, d:])
+    return {
+        "first": _first_moments(parts.first, params.first, *seen, weights),
+        "hidden": _first_moments(parts.hidden, params.hidden, *hidden, weights),
+    }
 
 
 def _first_moments(
