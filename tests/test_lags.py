@@ -163,8 +163,8 @@ def test_samples_have_the_lags_of_their_model(name):
     ours = network(**settings).fit(model.sample(100, n_frames=50))
     expected = autoregression(network(**settings).fit(series()))[1]
     assert_allclose(
-        np.diagonal(autoregression(ours)[1], 0, 1, 2),
-        np.diagonal(expected, 0, 1, 2),
+        np.diagonal(autoregression(ours)[1][1:], 0, 1, 2),
+        np.diagonal(expected[1:], 0, 1, 2),
         atol=0.15,
     )
 

@@ -69,6 +69,8 @@ def test_hamiltons_gnp_growth(tied):
 @pytest.mark.parametrize("tied", TIES)
 def test_em_keeps_the_ties_and_rises_to_where_the_gradient_vanishes(tied, settings):
     hmm = model(tied, **settings).set_params(max_iter=1).fit(regimes())
+    for emission in hmm.emissions_:  # at its bound, a leak has no derivative
+        emission.leak_ = np.minimum(emission.leak_, 3.0)
     handle, rng = fitted(hmm), np.random.default_rng(0)
     core, data = handle.model, handle.separate(handle.read(regimes()))
 

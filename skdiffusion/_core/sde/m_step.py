@@ -48,6 +48,9 @@ _STEP_FRACTIONS = np.array([0.0, 1.0, 0.3, 0.05])
 _WIDE_PROBE = 0.5, 0.4  # the middle and half-width of decays that span most of (0, 1)
 _NARROW_PROBE = 1e-3  # of the range over which the profile bends, as a half-width
 _LEAST_RANGE = 0.1  # added to the decay in that range
+_SCALE_PROBE = (
+    0.01  # of the logarithm of a factor on all states' leaks, as a half-width
+)
 _UPHILL_WIDTHS = 100  # the step where the parabola has no top, in half-widths
 
 
@@ -95,10 +98,7 @@ def _sweep(learner: StepLearner, params: StepParams, grams: Grams) -> StepParams
         problem = UnitProblem(learner, *given)
         if isinstance(learner, TiedLearner):
             problem = TiedProblem(learner, *given, moving)
-        rates = params.rates.copy()
-        rates[:, unit], drive = problem.solve()
-        params = learner.with_rates(params, rates)
-        params.drive[:, unit] = drive
+        params = problem.improved()
         if learner.free.correlated[unit]:
             maps = learner.residual_maps(params, grams.gaps)
         if isinstance(learner, TiedLearner):  # the noise may have followed the leak
@@ -113,7 +113,8 @@ def _turns(
     for unit in np.flatnonzero(units).tolist():
         is_apart = isinstance(learner, TiedLearner) and not learner.ties.rates[unit]
         in_turns = is_apart and learner.free.rates[unit]
-        for moving in np.eye(n_states) if in_turns else np.ones((1, n_states)):
+        together = np.ones((1, n_states))
+        for moving in np.vstack([together, np.eye(n_states)]) if in_turns else together:
             yield unit, moving[:, None] > 0
 
 
@@ -214,6 +215,14 @@ def _update_apart(
     return StepParams(rates, drive, params.noise), done
 
 
+def _vertex(values: Array) -> tuple[Array, Array]:
+    """Return the top and the slope of parabolas through values at -1, 0 and 1."""
+    low, mid, high = values.T[..., None]
+    slope, bend = (high - low) / 2, 2 * mid - low - high
+    uphill = _UPHILL_WIDTHS * np.sign(slope)
+    return np.divide(slope, bend, out=uphill, where=bend > 0), slope
+
+
 @dataclass(frozen=True)
 class UnitProblem:
     """The objective as a function of one unit's leak and drive, for every state."""
@@ -226,19 +235,30 @@ class UnitProblem:
     coupling: Array
     z_grams: Array
 
+    def improved(self) -> StepParams:
+        """Return the networks with the unit's new rate and drive."""
+        rates = self.params.rates.copy()
+        rates[:, self.unit], drive = self.solve()
+        params = self.learner.with_rates(self.params, rates)
+        params.drive[:, self.unit] = drive
+        return params
+
     def solve(self) -> tuple[Array, Array]:
         """Return the new rate and drive."""
         rates = self.params.rates[:, self.unit, None]
         if self.learner.free.rates[self.unit]:
-            decay = np.exp(-rates)
-            trials = decay + self._newton_step(decay) * _STEP_FRACTIONS
-            rates = np.minimum(-np.log(np.clip(trials, _TINY, 1.0)), MAX_RATE)
+            rates = np.minimum(self._trials(rates), MAX_RATE)
         at_bound = self._at_bound(rates)
         values, drives = self._profile(rates, at_bound)
         # At a bound, the self-weight can imitate the best leak. That tie is the leak's.
         values -= _TIE * np.abs(values) * at_bound
         best = np.arange(len(rates)), values.argmax(axis=1)
         return rates[best], drives[best]
+
+    def _trials(self, rates: Array) -> Array:
+        decay = np.exp(-rates)
+        trials = decay + self._newton_step(decay) * _STEP_FRACTIONS
+        return np.asarray(-np.log(np.clip(trials, _TINY, 1.0)))
 
     def _at_bound(self, rates: Array) -> Array:
         return (rates <= _AT_BOUND) | (rates >= MAX_RATE - _AT_BOUND)
@@ -263,10 +283,7 @@ class UnitProblem:
             middle = decay
         rates = -np.log(middle + width * np.array([-1.0, 0.0, 1.0]))
         values, _ = self._profile(rates, np.zeros(rates.shape, dtype=bool))
-        low, mid, high = values.T[..., None]
-        slope, bend = (high - low) / 2, 2 * mid - low - high
-        uphill = _UPHILL_WIDTHS * np.sign(slope)
-        step = np.divide(slope, bend, out=uphill, where=bend > 0)
+        step, slope = _vertex(values)
         return (middle + step * width - decay) * (slope != 0)
 
     def _profile(self, rates: Array, at_bound: Array) -> tuple[Array, Array]:
@@ -292,14 +309,17 @@ class UnitProblem:
         system = quadratic * outer(free, free) + diagonal_matrix(ridge + ~free)
         return np.linalg.solve(system, (pull * free)[..., None])[..., 0]
 
+    def _growth(self, rates: Array) -> Array:
+        """Return the factor on a step's variance, if that follows the leak."""
+        return retained(2 * rates) / retained(2 * self.params.rates[:, self.unit, None])
+
     def _quadratic(self, rates: Array) -> tuple[Array, Array, Array]:
         """Return c, b and A of the objective ``c + b @ w - w @ A @ w / 2``."""
         learner, grams, unit = self.learner, self.grams, self.unit
         x, z = learner.form.x_columns[unit], learner.form.z_columns
         gain, spread = gap_factors(rates[..., None], grams.gaps)
         if learner.follows_leak[1][unit]:
-            before = retained(2 * self.params.rates[:, unit, None])
-            spread = spread * np.sqrt(retained(2 * rates) / before)[..., None]
+            spread = spread * np.sqrt(self._growth(rates))[..., None]
         # The residual is on_step * row[unit] + on_x * row[x] - on_z * (w @ row[z]).
         on_step, on_z = 1 / spread, gain / spread
         on_x = -on_z * np.expm1(-rates)[..., None]
@@ -338,6 +358,30 @@ class TiedProblem(UnitProblem):
     learner: TiedLearner
     moving: Array
 
+    def improved(self) -> StepParams:
+        """Return the networks with the unit's new rate, drive and dispersion."""
+        params = super().improved()
+        std = np.ones(params.rates.shape[1])
+        (std[self.unit],) = self._level(params.rates[:, self.unit, None]) ** -0.5
+        return params._replace(noise=params.noise * outer(std, std))
+
+    @property
+    def _learns_dispersion(self) -> bool:
+        """Whether the unit's dispersion is learned, and tied across unequal leaks."""
+        learner = self.learner
+        return bool((learner.free.noise & learner.follows_leak[1])[self.unit])
+
+    def _level(self, rates: Array) -> Array:
+        """Return the states' mean growth, which such a dispersion makes up for.
+
+        Otherwise it and the leaks could only take short steps in turn.
+        """
+        logs = np.log(super()._growth(rates)) * self._learns_dispersion
+        return np.asarray(np.exp(logs.mean(axis=0)))
+
+    def _growth(self, rates: Array) -> Array:
+        return super()._growth(rates) / self._level(rates)
+
     def solve(self) -> tuple[Array, Array]:
         """Return the new rate and drive."""
         unit, before = self.unit, self.params.rates[:, self.unit]
@@ -352,6 +396,15 @@ class TiedProblem(UnitProblem):
         drive[:, unit] = total - decay
         return np.full(len(before), -np.log(decay)), drive
 
+    def _trials(self, rates: Array) -> Array:
+        if self.learner.ties.rates[self.unit] or self.moving.sum() == 1:
+            return super()._trials(rates)
+        # Ties bind the ratios of unequal leaks, so together those move by one factor.
+        probes = rates * np.exp(_SCALE_PROBE * np.array([-1.0, 0.0, 1.0]))
+        step, _ = _vertex(self._profile(probes, np.zeros(probes.shape, dtype=bool))[0])
+        step = np.clip(step, -_UPHILL_WIDTHS, _UPHILL_WIDTHS)
+        return np.asarray(rates * np.exp(_SCALE_PROBE * step * _STEP_FRACTIONS))
+
     def _at_bound(self, rates: Array) -> Array:
         return np.asarray(super()._at_bound(rates) & self.learner.merged[self.unit])
 
@@ -359,8 +412,8 @@ class TiedProblem(UnitProblem):
         learner, unit, before = self.learner, self.unit, self.params.rates[:, self.unit]
         rates = np.where(self.moving, rates, before[:, None])
         values, drives = super()._profile(rates, at_bound)
-        if learner.free.noise[unit] and learner.follows_leak[1][unit]:
-            growth = retained(2 * rates) / retained(2 * before[:, None])
+        if self._learns_dispersion:
+            growth = self._growth(rates)
             squares = learner.prior.scatter[unit] * self.precision[:, None] / growth
             values -= (learner.prior.n_steps[unit] * np.log(growth) + squares) / 2
         return np.tile(values.sum(axis=0), (len(rates), 1)), drives
