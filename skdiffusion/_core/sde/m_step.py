@@ -397,13 +397,16 @@ class TiedProblem(UnitProblem):
         return np.full(len(before), -np.log(decay)), drive
 
     def _trials(self, rates: Array) -> Array:
-        if self.learner.ties.rates[self.unit] or self.moving.sum() == 1:
-            return super()._trials(rates)
-        # Ties bind the ratios of unequal leaks, so together those move by one factor.
+        trials = super()._trials(rates)
+        if self.learner.ties.rates[self.unit]:
+            return trials
+        # Ties bind the ratios of unequal leaks, so those also try a common factor.
         probes = rates * np.exp(_SCALE_PROBE * np.array([-1.0, 0.0, 1.0]))
         step, _ = _vertex(self._profile(probes, np.zeros(probes.shape, dtype=bool))[0])
         step = np.clip(step, -_UPHILL_WIDTHS, _UPHILL_WIDTHS)
-        return np.asarray(rates * np.exp(_SCALE_PROBE * step * _STEP_FRACTIONS))
+        return np.hstack(
+            [trials, rates * np.exp(_SCALE_PROBE * step * _STEP_FRACTIONS)]
+        )
 
     def _at_bound(self, rates: Array) -> Array:
         return np.asarray(super()._at_bound(rates) & self.learner.merged[self.unit])
