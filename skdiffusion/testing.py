@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -81,7 +81,8 @@ def check_density(
         raise ValueError(f"X has {len(frames)} frames; the checks need at least 20.")
     rng = np.random.default_rng(draw_seed(random_state))
     _check_methods(density, state, rng.permutation(frames)[:_MAX_FRAMES], rng)
-    _check_composition(density, data.split(data.frames) if schema.is_table else list(X))
+    items = data.split(schema.cells(X).frames) if schema.is_table else X
+    _check_composition(density, list(cast(Iterable[Any], items)))
 
 
 def _check_methods(

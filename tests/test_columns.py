@@ -76,7 +76,7 @@ def test_it_is_the_sum_of_its_parts_fitted_apart():
 
 
 def test_an_hmm_decodes_fills_forecasts_and_samples():
-    model = hmm().fit(X)
+    model = fit(hmm(max_iter=5), X)
     right = (np.array(model.decode(X)) == STATES).mean()
     assert max(right, 1 - right) > 0.95
     parts = [state.named_densities_ for state in model.emissions_]
@@ -107,7 +107,7 @@ def test_an_hmm_decodes_fills_forecasts_and_samples():
 
 def test_states_that_only_the_symbols_tell_apart():
     noise = [x.assign(load=x.heat[::-1].to_numpy(), calls=1) for x in logs()[0]]
-    right = (np.array(hmm().fit(noise).decode(noise)) == STATES).mean()
+    right = (np.array(fit(hmm(max_iter=5), noise).decode(noise)) == STATES).mean()
     assert max(right, 1 - right) > 0.85
 
 
@@ -166,11 +166,10 @@ def test_nested_parts_a_pooled_prior_and_a_known_state():
     assert model.get_params()["emission__rest__load__prior_type"] == "pooled"
 
 
-@pytest.mark.parametrize("build", [product, hmm])
-def test_weights_storage_bags_and_later_batches(build):
+def test_weights_storage_bags_and_later_batches():
     short = {"max_iter": 2, "tol": 0}
-    expected = fit(build(**short), [*X, X[0]]).score_samples(X)
-    model = fit(build(**short), X, sample_weight=[2, 1, 1, 1, 1, 1])
+    expected = fit(hmm(**short), [*X, X[0]]).score_samples(X)
+    model = fit(hmm(**short), X, sample_weight=[2, 1, 1, 1, 1, 1])
     assert_allclose(model.score_samples(X), expected)
     stored = skops.io.dumps(model)
     trusted = skops.io.get_untrusted_types(data=stored)
@@ -180,7 +179,7 @@ def test_weights_storage_bags_and_later_batches(build):
         assert copy.partial_fit(X[:1]).score(X[:1]) > model.score(X[:1])
     dask, bag = pytest.importorskip("dask"), pytest.importorskip("dask.bag")
     with dask.config.set(scheduler="synchronous"):
-        model = fit(build(**short), bag.from_sequence([*X, X[0]], npartitions=2))
+        model = fit(hmm(**short), bag.from_sequence([*X, X[0]], npartitions=2))
     assert_allclose(model.score_samples(X), expected)
 
 

@@ -17,9 +17,12 @@ from sklearn.model_selection import GridSearchCV
 
 from skdiffusion import (
     CategoricalDensity,
+    ColumnDensity,
     DiffusionNetworkDensity,
     HMMDensity,
     LikelihoodBankClassifier,
+    PoissonDensity,
+    StudentTDensity,
 )
 
 pytestmark = pytest.mark.xdist_group("dask")
@@ -108,6 +111,13 @@ def test_text_from_all_partitions_makes_the_alphabet(client):
     assert_same_fit(CategoricalDensity(), X, bag_of(X))
     grown = CategoricalDensity().fit(X[:2]).partial_fit(bag_of(X[2:]))
     assert_allclose(grown.probabilities_, CategoricalDensity().fit(X).probabilities_)
+
+
+def test_counts_and_named_columns(client):
+    tables = [pd.DataFrame({"a": x[:, 0], "n": np.abs(x[:, 1]) // 0.3}) for x in X]
+    parts = [("n", PoissonDensity(), "n"), ("a", StudentTDensity(), "a")]
+    model = HMMDensity(2, emission=ColumnDensity(parts), max_iter=2, tol=0)
+    assert_same_fit(model, tables, bag_of(tables))
 
 
 def test_a_start_from_a_sample_of_the_bag(client, monkeypatch):

@@ -26,7 +26,7 @@ X = sequences("counts", missing=True)
     ("log_likelihood", "rates"),
     [(-341.8787, [15.42, 26.02]), (-328.5275, [13.13, 19.71, 29.71])],
 )
-@pytest.mark.parametrize(("alpha", "slack"), [(0, 2e-3), (None, 0.7)])
+@pytest.mark.parametrize(("alpha", "slack"), [(0, 1e-4), (None, 0.4)])
 def test_the_earthquakes_of_zucchini_and_macdonald(log_likelihood, rates, alpha, slack):
     model = HMMDensity(len(rates), emission=PoissonDensity(), topology="ergodic")
     model.set_params(alpha=alpha, random_state=0).fit([EARTHQUAKES])

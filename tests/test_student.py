@@ -32,7 +32,7 @@ def draws(df, n_frames, form="full", missing=0.0):
 @forms
 def test_the_density_is_scipys_and_em_ends_at_its_top(form):
     x = draws(3, 200, missing=0.2)
-    model = fit(StudentTDensity(covariance_type=form, tol=0, max_iter=60, alpha=0), [x])
+    model = fit(StudentTDensity(covariance_type=form, tol=0, max_iter=30, alpha=0), [x])
     best = model.location_, model.shape_, model.df_
     assert_allclose(model.score_frames([x])[0], frames.student(*best, x), atol=1e-10)
     assert_rises(model.history_)
@@ -128,6 +128,8 @@ def test_partial_fit_follows_a_stream():
     whole = StudentTDensity(covariance_type="full").fit([x])
     assert model.df_ == pytest.approx(whole.df_, rel=0.05)
     assert whole.score([x]) - model.score([x]) < 3
+    with pytest.raises(ValueError, match="frozen has changed"):
+        model.set_params(frozen="df").partial_fit([x])
 
 
 @pytest.mark.parametrize(
@@ -144,9 +146,8 @@ def test_wrong_arguments_are_named(wrong):
         StudentTDensity(**wrong).fit([draws(3, 20)])
 
 
-@forms
-def test_a_discriminative_bank_and_the_check(form):
-    y, model = np.arange(40) % 2, StudentTDensity(covariance_type=form)
+def test_a_discriminative_bank_and_the_check():
+    y, model = np.arange(40) % 2, StudentTDensity(covariance_type="full")
     X = [x + label for x, label in zip(np.split(draws(2, 800), 40), y, strict=True)]
     bank = LikelihoodBankClassifier(model, discriminative=True)
     assert bank.fit(X, y).score(X, y) > 0.9

@@ -248,7 +248,7 @@ class ColumnBlueprint(FrameBlueprint[ColumnDensity]):
 
     def categories(self) -> dict[int, Array]:
         """Return the symbols of each column that holds some."""
-        found = {}
+        found: dict[int, Array] = {}
         for _, part, columns in self.density.densities_:
             if pick := _as_part(part).symbol_columns:
                 own = sorted(pick(_as_part(part).state.schema.column_names))

@@ -64,9 +64,7 @@ class Columns:
     state: int | None = None
     input_function: Callable[[Array], ArrayLike] | None = None
     dt: float = 1.0
-    checks: list[Callable[[Sequences], None]] = field(
-        default_factory=list, compare=False
-    )
+    checks: Sequence[Callable[[Sequences], None]] = field(default=(), compare=False)
     scale_free: list[int] = field(default_factory=list, compare=False)
 
     def separate(self, data: Sequences) -> Sequences:

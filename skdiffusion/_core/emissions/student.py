@@ -12,7 +12,7 @@ goes at least as far as ECME's (Liu and Rubin, 1995), from statistics that still
 
 The statistics are smooth in log(df), so they are kept at Chebyshev nodes, along their
 second axis. They are the weighted sums of u (``mass``), of u x (``sum``) and of u x x'
-(``squares``), the rest of the bound (``constant``), and the ``count`` of frames.
+(``squares``), the rest of the bound (``constant``), and the number of ``frames``.
 
 The prior gives each shape `alpha` pseudo-counts, and leaves location and df free.
 """
@@ -69,7 +69,7 @@ class StudentParams(NamedTuple):
 class Sums(NamedTuple):
     """The statistics under some dfs; their first axes are the state and the df."""
 
-    count: Array
+    frames: Array
     constant: Array
     mass: Array
     sum: Array
@@ -77,7 +77,7 @@ class Sums(NamedTuple):
 
 
 class _View(NamedTuple):
-    """Some frames as each state sees them; all but the last hold one row a state.
+    """Some frames as each state sees them.
 
     Attributes
     ----------
@@ -174,7 +174,7 @@ class Students:
             sums = interpolated(sums, candidates)
         location, shape = self._top(params, sums)
         winners = self._bound(sums, location, shape).argmax(axis=1)
-        winners[sums.count[:, 0] <= _LEAST_COUNT] = 0
+        winners[sums.frames[:, 0] <= _LEAST_COUNT] = 0
         chosen = np.arange(self.n_states), winners
         return StudentParams(location[chosen], shape[chosen], candidates[chosen])
 
@@ -354,23 +354,33 @@ class Students:
         nodes = np.repeat(DF_GRID.nodes[:, None], self.n_states, axis=1)
         sums = map(under, [params.df] if "df" in self.frozen else nodes)
         columns = zip(Sums._fields, zip(*sums, strict=True), strict=True)
-        return {name: np.stack(column, axis=1) for name, column in columns}
+        return {self._key(name): np.stack(own, axis=1) for name, own in columns}
+
+    def _key(self, name: str) -> str:
+        """Keep sums under a frozen df from being added to those at the nodes."""
+        return f"{name} at df" if "df" in self.frozen else name
 
     def _sums(self, statistics: Statistics) -> Sums:
-        return Sums(*(leaf(statistics, name) for name in Sums._fields))
+        keys = [self._key(name) for name in Sums._fields]
+        if statistics.keys() != set(keys):
+            raise ValueError(
+                'Whether "df" is frozen has changed since the earlier data was seen. '
+                "Change it back, or fit afresh."
+            )
+        return Sums(*(leaf(statistics, key) for key in keys))
 
     def _scatter(self, sums: Sums, location: Array) -> tuple[Array, Array]:
         """Return the scatter about a location, and its count, with the prior's."""
         cross = outer(sums.sum - sums.mass[..., None, None] * location / 2, location)
         scatter = sums.squares - cross - transpose(cross) + self.alpha * self._prior
-        return scatter, (sums.count + self.alpha)[..., None]
+        return scatter, (sums.frames + self.alpha)[..., None]
 
     def _top(self, params: StudentParams, sums: Sums) -> tuple[Array, Array]:
         """Return the best location and shape under each df of the sums."""
         location = np.broadcast_to(params.location[:, None], sums.sum.shape).copy()
         shape = np.broadcast_to(params.shape[:, None], sums.squares.shape).copy()
         if "location" not in self.frozen:
-            mass, count = sums.mass[..., None, None], sums.count[..., None, None]
+            mass, count = sums.mass[..., None, None], sums.frames[..., None, None]
             has_frames = (count > _LEAST_COUNT) & (mass > 0)
             np.divide(sums.sum, mass, out=location, where=has_frames)
         if "shape" not in self.frozen:

@@ -75,7 +75,7 @@ class TiedStudents(Students):
         # A floor puts kinks in the bounds, so the present df has to be beaten.
         best = DF_GRID.argmax(tops(sums))
         old, new = tops(interpolated(sums, np.column_stack([params.df, best]))).T
-        has_frames = self.ties.averaged("df", sums.count[:, 0]) > _LEAST_COUNT
+        has_frames = self.ties.averaged("df", sums.frames[:, 0]) > _LEAST_COUNT
         return np.where((new > old) & has_frames, best, params.df)
 
     def climbed(self, params: StudentParams, sums: Sums) -> StudentParams:
