@@ -44,13 +44,14 @@ from skdiffusion import (
 )
 def test_scikit_learn_check(estimator, check):
     name = check.func.__name__
-    is_categorical = get_tags(estimator).input_tags.categorical
-    if is_categorical and name == "check_positive_only_tag_during_fit":
+    tags = get_tags(estimator).input_tags
+    is_signed_code = tags.categorical and not tags.positive_only
+    if is_signed_code and name == "check_positive_only_tag_during_fit":
         # This one passes negative fractions; test_symbols.py has negative codes.
         with pytest.raises(AssertionError) as caught:
             check(estimator)
         assert "Fractional values" in str(caught.value.__cause__)
-    elif is_categorical and "equivalence_on_dense" in name:
+    elif tags.categorical and "equivalence_on_dense" in name:
         # This check ignores the tag and passes fractions, which are no symbols.
         # The next test makes its comparison on codes.
         with pytest.raises(ValueError, match="Fractional values"):
