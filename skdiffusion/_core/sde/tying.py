@@ -95,9 +95,11 @@ class TiedLearner(StepLearner):
         """Count the free parameters of all the networks; tied ones count once."""
         rates = self.free.rates & ~self.merged & ~self.has_spare_leak
         drive, noise = self.free.drive, np.tril(self._noise_pattern)
-        return sum(
-            int((free * np.where(tied, 1, len(params.rates))).sum())
-            for free, tied in zip((rates, drive, noise), self.ties, strict=True)
+        ties, n_states = self.ties, len(params.rates)
+        return int(
+            np.where(ties.rates, 1, n_states) @ rates
+            + (np.where(ties.drive, 1, n_states) * drive).sum()
+            + (1 if ties.noise else n_states) * noise.sum()
         )
 
     @cached_property

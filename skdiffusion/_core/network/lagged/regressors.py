@@ -126,7 +126,7 @@ class LagsAsInputs:
             (noise,) = form.noise(step.rates, dispersion, correlation)
         is_step = (blank.clock > form.n_lags - 0.5) & (positions > 0)
         values = np.zeros((len(positions), n + form.n_lagged))
-        for rows, mean, covariance in (
+        for part, mean, covariance in (
             (is_step, np.zeros(n), noise),
             (~is_step, law.first_mean, law.first_covariance),
         ):
@@ -135,8 +135,8 @@ class LagsAsInputs:
             factor = np.linalg.cholesky(
                 covariance / np.outer(unit, unit) + np.diag(std == 0)
             )
-            values[rows, :n] = mean + std * (
-                rng.normal(size=(rows.sum(), n)) @ factor.T
+            values[part, :n] = mean + std * (
+                rng.normal(size=(part.sum(), n)) @ factor.T
             )
         if first is not None:
             values[blank.starts] = first
