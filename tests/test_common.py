@@ -44,14 +44,7 @@ from skdiffusion import (
 )
 def test_scikit_learn_check(estimator, check):
     name = check.func.__name__
-    tags = get_tags(estimator).input_tags
-    is_signed_code = tags.categorical and not tags.positive_only
-    if is_signed_code and name == "check_positive_only_tag_during_fit":
-        # This one passes negative fractions; test_symbols.py has negative codes.
-        with pytest.raises(AssertionError) as caught:
-            check(estimator)
-        assert "Fractional values" in str(caught.value.__cause__)
-    elif tags.categorical and "equivalence_on_dense" in name:
+    if get_tags(estimator).input_tags.categorical and "equivalence_on_dense" in name:
         # This check ignores the tag and passes fractions, which are no symbols.
         # The next test makes its comparison on codes.
         with pytest.raises(ValueError, match="Fractional values"):

@@ -169,9 +169,8 @@ def test_a_column_that_is_constant_everywhere_changes_no_prediction(name):
 def test_symbols(name):
     model = clone(EVERY[name]).fit(CODES, y)
     assert np.isfinite(outputs(model, [CODES[0] + 50])).all()
-    for wrong in -0.5, 0.5:
-        problem = "Negative" if wrong < 0 and name == "counts" else "Fractional"
-        with pytest.raises(ValueError, match=f"{problem} values in data: sequence 7"):
+    for wrong, message in (-1.0, "Negative"), (0.5, "Fractional"):
+        with pytest.raises(ValueError, match=f"{message} values in data: sequence 7"):
             model.fit(replaced(7, np.full((3, 2), wrong)), y)
 
 

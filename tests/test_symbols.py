@@ -35,7 +35,6 @@ NAMES = {
     "large": np.array([101, 2050, 9000]),
     "huge": np.array([3, 10**12, 10**13]),
     "beyond floats": 2**60 + np.arange(3),
-    "negative": np.array([-7, -1, 4]),
     "text": WORDS,
 }
 
@@ -47,6 +46,15 @@ def hmm(**options):
 
 def words(x, missing=None):
     return [missing if np.isnan(code) else str(WORDS[int(code)]) for code in x]
+
+
+def test_a_negative_number_is_a_symbol_only_in_a_categorical():
+    with pytest.raises(ValueError, match="Negative values in data: sequence 0"):
+        hmm().fit([x - 1 for x in CODES])
+    signs = hmm().fit([pd.Series(x - 1, dtype="category") for x in CODES])
+    assert_array_equal(signs.categories_, [[-1, 0, 1]])
+    expected = hmm().fit(CODES).score_samples(CODES)
+    assert_allclose(signs.score_samples([x - 1 for x in CODES]), expected)
 
 
 @pytest.mark.parametrize("model", [CategoricalDensity(), hmm()])

@@ -84,7 +84,7 @@ class CategoricalDensity(BaseDensity):
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.categorical = True
-        tags.input_tags.positive_only = self._blueprint().fixed_size is not None
+        tags.input_tags.positive_only = True
         return tags
 
     def _blueprint(self) -> _Blueprint:

@@ -120,12 +120,22 @@ def as_cells(item: Any) -> Array:
     """Return values of any type as objects, unless floats can hold them as they are."""
     array = np.asarray(item)
     if array.dtype.kind in "fiu":
-        if not (np.abs(array, dtype=np.float64) >= LARGEST_EXACT).any():
+        is_large = (np.abs(array, dtype=np.float64) >= LARGEST_EXACT).any()
+        if not (is_large or _has_categories(item)):
             return array
     elif array.dtype.kind not in "bOSTU":
         return as_numbers(array, "X")
     # NumPy's own choice of a type would turn a NaN among text into "nan".
     return np.asarray(item.astype(object) if is_pandas(item) else item, dtype=object)
+
+
+def _has_categories(item: Any) -> bool:
+    if not is_pandas(item):
+        return False
+    return any(
+        dtype == "category"
+        for dtype in (item.dtypes if item.ndim > 1 else [item.dtype])
+    )
 
 
 def _as_frames(item: Any, name: str, symbols: bool) -> Array:

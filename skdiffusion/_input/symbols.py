@@ -72,6 +72,8 @@ class Alphabet:
 
     def encode(self, cells: Sequences, column: int) -> Array:
         """Return the codes of a column, with NaN for a missing symbol."""
+        if not (self.is_numeric and self.symbols[0] < 0):
+            _refuse_negative_codes(cells, column)
         found, places = _factorise(cells, column)
         known = {symbol: code for code, symbol in enumerate(self.symbols.tolist())}
         for place, symbol in enumerate(found):
@@ -94,7 +96,11 @@ class Alphabet:
 
 def find_symbols(cells: Sequences, columns: Iterable[int]) -> Findings:
     """Return the distinct symbols of each of the columns."""
-    return {column: _factorise(cells, column)[0] for column in columns}
+    findings = {}
+    for column in columns:
+        _refuse_negative_codes(cells, column)
+        findings[column] = _factorise(cells, column)[0]
+    return findings
 
 
 def alphabets_of(findings: list[Findings], sizes: Sizes) -> dict[int, Alphabet]:
@@ -148,6 +154,17 @@ def decode(codes: Array, alphabets: list[Alphabet | None]) -> Array:
             values = alphabet.symbols.take(values.astype(np.intp), mode="clip")
         result[..., column] = values
     return result
+
+
+def _refuse_negative_codes(cells: Sequences, column: int) -> None:
+    """Refuse what may be a name, or the mark for a missing one that pandas uses."""
+    codes = cells.frames[:, column]
+    if codes.dtype != object and (codes < 0).any():
+        raise ValueError(
+            f"Negative values in data: sequence {_first(cells, codes < 0)} holds "
+            f"{codes[codes < 0][0]:g}. If that marks a missing symbol, pass NaN; if it "
+            "is a symbol, pass text or a pandas categorical."
+        )
 
 
 def _factorise(cells: Sequences, column: int) -> tuple[list[Any], Array]:
