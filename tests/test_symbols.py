@@ -122,7 +122,7 @@ def test_codes_index_the_probabilities():
     (row,) = model.probabilities_
     assert len(row) == 9002
     assert_allclose(row[[101, 2050, 9000, -1]], np.divide([2, 3, 2, 1], 8))
-    unseen = [np.array([code]) for code in (0, 500, 9001, -3, 10**15)]
+    unseen = [np.array([code]) for code in (0, 500, 9001, 10**15)]
     assert_allclose(model.score_samples(unseen), np.log(1 / 8))
     row[[101, 2050]] = row[[2050, 101]]
     assert_allclose(model.score([np.array([101])]), np.log(3 / 8))

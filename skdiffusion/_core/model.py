@@ -213,7 +213,7 @@ class Before(NamedTuple):
     frames : ndarray of shape (n, n_features)
         The frame before.
     inputs : ndarray of shape (n, n_inputs)
-        The input currents at that frame.
+        The input currents at that frame; with lags, the earlier frames follow them.
     elapsed : ndarray of shape (n,)
         Time since that frame; in frames, where there are no times. It is zero where
         there is no frame before.
