@@ -188,7 +188,8 @@ def warn_of_faults(
     is_dead, is_off = cleaning.faults(data)
 
     def names(marked: Array) -> str:
-        return ", ".join(f"feature {schema.name(i)}" for i in np.flatnonzero(marked))
+        columns = np.flatnonzero(marked).tolist()
+        return ", ".join(f"feature {schema.name(column)}" for column in columns)
 
     if is_dead.any():
         ids = data.ids[is_dead.any(axis=1)]

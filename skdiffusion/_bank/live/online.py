@@ -132,7 +132,8 @@ class OnlineBankFilter(Stored):
         weight = float(np.interp(elapsed, _LATE_TIME, (0, 1)))
         if (front_end := ensemble.members.front_end) is not None:
             # Without an outline, any part of a sequence is as good as a whole one.
-            weight = max(weight, early @ self._progress) if front_end.aligned_ else 1.0
+            progress = float(early @ self._progress) if front_end.aligned_ else 1.0
+            weight = max(weight, progress)
         if weight < _NEGLIGIBLE:
             return early
         whole = np.exp(reader.verdict(self._latest(len(self._frames)))[0])

@@ -13,20 +13,24 @@ from __future__ import annotations
 import hashlib
 import pickle
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import FunctionType
 
 import llvmlite
 import numba
-from numba.core import config
 from numba.core.base import BaseContext
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.compiler import CompileResult
 from numba.core.dispatcher import Dispatcher
 from numba.core.typing import Signature
 
-from skdiffusion._core.runtime.target import CPU_FEATURES, CPU_NAME, WIDTH
+from skdiffusion._core.runtime.target import (
+    CPU_FEATURES,
+    CPU_NAME,
+    NUMBA_SETTINGS,
+    WIDTH,
+)
 
 # Enough for the widths, checks and kinds of processor that share one install. A process
 # whose files are deleted under it only compiles again.
@@ -41,7 +45,8 @@ _UNUSABLE = OSError, EOFError, pickle.UnpicklingError
 
 def _key() -> str:
     tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
-    settings = CPU_NAME, CPU_FEATURES, WIDTH, config.BOUNDSCHECK, config.OPT
+    options = NUMBA_SETTINGS["BOUNDSCHECK"], NUMBA_SETTINGS["OPT"]
+    settings = CPU_NAME, CPU_FEATURES, WIDTH, *options
     digest = hashlib.sha256(repr((tools, settings)).encode())
     for source in _SOURCES:
         digest.update(source.relative_to(_CORE).as_posix().encode())
@@ -55,7 +60,7 @@ KEY = _key()
 class _KeyedCache(FunctionCache):
     """Numba's cache of one function, in Numba's folder, but under our key."""
 
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         super().__init__(function)
         module = function.__module__.rpartition(".")[2]
         name = f"{_PREFIX}{KEY}.{module}.{function.__name__}"
@@ -81,7 +86,7 @@ def keep_on_disk(compiled: Dispatcher) -> None:
     """Let later processes load a kernel's machine code, if a folder can be written."""
     if _SOURCES:  # an install without them, such as a zip file, has no sound key
         with suppress(RuntimeError):  # neither the package nor the user's cache
-            compiled._cache = _KeyedCache(compiled.py_func)
+            vars(compiled)["_cache"] = _KeyedCache(compiled.py_func)
 
 
 def _delete_old_keys(folder: Path) -> None:

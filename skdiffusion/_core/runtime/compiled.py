@@ -5,7 +5,7 @@ calls a `routine`, and a `helper` is a routine that is always inlined.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numba import njit
@@ -42,13 +42,12 @@ def routine(
     """Compile what only compiled code calls, and what allocates nothing."""
     # It needs no Python wrapper, and no counting of references (Numba's "NRT"), which
     # would cost more than its arithmetic.
-    return njit(
-        error_model="numpy",
-        forceinline=inline,
-        _nrt=False,
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-    )(function)
+    bare: dict[str, Any] = {  # options that Numba's type stubs leave out
+        "_nrt": False,
+        "no_cpython_wrapper": True,
+        "no_cfunc_wrapper": True,
+    }
+    return njit(error_model="numpy", forceinline=inline, **bare)(function)
 
 
 def helper(function: Callable[..., Result]) -> Callable[..., Result]:

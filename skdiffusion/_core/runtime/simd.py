@@ -23,7 +23,7 @@ from typing import NoReturn, Protocol, TypeVar
 import numpy as np
 from llvmlite import ir
 from numba import extending
-from numba.core import cgutils, config, types
+from numba.core import cgutils, types
 from numba.core.base import BaseContext
 from numba.core.datamodel import DataModelManager
 from numba.core.typing import Context, Signature
@@ -41,7 +41,7 @@ from skdiffusion._core.runtime.compiled import (
     kernel,
     routine,
 )
-from skdiffusion._core.runtime.target import WIDTH
+from skdiffusion._core.runtime.target import NUMBA_SETTINGS, WIDTH
 
 
 class Lanes(Protocol):
@@ -94,7 +94,7 @@ def intrinsic(body: Callable[..., Lowering[Result] | None]) -> Callable[..., Res
             "code, and NUMBA_DISABLE_JIT is set. Unset it before importing skdiffusion."
         )
 
-    return refuse if config.DISABLE_JIT else extending.intrinsic(body)
+    return refuse if NUMBA_SETTINGS["DISABLE_JIT"] else extending.intrinsic(body)
 
 
 def _broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:

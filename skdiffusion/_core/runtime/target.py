@@ -7,12 +7,15 @@ import os
 from llvmlite import binding
 from numba.core import codegen, config
 
-CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
+NUMBA_SETTINGS = vars(config)
+"""Numba makes these at import, from its environment variables."""
+
+CPU_NAME: str = NUMBA_SETTINGS["CPU_NAME"] or binding.get_host_cpu_name()
 # Numba's settings can differ from the host, as they do for a cache that must travel.
 CPU_FEATURES: str = (
     codegen.get_host_cpu_features()
-    if config.CPU_FEATURES is None
-    else config.CPU_FEATURES
+    if NUMBA_SETTINGS["CPU_FEATURES"] is None
+    else NUMBA_SETTINGS["CPU_FEATURES"]
 )
 
 
