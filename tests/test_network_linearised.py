@@ -134,7 +134,8 @@ def test_a_limit_cycle_is_learned_through_noise():
         states.append(x)
     states = np.transpose(states[8000::100])[..., None]
     X = states + 0.2 * rng.standard_normal(states.shape)
-    net = DiffusionNetworkDensity(4, measurement_noise=True, random_state=0).fit(X[:12])
+    net = DiffusionNetworkDensity(4, measurement_noise=True, tol=1e-3, random_state=0)
+    net.fit(X[:12])
     assert_allclose(net.measurement_std_, 0.2, rtol=0.15)
     ahead = np.array([part.mean for part in net.forecast(X[12:, :65], 15)])
     assert np.std(ahead - states[12:, 65:]) < 0.2

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from numbers import Real
@@ -73,7 +73,7 @@ class Alphabet:
     def encode(self, cells: Sequences, column: int) -> Array:
         """Return the codes of a column, with NaN for a missing symbol."""
         if not (self.is_numeric and self.symbols[0] < 0):
-            _refuse_negative_codes(cells, column)
+            _refuse_negative_codes(cells, [column])
         found, places = _factorise(cells, column)
         known = {symbol: code for code, symbol in enumerate(self.symbols.tolist())}
         for place, symbol in enumerate(found):
@@ -94,13 +94,10 @@ class Alphabet:
         return np.asarray(np.array([*codes, np.nan])[places])
 
 
-def find_symbols(cells: Sequences, columns: Iterable[int]) -> Findings:
+def find_symbols(cells: Sequences, columns: Collection[int]) -> Findings:
     """Return the distinct symbols of each of the columns."""
-    findings = {}
-    for column in columns:
-        _refuse_negative_codes(cells, column)
-        findings[column] = _factorise(cells, column)[0]
-    return findings
+    _refuse_negative_codes(cells, list(columns))
+    return {column: _factorise(cells, column)[0] for column in columns}
 
 
 def alphabets_of(findings: list[Findings], sizes: Sizes) -> dict[int, Alphabet]:
@@ -156,13 +153,13 @@ def decode(codes: Array, alphabets: list[Alphabet | None]) -> Array:
     return result
 
 
-def _refuse_negative_codes(cells: Sequences, column: int) -> None:
+def _refuse_negative_codes(cells: Sequences, columns: list[int]) -> None:
     """Refuse what may be a name, or the mark for a missing one that pandas uses."""
-    codes = cells.frames[:, column]
-    if codes.dtype != object and (codes < 0).any():
+    codes = cells.frames[:, columns]
+    if codes.dtype != object and (wrong := (codes < 0) & (codes > -np.inf)).any():
         raise ValueError(
-            f"Negative values in data: sequence {_first(cells, codes < 0)} holds "
-            f"{codes[codes < 0][0]:g}. If that marks a missing symbol, pass NaN; if it "
+            f"Negative values in data: sequence {_first(cells, wrong.any(1))} holds "
+            f"{codes[wrong][0]:g}. If that marks a missing symbol, pass NaN; if it "
             "is a symbol, pass text or a pandas categorical."
         )
 
@@ -185,11 +182,14 @@ def _factorise(cells: Sequences, column: int) -> tuple[list[Any], Array]:
         distinct = unique.tolist()
     symbols: list[Any] = []
     renumbered = np.full(len(distinct), -1)
+    problems = [None if is_missing(value) else _problem(value) for value in distinct]
+    if any(problems):
+        row = int(np.array(list(map(bool, problems)))[places].argmax())
+        message = str(problems[places[row]])
+        raise ValueError(message.format(cells.id_of_frame(row), distinct[places[row]]))
     for place, value in enumerate(distinct):
         if is_missing(value):
             continue
-        if problem := _problem(value):
-            raise ValueError(problem.format(_first(cells, places == place), value))
         renumbered[place] = len(symbols)
         value = value.item() if isinstance(value, np.generic) else value
         symbols.append(int(value) if isinstance(value, float) else value)

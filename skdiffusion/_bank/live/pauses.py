@@ -79,7 +79,8 @@ def with_pauses(
     held = np.where(is_still, np.minimum(best_word, ceiling) + _STILL_GAIN, -np.inf)
 
     def is_background(rows: Array) -> bool:
-        if not rows.size or _drifts(values, rows, least):
+        # Fewer frames than a seed has would fit a Gaussian of their own too well.
+        if len(rows) < 2 * least or _drifts(values, rows, least):
             return False
         if outlined and _moments(levels[rows])[1].mean() < _QUIET**2:
             return True

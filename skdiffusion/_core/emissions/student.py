@@ -15,6 +15,7 @@ second axis. They are the weighted sums of u (``mass``), of u x (``sum``) and of
 (``squares``), the rest of the bound (``constant``), and the number of ``frames``.
 
 The prior gives each shape `alpha` pseudo-counts, and leaves location and df free.
+A feature that is constant in training is a narrow Gaussian beside the t.
 """
 
 from __future__ import annotations
@@ -86,7 +87,7 @@ class _View(NamedTuple):
     distance : ndarray of shape (n_states, n_frames)
         The squared Mahalanobis distance of the seen entries.
     log_peak : ndarray of shape (n_states, n_frames)
-        Their Gaussian log density at the location.
+        Their Gaussian log density at the location, with that of constant features.
     completion : Completion or None
         Where a full shape meets missing entries.
     """
@@ -155,14 +156,15 @@ class Students:
     ) -> Evaluation:
         """Score the frames; the seen entries have a t distribution of the same df."""
         missing = np.isnan(data.frames)
-        n_seen, view = (~missing).sum(axis=1), self._view(params, data.frames)
+        n_seen, view = self._n_seen(missing), self._view(params, data.frames)
+        is_seen = ~missing.all(axis=1)
         log_density = view.log_peak - ~missing @ np.log(self.scale)
         log_density += _log_tail(params.df, n_seen, view.distance)
 
         def accumulate(weights: Array) -> Statistics:
-            return self._accumulate(params, view, missing, weights * (n_seen > 0))
+            return self._accumulate(params, view, missing, weights * is_seen)
 
-        return Evaluation(np.where(n_seen > 0, log_density, 0.0), accumulate)
+        return Evaluation(np.where(is_seen, log_density, 0.0), accumulate)
 
     def maximise(self, params: StudentParams, statistics: Statistics) -> StudentParams:
         """Choose the df with the best bound, and go to the top of that bound."""
@@ -224,7 +226,7 @@ class Students:
     def moments(self, params: StudentParams, data: Sequences) -> tuple[Array, Array]:
         """Return the centre of missing entries, and their variance, if infinite too."""
         view, df = self._view(params, data.frames), params.df[:, None]
-        room = df + (~np.isnan(data.frames)).sum(axis=1) - 2
+        room = df + self._n_seen(np.isnan(data.frames)) - 2
         factor = np.full(room.shape, np.inf)
         np.divide(df + view.distance, room, out=factor, where=room > 0)
         variances = gaussian.diagonal(params.shape).reshape(self.n_states, 1, -1)
@@ -232,7 +234,7 @@ class Students:
             missing = np.isnan(data.frames)
             variances = np.where(missing, view.completion.variances(), variances)
         mean = params.location.reshape(self.n_states, 1, -1) + view.residuals
-        variances = variances * factor[..., None]
+        variances = variances * np.where(self._is_tailed, factor[..., None], 1.0)
         return self.center + self.scale * mean, self.scale**2 * variances
 
     def draw(
@@ -247,7 +249,8 @@ class Students:
             rng.standard_normal((len(states), *self._blocks)),
             params.df[states],
         )
-        frames *= np.sqrt(df / rng.chisquare(df))[:, None, None]
+        stretch = np.sqrt(df / rng.chisquare(df))[:, None, None]
+        frames *= np.where(self._is_tailed.reshape(self._blocks), stretch, 1.0)
         for state, factor in enumerate(np.linalg.cholesky(params.shape)):
             rows = states == state
             noise = np.einsum("bij,tbj->tbi", factor, frames[rows])
@@ -298,6 +301,14 @@ class Students:
             outer(varies, varies) & ("shape" not in self.frozen),
         )
 
+    @property
+    def _is_tailed(self) -> Array:
+        """The features of the t. A constant one would count as a dimension of it."""
+        return self.varies | ("shape" in self.given)
+
+    def _n_seen(self, missing: Array) -> Array:
+        return np.asarray((~missing & self._is_tailed).sum(axis=1))
+
     def _standardise(self, frames: Array) -> Array:
         return (frames - self.center) / self.scale
 
@@ -308,25 +319,28 @@ class Students:
         location = params.location.reshape(self.n_states, 1, -1)
         residuals, missing = self._standardise(frames) - location, np.isnan(frames)
         residuals[:, missing] = 0.0
+        variances = gaussian.diagonal(params.shape).reshape(location.shape)
+        apart = ~self._is_tailed
+        off = (residuals[..., apart] ** 2 / variances[..., apart]).sum(axis=-1) / 2
+        residuals[..., apart] = 0.0
         whiten, log_peak = gaussian.whitener(params.shape)
         if self.is_diagonal:
             distance = residuals**2 @ whiten[..., 0] ** 2
-            return _View(residuals, distance[..., 0], log_peak @ ~missing.T)
+            return _View(residuals, distance[..., 0], log_peak @ ~missing.T - off)
         completion, shape = None, params.shape[:, 0]
         if missing.any():
             completion = gaussian.complete(residuals, missing, shape)
             peaks = gaussian.complete(np.zeros(residuals.shape), missing, shape)
             residuals, log_peak = completion.residuals, peaks.log_density
         distance = ((residuals @ transpose(whiten[:, 0])) ** 2).sum(axis=-1)
-        log_peak = np.broadcast_to(log_peak, distance.shape)
-        return _View(residuals, distance, log_peak, completion)
+        return _View(residuals, distance, log_peak - off, completion)
 
     def _accumulate(
         self, params: StudentParams, view: _View, missing: Array, weights: Array
     ) -> Statistics:
         """Take the E-step at each node or, if the df is frozen, under that df."""
         filled = view.residuals + params.location.reshape(self.n_states, 1, -1)
-        n_seen, shape = (~missing).sum(axis=1), params.shape
+        n_seen, shape = self._n_seen(missing), params.shape
         # A missing entry varies as 1 / u, so its share of u x x' is that of a Gaussian.
         unseen = np.zeros(shape.shape)
         if self.is_diagonal:
