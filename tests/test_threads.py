@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import joblib
 import pytest
 from numpy.testing import assert_array_equal
-from ragged import densities, strokes
+from ragged import densities, outputs, strokes
+from sklearn.base import clone
 from sklearn.model_selection import cross_validate
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
@@ -52,6 +53,17 @@ def test_a_bank_within_a_search_keeps_to_its_share_of_the_cores(share):
         inner = joblib.Parallel(2)(joblib.delayed(n_threads)(8) for _ in range(2))
     assert inner == [share, share]
     assert 1 <= result["test_score"].min() <= result["test_score"].max() <= share
+
+
+@pytest.mark.parametrize("backend", ["sequential", "threading", "multiprocessing"])
+def test_the_backend_changes_no_result(backend):
+    X, y, _ = strokes(12)
+    hmm = densities()["hmm"]
+    for model in hmm, LikelihoodBankClassifier(hmm, discriminative=True):
+        expected = outputs(model.set_params(random_state=0).fit(X, y), X)
+        with joblib.parallel_config(backend=backend):
+            again = clone(model).set_params(n_jobs=2).fit(X, y)
+            assert_array_equal(outputs(again, X), expected)
 
 
 @pytest.mark.parametrize("name", [*densities(), "bank"])

@@ -42,6 +42,7 @@ def run(
     if getattr(backend, "uses_threads", False):
         results = each(lambda code: task(code)(), range(n_tasks), n_jobs)
     else:
-        parallel = Parallel(n_jobs, return_as="generator")
+        lazy = getattr(backend, "supports_return_generator", False)
+        parallel = Parallel(n_jobs, return_as="generator" if lazy else "list")
         results = parallel(delayed(task(code))() for code in range(n_tasks))
     return list(tqdm(results, total=n_tasks, unit="class", disable=not verbose))
