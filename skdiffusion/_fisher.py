@@ -27,6 +27,7 @@ from skdiffusion._input.forms import SequencesLike, is_table
 from skdiffusion._input.schema import DataSchema, warn_of_table
 from skdiffusion._input.targets import weighted
 from skdiffusion._persistence import StoredEstimator, stored_as
+from skdiffusion._training.progress import stage
 from skdiffusion.preprocessing._trajectory import learn_cleaning, warn_of_faults
 
 stored_as("gradient scores")(GradientScores)
@@ -53,6 +54,8 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         Overrides the seed of `estimator`, or that of the recipe, which is fixed.
     n_jobs : int, default=None
         The number of threads. It does not change any result.
+    verbose : int, default=0
+        Whether to show a progress bar for each stage of `fit` and `transform`.
 
     Attributes
     ----------
@@ -83,11 +86,13 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         dt: float | str = 1.0,
         random_state: Seed = None,
         n_jobs: int | None = None,
+        verbose: int = 0,
     ) -> None:
         self.estimator = estimator
         self.dt = dt
         self.random_state = random_state
         self.n_jobs = n_jobs
+        self.verbose = verbose
 
     def fit(
         self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
@@ -145,22 +150,15 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         data = self._schema.read(X, timed=self._is_timed)
         if is_table(X) and not self._schema.is_table:
             warn_of_table(data)
-        scores, n_scores = self._scores, self._n_features_out
+        n_scores = self._n_features_out
         require_memory(
             len(data) * n_scores * (0.5 if self.estimator_ is None else 1),
             f"The {n_scores} scores of {len(data)} sequences at once",
         )
-        if isinstance(scores, PatchScores):
-            assert self._cleaning is not None
+        if self._cleaning is not None:
             warn_of_faults(self._schema, self._cleaning, data)
-            cleaned = self._cleaning.apply(data)
-            table = scores.transform(cleaned.paths, self.n_jobs)
-            static = np.nan_to_num(cleaned.static).astype(table.dtype)
-            return np.hstack([table, static]) if static.size else table
-        assert self.estimator_ is not None
-        handle = fitted(self.estimator_)
-        data = handle.separate(data)
-        return scores.transform(handle.model, handle.params, data, self.n_jobs)
+        with stage(self.verbose, "scores"):
+            return self._table(data)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -175,6 +173,19 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
     def _n_features_out(self) -> int:
         n_static = 0 if self._cleaning is None else len(self._cleaning.static)
         return self._scores.n_scores + n_static
+
+    def _table(self, data: Sequences) -> Array:
+        scores = self._scores
+        if isinstance(scores, PatchScores):
+            assert self._cleaning is not None
+            cleaned = self._cleaning.apply(data)
+            table = scores.transform(cleaned.paths, self.n_jobs)
+            static = np.nan_to_num(cleaned.static).astype(table.dtype)
+            return np.hstack([table, static]) if static.size else table
+        assert self.estimator_ is not None
+        handle = fitted(self.estimator_)
+        data = handle.separate(data)
+        return scores.transform(handle.model, handle.params, data, self.n_jobs)
 
     def _check_params(self) -> None:
         check_dt(self.dt)
@@ -193,8 +204,9 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
 
     def _fit_recipe(self, schema: DataSchema, data: Sequences) -> None:
         seed = draw_seed(0 if self.random_state is None else self.random_state)
-        cleaning = learn_cleaning(schema, data)
-        scores = PatchScores.learn(cleaning.apply(data).paths, seed, self.n_jobs)
+        with stage(self.verbose, "mixtures of patches"):
+            cleaning = learn_cleaning(schema, data)
+            scores = PatchScores.learn(cleaning.apply(data).paths, seed, self.n_jobs)
         self.estimator_, self._cleaning, self._scores = None, cleaning, scores
 
     def _fit_density(
@@ -204,6 +216,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
             density.random_state = draw_seed(self.random_state)
         if self.n_jobs is not None:
             density.n_jobs = self.n_jobs
+        density.verbose = density.verbose or self.verbose
         summary = measure(density, schema, data)
         density, exhausted = fit_afresh(density, schema, summary, data)
         if exhausted:
@@ -213,6 +226,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
                 stacklevel=3,
             )
         handle = fitted(density)
-        data = handle.separate(data)
-        scores = GradientScores.learn(handle.model, handle.params, data, self.n_jobs)
+        model, params, data = handle.model, handle.params, handle.separate(data)
+        with stage(self.verbose, "scale of the scores"):
+            scores = GradientScores.learn(model, params, data, self.n_jobs)
         self.estimator_, self._cleaning, self._scores = density, None, scores

@@ -139,7 +139,7 @@ def test_no_modules_import_each_other_in_a_cycle():
     assert set(TopologicalSorter(graph).static_order()) == set(graph)
 
 
-def test_the_main_job_needs_no_optional_package():
+def test_the_main_job_needs_no_optional_package_and_leaves_no_trace():
     code = """
 import sys
 class Absent:
@@ -150,5 +150,8 @@ sys.meta_path.insert(0, Absent)
 from skdiffusion import LikelihoodBankClassifier, datasets, plotting, testing
 X, y = datasets.load_japanese_vowels(return_X_y=True)
 print(LikelihoodBankClassifier().fit(X[:270], y[:270]).score(X[270:], y[270:]))
+import multiprocessing, threading
+assert multiprocessing.get_start_method(allow_none=True) is None
+assert threading.active_count() == 1 and "tqdm" not in sys.modules
 """
     assert float(subprocess.check_output([sys.executable, "-c", code])) > 0.97

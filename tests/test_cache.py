@@ -153,6 +153,40 @@ def test_a_process_survives_the_loss_of_its_files(install):
     assert install.run(f"{delete}\n{ANSWER}") == "5.0 False"
 
 
+NOTICES = """
+import logging, multiprocessing, sys
+sys.stderr = sys.stdout
+
+def work():
+    answer(Pair(2.0, 3.0)), width()
+"""
+
+
+def test_compiling_is_announced_once_and_loading_is_not(install):
+    code = f"{NOTICES}work()"
+    (line,) = install.run(code, PYTHONWARNINGS="error").splitlines()
+    assert line.startswith("skdiffusion is compiling")
+    assert install.run(code) == ""
+    shutil.rmtree(install.cache)
+    install.cache.touch()  # and a file for a home leaves no place for a cache
+    assert (
+        install.run(code, HOME=str(install.cache), XDG_CACHE_HOME=str(install.cache))
+        == line
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_worker_and_a_silenced_logger_compile_without_a_word(install):
+    code = f"""{NOTICES}
+worker = multiprocessing.get_context("fork").Process(target=width)
+worker.start(), worker.join()
+logging.getLogger("skdiffusion").setLevel(logging.ERROR)
+work()
+print(worker.exitcode, bool(width.stats.cache_hits), bool(answer.stats.cache_hits))
+"""
+    assert install.run(code) == "0 True False"
+
+
 def test_without_the_compiler_the_import_works_and_a_fit_says_why_not():
     code = """
 import numpy as np

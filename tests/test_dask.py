@@ -185,3 +185,13 @@ def test_what_a_bag_cannot_do_is_refused(client):
     for settings in {"solver": "gradient"}, {"early_stopping": True}:
         with pytest.raises(ValueError, match="A Dask bag is fitted by"):
             clone(hmm).set_params(**settings).fit(bag)
+
+
+def test_the_memory_limit_can_be_set_on_running_workers(client):
+    name, model = "SKDIFFUSION_MEMORY_LIMIT", densities()["hmm"].fit(X)
+    client.run(lambda: os.environ.update({name: "1e-6"}))
+    try:
+        with pytest.raises(ValueError, match="the limit is 1e-06 GiB"):
+            model.score(bag_of(X))
+    finally:
+        client.run(lambda: os.environ.pop(name, None))

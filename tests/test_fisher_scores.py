@@ -21,7 +21,6 @@ from skdiffusion import (
     HMMDensity,
 )
 from skdiffusion._core.features.gradients import sequence_gradients
-from skdiffusion._core.runtime import memory
 from skdiffusion._densities.base.fitted import fitted
 
 X, _, _ = strokes(12)
@@ -172,7 +171,8 @@ def test_a_static_column_follows_the_scores():
 @BOTH
 def test_an_oversized_table_is_refused(scores, monkeypatch):
     scores = clone(scores).fit(X)
-    monkeypatch.setattr(memory, "MEMORY_LIMIT", 100 * scores.transform(X).nbytes)
+    limit = 100 * scores.transform(X).nbytes / 2**30
+    monkeypatch.setenv("SKDIFFUSION_MEMORY_LIMIT", str(limit))
     assert len(scores.transform(X * 100)) == 1200
     with pytest.raises(ValueError, match="scores of 1212 sequences at once would need"):
         scores.transform(X * 101)

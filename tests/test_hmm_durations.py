@@ -175,7 +175,7 @@ def test_a_duration_that_would_fill_the_memory_is_refused():
     ("params", "message"),
     [
         *(({"min_duration": v}, "positive whole") for v in (0, 2.5, "3", None, [2, 2])),
-        ({"min_duration": 10**30}, "adds up to more than"),
+        ({"min_duration": 10**30}, "min_duration .* working memory"),
         (
             {"min_duration": 5, "topology": "left-to-right", "exitprob_init": "last"},
             "12 frames, too short to reach the exit, which takes 15",

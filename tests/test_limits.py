@@ -9,10 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ragged import densities
+from numpy.testing import assert_array_equal
+from ragged import densities, strokes
 
 import skdiffusion
 
+LIMIT = "SKDIFFUSION_MEMORY_LIMIT"
 UNDER_A_CAP = """
 import resource
 import numpy as np
@@ -58,6 +60,28 @@ def test_oversized_work_is_refused_before_it_allocates():
     messages = run(UNDER_A_CAP)
     assert len(messages) == 12
     assert all("the limit is 4 GiB" in message for message in messages), messages
+
+
+@pytest.mark.parametrize("n_jobs", [1, 2])
+def test_the_limit_can_be_set_and_changes_no_result(n_jobs, monkeypatch):
+    X, y, _ = strokes()
+    bank = skdiffusion.LikelihoodBankClassifier(
+        skdiffusion.HMMDensity(3, random_state=0), n_jobs=n_jobs
+    )
+    expected = bank.fit(X, y).score_classes(X)
+    for enough in "0.001", "1000":
+        monkeypatch.setenv(LIMIT, enough)
+        assert_array_equal(bank.fit(X, y).score_classes(X), expected)
+    monkeypatch.setenv(LIMIT, "1e-6")
+    with pytest.raises(ValueError, match=f"the limit is 1e-06 GiB.*{LIMIT}"):
+        bank.score_classes(X)
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "8GB"])
+def test_a_bad_limit_is_named(text, monkeypatch):
+    monkeypatch.setenv(LIMIT, text)
+    with pytest.raises(ValueError, match=f"{LIMIT} must be a positive .* got '{text}'"):
+        densities()["hmm"].fit(strokes()[0])
 
 
 def test_an_install_works_where_nothing_can_be_written(tmp_path):

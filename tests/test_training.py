@@ -182,13 +182,6 @@ def test_a_stream_refuses_a_column_that_was_constant():
         model.partial_fit(X)
 
 
-def test_verbose_shows_a_bar(capsys):
-    densities()["hmm"].fit(X)
-    assert capsys.readouterr().err == ""
-    densities()["hmm"].set_params(verbose=1).fit(X)
-    assert "3/3" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -96,7 +96,7 @@ class LikelihoodBankClassifier(
     n_jobs : int, default=None
         How many classes are fitted or scored at once. It does not change any result.
     verbose : int, default=0
-        Whether to show a progress bar over the classes.
+        Whether to show a progress bar for each stage of training.
 
     Attributes
     ----------

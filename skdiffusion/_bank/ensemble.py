@@ -20,6 +20,7 @@ from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._input.arguments import Seed, draw_seed
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
+from skdiffusion._training.progress import stage
 from skdiffusion.preprocessing._trajectory import (
     fit_front_end,
     front_end_of,
@@ -89,7 +90,8 @@ class Ensemble:
         priors: Array,
     ) -> Self:
         """Fit each view, and weigh them by their evidence on held-out sequences."""
-        blank, batch, described = cls._blank(settings, schema, batch, codes, priors)
+        with stage(batch.verbose, "preparation"):
+            blank, batch, described = cls._blank(settings, schema, batch, codes, priors)
         members = blank.members.trained(described, codes)
         if settings.estimator is None:
             blank = replace(blank, companions=Companions.learn(members, batch, codes))
@@ -138,16 +140,14 @@ class Ensemble:
 
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Let each view learn from a batch. Their weights stay."""
-        return replace(
-            self,
-            members=self.members.updated(batch, codes, past_weight),
-            views={
-                name: view.updated(batch, codes, past_weight)
-                for name, view in self.views.items()
-            },
-            companions=self.companions
-            and self.companions.updated(self.members, batch, codes, past_weight),
+        members, views = self.members.updated(batch, codes, past_weight), {}
+        companions = self.companions and self.companions.updated(
+            self.members, batch, codes, past_weight
         )
+        for name, view in self.views.items():
+            with stage(batch.verbose, f"{name} view"):
+                views[name] = view.updated(batch, codes, past_weight)
+        return replace(self, members=members, views=views, companions=companions)
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes, which `updated` then teaches; see `View`."""
@@ -203,7 +203,9 @@ class Ensemble:
         views, held_out = {}, {MEMBERS: evidence}
         defaults: dict[str, float] = {}
         for name, source in settings.sources.items():
-            if (learned := source.learn(lesson)) is not None:
+            with stage(lesson.batch.verbose, f"{name} view"):
+                learned = source.learn(lesson)
+            if learned is not None:
                 views[name], held_out[name] = learned
                 defaults |= {name: source.weight, SHARES: _SHARES_WEIGHT}
         if settings.learns_sharpness:

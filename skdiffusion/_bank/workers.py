@@ -8,7 +8,6 @@ from typing import TypeVar
 from joblib.parallel import get_active_backend
 from sklearn import config_context, get_config
 from sklearn.utils.parallel import Parallel, delayed
-from tqdm.auto import tqdm
 
 from skdiffusion._core.runtime.threads import map_threads, n_threads
 
@@ -35,8 +34,7 @@ def run(
     task: Callable[[int], Callable[[], Result]],
     n_tasks: int,
     n_jobs: int | None,
-    verbose: int,
-) -> list[Result]:
+) -> Iterator[Result]:
     """Run the task of each class: on threads, unless joblib is told otherwise."""
     backend, _ = get_active_backend(prefer="threads")
     if getattr(backend, "uses_threads", False):
@@ -45,4 +43,4 @@ def run(
         lazy = getattr(backend, "supports_return_generator", False)
         parallel = Parallel(n_jobs, return_as="generator" if lazy else "list")
         results = parallel(delayed(task(code))() for code in range(n_tasks))
-    return list(tqdm(results, total=n_tasks, unit="class", disable=not verbose))
+    yield from results

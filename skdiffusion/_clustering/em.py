@@ -21,6 +21,7 @@ from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._densities.base.fitting import fit_afresh, update
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._training.loop import TrainingSettings
+from skdiffusion._training.progress import collect, progress
 from skdiffusion._training.stopping import StoppingRule
 
 _NEGLIGIBLE = 1e-10  # a responsibility whose sequence is not worth an E-step
@@ -40,13 +41,15 @@ class Mixture(NamedTuple):
         summary: Summary,
         data: Sequences,
         members: Array,
+        verbose: int = 0,
     ) -> Self:
         """Fit a density to the sequences that each row of `members` marks.
 
         That of an empty cluster describes all sequences, and has weight zero.
         """
         parts = (data.take(np.flatnonzero(m)) if m.any() else data for m in members)
-        densities = [fit_afresh(template, schema, summary, part)[0] for part in parts]
+        fits = (fit_afresh(template, schema, summary, part)[0] for part in parts)
+        densities = collect(fits, verbose, "components", len(members))
         return cls(densities, normalise(members @ data.weights))
 
     def log_joint(self, data: Sequences) -> Array:
@@ -55,7 +58,7 @@ class Mixture(NamedTuple):
         return np.column_stack(scores) + log(self.weights)
 
     def trained(
-        self, data: Sequences, settings: TrainingSettings
+        self, data: Sequences, settings: TrainingSettings, verbose: int = 0
     ) -> tuple[Mixture, int, bool]:
         """Iterate until the log-likelihood meets the stopping rule of `settings`.
 
@@ -68,12 +71,14 @@ class Mixture(NamedTuple):
         )
         mixture, joint = self, self.log_joint(data)
         objectives = [data.weights @ logsumexp(joint, axis=1)]
-        for n_iter in range(1, settings.max_iter + 1):
-            mixture = mixture.maximised(data, softmax(joint, axis=1))
-            joint = mixture.log_joint(data)
-            objectives.append(data.weights @ logsumexp(joint, axis=1))
-            if rule.is_met(objectives):
-                return mixture, n_iter, True
+        with progress(verbose, "mixture", settings.max_iter) as advance:
+            for n_iter in range(1, settings.max_iter + 1):
+                mixture = mixture.maximised(data, softmax(joint, axis=1))
+                joint = mixture.log_joint(data)
+                objectives.append(data.weights @ logsumexp(joint, axis=1))
+                advance(objective=objectives[-1] / data.weights.sum())
+                if rule.is_met(objectives):
+                    return mixture, n_iter, True
         return mixture, settings.max_iter, False
 
     def maximised(self, data: Sequences, responsibilities: Array) -> Mixture:

@@ -29,6 +29,7 @@ from skdiffusion._input.forms import SequencesLike, is_table
 from skdiffusion._input.schema import DataSchema, warn_of_table
 from skdiffusion._input.targets import weighted
 from skdiffusion._persistence import StoredEstimator
+from skdiffusion._training.progress import stage
 from skdiffusion.preprocessing._trajectory import learn_cleaning, warn_of_faults
 
 
@@ -56,6 +57,8 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         Overrides the seed of `estimator`, and that of the recipe, which is fixed.
     n_jobs : int, default=None
         The number of threads. It does not change any result.
+    verbose : int, default=0
+        Whether to show a progress bar for each stage of training.
 
     Attributes
     ----------
@@ -93,11 +96,13 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         n_components: int = 2,
         random_state: Seed = None,
         n_jobs: int | None = None,
+        verbose: int = 0,
     ) -> None:
         self.estimator = estimator
         self.n_components = n_components
         self.random_state = random_state
         self.n_jobs = n_jobs
+        self.verbose = verbose
 
     def fit(
         self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
@@ -251,9 +256,10 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     ) -> tuple[SpectralClusters, Array]:
         """Return the recipe's clusters, and that of each sequence."""
         seed = draw_seed(0 if self.random_state is None else self.random_state)
-        clusters, log_proba = SpectralClusters.learn(
-            cleaning.apply(data), self.n_components, seed, self.n_jobs
-        )
+        with stage(self.verbose, "spectral clusters"):
+            clusters, log_proba = SpectralClusters.learn(
+                cleaning.apply(data), self.n_components, seed, self.n_jobs
+            )
         if len(clusters.centers) < self.n_components:
             warnings.warn(
                 f"X has only {len(clusters.centers)} distinct clusters, so the others "
@@ -293,8 +299,8 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         features = replace(data, frames=data.frames.take(columns.features, axis=1))
         _, labels = self._cluster(Cleaning.learn(features), features)
         members = indicators(labels, self.n_components)
-        start = Mixture.start(template, schema, summary, data, members)
-        mixture, n_iter, has_converged = start.trained(data, template)
+        start = Mixture.start(template, schema, summary, data, members, self.verbose)
+        mixture, n_iter, has_converged = start.trained(data, template, self.verbose)
         if template.tol and n_iter and not has_converged:
             warnings.warn(
                 "The mixture did not converge. Raise the estimator's max_iter or tol.",

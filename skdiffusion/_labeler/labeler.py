@@ -41,6 +41,8 @@ class SequenceLabeler(StoredEstimator):
         Overrides the seeds of `estimator`, or that of the recipe, which is fixed.
     n_jobs : int, default=None
         The number of threads. It does not change any result.
+    verbose : int, default=0
+        Whether to show a progress bar for each stage of training.
 
     Attributes
     ----------
@@ -76,10 +78,12 @@ class SequenceLabeler(StoredEstimator):
         *,
         random_state: Seed = None,
         n_jobs: int | None = None,
+        verbose: int = 0,
     ) -> None:
         self.estimator = estimator
         self.random_state = random_state
         self.n_jobs = n_jobs
+        self.verbose = verbose
 
     def fit(self, X: SequencesLike, y: Iterable[ArrayLike]) -> Self:
         """Learn the classes, their order and their durations.
@@ -108,7 +112,7 @@ class SequenceLabeler(StoredEstimator):
             )
         recordings = list(map(Recording, data.split(data.frames), data.split(codes)))
         model, successors, durations = learn(
-            recordings, len(classes), template, seed, self.n_jobs
+            recordings, len(classes), template, seed, self.n_jobs, self.verbose
         )
         self._schema, self._model = schema.describe(self), model
         self.classes_, self.transmat_, self.durations_ = classes, successors, durations

@@ -35,6 +35,7 @@ from skdiffusion._labeler.windows import (
     Scale,
     WindowClassifier,
 )
+from skdiffusion._training.progress import collect, stage
 
 Learner: TypeAlias = Callable[[Examples], tuple[WindowClassifier, HeldOut]]
 
@@ -82,6 +83,7 @@ def learn(
     estimator: BaseEstimator | None,
     seed: int,
     n_jobs: int | None,
+    verbose: int,
 ) -> tuple[Labeling, Array, Array]:
     """Return the model, ``P(next class | class)`` and the mean durations in frames."""
     # In an order of their own, the order of X cannot matter.
@@ -131,9 +133,11 @@ def learn(
             for s in stretches
         ]
 
-    classifiers, columns = zip(*each(fit, recipe, n_jobs), strict=True)
+    fits = collect(each(fit, recipe, n_jobs), verbose, "windows", len(recipe))
+    classifiers, columns = zip(*fits, strict=True)
     scores = [np.stack(views, axis=1) for views in zip(*columns, strict=True)]
-    smoother, kept = _smoother(scores, [s.codes for s in stretches], widths, chain)
+    with stage(verbose, "smoothing"):
+        smoother, kept = _smoother(scores, [s.codes for s in stretches], widths, chain)
     views = [(int(widths[index] * hop), classifiers[index]) for index in kept]
     return Labeling(hop, views, smoother), successors, mean
 

@@ -8,12 +8,12 @@ from itertools import count, islice
 from typing import Any, Generic
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from skdiffusion._core.model import Model, Params
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.arguments import Seed, check_integer, check_number, check_option
 from skdiffusion._input.bags import Scattered
+from skdiffusion._training.progress import progress
 from skdiffusion._training.solvers import (
     SOLVERS,
     Criterion,
@@ -111,13 +111,18 @@ def train(
     validation = None if held_out is None else Problem(model, held_out, settings.n_jobs)
     model.chunks(data)  # an oversized problem is refused before any work
     draws = count(int(rng.integers(2**62)))
-    runs = []
-    for stream in rng.spawn(settings.n_init if start is None else 1):
-        params = model.initialise(data, stream) if start is None else start
-        options = Options(stream, settings.learning_rate, settings.batch_size)
-        run = Run(problem.visit(params, next(draws)))
-        iterates = _solver(settings, problem)(problem, run.kept, draws, options)
-        _follow(settings, problem, validation, iterates, run, report)
+    runs, n_runs = [], settings.n_init if start is None else 1
+    for number, stream in enumerate(rng.spawn(n_runs), start=1):
+        name = type(settings).__name__ + f", start {number} of {n_runs}" * (n_runs > 1)
+        with progress(settings.verbose, name, settings.max_iter) as advance:
+            params = model.initialise(data, stream) if start is None else start
+            options = Options(stream, settings.learning_rate, settings.batch_size)
+            run = Run(problem.visit(params, next(draws)))
+            iterates = _solver(settings, problem)(problem, run.kept, draws, options)
+            for _ in _follow(settings, problem, validation, iterates, run):
+                advance(objective=run.history[-1])
+                if report(run):
+                    break
         runs.append(run)
     if settings.early_stopping and settings.max_iter:
         return max(runs, key=lambda run: max(run.validation_history))
@@ -147,9 +152,8 @@ def _follow(
     validation: Problem[Params] | None,
     iterates: Iterator[Iterate[Params]],
     run: Run[Params],
-    report: Callable[[Run[Params]], bool | None],
-) -> None:
-    """Record a solver's iterates in `run` until there is a reason to stop."""
+) -> Iterator[None]:
+    """Record a solver's iterates in `run`, and pause after each, until it is done."""
     data, patience = problem.data, settings.n_iter_no_change
     is_monotone = settings.solver != "gradient" and problem.model.is_exact(data)
     n_parameters = problem.model.n_parameters(run.kept.params)
@@ -157,26 +161,24 @@ def _follow(
         settings.tol, patience, is_monotone, data.n_frames, n_parameters
     )
     objectives = [run.kept.objective]
-    with tqdm(total=settings.max_iter, disable=not settings.verbose) as bar:
-        for iterate in islice(iterates, settings.max_iter):
-            run.history.append(iterate.objective / data.weights.sum())
-            objectives.append(iterate.objective)
-            n_since_best = 0
-            if validation is not None:
-                scores = validation.score(iterate.params)
-                mean = np.average(scores, weights=validation.data.weights)
-                run.validation_history.append(float(mean))
-            if settings.early_stopping:
-                best = int(np.argmax(run.validation_history))
-                n_since_best = len(run.history) - 1 - best
-            if n_since_best == 0:
-                run.kept = iterate
-            is_overfitting = settings.tol != 0 and n_since_best >= patience
-            run.converged = bool(is_overfitting or rule.is_met(objectives))
-            bar.set_postfix(objective=f"{run.history[-1]:.6g}", refresh=False)
-            bar.update()
-            if report(run) or run.converged:
-                return
+    for iterate in islice(iterates, settings.max_iter):
+        run.history.append(iterate.objective / data.weights.sum())
+        objectives.append(iterate.objective)
+        n_since_best = 0
+        if validation is not None:
+            scores = validation.score(iterate.params)
+            mean = np.average(scores, weights=validation.data.weights)
+            run.validation_history.append(float(mean))
+        if settings.early_stopping:
+            best = int(np.argmax(run.validation_history))
+            n_since_best = len(run.history) - 1 - best
+        if n_since_best == 0:
+            run.kept = iterate
+        is_overfitting = settings.tol != 0 and n_since_best >= patience
+        run.converged = bool(is_overfitting or rule.is_met(objectives))
+        yield
+        if run.converged:
+            return
     run.exhausted = settings.max_iter > 0
 
 

@@ -146,8 +146,8 @@ class Companions:
         # What was constant in the first fit has no scale to learn anything on.
         summary = self.plan.summary
         frames = np.where(summary.varies, batch.data.frames, summary.center)
-        batch = replace(batch, data=replace(batch.data, frames=frames), verbose=0)
-        members = self.members.trained(batch, codes, past_weight)
+        batch = replace(batch, data=replace(batch.data, frames=frames))
+        members = self.members.trained(batch, codes, past_weight, "companions")
         return replace(self, densities=members.densities)
 
 

@@ -26,6 +26,7 @@ from skdiffusion._densities.base.fitting import fit_afresh, measure, update
 from skdiffusion._densities.hmm.estimator import HMMDensity
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
+from skdiffusion._training.progress import collect, progress, stage
 from skdiffusion._training.solvers import Problem
 from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_of
 
@@ -156,9 +157,13 @@ class Members:
         return replace(self, densities=densities, plan=plan, exhausted=[])
 
     def trained(
-        self, described: Batch, codes: Array, past_weight: float | None = None
+        self,
+        described: Batch,
+        codes: Array,
+        past_weight: float | None = None,
+        name: str = "members",
     ) -> Self:
-        """Fit the members that are None, and update the others."""
+        """Fit the members that are None and update the others; `name` heads the bar."""
         plan = self.plan
 
         def task(code: int) -> Callable[[], Outcome]:
@@ -175,7 +180,8 @@ class Members:
             )
 
         n_classes = len(self.densities)
-        outcomes = workers.run(task, n_classes, described.n_jobs, described.verbose)
+        results = workers.run(task, n_classes, described.n_jobs)
+        outcomes = collect(results, described.verbose, name, n_classes)
         return replace(
             self,
             densities=[member for member, _ in outcomes],
@@ -184,7 +190,9 @@ class Members:
 
     def discriminated(self, described: Batch, codes: Array, log_priors: Array) -> Self:
         """Move the members towards telling the classes apart."""
-        return self._displaced(self._steps(described, codes, log_priors, mmi.N_ROUNDS))
+        with stage(described.verbose, "discrimination"):
+            steps = self._steps(described, codes, log_priors, mmi.N_ROUNDS)
+        return self._displaced(steps)
 
     def cross_fitted(
         self, lesson: Lesson, *, discriminative: bool
@@ -199,7 +207,8 @@ class Members:
         others = [np.flatnonzero(chosen & (folds % 2 != half)) for half in (0, 1)]
         members, halves = self, []
         if discriminative and all(rows.size for rows in others):
-            halves = [self._half_steps(lesson, rows) for rows in others]
+            steps = (self._half_steps(lesson, rows) for rows in others)
+            halves = collect(steps, lesson.batch.verbose, "discrimination", len(others))
             members = self._displaced(
                 [list(map(np.add, *pair)) for pair in zip(*halves, strict=True)]
             )
@@ -210,20 +219,23 @@ class Members:
         """Do the same for members of any kind, by fitting them again for each fold."""
         batch, folds = replace(lesson.batch, verbose=0), lesson.folds(_N_FOLDS)
 
-        def finished(members: Self, rows: Array) -> Self:
+        def finished(members: Self, rows: Array, verbose: int = 0) -> Self:
             if not discriminative or any(d is None for d in members.densities):
                 return members
-            part = replace(batch, data=batch.data.take(rows))
+            part = replace(batch, data=batch.data.take(rows), verbose=verbose)
             return members.discriminated(part, lesson.codes[rows], log(lesson.shares))
 
         scores = np.empty((len(folds), lesson.n_classes))
         blank = replace(self, densities=[None] * lesson.n_classes)
-        for fold in np.unique(folds):
-            rest = blank.trained(batch, np.where(folds == fold, -1, lesson.codes))
-            rest = finished(rest, np.flatnonzero(folds != fold))
-            part = batch.data.take(np.flatnonzero(folds == fold))
-            scores[folds == fold] = rest.log_densities(replace(batch, data=part))
-        members = finished(self, np.arange(len(folds)))
+        verbose, used = lesson.batch.verbose, np.unique(folds)
+        with progress(verbose, "held-out scores", len(used)) as advance:
+            for fold in used:
+                rest = blank.trained(batch, np.where(folds == fold, -1, lesson.codes))
+                rest = finished(rest, np.flatnonzero(folds != fold))
+                part = batch.data.take(np.flatnonzero(folds == fold))
+                scores[folds == fold] = rest.log_densities(replace(batch, data=part))
+                advance()
+        members = finished(self, np.arange(len(folds)), verbose)
         return members, self.tempered(scores, batch.data)
 
     def _steps(
@@ -280,8 +292,10 @@ class Members:
                     )
             return scores
 
-        columns = workers.each(column, range(lesson.n_classes), lesson.batch.n_jobs)
-        return np.column_stack(list(columns))
+        batch, n_classes = lesson.batch, lesson.n_classes
+        results = workers.each(column, range(n_classes), batch.n_jobs)
+        columns = collect(results, batch.verbose, "held-out scores", n_classes)
+        return np.column_stack(columns)
 
 
 def _samples(lesson: Lesson) -> tuple[Array, Array]:

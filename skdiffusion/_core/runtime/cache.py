@@ -11,16 +11,19 @@ This is the only module that touches Numba's cache, for which it has no public h
 from __future__ import annotations
 
 import hashlib
+import logging
+import multiprocessing
 import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import llvmlite
 import numba
 from numba.core.base import BaseContext
-from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
 from numba.core.compiler import CompileResult
 from numba.core.dispatcher import Dispatcher
 from numba.core.typing import Signature
@@ -57,6 +60,24 @@ def _key() -> str:
 KEY = _key()
 
 
+@cache
+def _announce_compiling() -> None:
+    """Explain the wait, once. Unless `logging` is set up, a warning goes to stderr."""
+    is_worker = multiprocessing.parent_process() is not None
+    logging.getLogger("skdiffusion").log(
+        logging.INFO if is_worker else logging.WARNING,
+        "skdiffusion is compiling its loops for this machine, which can take a minute.",
+    )
+
+
+class _NoCache(NullCache):
+    """Stands in where no code can be stored."""
+
+    def load_overload(self, sig: Signature, target_context: BaseContext) -> None:
+        """Find nothing, so that the code is compiled."""
+        _announce_compiling()
+
+
 class _KeyedCache(FunctionCache):
     """Numba's cache of one function, in Numba's folder, but under our key."""
 
@@ -71,7 +92,9 @@ class _KeyedCache(FunctionCache):
     ) -> CompileResult | None:
         """Return the stored code, or None if it has to be compiled."""
         with suppress(*_UNUSABLE):
-            return super().load_overload(sig, target_context)
+            if (code := super().load_overload(sig, target_context)) is not None:
+                return code
+        _announce_compiling()
         return None
 
     def save_overload(self, sig: Signature, data: CompileResult) -> None:
@@ -84,6 +107,7 @@ class _KeyedCache(FunctionCache):
 
 def keep_on_disk(compiled: Dispatcher) -> None:
     """Let later processes load a kernel's machine code, if a folder can be written."""
+    vars(compiled)["_cache"] = _NoCache()
     if _SOURCES:  # an install without them, such as a zip file, has no sound key
         with suppress(RuntimeError):  # neither the package nor the user's cache
             vars(compiled)["_cache"] = _KeyedCache(compiled.py_func)

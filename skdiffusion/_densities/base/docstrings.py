@@ -43,7 +43,7 @@ random_state : int, RandomState instance or None, default=None
 n_jobs : int, default=None
     The number of threads. It does not change any result.
 verbose : int, default=0
-    Whether to show a progress bar."""
+    Whether to show a progress bar over the iterations of each start."""
 
 _ATTRIBUTES = """\
 history_ : ndarray of shape (n_iter,)

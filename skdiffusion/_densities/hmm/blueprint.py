@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from skdiffusion._densities.hmm.estimator import HMMDensity  # noqa: F401
 
 _DEFAULT_N_STATES = 5
-_MOST_DURATIONS = 100_000  # of all states; 1,000 frames then fill the memory limit
+_VALUES_A_WAIT = 100.0  # in the arcs and tables of each frame of a `min_duration`
 _FIRST_EXIT_PROBABILITY = 0.1  # only a frozen table keeps it
 
 
@@ -268,12 +268,8 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
                 f"each of the {n_states} states; got {given!r}."
             )
         values = np.broadcast_to(values, n_states)
-        if sum(map(int, values)) > _MOST_DURATIONS:
-            raise ValueError(
-                f"min_duration adds up to more than {_MOST_DURATIONS} frames over the "
-                "states, and each costs as much as a state. Lower it, or use a lower "
-                "frame rate."
-            )
+        total = sum(map(int, values))
+        require_memory(_VALUES_A_WAIT * total, f"A min_duration of {total} in all")
         return values.astype(np.intp)
 
     def start(self) -> Array:
