@@ -1,8 +1,8 @@
 """How much of EM's gain over a single Gaussian do the other solvers reach?
 
 One model is fitted to each digit of `arabic_digits`, on the official training set, with
-default settings. Scores are log-likelihoods per frame, summed over all paths whatever
-the solver. The row "start" is the model before any iteration.
+``tol=1e-3``. Scores are log-likelihoods per frame, summed over all paths whatever the
+solver. The row "start" is the model before any iteration.
 """
 
 import time
