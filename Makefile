@@ -5,13 +5,15 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 	VECLIB_MAXIMUM_THREADS=1
-PYTEST := -n 2 --dist loadgroup
+# Two workers within one file would both compile its kernels, and build its fixtures.
+PYTEST := -n 2 --dist loadfile
 KERNEL_TESTS := simd patches markov network_batched summary properties network_tracking \
 	network_gradients network_kalman preprocessing online
 # These run every kernel that uses SIMD vectors, and open models stored at one width.
 SIMD_TESTS := simd patches markov network_batched network_kalman summary storage
 
-.PHONY: test test-bounds test-widths test-oldest lint demo doc accuracy benchmark
+.PHONY: test test-bounds test-widths test-oldest test-install dist lint demo doc \
+	accuracy benchmark
 # The targets share one environment, and pip does not lock it.
 .NOTPARALLEL:
 
@@ -35,6 +37,15 @@ test-oldest:
 	build/oldest/bin/uv pip install --quiet --python build/oldest \
 		--resolution lowest-direct --editable ".[test]"
 	$(ONE_THREAD) build/oldest/bin/pytest $(PYTEST)
+
+test-install: dist
+	$(ONE_THREAD) .ci/test-install "$(abspath $(VENV))/bin/uv"
+
+# The wheel is built from the sdist. A list of files from an earlier build would add to it.
+dist: $(VENV)/bin/uv
+	rm -rf dist skdiffusion.egg-info
+	$(VENV)/bin/uv build --quiet --python $(RUN)
+	$(RUN) .ci/check_dist.py dist
 
 doc: $(VENV)/.installed-doc
 	$(ONE_THREAD) $(RUN) -m sphinx --fail-on-warning --quiet doc build/html
@@ -62,6 +73,10 @@ benchmark: $(VENV)/.installed-benchmark
 # Only the default folder is emptied first: any other may hold things that are not ours.
 $(VENV)/.created: pyproject.toml
 	$(PYTHON) -m venv $(if $(filter .venv,$(VENV)),--clear) $(VENV)
+	touch $@
+
+$(VENV)/bin/uv: $(VENV)/.created
+	$(RUN) -m pip install --quiet --disable-pip-version-check uv
 	touch $@
 
 # The stem is an extra of pyproject.toml.
