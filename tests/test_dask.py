@@ -25,8 +25,6 @@ from skdiffusion import (
     StudentTDensity,
 )
 
-pytestmark = pytest.mark.xdist_group("dask")
-
 X, y, _ = strokes(30)
 
 
