@@ -1,5 +1,6 @@
 """Probability distributions over sequences, for scikit-learn."""
 
+from skdiffusion import _persistence
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
 from skdiffusion._bank.live.online import OnlineBankFilter
 from skdiffusion._clustering.estimator import SequenceMixture
@@ -35,6 +36,4 @@ __all__ = [
     "StudentTDensity",
 ]
 
-# A stored model names its classes by this public path, so private modules can move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+_persistence.publish(globals())

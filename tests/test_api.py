@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import pickle
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -75,6 +76,19 @@ def public_api():
 def test_the_public_api_is_as_released():
     pinned = (Path(__file__).parent / "api.txt").read_text().splitlines()
     assert list(dict.fromkeys(public_api())) == pinned
+
+
+@pytest.mark.parametrize("suffix", MODULES)
+def test_each_public_name_shows_its_source_and_is_stored_by_its_public_path(suffix):
+    module = importlib.import_module(f"skdiffusion{suffix}")
+    for name in module.__all__:
+        public = getattr(module, name)
+        assert ast.parse(inspect.getsource(public)).body[0].name == name
+        assert str(public.__module__) == module.__name__
+        for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+            stored = pickle.dumps(public, protocol)
+            assert b"._" not in stored
+            assert pickle.loads(stored) is public
 
 
 def imports_of(path, *, for_annotations=True):

@@ -5,6 +5,7 @@ draw them again, and its ``ax_`` and ``figure_`` are there to be adjusted. These
 matplotlib.
 """
 
+from skdiffusion import _persistence
 from skdiffusion.plotting._bank import EvidenceDisplay
 from skdiffusion.plotting._densities import (
     ForecastDisplay,
@@ -25,6 +26,4 @@ __all__ = [
     "StateDisplay",
 ]
 
-# Pickles name the public path, so that private modules can move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+_persistence.publish(globals())

@@ -6,6 +6,7 @@ or a Series becomes a DataFrame with the same index, and a 2-D array for a plain
 so gives arrays.
 """
 
+from skdiffusion import _persistence
 from skdiffusion.preprocessing._clock import ClockFeatures
 from skdiffusion.preprocessing._deltas import DeltaFeatures
 from skdiffusion.preprocessing._framewise import Framewise
@@ -29,6 +30,4 @@ __all__ = [
     "split_table",
 ]
 
-# Pickles name the public path, so that private modules can move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+_persistence.publish(globals())
