@@ -151,3 +151,11 @@ def test_what_noise_cannot_go_with_is_refused(setting):
     with pytest.raises(ValueError, match="measurement_noise"):
         net.set_params(**setting).fit([np.eye(2)])
     assert_array_equal(net.weights_, before)
+
+
+def test_the_noise_of_hidden_units_counts_for_nothing_without_any():
+    X = np.random.default_rng(0).normal(size=(2, 20, 1))
+    net = DiffusionNetworkDensity(0, measurement_noise=True, max_iter=0, random_state=0)
+    net.set_params(measurement_std_init=0.5)
+    score = net.fit(X).score(X)
+    assert net.set_params(hidden_dispersion_init=0).fit(X).score(X) == score

@@ -59,6 +59,12 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
     def is_pooled(self) -> bool:
         return self.density.prior_type == "pooled"
 
+    @property
+    def _is_quiet(self) -> bool:
+        """Whether there are hidden units, and no noise drives them."""
+        start = self.density.hidden_dispersion_init
+        return self.density.n_hidden > 0 and start is not None and not np.any(start)
+
     def check_arguments(self) -> None:
         check_integer(self.density.n_hidden, "n_hidden", minimum=0)
         check_integer(self.density.n_particles, "n_particles", minimum=1)
@@ -105,21 +111,18 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
                 "A logistic network with measurement_noise=True stores no paths for "
                 'solver="cg". Use "em" or "gradient".'
             )
-        start = density.hidden_dispersion_init
-        if is_linearised and start is not None and not np.any(start):
+        if is_linearised and self._is_quiet:
             raise ValueError(
                 "A logistic network with measurement_noise=True needs a positive "
                 "hidden_dispersion_init."
             )
 
-        if density.step == "exact" and density.activation == "linear":
-            start = density.hidden_dispersion_init
-            is_quiet = density.n_hidden and start is not None and not np.any(start)
-            if is_quiet or density.inference == "particles":
-                raise ValueError(
-                    'A linear network with step="exact" needs inference="auto", and '
-                    "noise in its hidden units."
-                )
+        is_integrated = density.step == "exact" and density.activation == "linear"
+        if is_integrated and (self._is_quiet or density.inference == "particles"):
+            raise ValueError(
+                'A linear network with step="exact" needs inference="auto", and '
+                "noise in its hidden units."
+            )
 
     def _check_lags(self) -> None:
         others = {
@@ -130,12 +133,11 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
 
     def _refuse_with(self, option: str, others: dict[str, bool]) -> None:
         """Refuse an option that needs the plain step, and none of the `others`."""
-        density, start = self.density, self.density.hidden_dispersion_init
-        is_quiet = density.n_hidden > 0 and start is not None and not np.any(start)
+        density = self.density
         conflicts = {
             "measurement_noise=True": density.measurement_noise,
             'step="exact"': density.step == "exact",
-            "hidden_dispersion_init=0": is_quiet,
+            "hidden_dispersion_init=0": self._is_quiet,
         }
         for name, is_set in (conflicts | others).items():
             if is_set:
@@ -278,8 +280,7 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         )
 
     def check_em(self) -> None:
-        start = self.density.hidden_dispersion_init
-        if self.density.n_hidden and start is not None and not np.any(start):
+        if self._is_quiet:
             raise ValueError(
                 "EM cannot move the weights of hidden units that have no noise. Call "
                 'fit with solver="cg" or "gradient", which back-propagate.'
