@@ -39,7 +39,8 @@ class CategoricalDensity(BaseDensity):
     n_categories : int, default=None
         None means the symbols of training, and one more category that stands for all
         others. A number fixes the size of every alphabet: codes then run from 0, and a
-        symbol outside the alphabet is an error.
+        symbol outside the alphabet is an error, but for new text where training left
+        a category to spare.
     probabilities_init : array-like of shape ([n_features,] n_categories), default=None
         Start values. They fix the size of the alphabet, and their zeros stay zero. They
         go by code or, for text, in sorted order.

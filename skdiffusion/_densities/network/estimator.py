@@ -41,8 +41,9 @@ class DiffusionNetworkDensity(TemporalDensity):
         )
 
     This is eq. 1-5 of [1]_. The first frame is Gaussian. Hidden units and missing
-    entries are integrated out by a particle filter. Without either, and in a linear
-    network, which has a Kalman filter, scores are exact.
+    entries are integrated out by a particle filter. Without either, and without
+    measurement noise, scores are exact. So are those of a linear network with a
+    constant dispersion, which has a Kalman filter.
 
     Parameters
     ----------
@@ -77,7 +78,8 @@ class DiffusionNetworkDensity(TemporalDensity):
         times. For a logistic one, it cuts a gap into up to 64 sub-steps of about
         `dt`, or the median gap in training.
     inference : {"auto", "particles"}, default="auto"
-        "particles" uses the particle filter even where there is a better way.
+        "particles" uses the particle filter even where there is a better way. It cannot
+        be combined with `measurement_noise`, or a linear network's exact step.
     prior_type : {"weak", "pooled"}, default="weak"
         "pooled" is for classifying from few sequences. It adds a strong pull towards
         a process without memory, and towards the noise of all of a bank's classes.
@@ -273,8 +275,8 @@ default=None
         inputs : array-like of shape ([n_samples,] n_frames, n_columns), default=None
             The values of the `input_columns`.
         dispersion : float or array-like of shape (n_units,), default=None
-            In place of `dispersion_`. With zero, only the first frame and any
-            measurement noise are random.
+            In place of `dispersion_`. With zero, only the first frame, the hidden
+            start and any measurement noise are random.
         random_state : int, RandomState instance or None, default=None
             Fixes the draw. None means the estimator's own `random_state`.
 
