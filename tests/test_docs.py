@@ -4,7 +4,11 @@ import doctest
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+from matplotlib import pyplot as plt
+from sklearn.metrics import adjusted_rand_score
+from sklearn.utils import Bunch
 
 import skdiffusion
 from skdiffusion import datasets, plotting, preprocessing
@@ -22,15 +26,59 @@ PUBLIC = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_page(page, tmp_path, monkeypatch):
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Return a function that runs a page, and gives its variables."""
+
+    def show():
+        figure = plt.gcf()
+        figure.canvas.draw()
+        assert figure.axes and all(axis.has_data() for axis in figure.axes)
+        plt.close(figure)
+
+    def run(page):
+        namespace = {"__name__": "page"}
+        for number, block in enumerate(PAGES[page], 1):
+            exec(compile(block, f"{page}, block {number}", "exec"), namespace)
+        namespace.get("main", lambda: None)()
+        return Bunch(**namespace)
+
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "Agg")
-    namespace = {"__name__": "page"}
-    for number, block in enumerate(PAGES[page], 1):
-        exec(compile(block, f"{page}, block {number}", "exec"), namespace)
-    namespace.get("main", lambda: None)()
+    monkeypatch.setattr(plt, "show", show)
+    plt.switch_backend("Agg")
+    plt.close("all")
+    yield run
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "index.md"])
+def test_page(page, run):
+    run(page)
     assert any("skdiffusion" in block for block in PAGES[page])
+
+
+def test_the_first_page_does_its_jobs(run):
+    page = run("index.md")
+    assert np.mean(page.guesses == page.y) > 0.8
+    assert page.labeler.score(page.streams[8:], page.labels[8:]) > 0.8
+    assert page.found.labels.tolist() == page.speakers[page.turns].tolist()
+    assert adjusted_rand_score(page.speakers[:270], page.clusters) > 0.9
+    truth = page.truth[:, 0]
+    assert np.std(page.filled[30:50, 0] - truth[30:50]) < 0.5 * truth.std()
+    assert np.std(page.forecast.mean - truth[80:]) < 0.7 * truth.std()
+    assert adjusted_rand_score(page.is_stormy, page.regimes.states) > 0.9
+
+
+@pytest.mark.parametrize(
+    "page",
+    [ROOT / "README.md", *sorted(ROOT.glob("doc/*.md"))],
+    ids=lambda page: page.name,
+)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
+        if match := re.fullmatch(r"gallery/(plot_\w+)\.rst", target):
+            target = f"../examples/{match[1]}.py"
+        assert (page.parent / target).exists(), target
 
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
