@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
@@ -13,6 +13,16 @@ from scipy.sparse import issparse
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.containers import (
+    LARGEST_EXACT,
+    from_xarray,
+    is_nested,
+    is_pandas,
+    is_xarray,
+    oriented,
+    unnested,
+    unwrapped,
+)
 
 if TYPE_CHECKING:
     from dask.bag import Bag
@@ -20,8 +30,10 @@ if TYPE_CHECKING:
 SequencesLike: TypeAlias = Iterable[ArrayLike] | ArrayLike
 """X: a list of arrays or DataFrames, a 3-D array, or a plain table."""
 
-TRANSPOSE = "transpose the sequences with [x.T for x in X]."
-LARGEST_EXACT = 2**53  # from here on, a float cannot tell whole numbers apart
+TRANSPOSE = (
+    "put preprocessing.ChannelsFirst() first in a pipeline, or transpose the sequences "
+    "with [x.T for x in X]."
+)
 
 
 def is_table(X: Any) -> bool:
@@ -34,17 +46,78 @@ def is_table(X: Any) -> bool:
             for row in X
         )
     if issparse(X) or hasattr(X, "columns"):
-        return True
+        return not is_nested(X)
+    if is_xarray(X):
+        return bool(X.ndim <= 2)
     X = np.asarray(X)
     if X.ndim == 1 and X.dtype == object:
         return len(X) > 0 and np.isscalar(X[0])
     return X.ndim <= 2
 
 
-def is_pandas(value: object) -> bool:
-    """Tell whether this is a DataFrame or a Series, without importing pandas."""
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
+def require_sequences(X: Any) -> None:
+    """Refuse a collection that has no order, or that is not all there."""
+    if is_bag(X):
+        raise TypeError(
+            "Only the fit, partial_fit, score and score_samples of a density take a "
+            "Dask bag. Pass X.compute()."
+        )
+    unlisted = isinstance(X, Mapping | str | set) or hasattr(X, "__next__")
+    if unlisted and not issparse(X):  # One sparse format is a dict.
+        raise TypeError(
+            f"X must be a list of sequences, got {type(X).__name__}. Put the "
+            "sequences in a list, in the order of their labels."
+        )
+
+
+def sequences_in(X: Any) -> Any:
+    """Return the sequences as a list, a tuple or an array; None for a plain table."""
+    require_sequences(X)
+    if is_table(X):
+        return None
+    if is_nested(X):
+        return unnested(X)
+    items = _listed(X)
+    if len(items) == 0:
+        raise ValueError("X holds no sequences; pass at least one.")
+    if not _has_xarrays(items):
+        return items
+    return [from_xarray(oriented(x)) if is_xarray(x) else x for x in items]
+
+
+def dimensions_of(X: Any, known: list[str]) -> list[str]:
+    """Return the names of the frames' and the features' dimensions, if X has any.
+
+    They must not be the `known` ones, or those of its first sequence, the other way.
+    """
+    if not (is_xarray(X) or isinstance(X, list | tuple)):
+        return known
+    items = [X] if is_xarray(X) else X if _has_xarrays(X) else ()
+    for item in items:
+        if is_xarray(item) and item.ndim > 1:
+            dims = list(map(str, oriented(item).dims[-2:]))
+            if dims == known[::-1]:
+                raise ValueError(
+                    f"X has frames and features along {dims}, where earlier sequences "
+                    f"had {known}. Transpose it."
+                )
+            known = known or dims
+    return known
+
+
+def _listed(X: Any) -> Any:
+    if is_xarray(X):
+        return list(oriented(X))
+    if isinstance(X, list | tuple):
+        return X
+    return np.asanyarray(X)
+
+
+def _has_xarrays(items: Any) -> bool:
+    xarray = sys.modules.get("xarray")
+    if xarray is None or getattr(items, "ndim", 1) > 1:
+        return False
+    return any(issubclass(kind, xarray.DataArray) for kind in set(map(type, items)))
 
 
 def is_bag(X: object) -> TypeGuard[Bag]:
@@ -118,6 +191,7 @@ def as_numbers(array: Array, name: str) -> Array:
 
 def as_cells(item: Any) -> Array:
     """Return values of any type as objects, unless floats can hold them as they are."""
+    item = unwrapped(item)
     array = np.asarray(item)
     if array.dtype.kind in "fiu":
         is_large = (np.abs(array, dtype=np.float64) >= LARGEST_EXACT).any()
@@ -133,7 +207,7 @@ def _has_categories(item: Any) -> bool:
     if not is_pandas(item):
         return False
     return any(
-        dtype == "category"
+        dtype == "category" or str(dtype).startswith("dictionary")
         for dtype in (item.dtypes if item.ndim > 1 else [item.dtype])
     )
 
@@ -142,7 +216,10 @@ def _as_frames(item: Any, name: str, symbols: bool) -> Array:
     """Return one sequence as an array of shape (n_frames, n_features)."""
     if issparse(item):
         raise TypeError(f"{name} is sparse; convert it with .toarray().")
+    item = unwrapped(item)
     try:
+        if isinstance(item, list | tuple) and any(map(np.ma.isMaskedArray, item)):
+            item = np.ma.stack(item)
         array = as_cells(item) if symbols else np.asarray(item)
     except ValueError as error:
         raise ValueError(f"{name} has frames of differing sizes.") from error

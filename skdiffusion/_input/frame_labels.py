@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._input.containers import unwrapped
 
 
 def read_frame_labels(rows: Sequence[ArrayLike]) -> tuple[Array, Array]:
@@ -29,7 +30,7 @@ def read_frame_labels(rows: Sequence[ArrayLike]) -> tuple[Array, Array]:
 
 def _known(row: ArrayLike) -> tuple[Array, Array]:
     """Return which frames have a label, and those labels."""
-    labels = np.asarray(row)
+    labels = np.asarray(unwrapped(row))
     if labels.ndim != 1:
         raise ValueError(f"Expected one label a frame, got shape {labels.shape}.")
     is_known = ~np.ma.getmaskarray(row) if np.ma.isMaskedArray(row) else True

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import usual_gap
+from skdiffusion._input.containers import (
+    column_labels,
+    foreign_frame,
+    from_xarray,
+    has_cases_in_index,
+    is_xarray,
+    unwrapped,
+)
 from skdiffusion._input.forms import (
     TRANSPOSE,
     SequencesLike,
-    is_bag,
+    dimensions_of,
     is_flat_list,
-    is_table,
+    sequences_in,
     stack,
 )
 from skdiffusion._input.symbols import (
@@ -40,6 +47,9 @@ from skdiffusion._input.times import with_times
 from skdiffusion._persistence import stored_as
 
 _FEWEST_GAPS = 10  # fewer say little about the unit of time
+_FEWEST_FRAMES = 7  # a time series in the wrong layout has more than this
+_ENOUGH_ENTRIES = 100_000  # to tell along which axis the data is smooth
+_SMOOTHER = 0.75  # the ratio of mean steps that counts as such
 _SUSPICIOUS_RATIO = 8.0  # units of time differ by 24 or more, and most rates by less
 
 
@@ -66,6 +76,8 @@ class DataSchema:
         The `Alphabet` of each column whose symbols are replaced by codes.
     optional : int or None
         A column that a later X may lack, and that is then all NaN.
+    dimensions : list of str
+        The names that xarray had for the frames and the features.
     """
 
     owner: str
@@ -76,6 +88,7 @@ class DataSchema:
     usual_gap: float | None = None
     alphabets: dict[int, Alphabet] = field(default_factory=dict)
     optional: int | None = None
+    dimensions: list[str] = field(default_factory=list)
 
     @classmethod
     def learn(
@@ -91,27 +104,31 @@ class DataSchema:
 
         The columns that `symbols` picks get alphabets, to which a sequence of weight
         zero adds nothing. The frames may be a view of X, and must not be written to.
+        Without an `estimator`, X is not being fitted, and its layout goes unquestioned.
         """
         owner, has_symbols = type(estimator).__name__, symbols is not None
-        features, items, labels = _stand_in(owner)(), _items(X), []
+        features, items, labels = _stand_in(owner)(), sequences_in(X), []
         if items is None:
             cells = _read_table(features, X, reset=True, symbols=has_symbols)
         else:
             cells = stack(items, symbols=has_symbols)
-            _warn_if_channels_first(items, cells)
             labels = _check_columns(features, items, cells.frames, reset=True)
         names = getattr(features, "feature_names_in_", None)
         schema = cls(owner, cells.frames.shape[1], names, labels, items is None)
+        if items is not None:
+            schema = replace(schema, dimensions=dimensions_of(X, []))
         if symbols is not None:
             sizes = symbols(schema.column_names)
             found = find_symbols(weighted(cells, sample_weight), sizes)
             schema = schema.with_symbols([found], sizes)
         data = _checked(encode(cells, schema.alphabets), items, timed=timed)
+        if items is not None and estimator is not None:
+            _warn_if_channels_first(data)
         return replace(schema, usual_gap=_usual_gap(data)), data
 
     def read(self, X: SequencesLike, *, timed: bool = False) -> Sequences:
         """Validate a later X as `learn` does, and compare it with the first."""
-        items = _items(X)
+        items = sequences_in(X)
         cells = self._cells(X, items, symbols=bool(self.alphabets))
         data = _checked(encode(cells, self.alphabets), items, timed=timed)
         self._compare_unit_of_time(data)
@@ -119,7 +136,7 @@ class DataSchema:
 
     def cells(self, X: SequencesLike) -> Sequences:
         """Stack X and compare its columns, but leave its symbols as they are."""
-        return self._cells(X, _items(X), symbols=True)
+        return self._cells(X, sequences_in(X), symbols=True)
 
     def with_symbols(self, findings: list[Findings], sizes: Sizes) -> Self:
         """Add symbols to the alphabets; return this very schema if none is new."""
@@ -158,7 +175,7 @@ class DataSchema:
     def fill(self, X: SequencesLike, data: Sequences, frames: Array) -> Array:
         """Decode `frames` into the columns of X, which was read as `data`."""
         filled = self._with_symbols(X, data, frames) if self.alphabets else frames
-        return np.delete(filled, self._absent(X, _items(X)), axis=1)
+        return np.delete(filled, self._absent(X, sequences_in(X)), axis=1)
 
     def absent(self, width: int) -> list[int]:
         """Return the optional column if frames of this width lack it, or nothing."""
@@ -242,6 +259,7 @@ class DataSchema:
         if items is None:
             self._refuse_flat_lists(X)
             return _read_table(self._features(), X, reset=False, symbols=symbols)
+        dimensions_of(X, self.dimensions)
         cells = stack(items, symbols=symbols)
         self._compare_columns(items, cells)
         return cells
@@ -304,40 +322,29 @@ def _stand_in(owner: str) -> type[BaseEstimator]:
     return type(owner, (BaseEstimator,), {})
 
 
-def _items(X: Any) -> Any:
-    """Return the sequences as a list, a tuple or an array; None for a plain table."""
-    if is_bag(X):
-        raise TypeError(
-            "Only the fit, partial_fit, score and score_samples of a density take a "
-            "Dask bag. Pass X.compute()."
-        )
-    unlisted = isinstance(X, Mapping | str | set) or hasattr(X, "__next__")
-    if unlisted and not issparse(X):  # One sparse format is a dict.
-        raise TypeError(
-            f"X must be a list of sequences, got {type(X).__name__}. Put the "
-            "sequences in a list, in the order of their labels."
-        )
-    if is_table(X):
-        return None
-    items = X if isinstance(X, list | tuple) else np.asanyarray(X)
-    if len(items) == 0:
-        raise ValueError("X holds no sequences; pass at least one.")
-    return items
-
-
 def _read_table(
     features: BaseEstimator, X: Any, *, reset: bool, symbols: bool
 ) -> Sequences:
+    if has_cases_in_index(X):
+        warnings.warn(
+            "X has a MultiIndex, but each of its rows is taken as a sequence. If the "
+            "levels are cases and times, cut it with preprocessing.split_table, or put "
+            "preprocessing.ChannelsFirst() first in a pipeline.",
+            UserWarning,
+            stacklevel=4,
+        )
+    X = from_xarray(X) if is_xarray(X) else X
     if symbols and isinstance(X, list | tuple) and isinstance(X[0], str):
         raise ValueError(
             "X is a flat list of text. Pass [X] for one sequence of words, or "
             "[list(x) for x in X] for sequences of characters."
         )
-    array = np.asarray(X if symbols else ())
+    is_foreign = foreign_frame(X) is not None
+    array = np.asarray(unwrapped(X) if symbols or is_foreign else ())
     if array.ndim == 2 and array.size and array.dtype.kind != "c":
         # Any other table gets scikit-learn's own refusal, below.
         validate_data(features, X, reset=reset, skip_check_array=True)
-        frames = stack([X], symbols=True).frames
+        frames = stack([X], symbols=symbols).frames
         return Sequences.from_lengths(frames, np.ones(len(frames), np.int64))
     frames = validate_data(
         features, X, reset=reset, order="C", ensure_all_finite=False
@@ -347,15 +354,29 @@ def _read_table(
     return Sequences.from_lengths(frames, np.ones(len(frames), np.int64))
 
 
-def _warn_if_channels_first(items: object, data: Sequences) -> None:
-    length, n_features = data.offsets[1], data.frames.shape[1]
-    if isinstance(items, np.ndarray) and n_features > max(10 * length, 64):
+def _warn_if_channels_first(data: Sequences) -> None:
+    """Warn of sequences of one length whose features look like the course of time."""
+    length, n_features = int(data.offsets[1]), data.frames.shape[1]
+    if n_features <= max(length, _FEWEST_FRAMES) or (data.lengths != length).any():
+        return
+    cases = data.frames.reshape(-1, length, n_features)
+    cases = cases[:: 1 + cases.size // _ENOUGH_ENTRIES]
+    # With one frame, the neighbours to compare with are the other sequences.
+    across = _roughness(cases, axis=1 if length > 1 else 0)
+    is_smooth = _roughness(cases, axis=2) < _SMOOTHER * across
+    if is_smooth or n_features > (max(10 * length, 64) if length > 1 else 20):
         warnings.warn(
             f"X has {n_features} features and {length} frames. If it is "
             f"channels-first, {TRANSPOSE}",
             UserWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
+
+
+def _roughness(cases: Array, axis: int) -> float:
+    steps = np.abs(np.diff(cases / 2, axis=axis))
+    steps = steps[~np.isnan(steps)]
+    return float((steps / steps.size).sum()) if steps.size else np.nan
 
 
 def _named(items: Sequence[object]) -> list[tuple[int, Any]]:
@@ -374,11 +395,11 @@ def _check_columns(
     named = _named(items)
     first, example = named[0] if named else (0, frames)
     validate_data(features, example, reset=reset, skip_check_array=True)
-    columns = list(getattr(example, "columns", ()))
+    columns = column_labels(example)
     for index, item in named:
-        if list(item.columns) != columns:
+        if (own := column_labels(item)) != columns:
             raise ValueError(
-                f"Sequence {index} has the columns {list(item.columns)}, but sequence "
+                f"Sequence {index} has the columns {own}, but sequence "
                 f"{first} has {columns}. The feature names should match, in order."
             )
     return list(map(str, columns))

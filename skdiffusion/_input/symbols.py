@@ -16,7 +16,8 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.forms import LARGEST_EXACT, as_numbers
+from skdiffusion._input.containers import LARGEST_EXACT
+from skdiffusion._input.forms import as_numbers
 from skdiffusion._persistence import stored_as
 
 Sizes: TypeAlias = dict[int, int | None]

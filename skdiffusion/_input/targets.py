@@ -12,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.containers import unwrapped
 
 
 def check_weights(sample_weight: ArrayLike | None, n_sequences: int) -> Array:
@@ -57,7 +58,7 @@ def check_labels(y: ArrayLike | None, data: Sequences) -> Array:
             "y has several labels for a sequence, and the bank takes one. For a label "
             "a frame, use SequenceLabeler."
         )
-    labels = column_or_1d(y, warn=True)
+    labels = column_or_1d(unwrapped(y), warn=True)
     if labels.dtype == object and not any(isinstance(x, str) for x in labels):
         labels = np.array(labels.tolist())
     is_mixed = labels.dtype == object and not all(isinstance(x, str) for x in labels)

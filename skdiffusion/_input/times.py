@@ -10,7 +10,7 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.forms import is_pandas
+from skdiffusion._input.containers import is_pandas, plain_column
 
 
 def with_times(data: Sequences, items: Iterable[object]) -> Sequences:
@@ -33,19 +33,19 @@ def _elapsed(item: Any, index: int) -> Array:
     if not is_pandas(item):
         raise ValueError(
             f'dt="index" reads times from a DataFrame\'s index, but sequence {index} '
-            f"has type {type(item).__name__}. Did an earlier step drop the index?"
+            f"has type {type(item).__name__}. Did an earlier step drop the index? "
+            "split_table makes one from a column of times."
         )
-    if item.index.dtype.kind in "mM":
-        return np.asarray((item.index - item.index[0]).total_seconds())
-    if item.index.dtype.kind not in "fiu":
+    clock = plain_column(item.index) if item.index.nlevels == 1 else item.index
+    if clock.dtype.kind in "mM":
+        return np.asarray((clock - clock[0]).total_seconds())
+    if clock.dtype.kind not in "fiu":
         raise TypeError(
             f"The index of sequence {index} must hold numbers, datetimes or "
-            f"timedeltas, got {item.index.dtype}."
+            f"timedeltas, got {clock.dtype}."
         )
-    if item.index.hasnans:
+    if clock.hasnans:
         return np.full(len(item), np.nan)
     # Integers are subtracted first: nanosecond counts do not fit a float.
-    times = item.index.to_numpy(
-        np.float64 if item.index.dtype.kind == "f" else np.int64
-    )
+    times = clock.to_numpy(np.float64 if clock.dtype.kind == "f" else np.int64)
     return (times - times[0]).astype(np.float64)

@@ -11,7 +11,7 @@ from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import log
-from skdiffusion._input.forms import is_pandas
+from skdiffusion._input.online import check_frame
 from skdiffusion._labeler.model import Labeling
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class LabelFilter:
         Parameters
         ----------
         frame : array-like of shape (n_features,)
-            With NaN where an entry is missing.
+            With NaN, or a mask, where an entry is missing.
 
         Returns
         -------
@@ -58,7 +58,7 @@ class LabelFilter:
             classes. None for the first `delay` frames.
         """
         frames = self._frames.copy()
-        frames.append(self._check(frame))
+        frames.append(check_frame(self._schema, frame)[0])
         latest, place = divmod(self.n_frames, self._model.hop)
         if place == 0:
             self._log_filtered, self._scores, self._smoothed = self._stepped(frames)
@@ -96,21 +96,3 @@ class LabelFilter:
         probabilities = smoothed[self._model.step_of(index) - latest - 2].copy()
         label = self._classes[probabilities.argmax()]
         return Bunch(index=index, label=label, probabilities=probabilities)
-
-    def _check(self, frame: ArrayLike) -> Array:
-        schema = self._schema
-        if is_pandas(frame) and schema.names is not None:
-            names = list(frame.keys())  # type: ignore[union-attr]
-            if names != schema.column_names:
-                raise ValueError(
-                    f"The feature names should be {schema.column_names}, in that order."
-                )
-        values = np.array(frame, dtype=np.float64, ndmin=1)
-        if not values.size == values.shape[-1] == schema.n_features:
-            raise ValueError(
-                f"update takes one frame of {schema.n_features} features, got shape "
-                f"{values.shape}."
-            )
-        if np.isinf(values).any():
-            raise ValueError("frame contains infinity; pass NaN for an unknown value.")
-        return values.ravel()

@@ -14,7 +14,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._input.arguments import check_integer
-from skdiffusion._input.forms import is_pandas, stack
+from skdiffusion._input.containers import is_pandas
+from skdiffusion._input.forms import stack
 from skdiffusion.plotting._base import Display, Drawn, alone, pattern
 
 if TYPE_CHECKING:

@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from skdiffusion._input.forms import is_pandas
+from skdiffusion._input.containers import (
+    foreign_frame,
+    from_xarray,
+    is_pandas,
+    is_xarray,
+    oriented,
+)
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -62,7 +68,10 @@ def alone(sequence: Any) -> list[Any]:
         and np.ndim(sequence[0]) > 1
     ):
         raise ValueError("This display takes one sequence, such as X[0].")
-    return [sequence if is_pandas(sequence) else np.asanyarray(sequence)]
+    if is_xarray(sequence):
+        return [from_xarray(oriented(sequence))]
+    is_labelled = is_pandas(sequence) or foreign_frame(sequence) is not None
+    return [sequence if is_labelled else np.asanyarray(sequence)]
 
 
 def pattern(index: int, patterns: list[Pattern]) -> Pattern:

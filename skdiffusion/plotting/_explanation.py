@@ -86,7 +86,7 @@ class ExplanationDisplay(Display):
             schema = blueprint_of(member).state.schema
             frames = schema.numbers(schema.cells(X).frames)
         else:
-            frames = DataSchema.learn(bank, X)[1].frames
+            frames = DataSchema.learn(None, X)[1].frames
         display = cls(
             frames=frames,
             evidence=evidence,

@@ -3,10 +3,11 @@
 A transformer gives back what it was given: a list for sequences, in which a DataFrame
 or a Series becomes a DataFrame with the same index, and a 2-D array for a plain table.
 `set_output` governs plain tables only. `TrajectoryFeatures` resamples the frames, and
-so gives arrays.
+so gives arrays. `ChannelsFirst` always gives a list.
 """
 
 from skdiffusion import _persistence
+from skdiffusion.preprocessing._channels import ChannelsFirst
 from skdiffusion.preprocessing._clock import ClockFeatures
 from skdiffusion.preprocessing._deltas import DeltaFeatures
 from skdiffusion.preprocessing._framewise import Framewise
@@ -19,6 +20,7 @@ from skdiffusion.preprocessing._split import split_frames, split_table
 from skdiffusion.preprocessing._trajectory import TrajectoryFeatures
 
 __all__ = [
+    "ChannelsFirst",
     "ClockFeatures",
     "DeltaFeatures",
     "Framewise",

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import (
-    BaseEstimator,
     OneToOneFeatureMixin,
     TransformerMixin,
 )
@@ -16,9 +15,30 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.forms import SequencesLike, is_pandas, is_table
+from skdiffusion._input.containers import is_pandas
+from skdiffusion._input.forms import SequencesLike, is_table, sequences_in
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import StoredEstimator
+
+
+class SequenceList(list[Any]):
+    """A list of sequences that `FeatureUnion` cannot join to another along time.
+
+    The union hands its transformers' results to NumPy, which would take lists of
+    equally long sequences for 3-D arrays, and put one after the other in time.
+    """
+
+    def __array_function__(
+        self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        is_across = function is np.concatenate and kwargs.get("axis") == 1
+        if (is_across or function is np.hstack) and args and len(args[0]) > 1:
+            raise ValueError(
+                "Lists of sequences cannot be put side by side, as FeatureUnion does. "
+                "Chain the transformers in a Pipeline, since DeltaFeatures and "
+                "ClockFeatures keep their input, or use Framewise(FeatureUnion(...))."
+            )
+        return np.empty(0).__array_function__(function, (), args, kwargs)
 
 
 class TableOutput(OneToOneFeatureMixin, TransformerMixin, StoredEstimator):
@@ -63,7 +83,7 @@ class SequenceOutput:
         check_is_fitted(self)
         if is_table(X):
             return TableOutput.transform(self, X)
-        return self._sequences(X, *self._transform(X))
+        return SequenceList(self._sequences(X, *self._transform(X)))
 
     def fit_transform(
         self: Any, X: SequencesLike, y: object = None, **fit_params: object
@@ -94,10 +114,10 @@ def like(
     X: SequencesLike, data: Sequences, frames: Array, names: Callable[[], Array]
 ) -> Any:
     """Give new frames the form that X has."""
-    if is_table(X):
+    items = sequences_in(X)
+    if items is None:
         return frames
     sequences = data.split(frames)
-    items = X if isinstance(X, list | tuple) else np.asarray(X)
     if not any(map(is_pandas, items)):
         return sequences
     import pandas
@@ -111,7 +131,7 @@ def like(
 
 def check_transformed(X: SequencesLike, n_features: int) -> Sequences:
     """Validate the input of an inverse, whose columns need not be named as in `fit`."""
-    _, data = DataSchema.learn(BaseEstimator(), X)
+    _, data = DataSchema.learn(None, X)
     if data.frames.shape[1] != n_features:
         raise ValueError(
             f"X has {data.frames.shape[1]} features, but inverse_transform is "

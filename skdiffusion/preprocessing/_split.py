@@ -12,7 +12,14 @@ from numpy.typing import ArrayLike
 from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._input.forms import is_pandas
+from skdiffusion._input.containers import (
+    foreign_frame,
+    from_xarray,
+    is_pandas,
+    is_xarray,
+    oriented,
+    plain_column,
+)
 
 _ROW_NUMBERS = r"Unnamed: \d+|index|level_\d+"  # from read_csv and reset_index
 
@@ -30,7 +37,7 @@ def split_frames(frames: Any, lengths: ArrayLike) -> list[Any]:
     Returns
     -------
     list of ndarray or DataFrame
-        Views of `frames`. pandas objects keep their labels.
+        Views of `frames`. Data frames keep their labels.
 
     Examples
     --------
@@ -38,8 +45,11 @@ def split_frames(frames: Any, lengths: ArrayLike) -> list[Any]:
     >>> [x.shape for x in split_frames([[0.0], [1.0], [2.0]], [2, 1])]
     [(2, 1), (1, 1)]
     """
-    frames = frames if is_pandas(frames) else np.asanyarray(frames)
-    if frames.ndim not in (1, 2):
+    if is_xarray(frames):
+        frames = from_xarray(oriented(frames))
+    if not is_pandas(frames) and foreign_frame(frames) is None:
+        frames = np.asanyarray(frames)
+    if getattr(frames, "ndim", 2) not in (1, 2):
         raise ValueError(
             f"frames has shape {frames.shape}; it must be (n_frames, n_features)."
         )
@@ -71,7 +81,8 @@ def split_table(
     Parameters
     ----------
     table : DataFrame
-        It is not changed. A named level of its index can serve as a column.
+        Of pandas, polars, pyarrow or another library that narwhals reads. It is not
+        changed. A named level of a pandas index can serve as a column.
     id_column : column name or list of them
         What tells the sequences apart. They come out in the order of their ids, in
         which a number within text counts as a number: "s2" is before "s10".
@@ -88,8 +99,8 @@ def split_table(
     Returns
     -------
     Bunch
-        ``data`` is a list of DataFrames. ``ids``, ``target`` and ``groups`` have one
-        entry a sequence; the last two are None without their columns.
+        ``data`` is a list of pandas DataFrames. ``ids``, ``target`` and ``groups`` have
+        one entry a sequence; the last two are None without their columns.
 
     Examples
     --------
@@ -100,10 +111,7 @@ def split_table(
     >>> data.ids.tolist(), data.data[0]["x"].to_dict()
     ([1, 2], {3: 9.0, 5: 8.0})
     """
-    if not (is_pandas(table) and table.ndim == 2):
-        raise TypeError(
-            f"table must be a pandas DataFrame, got {type(table).__name__}."
-        )
+    table = _as_pandas(table)
     keys = _listed(id_column)
     others = time_column, target_column, group_column
     roles = keys + [name for name in others if name is not None]
@@ -147,19 +155,31 @@ def split_table(
     return Bunch(data=data, target=target, groups=groups, ids=ids)
 
 
+def _as_pandas(table: Any) -> Any:
+    if is_pandas(table) and table.ndim == 2:
+        return table
+    frame = foreign_frame(table)
+    if not hasattr(frame, "columns"):
+        raise TypeError(
+            "table must be a pandas DataFrame, or one of polars or pyarrow, got "
+            f"{type(table).__name__}."
+        )
+    import pandas
+
+    return pandas.DataFrame({name: plain_column(frame[name]) for name in frame.columns})
+
+
 def _listed(names: Any) -> list[Any]:
     return list(names) if np.ndim(names) and not isinstance(names, tuple) else [names]
 
 
 def _column(table: Any, name: Hashable) -> Any:
     """Return a column, or a level of the index, as an index."""
-    import pandas
-
     count = list(table.columns).count(name)
     if count == 1:
-        return pandas.Index(table[name])
+        return plain_column(table[name])
     if count == 0 and name is not None and name in table.index.names:
-        return table.index.get_level_values(name)
+        return plain_column(table.index.get_level_values(name))
     raise ValueError(
         f"The table needs one column {name!r}, and has {list(table.columns)}."
     )

@@ -19,7 +19,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import FilterState
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.online import check_frame, check_time
+from skdiffusion._input.online import check_frame, check_time
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import Stored
 

@@ -11,7 +11,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.forms import is_table
+from skdiffusion._input.forms import is_table, sequences_in
 
 
 def learn(
@@ -38,7 +38,7 @@ def subset(X: Any, data: Sequences) -> Any:
     """Return some sequences of X; tables and pandas objects stay what they are."""
     if is_table(X):
         return X.iloc[data.ids] if hasattr(X, "iloc") else data.frames
-    items = list(X)
+    items = sequences_in(X)
     return [
         items[index] if hasattr(items[index], "iloc") else frames
         for index, frames in zip(data.ids, data.split(data.frames), strict=True)

@@ -27,7 +27,8 @@ from skdiffusion._densities.base.fitting import (
 )
 from skdiffusion._input.arguments import Seed, check_number
 from skdiffusion._input.bags import scatter
-from skdiffusion._input.forms import SequencesLike, is_bag, is_pandas, is_table
+from skdiffusion._input.containers import is_pandas
+from skdiffusion._input.forms import SequencesLike, is_bag, is_table, sequences_in
 from skdiffusion._input.schema import DataSchema, warn_of_table
 from skdiffusion._input.targets import weighted
 from skdiffusion._persistence import StoredEstimator
@@ -201,7 +202,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         filled = data.split(handle.state.schema.fill(X, data, frames))
         if is_table(X):
             return filled
-        return [_like(*pair) for pair in zip(X, filled, strict=True)]
+        return [_like(*pair) for pair in zip(sequences_in(X), filled, strict=True)]
 
     def sample(
         self,

@@ -1,0 +1,84 @@
+"""One frame and its time, as the online filters get them."""
+
+from __future__ import annotations
+
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import check_array
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.containers import feature_names, is_xarray
+from skdiffusion._input.forms import as_cells
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.symbols import encode
+
+
+def check_frame(schema: DataSchema, frame: ArrayLike) -> Array:
+    """Return one frame as a row, if it has the columns of the fit."""
+    values = frame_cells(frame, schema)
+    absent = schema.absent(int(np.prod(np.shape(frame))))
+    names = [] if schema.names is None else np.delete(schema.names, absent).tolist()
+    if names and feature_names(frame) not in ([], names):
+        raise ValueError(f"The feature names should be {names}, in that order.")
+    if values.shape[1] != schema.n_features:
+        raise ValueError(
+            f"frame has {values.shape[1]} values, but the model expects "
+            f"{schema.n_features} features."
+        )
+    if schema.alphabets:
+        values = encode(Sequences.from_lengths(values, [1]), schema.alphabets).frames
+    row = check_array(values, ensure_all_finite="allow-nan", input_name="frame")
+    return np.array(row, np.float64)  # a copy, since the caller may reuse its buffer
+
+
+def frame_cells(frame: Any, schema: DataSchema) -> Array:
+    """Return the values of one frame as a row, with NaN for a missing one."""
+    values = as_cells(frame)
+    if values.size != np.atleast_1d(values).shape[-1]:
+        raise ValueError(f"update takes one frame, got shape {values.shape}.")
+    if isinstance(frame, np.ma.MaskedArray):
+        values = np.where(frame.mask, np.nan, values)
+    elif hasattr(frame, "isna"):
+        values = np.where(frame.isna(), np.nan, values)
+    row = values.reshape(1, -1)
+    if absent := schema.absent(row.size):
+        row = row.astype(float if row.dtype.kind in "biuf" else object)
+        return np.insert(row, absent, np.nan, axis=1)
+    return row
+
+
+def check_time(time: object, origin: object, latest: float, *, timed: bool) -> float:
+    """Return the time since `origin`, past `latest`; without times, count frames."""
+    if timed == (time is None):
+        raise ValueError('Pass `time` if, and only if, the model has dt="index".')
+    if time is None:
+        return max(latest + 1, 0.0)
+    try:
+        elapsed = _absolute(time) - _absolute(origin)
+    except TypeError as error:
+        raise TypeError(
+            "time must be a number, a datetime or a timedelta, and of the same "
+            f"kind at every frame; got {time!r}."
+        ) from error
+    if isinstance(elapsed, np.timedelta64):
+        elapsed = elapsed / np.timedelta64(1, "s")
+    elif hasattr(elapsed, "total_seconds"):
+        elapsed = elapsed.total_seconds()
+    if not latest < elapsed < np.inf:
+        raise ValueError(
+            f"time {time!r} is not finite, or not later than the last frame's."
+        )
+    return float(elapsed)
+
+
+def _absolute(time: Any) -> Any:
+    """Return a time in a form whose differences are the time that has passed."""
+    if is_xarray(time) or isinstance(time, np.ndarray):
+        time = np.asarray(time)[()]
+    if isinstance(time, datetime) and time.tzinfo is not None:
+        return time.astimezone(UTC)  # Within a zone, Python subtracts wall clocks.
+    return int(time) if isinstance(time, np.unsignedinteger) else time  # no wrapping
