@@ -145,4 +145,10 @@ def test_the_warning_tells_the_layouts_of_real_data_apart(load):
         assert warnings_of(SequenceScaler(), wrong) == 1
     for length in 1, 2, 5, 16:  # the vowels then have more features than frames
         assert warnings_of(SequenceScaler(), long[:, :length]) == 0
-    assert warnings_of(make_pipeline(ChannelsFirst(), SequenceScaler()), WALKS) == 0
+
+
+def test_a_pipeline_warns_once_and_never_after_channels_first():
+    steps = SequenceScaler(), DeltaFeatures(), SequenceScaler()
+    assert warnings_of(make_pipeline(*steps), WALKS) == 1
+    wide = WALKS.transpose(0, 2, 1)
+    assert warnings_of(make_pipeline(ChannelsFirst(), *steps), wide) == 0

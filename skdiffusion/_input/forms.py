@@ -36,6 +36,26 @@ TRANSPOSE = (
 )
 
 
+class SequenceList(list[Any]):
+    """What our transformers return: sequences whose layout is not in doubt.
+
+    `FeatureUnion` hands its transformers' results to NumPy, which would take lists of
+    equally long sequences for 3-D arrays, and join them along time. This list refuses.
+    """
+
+    def __array_function__(
+        self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        is_across = function is np.concatenate and kwargs.get("axis") == 1
+        if (is_across or function is np.hstack) and args and len(args[0]) > 1:
+            raise ValueError(
+                "Lists of sequences cannot be put side by side, as FeatureUnion does. "
+                "Chain the transformers in a Pipeline, since DeltaFeatures and "
+                "ClockFeatures keep their input, or use Framewise(FeatureUnion(...))."
+            )
+        return np.empty(0).__array_function__(function, (), args, kwargs)
+
+
 def is_table(X: Any) -> bool:
     """Tell a plain table, whose rows are one-frame sequences, from sequences."""
     if isinstance(X, list | tuple):

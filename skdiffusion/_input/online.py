@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils import check_array
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
@@ -31,15 +30,20 @@ def check_frame(schema: DataSchema, frame: ArrayLike) -> Array:
         )
     if schema.alphabets:
         values = encode(Sequences.from_lengths(values, [1]), schema.alphabets).frames
-    row = check_array(values, ensure_all_finite="allow-nan", input_name="frame")
-    return np.array(row, np.float64)  # a copy, since the caller may reuse its buffer
+    row = np.array(values, np.float64)  # a copy, since the caller may reuse its buffer
+    if np.isinf(row).any():
+        raise ValueError("frame contains infinity; pass NaN for an unknown value.")
+    return row
 
 
 def frame_cells(frame: Any, schema: DataSchema) -> Array:
     """Return the values of one frame as a row, with NaN for a missing one."""
     values = as_cells(frame)
     if values.size != np.atleast_1d(values).shape[-1]:
-        raise ValueError(f"update takes one frame, got shape {values.shape}.")
+        raise ValueError(
+            f"update takes one frame of {schema.n_features} features, got "
+            f"shape {values.shape}."
+        )
     if isinstance(frame, np.ma.MaskedArray):
         values = np.where(frame.mask, np.nan, values)
     elif hasattr(frame, "isna"):

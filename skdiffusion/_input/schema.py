@@ -26,6 +26,7 @@ from skdiffusion._input.containers import (
 )
 from skdiffusion._input.forms import (
     TRANSPOSE,
+    SequenceList,
     SequencesLike,
     dimensions_of,
     is_flat_list,
@@ -122,7 +123,7 @@ class DataSchema:
             found = find_symbols(weighted(cells, sample_weight), sizes)
             schema = schema.with_symbols([found], sizes)
         data = _checked(encode(cells, schema.alphabets), items, timed=timed)
-        if items is not None and estimator is not None:
+        if not (items is None or estimator is None or isinstance(X, SequenceList)):
             _warn_if_channels_first(data)
         return replace(schema, usual_gap=_usual_gap(data)), data
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from sklearn.base import (
     OneToOneFeatureMixin,
     TransformerMixin,
@@ -16,29 +15,9 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.containers import is_pandas
-from skdiffusion._input.forms import SequencesLike, is_table, sequences_in
+from skdiffusion._input.forms import SequenceList, SequencesLike, is_table, sequences_in
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import StoredEstimator
-
-
-class SequenceList(list[Any]):
-    """A list of sequences that `FeatureUnion` cannot join to another along time.
-
-    The union hands its transformers' results to NumPy, which would take lists of
-    equally long sequences for 3-D arrays, and put one after the other in time.
-    """
-
-    def __array_function__(
-        self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        is_across = function is np.concatenate and kwargs.get("axis") == 1
-        if (is_across or function is np.hstack) and args and len(args[0]) > 1:
-            raise ValueError(
-                "Lists of sequences cannot be put side by side, as FeatureUnion does. "
-                "Chain the transformers in a Pipeline, since DeltaFeatures and "
-                "ClockFeatures keep their input, or use Framewise(FeatureUnion(...))."
-            )
-        return np.empty(0).__array_function__(function, (), args, kwargs)
 
 
 class TableOutput(OneToOneFeatureMixin, TransformerMixin, StoredEstimator):

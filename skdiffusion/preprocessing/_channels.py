@@ -20,9 +20,8 @@ from skdiffusion._input.containers import (
     unnested,
     unwrapped,
 )
-from skdiffusion._input.forms import SequencesLike, require_sequences
+from skdiffusion._input.forms import SequenceList, SequencesLike, require_sequences
 from skdiffusion._persistence import StoredEstimator
-from skdiffusion.preprocessing._base import SequenceList
 
 
 class ChannelsFirst(
