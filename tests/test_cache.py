@@ -45,6 +45,8 @@ def second(values):
 """
 # The result, and whether it was loaded from the disk.
 ANSWER = "print(answer(Pair(2.0, 3.0)), bool(answer.stats.cache_hits))"
+ALOUD = "import sys; sys.stderr = sys.stdout"
+NOTICE = "skdiffusion is compiling its loops for this machine, which can take a minute."
 
 
 def python(code, folder, **variables):
@@ -89,8 +91,8 @@ def install(tmp_path):
 
 
 def test_code_is_reused_until_a_helper_in_another_file_changes(install):
-    assert install.run(ANSWER) == "5.0 False"
-    assert install.run(ANSWER) == "5.0 True"
+    assert install.run(f"{ALOUD}\n{ANSWER}") == f"{NOTICE}\n5.0 False"
+    assert install.run(f"{ALOUD}\n{ANSWER}") == "5.0 True"
     (install.core / "parts.py").write_text(HELPER.replace("+", "*"))
     assert install.run(ANSWER) == "6.0 False"
 
@@ -153,38 +155,22 @@ def test_a_process_survives_the_loss_of_its_files(install):
     assert install.run(f"{delete}\n{ANSWER}") == "5.0 False"
 
 
-NOTICES = """
-import logging, multiprocessing, sys
-sys.stderr = sys.stdout
-
-def work():
-    answer(Pair(2.0, 3.0)), width()
-"""
-
-
-def test_compiling_is_announced_once_and_loading_is_not(install):
-    code = f"{NOTICES}work()"
-    (line,) = install.run(code, PYTHONWARNINGS="error").splitlines()
-    assert line.startswith("skdiffusion is compiling")
-    assert install.run(code) == ""
-    shutil.rmtree(install.cache)
-    install.cache.touch()  # and a file for a home leaves no place for a cache
-    assert (
-        install.run(code, HOME=str(install.cache), XDG_CACHE_HOME=str(install.cache))
-        == line
-    )
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_a_worker_and_a_silenced_logger_compile_without_a_word(install):
-    code = f"""{NOTICES}
+def test_only_the_main_process_logs_its_compiling_and_only_once(install):
+    install.cache.touch()  # with a file in place of each folder, nothing is stored
+    places = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(install.cache))
+    code = f"""
+import logging, multiprocessing, sys, warnings
+logging.basicConfig(stream=sys.stdout)
 worker = multiprocessing.get_context("fork").Process(target=width)
 worker.start(), worker.join()
-logging.getLogger("skdiffusion").setLevel(logging.ERROR)
-work()
-print(worker.exitcode, bool(width.stats.cache_hits), bool(answer.stats.cache_hits))
+print(worker.exitcode)
+warnings.simplefilter("error")
+width()
+{ANSWER}
 """
-    assert install.run(code) == "0 True False"
+    expected = ["0", f"WARNING:skdiffusion:{NOTICE}", "5.0 False"]
+    assert install.run(code, **places).splitlines() == expected
 
 
 def test_without_the_compiler_the_import_works_and_a_fit_says_why_not():
