@@ -311,7 +311,8 @@ def warn_of_table(data: Sequences) -> None:
     """Say how a plain table is read, where it may have been meant as one sequence."""
     warnings.warn(
         f"X is a plain table, so its {len(data)} rows are taken as sequences of one "
-        "frame each; for one sequence pass `[X]`.",
+        "frame each; for one sequence pass `[X]`. If the rows are sequences, give "
+        "each the shape (n_frames, 1).",
         UserWarning,
         stacklevel=4,
     )
