@@ -15,6 +15,7 @@ from skdiffusion._densities.poisson import PoissonDensity
 from skdiffusion._densities.student import StudentTDensity
 from skdiffusion._fisher import FisherScores
 from skdiffusion._labeler.labeler import SequenceLabeler
+from skdiffusion._labeler.online import OnlineLabelFilter
 
 __version__ = "0.1.0"
 
@@ -30,6 +31,7 @@ __all__ = [
     "LikelihoodBankClassifier",
     "OnlineBankFilter",
     "OnlineFilter",
+    "OnlineLabelFilter",
     "PoissonDensity",
     "SequenceLabeler",
     "SequenceMixture",

@@ -242,6 +242,20 @@ def test_stored_labelers_are_plain_and_give_the_same_answers(labeler, recording)
             )
 
 
+def test_a_stored_filter_is_plain_and_goes_on(labeler, recording):
+    live = labeler.online_filter(2)
+    for frame in recording[:9]:
+        live.update(frame)
+    stored = skops.io.dumps(live)
+    trusted = skops.io.get_untrusted_types(data=stored)
+    assert trusted == ["skdiffusion.OnlineLabelFilter"]
+    copies = skops.io.loads(stored, trusted), pickle.loads(pickle.dumps(live))
+    for frame in recording[9:15]:
+        expected = live.update(frame).probabilities
+        for copy in copies:
+            assert_array_equal(copy.update(frame).probabilities, expected)
+
+
 @pytest.mark.parametrize(
     ("y", "message"),
     [

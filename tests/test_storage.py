@@ -100,6 +100,23 @@ def test_every_tool_gives_the_model_back_whole(name):
         assert_array_equal(results(copy, data), expected)
 
 
+def note(model):
+    """A callback that can be imported."""
+
+
+def test_a_callback_is_stored_by_name_and_a_data_frame_leaves_nothing(monkeypatch):
+    member = DiagonalGMMDensity(callback=note)
+    labels = pd.Series(y.astype(str), dtype="category")
+    stored = pickle.dumps(
+        LikelihoodBankClassifier(member).fit(data_for("timed"), labels)
+    )
+    assert b"pandas" not in stored
+    assert pickle.loads(stored).estimators_[0].callback is note
+    monkeypatch.delitem(globals(), "note")
+    with pytest.raises(AttributeError, match="note"):
+        pickle.loads(stored)
+
+
 def test_a_model_that_is_mapped_from_its_file_scores(tmp_path):
     bank = LikelihoodBankClassifier().fit(X, y)
     joblib.dump(bank, tmp_path / "bank")

@@ -19,7 +19,7 @@ from skdiffusion._input.forms import SequencesLike, is_table
 from skdiffusion._input.frame_labels import read_frame_labels
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import check_weights
-from skdiffusion._labeler.online import LabelFilter
+from skdiffusion._labeler.online import OnlineLabelFilter
 from skdiffusion._labeler.training import Recording, learn
 from skdiffusion._persistence import StoredEstimator
 
@@ -191,7 +191,7 @@ class SequenceLabeler(StoredEstimator):
             np.average(self.classes_[found] == classes[codes], weights=weights)
         )
 
-    def online_filter(self, delay: int = 0) -> LabelFilter:
+    def online_filter(self, delay: int = 0) -> OnlineLabelFilter:
         """Start to label one recording while it arrives.
 
         Parameters
@@ -201,7 +201,7 @@ class SequenceLabeler(StoredEstimator):
 
         Returns
         -------
-        filter
+        OnlineLabelFilter
             Its ``update(frame)`` returns a Bunch of the `index`, the `label` and the
             `probabilities` of the frame `delay` frames back, or None while there is no
             such frame. Its ``pending()`` lists those of the last `delay` frames. They
@@ -209,7 +209,7 @@ class SequenceLabeler(StoredEstimator):
         """
         check_is_fitted(self)
         check_integer(delay, "delay", minimum=0)
-        return LabelFilter(self._model, self._schema, self.classes_, int(delay))
+        return OnlineLabelFilter(self._model, self._schema, self.classes_, int(delay))
 
     def __sklearn_tags__(self) -> Tags:
         # It is no classifier to scikit-learn, whose splitters would stratify on y.

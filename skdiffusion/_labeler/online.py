@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,12 +12,13 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._input.online import check_frame
 from skdiffusion._labeler.model import Labeling
+from skdiffusion._persistence import Stored
 
 if TYPE_CHECKING:
     from skdiffusion._input.schema import DataSchema
 
 
-class LabelFilter:
+class OnlineLabelFilter(Stored):
     """The running labels of one recording, at a constant cost a frame.
 
     It is made by `SequenceLabeler.online_filter`.
@@ -37,7 +37,8 @@ class LabelFilter:
         self._model, self._schema, self._classes = model, schema, classes
         self.delay, self.n_frames = delay, 0
         depth = max(len(model.smoother.weights), delay // model.hop + 2)
-        self._frames: deque[Array] = deque(maxlen=max(n for n, _ in model.views))
+        self._frames: list[Array] = []
+        self._longest = max(n for n, _ in model.views)
         # The scores of the latest steps, and the filter before them.
         self._scores = np.zeros((depth, len(model.views), len(classes)))
         self._log_filtered = log(model.smoother.chain.start)
@@ -62,7 +63,7 @@ class LabelFilter:
         latest, place = divmod(self.n_frames, self._model.hop)
         if place == 0:
             self._log_filtered, self._scores, self._smoothed = self._stepped(frames)
-        self._frames = frames
+        self._frames = frames[-self._longest :]
         self.n_frames += 1
         index = self.n_frames - 1 - self.delay
         return self._answer(index, latest, self._smoothed) if index >= 0 else None
@@ -82,9 +83,9 @@ class LabelFilter:
         waiting = range(max(self.n_frames - self.delay, 0), self.n_frames)
         return [self._answer(index, latest, smoothed) for index in waiting]
 
-    def _stepped(self, frames: deque[Array]) -> tuple[Array, Array, Array]:
+    def _stepped(self, frames: list[Array]) -> tuple[Array, Array, Array]:
         """Return the filter, the scores and their probabilities one step later."""
-        smoother = self._model.smoother
+        smoother, frames = self._model.smoother, frames[-self._longest :]
         new = self._model.scores(np.array(frames), np.array([len(frames) - 1]))
         oldest = smoother.evidence(self._scores)[:1]
         log_filtered = smoother.advance(self._log_filtered, oldest)
