@@ -1,5 +1,8 @@
 import re
-import textwrap
+from pathlib import Path
+from unittest import mock
+
+import matplotlib.pyplot as plt
 
 import skdiffusion
 
@@ -8,7 +11,6 @@ release = skdiffusion.__version__
 copyright = "the skdiffusion developers"
 
 extensions = [
-    "matplotlib.sphinxext.plot_directive",
     "myst_parser",
     "numpydoc",
     "sphinx.ext.autodoc",
@@ -23,11 +25,6 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 autodoc_typehints = "none"
 numpydoc_show_class_members = False
-plot_include_source = True
-plot_html_show_source_link = plot_html_show_formats = False
-plot_formats = [("png", 100)]
-plot_rcparams = {"figure.figsize": (7.5, 3.2), "figure.constrained_layout.use": True}
-plot_apply_rcparams = True
 sphinx_gallery_conf = {
     "examples_dirs": "../examples",
     "gallery_dirs": "gallery",
@@ -48,17 +45,22 @@ def is_from_scikit_learn(app, what, name, member, skip, options):
 
 def add_pictures(app, page, source):
     """Run the code of a page that shows figures, and put each below its block."""
+    if "plt.show()" not in source[0] or page.startswith("gallery"):
+        return
+    namespace = {}
+    style = {"figure.figsize": (7.5, 3.2), "figure.constrained_layout.use": True}
 
-    def as_plot(block):
-        # The directive keeps one namespace, which a page must not inherit.
-        context = "reset" if block.start() == first else "close-figs"
-        code = textwrap.indent(block[1], "   ")
-        return f"```{{eval-rst}}\n.. plot::\n   :context: {context}\n\n{code}```"
+    def with_picture(block):
+        exec(block[1], namespace)
+        if not plt.get_fignums():
+            return block[0]
+        name = f"generated/{page}-{block.start()}.png"
+        plt.savefig(Path(app.srcdir, name))
+        plt.close("all")
+        return f"{block[0]}\n\n![The figure that this code draws]({name})"
 
-    (text,) = source
-    if "plt.show()" in text:
-        first = text.find("```python\n")
-        source[0] = re.sub(r"^```python\n(.*?)^```", as_plot, text, flags=re.M | re.S)
+    with plt.rc_context(style), mock.patch.object(plt, "show"):
+        source[0] = re.sub(r"(?ms)^```python\n(.*?)^```", with_picture, source[0])
 
 
 def setup(app):

@@ -2,7 +2,7 @@
 A density of your own: directions
 =================================
 
-Four short methods make a von Mises density that is an estimator, an HMM's emission and
+A few short methods make a von Mises density that is an estimator, an HMM's emission and
 a member of a bank. Here it finds the two winds at a simulated weather station, and then
 tells apart two stations that have the same winds.
 """

@@ -41,7 +41,7 @@ figure, axes = plt.subplots(1, 3, figsize=(12, 3.1), layout="constrained")
 StateDisplay.from_estimator(hmm, recording[:120], feature="ax", ax=axes[0])
 ForecastDisplay.from_estimator(network, recording[:70], 50, feature="ax", ax=axes[1])
 axes[1].plot(recording["ax"][69:120], "k:", linewidth=1)
-EvidenceDisplay.from_estimator(bank, recording[:12], ax=axes[2])
+EvidenceDisplay.from_estimator(bank, recording[:50], ax=axes[2])
 titles = (
     "Phases of a movement",
     "What comes next (dotted: the truth)",
@@ -52,4 +52,5 @@ for ax, title in zip(axes, titles, strict=True):
 for ax in axes[:2]:
     ax.set_ylim(-1.2, 2.9)
     ax.get_legend().set_loc("upper left")
+axes[2].get_legend().set_loc("center right")
 plt.show()
