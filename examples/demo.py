@@ -1,75 +1,157 @@
-"""Recognise shoulder exercises from a smartwatch, for people it has never seen.
+"""Five jobs on the bundled data, each on held-out recordings and beside a baseline.
 
-One density is fitted to each exercise. The strength of the prior is chosen by an inner
-search over the training subjects alone, so the printed accuracies are honest.
+Nothing is tuned here. The defaults were developed on these two sets among others, so
+expect a smaller lead elsewhere; doc/accuracy.md has stronger rivals.
 """
 
-import warnings
 from pathlib import Path
-from time import perf_counter
 
 import numpy as np
 from matplotlib.figure import Figure
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import ConfusionMatrixDisplay
-from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.base import clone
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.metrics import ConfusionMatrixDisplay, roc_auc_score
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from skdiffusion import (
-    DiagonalGMMDensity,
     DiffusionNetworkDensity,
-    HMMDensity,
     LikelihoodBankClassifier,
+    SequenceLabeler,
 )
-from skdiffusion.datasets import load_shoulder_exercises
-from skdiffusion.preprocessing import SequenceScaler
+from skdiffusion.datasets import load_japanese_vowels, load_shoulder_exercises
+from skdiffusion.plotting import SegmentDisplay
 
-DENSITIES = {
-    "Gaussian mixture": DiagonalGMMDensity(4, max_iter=10),
-    "HMM": HMMDensity(4, topology="ergodic", max_iter=10),
-    "Diffusion network": DiffusionNetworkDensity(4, max_iter=5),
-    "Default recipe": None,
-}
-ALPHA = "likelihoodbankclassifier__alpha"
+watch, vowels = load_shoulder_exercises(), load_japanese_vowels()
+exercises = watch.target_names[watch.target]
+is_unseen = watch.fold == 0  # two of the ten subjects
 
 
-def predict_unseen_subjects(density, data):
-    """Return a prediction for every recording, and the alpha of each fold."""
-    bank = LikelihoodBankClassifier(density, random_state=0)
-    grid = {ALPHA: [0.03, 0.1, 0.3] if density is None else [0.1, 10, 100]}
-    search = GridSearchCV(make_pipeline(SequenceScaler(), bank), grid, cv=GroupKFold(2))
-    predicted, alphas = np.empty_like(data.target), []
-    for train, test in GroupKFold(3).split(data.data, groups=data.groups):
-        X = [data.data[index] for index in train]
-        search.fit(X, data.target[train], groups=data.groups[train])
-        predicted[test] = search.predict([data.data[index] for index in test])
-        alphas.append(search.best_params_[ALPHA])
-    return predicted, alphas
+def summaries(X):
+    return [np.r_[x.mean(0), x.std(0), x.min(0), x.max(0), x[0], x[-1]] for x in X]
+
+
+forest = make_pipeline(
+    FunctionTransformer(summaries), RandomForestClassifier(random_state=0)
+)
+
+
+def part(data, is_chosen):
+    return [data.data[i] for i in np.flatnonzero(is_chosen)], data.target[is_chosen]
+
+
+def classify(ax):
+    """Name the exercise of an unseen subject: % right."""
+    ours, plain = (
+        cross_val_predict(model, watch.data, exercises, cv=PredefinedSplit(watch.fold))
+        for model in (LikelihoodBankClassifier(), forest)
+    )
+    ConfusionMatrixDisplay.from_predictions(
+        exercises, ours, cmap="Blues", colorbar=False, ax=ax
+    )
+    return np.mean(ours == exercises), np.mean(plain == exercises), "random forest"
+
+
+def label_a_stream(ax):
+    """Label an unseen subject's workout: % of frames right."""
+    rng, X, y = np.random.default_rng(0), [], []
+    for subject in range(10):  # a workout is the subject's recordings, joined
+        order = rng.permutation(np.flatnonzero(watch.groups == subject))
+        X.append(np.vstack([watch.data[i] for i in order]))
+        y.append(np.repeat(exercises[order], [len(watch.data[i]) for i in order]))
+    found = SequenceLabeler().fit(X[:8], y[:8]).predict(X[8:])
+    SegmentDisplay.from_predictions(y[8], found[0], ax=ax)
+
+    def windows(recordings):
+        return [w for x in recordings for w in np.split(x, range(50, len(x), 50))]
+
+    middles = [labels[len(labels) // 2] for labels in windows(y[:8])]
+    plain = clone(forest).fit(windows(X[:8]), middles).predict(windows(X[8:]))
+    plain = np.repeat(plain, [len(window) for window in windows(X[8:])])
+    truth, found = np.concatenate(y[8:]), np.concatenate(found)
+    return np.mean(found == truth), np.mean(plain == truth), "forest, 5 s windows"
+
+
+def decide_live(ax):
+    """Name the speaker after three frames: % right."""
+    (X, y), (X_test, y_test) = (part(vowels, vowels.fold == k) for k in (-1, 0))
+    X_test, y_test = X_test[::2], y_test[::2]  # half of them, to be quick
+    bank, counts = LikelihoodBankClassifier().fit(X, y), [1, 2, 3]
+    filters, ours, plain = [bank.online_filter() for _ in X_test], [], []
+    for n in counts:
+        pairs = zip(filters, X_test, strict=True)
+        ours.append(
+            np.mean([live.update(x[n - 1]).label for live, x in pairs] == y_test)
+        )
+        early = clone(forest).fit([x[:n] for x in X], y)
+        plain.append(early.score([x[:n] for x in X_test], y_test))
+    ax.plot(counts, ours, "o-", label="online_filter")
+    ax.plot(counts, plain, "s--", label="a forest for each length")
+    ax.set(xlabel="frames seen", ylabel="accuracy", xticks=counts)
+    ax.legend()
+    return ours[-1], plain[-1], "forest for that length"
+
+
+def notice_novelty(ax):
+    """Notice a new speaker, each of three in turn: % AUC."""
+    X_test, y_test = part(vowels, vowels.fold == 0)
+    scores, is_new, areas = [], [], []
+    for speaker in range(3):
+        X, y = part(vowels, (vowels.fold < 0) & (vowels.target != speaker))
+        ours = LikelihoodBankClassifier().fit(X, y).score_novelty(X_test)
+        plain = -clone(forest).fit(X, y).predict_proba(X_test).max(axis=1)
+        areas.append([roc_auc_score(y_test == speaker, s) for s in (ours, plain)])
+        scores.extend(ours)
+        is_new.extend(y_test == speaker)
+    for name, is_chosen in ("known", np.logical_not(is_new)), ("new", is_new):
+        ax.hist(np.compress(is_chosen, scores), 40, density=True, alpha=0.6, label=name)
+    ax.set(xlabel="score_novelty", ylabel="density")
+    ax.legend()
+    return *np.mean(areas, axis=0), "forest's doubt"
+
+
+def fill_a_gap(ax):
+    """Fill a gap of 1.5 s for an unseen subject: % of variance explained."""
+    is_raise, gap = exercises == "FEL", np.arange(40, 55)
+    network = DiffusionNetworkDensity(
+        4, activation="linear", covariance_type="full", tol=0.002, random_state=0
+    )
+    network.fit(part(watch, is_raise & ~is_unseen)[0])
+    recordings = part(watch, is_raise & is_unseen)[0]
+    truth = np.array(
+        [x[t : t + 80] for x in recordings for t in range(0, len(x) - 80, 40)]
+    )
+    holed = truth.copy()
+    holed[:, gap] = np.nan
+    smoothed = network.smooth(holed)
+    ours = np.array([each.mean[gap] for each in smoothed])
+    line = np.linspace(
+        truth[:, gap[0] - 1], truth[:, gap[-1] + 1], len(gap) + 2, axis=1
+    )
+
+    mean, margin = smoothed[0].mean[:, 4], 1.96 * smoothed[0].std[:, 4]
+    ax.plot(truth[0, :, 4], "k.", label="true")
+    ax.plot(gap, mean[gap], label="filled, with its 95% band")
+    ax.fill_between(gap, (mean - margin)[gap], (mean + margin)[gap], alpha=0.2)
+    ax.set(xlabel="frame", ylabel="gyroscope, y axis")
+    ax.legend()
+    lost, variance = truth[:, gap], truth.var(axis=1).mean(axis=0)
+    errors = [np.mean((fill - lost) ** 2 / variance) for fill in (ours, line[:, 1:-1])]
+    return 1 - errors[0], 1 - errors[1], "straight line"
 
 
 def main():
-    # A few iterations classify as well as many, and keep the demo short.
-    warnings.simplefilter("ignore", ConvergenceWarning)
-    data = load_shoulder_exercises()
-    figure = Figure(figsize=(16, 4.4), layout="constrained")
-    print(f"{'Density':<19}{'Accuracy':>8}{'Seconds':>9}  alpha in each fold")
-    for ax, (name, density) in zip(
-        figure.subplots(1, 4), DENSITIES.items(), strict=True
-    ):
-        start = perf_counter()
-        predicted, alphas = predict_unseen_subjects(density, data)
-        accuracy = np.mean(predicted == data.target)
-        print(f"{name:<19}{accuracy:>8.1%}{perf_counter() - start:>9.0f}  {alphas}")
-        ConfusionMatrixDisplay.from_predictions(
-            data.target,
-            predicted,
-            display_labels=data.target_names,
-            cmap="Blues",
-            colorbar=False,
-            ax=ax,
-        )
-        ax.set_title(f"{name}: {accuracy:.1%}")
-    path = Path("build/confusion_matrix.png")
+    figure = Figure(figsize=(15, 8), layout="constrained")
+    axes = figure.subplot_mosaic("abb;cde").values()
+    jobs = classify, label_a_stream, decide_live, notice_novelty, fill_a_gap
+    print(f"{'Job':<67}{'skdiffusion':>11}{'Baseline':>10}")
+    for job, ax in zip(jobs, axes, strict=True):
+        ours, plain, baseline = job(ax)
+        title = job.__doc__.removesuffix(".")
+        print(f"{title:<67}{100 * ours:>11.1f}{100 * plain:>10.1f}  {baseline}")
+        ax.set_title(title.partition(":")[0])
+    path = Path("build/demo.png")
     path.parent.mkdir(exist_ok=True)
     figure.savefig(path)
     print(f"Saved {path}")
