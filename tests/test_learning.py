@@ -89,7 +89,7 @@ def test_samples_end_on_both_branches(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_linear_network_misses_the_branches(seed):
     # Its last frame is Gaussian, and so cannot be on both branches but not between.
-    assert shares_on_branches(seed, activation="linear").sum() < 0.5
+    assert shares_on_branches(seed, activation="linear", max_iter=100).sum() < 0.5
 
 
 @pytest.mark.parametrize("activation", ["logistic", "linear"])
