@@ -37,8 +37,8 @@ def foreign_frame(value: Any) -> Any:
     if isinstance(value, np.ndarray | list | tuple) or is_pandas(value):
         return None
     wrapped = nw.from_native(value, pass_through=True, allow_series=True)
-    if isinstance(wrapped, nw.LazyFrame):
-        raise TypeError("A lazy frame has no rows yet; collect or compute it first.")
+    if isinstance(wrapped, nw.LazyFrame) and not hasattr(value, "__array__"):
+        raise TypeError("A lazy frame has no rows yet; collect it first.")
     return wrapped if isinstance(wrapped, nw.DataFrame | nw.Series) else None
 
 
@@ -79,9 +79,10 @@ def plain_column(column: Any) -> Any:
     if isinstance(column, pandas.Index | pandas.Series):
         if column.dtype == np.float16:  # An index cannot hold these.
             column = column.astype(np.float64)
-        is_arrow = isinstance(column.dtype, pandas.ArrowDtype)
-        if not is_arrow:
-            return pandas.Index(column)
+        if not isinstance(column.dtype, pandas.ArrowDtype):
+            needs_no_mask = hasattr(column.dtype, "numpy_dtype") and not column.hasnans
+            dtype = column.dtype.numpy_dtype if needs_no_mask else None
+            return pandas.Index(column, dtype=dtype)
         import pyarrow
 
         chunks = pyarrow.table({"": pyarrow.array(column.array)})

@@ -36,7 +36,9 @@ def _elapsed(item: Any, index: int) -> Array:
             f"has type {type(item).__name__}. Did an earlier step drop the index? "
             "split_table makes one from a column of times."
         )
-    clock = plain_column(item.index) if item.index.nlevels == 1 else item.index
+    clock = item.index
+    if not isinstance(clock.dtype, np.dtype):
+        clock = plain_column(clock)
     if clock.dtype.kind in "mM":
         return np.asarray((clock - clock[0]).total_seconds())
     if clock.dtype.kind not in "fiu":

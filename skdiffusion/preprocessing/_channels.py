@@ -24,8 +24,11 @@ from skdiffusion._input.forms import SequenceList, SequencesLike, require_sequen
 from skdiffusion._persistence import StoredEstimator
 
 
-class ChannelsFirst(
-    OneToOneFeatureMixin, TransformerMixin, StoredEstimator, auto_wrap_output_keys=None
+class ChannelsFirst(  # type: ignore[call-arg]
+    OneToOneFeatureMixin,
+    TransformerMixin,
+    StoredEstimator,
+    auto_wrap_output_keys=None,
 ):
     """Read time series as aeon, sktime and the UCR archive hold them.
 
@@ -68,7 +71,7 @@ class ChannelsFirst(
         """
         first = _sequences(X)[0]
         self.n_features_in_ = first.shape[1]
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         names = column_labels(first)
         if _are_text(names):
             self.feature_names_in_ = np.array(names, dtype=object)
