@@ -32,6 +32,8 @@ X, y, _ = strokes(30)
 def client():
     loopback = "127.0.0.1"
     with (
+        # On a busy machine the cluster would give up on a worker that is restarting.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "10 minutes"}),
         LocalCluster(
             n_workers=2,
             threads_per_worker=1,
