@@ -158,8 +158,9 @@ def _refuse_negative_codes(cells: Sequences, columns: list[int]) -> None:
     """Refuse what may be a name, or the mark for a missing one that pandas uses."""
     codes = cells.frames[:, columns]
     if codes.dtype != object and (wrong := (codes < 0) & (codes > -np.inf)).any():
+        rows = np.asarray(wrong.any(axis=1))
         raise ValueError(
-            f"Negative values in data: sequence {_first(cells, wrong.any(1))} holds "
+            f"Negative values in data: sequence {_first(cells, rows)} holds "
             f"{codes[wrong][0]:g}. If that marks a missing symbol, pass NaN; if it "
             "is a symbol, pass text or a pandas categorical."
         )
