@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import RidgeCV
 from sklearn.mixture import GaussianMixture
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from skdiffusion import (
     DiagonalGMMDensity,
@@ -154,7 +155,12 @@ def test_names_and_pandas_output(scores):
     table = scores.fit_transform(frames)
     assert list(table) == [f"fisherscores{i}" for i in range(table.shape[1])]
     assert list(table) == list(scores.get_feature_names_out())
-    assert list(table.index) == list(frames.index)
+    # The rows are named by scikit-learn, whose older versions ignore a Series' index.
+    stock = FunctionTransformer(lambda X: np.zeros((len(X), 1)))
+    stock.set_params(feature_names_out=lambda *_: ["zero"]).set_output(
+        transform="pandas"
+    )
+    assert list(table.index) == list(stock.fit_transform(frames).index)
     assert list(scores.feature_names_in_) == ["a", "b"]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from numbers import Integral
 from typing import cast
@@ -54,7 +55,7 @@ def intervals_to_labels(
     for index, (start, stop, code) in enumerate(zip(starts, stops, codes, strict=True)):
         if not start <= stop:
             raise ValueError(f"Interval {index} runs from {start} to {stop}.")
-        inside = found[np.searchsorted(times, start) : np.searchsorted(times, stop)]
+        inside = found[bisect_left(times, start) : bisect_left(times, stop)]
         if code < 0:
             continue
         if ((inside >= 0) & (inside != code)).any():
