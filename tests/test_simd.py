@@ -34,6 +34,51 @@ def test_exp_has_14_digits_and_stores_stop_at_the_end(n):
     assert (room[n:] == -1).all()
 
 
+@njit
+def elementary(x, results):
+    for first in range(0, len(x), simd.width(x)):
+        lanes = simd.load(x, first)
+        simd.store(results, (0, first), simd.exp(lanes))
+        simd.store(results, (1, first), simd.log(simd.load(results, (0, first))))
+        simd.store(results, (2, first), simd.sqrt(simd.maximum(lanes, 0)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit", "error"), [(np.float64, 700, 1e-13), (np.float32, 80, 1e-6)]
+)
+def test_functions_in_each_precision(dtype, limit, error):
+    x = (limit * np.linspace(-1, 1, 2001) ** 3).astype(dtype)
+    results = np.empty((3, len(x)), dtype)
+    elementary(x, results)
+    assert_allclose(results[0], np.exp(x.astype(float)), rtol=error)
+    assert_allclose(results[1], np.log(results[0].astype(float)), rtol=error)
+    assert_array_equal(results[2], np.sqrt(x.clip(0)))
+
+
+@njit
+def in_single_precision(matrix, source, starts, rows, product, picked):
+    n = simd.width(source)
+    tile = simd.aligned(matrix.shape[1], n, np.float32)
+    block = simd.zeros(2 * n, np.float32)
+    simd.to_lanes(source, starts, len(tile), tile, np.int64(1), block)
+    products.multiply(matrix, tile, product)
+    simd.store(picked, 0, simd.pick(tile, simd.load(rows, 0)))
+    return simd.lane_sum(simd.load(source, 0) + simd.splat(2, source))
+
+
+def test_single_precision_has_twice_the_lanes():
+    rng, n = np.random.default_rng(0), 2 * WIDTH
+    matrix, source = rng.normal(size=(5, 37)), rng.random(n * 37, np.float32)
+    rows, tile = rng.integers(37, size=n), source.reshape(n, 37).T
+    product, picked = np.empty((5, n - 1), np.float32), np.empty(n, np.float32)
+    total = in_single_precision(
+        matrix, source, 37 * np.arange(n), rows.astype(np.float32), product, picked
+    )
+    assert_allclose(product, (matrix @ tile)[:, :-1], atol=1e-5)
+    assert_array_equal(picked, tile[rows, np.arange(n)])
+    assert_allclose(total, source[:n].sum() + 2 * n, rtol=1e-6)
+
+
 @pytest.mark.parametrize("n_lanes", [1, 3, WIDTH])
 @pytest.mark.parametrize("longest", SIZES)
 def test_moving_into_lanes_and_back(n_lanes, longest):

@@ -46,7 +46,7 @@ def four_rows(
     last = len(left) - 1
     i, j = np.uint64(row), np.uint64(min(row + 1, last))
     k, m = np.uint64(min(row + 2, last)), np.uint64(min(row + 3, last))
-    a = b = c = d = splat(0.0)
+    a = b = c = d = splat(0.0, right)
     for term in range(start, stop):
         x, place = load(right, (term, column)), np.uint64(skip + term)
         a += left[i, place] * x
@@ -58,7 +58,7 @@ def four_rows(
 
 @helper
 def multiply(matrix: Array, tile: Array, result: Array) -> None:
-    """Write ``matrix @ tile``, for a tile of `WIDTH` columns."""
+    """Write ``matrix @ tile``, for a tile that is one vector wide."""
     zero = np.int64(0)
     for i in range(0, len(matrix), 4):
         sums = four_rows(matrix, i, zero, tile, zero, zero, len(tile))

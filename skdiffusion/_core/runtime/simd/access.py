@@ -1,0 +1,304 @@
+"""Between SIMD vectors and arrays: loads, stores, gathers and transposes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.compiled import kernel, routine
+from skdiffusion._core.runtime.simd.lanes import (
+    INT,
+    Lanes,
+    LanesType,
+    Lowering,
+    broadcast,
+    call,
+    intrinsic,
+    kind_of,
+    splat,
+    width,
+)
+from skdiffusion._core.runtime.target import WIDTH
+
+_CACHE_LINE = 64  # bytes
+_VECTOR_BYTES = 8 * WIDTH
+
+
+def _numbered(kind: LanesType) -> ir.Value:
+    """Return each lane's own number."""
+    return ir.VectorType(ir.IntType(64), kind.width)(list(range(kind.width)))
+
+
+def _locate(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    args: Sequence[ir.Value],
+) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """Return the address of ``array[index]``, whether all lanes fit, and which do."""
+    array_type, index_type = signature.args[:2]
+    kind = kind_of(array_type)
+    array = context.make_array(array_type)(context, builder, args[0])
+    # The index is an integer, or a tuple of integers of any kinds.
+    pairs = [(args[1], index_type)]
+    if isinstance(index_type, types.Tuple | types.UniTuple):
+        values = cgutils.unpack_tuple(builder, args[1])
+        pairs = list(zip(values, index_type.types, strict=True))
+    index = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
+    address = cgutils.get_item_pointer(
+        context,
+        builder,
+        array_type,
+        array,
+        index,
+        boundscheck=context.enable_boundscheck,
+    )
+    # Lane i is inside the array if i is less than what is left of the last axis.
+    room = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], index[-1])
+    return (
+        builder.bitcast(address, kind.vector.as_pointer()),
+        builder.icmp_signed(">=", room, room.type(kind.width)),
+        builder.icmp_signed("<", _numbered(kind), broadcast(builder, room, kind.width)),
+    )
+
+
+def _is_plain(array: types.Array) -> bool:
+    return bool(array.layout == "C" and array.dtype in types.real_domain)
+
+
+@intrinsic
+def load(
+    typing: Context, array: types.Array, index: types.Type
+) -> Lowering[Lanes] | None:
+    """Return the entries from ``array[index]`` on, and zeros past the end."""
+    kind = kind_of(array)
+
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        args: Sequence[ir.Value],
+    ) -> ir.Value:
+        address, fits, mask = _locate(context, builder, signature, args)
+        # A masked load is slow without AVX-512, so only the last vector takes one.
+        result = cgutils.alloca_once(builder, kind.vector)
+        with builder.if_else(fits, likely=True) as (whole, partial):
+            with whole:
+                builder.store(builder.load(address, align=kind.n_bytes), result)
+            with partial:
+                name, zeros = f"llvm.masked.load.{kind.suffix}.p0", kind.vector(None)
+                lanes = call(
+                    builder, name, kind.vector, address, INT(kind.n_bytes), mask, zeros
+                )
+                builder.store(lanes, result)
+        return builder.load(result)
+
+    return (kind(array, index), generate) if _is_plain(array) else None
+
+
+@intrinsic
+def store(
+    typing: Context, array: types.Array, index: types.Type, lanes: types.Type
+) -> Lowering[None] | None:
+    """Write the lanes from ``array[index]`` on, as far as there is room."""
+    kind = kind_of(array)
+
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        args: Sequence[ir.Value],
+    ) -> ir.Value:
+        address, fits, mask = _locate(context, builder, signature, args)
+        with builder.if_else(fits, likely=True) as (whole, partial):
+            with whole:
+                builder.store(args[2], address, align=kind.n_bytes)
+            with partial:
+                name = f"llvm.masked.store.{kind.suffix}.p0"
+                call(
+                    builder,
+                    name,
+                    ir.VoidType(),
+                    args[2],
+                    address,
+                    INT(kind.n_bytes),
+                    mask,
+                )
+        return context.get_dummy_value()
+
+    is_legal = _is_plain(array) and array.mutable and lanes == kind
+    return (types.void(array, index, lanes), generate) if is_legal else None
+
+
+@intrinsic
+def prefetch(typing: Context, array: types.Array, index: types.Type) -> Lowering[None]:
+    """Have the entries from ``array[index]`` on brought into the cache."""
+
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        args: Sequence[ir.Value],
+    ) -> ir.Value:
+        address, _, _ = _locate(context, builder, signature, args)
+        first = builder.bitcast(address, cgutils.voidptr_t)
+        for offset in range(0, _VECTOR_BYTES, _CACHE_LINE):
+            # LLVM's flags: for reading, with moderate locality, into the data cache.
+            line, read_data = builder.gep(first, [INT(offset)]), map(INT, (0, 2, 1))
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *read_data)
+        return context.get_dummy_value()
+
+    return types.void(array, index), generate
+
+
+@intrinsic
+def pick(
+    typing: Context, matrix: types.Array, rows: types.Type
+) -> Lowering[Lanes] | None:
+    """Gather ``matrix[rows[lane], lane]``, and zero where there is no such entry."""
+    kind = kind_of(matrix)
+    longs = _numbered(kind).type
+
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        args: Sequence[ir.Value],
+    ) -> ir.Value:
+        array = context.make_array(signature.args[0])(context, builder, args[0])
+        n_rows, n_columns = (
+            broadcast(builder, size, kind.width)
+            for size in cgutils.unpack_tuple(builder, array.shape)
+        )
+        # The rows come as floats. Adding the rounder leaves integers in the low bits.
+        rounder, lanes = kind.vector(kind.rounder), _numbered(kind)
+        bits = builder.bitcast(builder.fadd(args[1], rounder), kind.integers)
+        rows = builder.sub(bits, builder.bitcast(rounder, kind.integers))
+        rows = builder.sext(rows, longs)
+        # Compared without a sign, a negative row is too large as well.
+        mask = builder.and_(
+            builder.icmp_unsigned("<", rows, n_rows),
+            builder.icmp_unsigned("<", lanes, n_columns),
+        )
+        # One address a lane; those that are masked out are not read.
+        places = builder.add(builder.mul(rows, n_columns), lanes)
+        first = broadcast(
+            builder, builder.ptrtoint(array.data, longs.element), kind.width
+        )
+        addresses = builder.inttoptr(
+            builder.add(first, builder.mul(places, longs(kind.n_bytes))),
+            ir.VectorType(kind.vector.element.as_pointer(), kind.width),
+        )
+        name = f"llvm.masked.gather.{kind.suffix}.v{kind.width}p0"
+        return call(
+            builder,
+            name,
+            kind.vector,
+            addresses,
+            INT(kind.n_bytes),
+            mask,
+            kind.vector(None),
+        )
+
+    is_legal = _is_plain(matrix) and matrix.ndim == 2 and rows == kind
+    return (kind(matrix, rows), generate) if is_legal else None
+
+
+@intrinsic
+def _transpose(typing: Context, block: types.Array) -> Lowering[None] | None:
+    """Write the transpose of a block's upper half to its lower half."""
+    kind = kind_of(block)
+    n = kind.width // 2
+    half, pattern = ir.VectorType(kind.vector.element, n), ir.VectorType(INT, n)
+    # The shuffles that interleave two rows: their first halves, and their second.
+    weaves = [
+        pattern([k + i // 2 + n * (i % 2) for i in range(n)]) for k in (0, n // 2)
+    ]
+
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        args: Sequence[ir.Value],
+    ) -> ir.Value:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        halves = builder.bitcast(data, half.as_pointer())
+
+        def at(row: int, side: int) -> ir.Value:
+            return builder.gep(halves, [INT(2 * row + side)])
+
+        # Each n by n quarter fits the registers. It is transposed there by log2(n)
+        # rounds of interleaving row k with row k + n / 2, and goes to the mirror place.
+        for i, j in np.ndindex(2, 2):
+            rows = [
+                builder.load(at(i * n + k, j), align=kind.n_bytes) for k in range(n)
+            ]
+            for _ in range(n.bit_length() - 1):
+                rows = [
+                    builder.shuffle_vector(rows[k], rows[k + n // 2], weave)
+                    for k in range(n // 2)
+                    for weave in weaves
+                ]
+            for k, row in enumerate(rows):
+                builder.store(row, at(2 * n + j * n + k, i), align=kind.n_bytes)
+        return context.get_dummy_value()
+
+    return (types.void(block), generate) if _is_plain(block) else None
+
+
+@routine
+def to_lanes(
+    source: Array, starts: Array, n: int, target: Array, stride: int, block: Array
+) -> None:
+    """Set ``target[k * stride, lane] = source[starts[lane] + k]``, for k below n.
+
+    What lies past the end of `source` is of no use, but is not read.
+    """
+    for first in range(0, n, width(block)):
+        # Read a vector of each lane as a row; transposed, a row is one k.
+        for lane in range(len(starts)):
+            place = min(starts[lane] + first, len(source) - 1)
+            store(block, (lane, 0), load(source, place))
+        _transpose(block)
+        for k in range(min(width(block), n - first)):
+            store(target, ((first + k) * stride, 0), load(block, (width(block) + k, 0)))
+
+
+@routine
+def from_lanes(
+    source: Array, stride: int, target: Array, starts: Array, stops: Array, block: Array
+) -> None:
+    """Undo `to_lanes`, up to each lane's stop. No lane is longer than the first."""
+    n = stops[0] - starts[0]
+    for first in range(0, n, width(block)):
+        for k in range(min(width(block), n - first)):
+            store(block, (k, 0), load(source, ((first + k) * stride, 0)))
+        _transpose(block)
+        for lane in range(len(starts)):
+            if starts[lane] + first < stops[lane]:
+                # The slice ends the store, before it reaches the next lane's entries.
+                head = target[: stops[lane]]
+                store(head, starts[lane] + first, load(block, (width(block) + lane, 0)))
+
+
+@kernel
+def aligned(n_rows: int, n_columns: int, dtype: type = np.float64) -> Array:
+    """Return an uninitialised matrix that starts on a cache line."""
+    buffer: Array = np.empty(n_rows * n_columns + _CACHE_LINE, dtype)
+    skip = -np.int64(buffer.ctypes.data) % _CACHE_LINE // buffer.itemsize
+    return buffer[skip : skip + n_rows * n_columns].reshape(n_rows, n_columns)
+
+
+@kernel
+def zeros(n_rows: int, dtype: type = np.float64) -> Array:
+    """Return `aligned` rows of one vector of zeros; two for each lane are a *block*."""
+    result = aligned(n_rows, WIDTH)
+    for row in range(n_rows):
+        store(result, (row, 0), splat(0.0))
+    return result.view(dtype)

@@ -1,0 +1,208 @@
+"""The type of a SIMD vector, and its arithmetic."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import NoReturn, Protocol, TypeVar
+
+import numpy as np
+from llvmlite import ir
+from numba import extending
+from numba.core import cgutils, types
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context, Signature
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from skdiffusion._core.runtime.target import NUMBA_SETTINGS, WIDTH
+
+
+class Lanes(Protocol):
+    """A SIMD vector in annotations. Its values exist only in compiled code."""
+
+    def __add__(self, other: Lanes | float) -> Lanes: ...
+    def __radd__(self, other: Lanes | float) -> Lanes: ...
+    def __sub__(self, other: Lanes | float) -> Lanes: ...
+    def __rsub__(self, other: Lanes | float) -> Lanes: ...
+    def __mul__(self, other: Lanes | float) -> Lanes: ...
+    def __rmul__(self, other: Lanes | float) -> Lanes: ...
+    def __truediv__(self, other: Lanes | float) -> Lanes: ...
+    def __rtruediv__(self, other: Lanes | float) -> Lanes: ...
+
+
+Result = TypeVar("Result")
+# What an intrinsic's body returns. `Result` is what a call in a kernel then gives.
+Lowering = tuple[Signature, Callable[..., Result]]
+
+INT = ir.IntType(32)
+
+
+class LanesType(types.Type):
+    """The type that Numba infers for a SIMD vector, and what LLVM needs to know."""
+
+    def __init__(self, number: types.Float, element: ir.Type) -> None:
+        self.number, self.n_bytes = number, number.bitwidth // 8
+        self.width = WIDTH * 8 // self.n_bytes
+        self.vector = ir.VectorType(element, self.width)
+        self.integers = ir.VectorType(ir.IntType(number.bitwidth), self.width)
+        self.suffix = f"v{self.width}f{number.bitwidth}"  # of LLVM's functions
+        # The exponent lies above the mantissa, with a bias added. A sum with the
+        # rounder is an integer, held in the lowest bits.
+        layout = np.finfo(number.name)
+        self.mantissa_bits, self.bias = layout.nmant, layout.maxexp - 1
+        self.rounder = 1.5 * 2**layout.nmant
+        super().__init__(f"Lanes{self.width}x{number}")
+
+    def __reduce__(self) -> str:
+        return "DOUBLE" if self.number == types.float64 else "SINGLE"
+
+
+DOUBLE = LanesType(types.float64, ir.DoubleType())
+SINGLE = LanesType(types.float32, ir.FloatType())
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    """Tell Numba that such a value is one LLVM vector."""
+
+    def __init__(self, manager: DataModelManager, kind: LanesType) -> None:
+        super().__init__(manager, kind, kind.vector)
+
+
+def kind_of(*operands: types.Type | None) -> LanesType:
+    """Return the type of the vectors that go with these vectors and arrays."""
+    numbers = {x.number for x in operands if isinstance(x, LanesType)}
+    numbers |= {x.dtype for x in operands if isinstance(x, types.Array)}
+    if len(numbers) > 1:
+        raise TypeError(f"SIMD vectors of two precisions do not mix: {operands}.")
+    return SINGLE if types.float32 in numbers else DOUBLE
+
+
+def intrinsic(body: Callable[..., Lowering[Result] | None]) -> Callable[..., Result]:
+    """Define an operation by its LLVM instructions. It has no Python version."""
+
+    def refuse(*args: object) -> NoReturn:
+        raise RuntimeError(
+            "This computation uses SIMD instructions, which exist only in compiled "
+            "code, and NUMBA_DISABLE_JIT is set. Unset it before importing skdiffusion."
+        )
+
+    return refuse if NUMBA_SETTINGS["DISABLE_JIT"] else extending.intrinsic(body)
+
+
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, n: int) -> ir.Value:
+    """Put a scalar in lane 0, and copy it to all by a shuffle with indices of 0."""
+    empty = ir.Constant(ir.VectorType(scalar.type, n), ir.Undefined)
+    first = builder.insert_element(empty, scalar, INT(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(INT, n)(None))
+
+
+def call(
+    builder: ir.IRBuilder,
+    name: str,
+    result: ir.Type,
+    *args: ir.Value,
+    fastmath: Sequence[str] = (),
+) -> ir.Value:
+    """Call one of LLVM's built-in functions."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, args, fastmath=fastmath)
+
+
+def lowered(
+    emit: Callable[..., ir.Value],
+    *operands: types.Type,
+    result: types.Type | None = None,
+) -> Lowering[ir.Value]:
+    """Return the signature and code of an operation; numbers are broadcast first."""
+
+    def generate(
+        context: BaseContext,
+        builder: ir.IRBuilder,
+        signature: Signature,
+        args: Sequence[ir.Value],
+    ) -> ir.Value:
+        kind, values = kind_of(*signature.args), list(args)
+        for i, given in enumerate(signature.args):
+            if isinstance(given, types.Number | types.Boolean):
+                number = context.cast(builder, args[i], given, kind.number)
+                values[i] = broadcast(builder, number, kind.width)
+        return emit(builder, *values)
+
+    return (result or kind_of(*operands))(*operands), generate
+
+
+def _define(instruction: str, *operators: Callable[..., object]) -> None:
+    """Make Python's operators emit an instruction, if either side is a vector."""
+
+    def emit(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+        return getattr(builder, instruction)(a, b, flags=["contract"])
+
+    def typer(context: Context) -> Callable[..., types.Type | None]:
+        return lambda a, b: kind_of(a, b) if {a, b} & {DOUBLE, SINGLE} else None
+
+    (_, generate), number = lowered(emit), types.Number
+    for function in operators:
+        type_callable(function)(typer)
+        for pair in (LanesType, LanesType), (LanesType, number), (number, LanesType):
+            lower_builtin(function, *pair)(generate)
+
+
+_define("fadd", operator.add, operator.iadd)
+_define("fsub", operator.sub, operator.isub)
+_define("fmul", operator.mul, operator.imul)
+_define("fdiv", operator.truediv)
+
+
+@intrinsic
+def splat(
+    typing: Context, number: types.Type, like: types.Type | None = None
+) -> Lowering[Lanes]:
+    """Return the number in every lane: as float64, or `like` an array or a vector."""
+    return lowered(lambda builder, vector, _: vector, number, like or types.none)
+
+
+@intrinsic
+def width(typing: Context, like: types.Type) -> Lowering[int]:
+    """Return the number of lanes, a constant, that goes with an array or a vector."""
+    n = ir.IntType(64)(kind_of(like).width)
+    return lowered(lambda builder, _: n, like, result=types.int64)
+
+
+@intrinsic
+def if_above(
+    typing: Context,
+    a: types.Type,
+    b: types.Type,
+    then: types.Type,
+    otherwise: types.Type,
+) -> Lowering[Lanes]:
+    """Return ``then if a > b else otherwise``, lane by lane."""
+
+    def emit(
+        builder: ir.IRBuilder,
+        a: ir.Value,
+        b: ir.Value,
+        then: ir.Value,
+        otherwise: ir.Value,
+    ) -> ir.Value:
+        return builder.select(builder.fcmp_ordered(">", a, b), then, otherwise)
+
+    return lowered(emit, a, b, then, otherwise)
+
+
+@intrinsic
+def lane_sum(typing: Context, lanes: LanesType) -> Lowering[float]:
+    """Add the lanes up."""
+
+    def emit(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+        # With "reassoc" this is a tree of sums, and not a chain.
+        name, zero = (
+            f"llvm.vector.reduce.fadd.{lanes.suffix}",
+            vector.type.element(-0.0),
+        )
+        return call(builder, name, zero.type, zero, vector, fastmath=["reassoc"])
+
+    return lowered(emit, lanes, result=lanes.number)
