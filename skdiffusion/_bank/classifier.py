@@ -8,7 +8,6 @@ from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import log_softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, get_tags
@@ -292,7 +291,8 @@ class LikelihoodBankClassifier(
                 stacklevel=2,
             )
             joint[hopeless] = log(self.class_prior_)
-        return np.asarray(log_softmax(joint, axis=1))
+        joint -= joint.max(axis=1, keepdims=True)
+        return joint - np.logaddexp.reduce(joint, axis=1, keepdims=True)
 
     def predict_proba(self, X: SequencesLike) -> Array:
         """Return each class's posterior probability.
@@ -392,7 +392,8 @@ class LikelihoodBankClassifier(
 
     def _read(self, X: SequencesLike, schema: DataSchema | None = None) -> Batch:
         """Validate X as in `fit`; arguments that have changed since do not count."""
-        check_is_fitted(self)
+        if "_schema" not in vars(self):  # the check builds all tags, which takes long
+            check_is_fitted(self)
         if self.front_end_ is None:
             timed = _is_timed(self._plan.template)
         else:

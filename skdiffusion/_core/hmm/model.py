@@ -216,10 +216,7 @@ class HMM(Generic[Params]):
         A frame so far out that its square overflows has no density.
         """
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-            log_density = self._evaluate(params, data).log_density
-            if abs(log_density.sum()) < _OVERFLOW:
-                return log_density
-        return np.where(np.abs(log_density) < _OVERFLOW, log_density, -np.inf)
+            return _summable(self._evaluate(params, data).log_density)
 
     def score(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Sum over all paths."""
@@ -333,9 +330,19 @@ def score_together(
     for first in range(0, len(hmms), WIDTH):
         group = hmms[first : first + WIDTH]
         chains = [params.chain for _, params in group]
-        log_densities = [model.log_density(params, data) for model, params in group]
-        scores.append(forward_backward.log_likelihoods(chains, log_densities))
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            parts = [model._evaluate(params, data)[0] for model, params in group]
+            if not abs(np.concatenate(parts).sum()) < _OVERFLOW:
+                parts = list(map(_summable, parts))
+        scores.append(forward_backward.log_likelihoods(chains, parts))
     return np.concatenate(scores)
+
+
+def _summable(log_density: Array) -> Array:
+    """Put minus infinity for what has overflowed, or would in a sum."""
+    if abs(log_density.sum()) < _OVERFLOW:
+        return log_density
+    return np.where(np.abs(log_density) < _OVERFLOW, log_density, -np.inf)
 
 
 def sample_ahead(

@@ -10,8 +10,10 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from skdiffusion._core.model import Model, Params, Statistics
@@ -63,6 +65,12 @@ class FitState:
     statistics: Statistics = field(default_factory=dict)
     parameter_names: list[str] = field(default_factory=list)
     holds_gaps: bool = False
+
+    @cached_property
+    def parameters_of(self) -> Callable[[object], tuple[object, ...]]:
+        """What reads all an emission's parameters in one call, if it has any."""
+        names = [f"{name}_" for name in self.parameter_names]
+        return attrgetter(*names, *names if len(names) == 1 else ())  # for a tuple
 
 
 @dataclass(frozen=True)

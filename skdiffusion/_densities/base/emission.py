@@ -93,9 +93,8 @@ class EmissionBlueprint(Blueprint[Density, Any]):
 
     def parameters(self) -> list[object]:
         """Return the arrays that `load_state` reads."""
-        return [
-            getattr(self.density, f"{name}_") for name in self.state.parameter_names
-        ]
+        state = self.state
+        return list(state.parameters_of(self.density)) if state.parameter_names else []
 
 
 def inherit_tags(tags: Tags, parts: Iterable[object]) -> Tags:

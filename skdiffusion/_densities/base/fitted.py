@@ -129,7 +129,8 @@ def fitted(density: BaseDensity) -> Fitted[Any, Any]:
         check_is_fitted(density, "n_iter_")
     blueprint = blueprint_of(density)
     settings, values = blueprint.sources()
-    objects, contents = settings + values, [np.asarray(v).tobytes() for v in values]
+    objects = settings + values
+    contents = list(map(np.ndarray.tobytes, map(np.asarray, values)))
     memo: Memo | None = getattr(density, "_memo", None)
     if memo and memo.contents == contents and _are_same(memo.objects, objects):
         return memo.handle

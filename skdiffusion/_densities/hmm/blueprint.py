@@ -79,7 +79,8 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
 
     @property
     def is_timed(self) -> bool:
-        return any(emission.is_timed for emission in self._emissions)
+        is_given = self.density.emission is not None
+        return is_given and any(emission.is_timed for emission in self._emissions)
 
     @property
     def is_pooled(self) -> bool:
@@ -400,9 +401,11 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         values: list[object] = []
         for emission in hmm.emissions_:
             # A blueprint each is too slow, so only an emission of parts gets one.
-            names = emission._state.parameter_names
-            own = [getattr(emission, name + "_") for name in names]
-            values += own or _as_emission(emission).parameters()
+            state = emission._state
+            if state.parameter_names:
+                values += state.parameters_of(emission)
+            else:
+                values += _as_emission(emission).parameters()
         return settings, [*values, hmm.startprob_, hmm.transmat_, hmm.exitprob_]
 
 
