@@ -24,9 +24,32 @@ def test_results_keep_their_order_and_two_threads_work_at_once():
     assert list(map_threads(meet, range(6), 2)) == list(range(6))
 
 
+def test_an_idle_thread_helps_with_a_map_within_the_map():
+    barrier = threading.Barrier(2, timeout=30)
+
+    def meet(item):
+        barrier.wait()
+        return item, threading.get_ident()
+
+    def inner(n_items):
+        return list(map_threads(meet, range(n_items), 8))
+
+    none, met = map_threads(inner, [0, 6], 2)
+    items, threads = zip(*met, strict=True)
+    assert (none, items, len(set(threads))) == ([], tuple(range(6)), 2)
+
+
+def test_an_error_within_the_inner_map_reaches_the_caller():
+    def inner(first):
+        return list(map_threads(lambda item: 1 / item, range(first, 9), 2))
+
+    with pytest.raises(ZeroDivisionError):
+        list(map_threads(inner, [1, -5], 2))
+
+
 def test_threads_start_no_further_threads():
     assert n_threads(4) == 4
-    assert list(map_threads(n_threads, [4, -1], 2)) == [1, 1]
+    assert list(map_threads(n_threads, [4, 2, 1, None], 2)) == [2, 2, 1, 1]
     parallel = joblib.Parallel(2, backend="threading")
     assert parallel(joblib.delayed(n_threads)(n) for n in (4, -1)) == [1, 1]
 

@@ -7,11 +7,12 @@ from typing import Self
 
 from sklearn.base import BaseEstimator, clone
 
+from skdiffusion._bank import workers
 from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
 from skdiffusion._bank.live.companions import Companions
 from skdiffusion._bank.novelty import Novelty
 from skdiffusion._bank.recipe import FISHER, Recipe
-from skdiffusion._bank.views.base import Batch, Lesson, Source, View, blocks_of
+from skdiffusion._bank.views.base import Batch, Learned, Lesson, Source, View, blocks_of
 from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
@@ -92,23 +93,25 @@ class Ensemble:
         """Fit each view, and weigh them by their evidence on held-out sequences."""
         with stage(batch.verbose, "preparation"):
             blank, batch, described = cls._blank(settings, schema, batch, codes, priors)
-        members = blank.members.trained(described, codes)
-        if settings.estimator is None:
-            blank = replace(blank, companions=Companions.learn(members, batch, codes))
         if not (settings.sources or settings.learns_sharpness):
-            if settings.discriminative:
-                members = members.discriminated(described, codes, log(priors))
-            return replace(blank, members=members)
+            trained = blank._trained(settings, batch, described, codes)
+            if not settings.discriminative:
+                return trained
+            members = trained.members.discriminated(described, codes, log(priors))
+            return replace(trained, members=members)
         # Without a seed the recipe has that of its member, so a fit repeats itself.
-        seed = getattr(members.plan.template, "random_state", settings.random_state)
+        template = blank.members.plan.template
+        seed = getattr(template, "random_state", settings.random_state)
         blocks = blocks_of(batch.data, codes, groups)
         lesson = Lesson(batch, codes, len(priors), blocks, draw_seed(seed))
-        judge = members.cross_fitted if settings.estimator is None else members.refitted
-        members, evidence = judge(
-            replace(lesson, batch=described), discriminative=settings.discriminative
+        # The members hold the interpreter's lock for most of their time, and the other
+        # views for little of theirs.
+        (judged, evidence), others = workers.both(
+            lambda: blank._judged(settings, lesson, described),
+            lambda: _other_views(settings, lesson),
+            batch.n_jobs,
         )
-        blank = replace(blank, members=members)
-        return blank._joined(settings, lesson, evidence, described)
+        return judged._joined(settings, lesson, evidence, others, described)
 
     def with_sharpness(self, sharpness: float | None) -> Self:
         """Return the ensemble whose members have another inverse temperature."""
@@ -196,18 +199,41 @@ class Ensemble:
             replace(batch, data=data),
         )
 
+    def _trained(
+        self, settings: Settings, batch: Batch, described: Batch, codes: Array
+    ) -> Self:
+        """Fit the members and, in the recipe, their companions."""
+        members, companions = self.members.trained(described, codes), None
+        if settings.estimator is None:
+            companions = Companions.learn(members, batch, codes)
+        return replace(self, members=members, companions=companions)
+
+    def _judged(
+        self, settings: Settings, lesson: Lesson, described: Batch
+    ) -> tuple[Self, Array]:
+        """Finish the members; also return their held-out evidence."""
+        trained = self._trained(settings, lesson.batch, described, lesson.codes)
+        members = trained.members
+        judge = members.cross_fitted if settings.estimator is None else members.refitted
+        members, evidence = judge(
+            replace(lesson, batch=described), discriminative=settings.discriminative
+        )
+        return replace(trained, members=members), evidence
+
     def _joined(
-        self, settings: Settings, lesson: Lesson, evidence: Array, described: Batch
+        self,
+        settings: Settings,
+        lesson: Lesson,
+        evidence: Array,
+        others: dict[str, Learned],
+        described: Batch,
     ) -> Self:
         """Add the other views to members that gave some held-out evidence."""
         views, held_out = {}, {MEMBERS: evidence}
         defaults: dict[str, float] = {}
-        for name, source in settings.sources.items():
-            with stage(lesson.batch.verbose, f"{name} view"):
-                learned = source.learn(lesson)
-            if learned is not None:
-                views[name], held_out[name] = learned
-                defaults |= {name: source.weight, SHARES: _SHARES_WEIGHT}
+        for name, learned in others.items():
+            views[name], held_out[name] = learned
+            defaults |= {name: settings.sources[name].weight, SHARES: _SHARES_WEIGHT}
         if settings.learns_sharpness:
             defaults[MEMBERS] = _MEMBERS_WEIGHT if views else 1.0
         pool = LogLinearPool(defaults).fitted(
@@ -225,3 +251,13 @@ class Ensemble:
             self, views=views, calibrator=LogLinearPool(weights), novelty=novelty
         )
         return joined.with_sharpness(sharpness)
+
+
+def _other_views(settings: Settings, lesson: Lesson) -> dict[str, Learned]:
+    """Fit the views beside the members, as far as they have something to say."""
+    others = {}
+    for name, source in settings.sources.items():
+        with stage(lesson.batch.verbose, f"{name} view"):
+            if (learned := source.learn(lesson)) is not None:
+                others[name] = learned
+    return others

@@ -1,9 +1,9 @@
-"""Running one task for each class."""
+"""Running one task for each class, and the views side by side."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from joblib.parallel import get_active_backend
 from sklearn import config_context, get_config
@@ -28,6 +28,22 @@ def each(
             return function(item)
 
     return map_threads(configured, items, n_jobs)
+
+
+def both(
+    first: Callable[[], Item], second: Callable[[], Result], n_jobs: int | None
+) -> tuple[Item, Result]:
+    """Run two tasks side by side, and let each use the threads that the other leaves.
+
+    Any other backend of joblib is known to the calling thread alone, so there they
+    take turns.
+    """
+    backend, _ = get_active_backend(prefer="threads")
+    if not getattr(backend, "uses_threads", False):
+        return first(), second()
+    tasks: list[Callable[[], Any]] = [first, second]
+    one, other = each(lambda task: task(), tasks, n_jobs)
+    return one, other
 
 
 def run(

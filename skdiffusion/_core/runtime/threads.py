@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import partial
 from typing import Protocol, TypeVar
 
 from joblib import effective_n_jobs
@@ -28,14 +30,70 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LONG = 5000  # frames; a compiled loop over more may be deaf to Ctrl-C for too long
-_worker = threading.local()  # in our own threads, `stop` says that nobody waits
+_worker = threading.local()  # each of our own threads knows its `team`
+
+
+class _Team:
+    """The threads of one map. They also share the items of every map within it."""
+
+    def __init__(self, n_jobs: int | None) -> None:
+        self.n_jobs, self.size = n_jobs, n_threads(n_jobs)
+        self.is_dismissed = False
+        self.pool = ThreadPoolExecutor(
+            self.size, "skdiffusion", setattr, (_worker, "team", self)
+        )
+
+    def share(
+        self, function: Callable[[Item], Result], items: Sequence[Item], n_helpers: int
+    ) -> Iterator[Result]:
+        """Work through the items, and let any thread that falls idle take some."""
+        futures: deque[Future[Result]] = deque(Future() for _ in items)
+        waiting = deque(zip(futures, items, strict=True))
+
+        def take_one() -> bool:
+            try:
+                future, item = waiting.popleft()
+            except IndexError:
+                return False
+            try:
+                future.set_result(self.call(function, item))
+            except BaseException as error:
+                future.set_exception(error)
+            return True
+
+        # An offer that nobody takes stays in the pool's queue, and must hold no data.
+        offer = [take_one]
+        for _ in range(n_helpers):
+            self.pool.submit(_help, offer)
+        try:
+            while futures:
+                if futures[0].done() or not take_one():
+                    yield futures.popleft().result()
+        finally:
+            offer.clear()
+
+    def call(self, function: Callable[[Item], Result], item: Item) -> Result:
+        """Apply the function, unless nobody waits for it any more."""
+        if self.is_dismissed:
+            raise CancelledError
+        return function(item)
+
+
+def _help(offer: list[Callable[[], bool]]) -> None:
+    while any(take_one() for take_one in offer):
+        pass
 
 
 def n_threads(n_jobs: int | None) -> int:
     """Resolve `n_jobs`. Within a worker, that is at most its share of the cores."""
+    team: _Team | None = getattr(_worker, "team", None)
+    if team is not None and n_jobs == team.n_jobs:
+        return team.size  # which may come from joblib's settings in another thread
     wanted = 1 if n_jobs == 1 else effective_n_jobs(n_jobs)
-    if wanted == 1 or hasattr(_worker, "stop"):
+    if wanted == 1:
         return 1
+    if team is not None:
+        return min(wanted, team.size)
     if not get_active_backend()[0].nesting_level:
         return wanted
     # This is how joblib tells a worker process its share. A worker thread has one core.
@@ -57,22 +115,20 @@ def map_threads(
     work on after an interrupt. These stop at their next call of this function.
     """
     n_workers = min(n_threads(n_jobs), len(items)) if len(items) > 1 else 1
-    stop = getattr(_worker, "stop", None)
-    if stop is not None or (n_workers == 1 and not aside):
-        for item in items:
-            if stop is not None and stop.is_set():
-                raise CancelledError
-            yield function(item)
-        return
-    stop = threading.Event()
-    pool = ThreadPoolExecutor(
-        n_workers, "skdiffusion", setattr, (_worker, "stop", stop)
-    )
-    try:
-        yield from pool.map(function, items)
-    finally:
-        stop.set()
-        pool.shutdown(wait=False, cancel_futures=True)
+    team: _Team | None = getattr(_worker, "team", None)
+    if team is not None and n_workers > 1:
+        yield from team.share(function, items, n_workers - 1)
+    elif team is not None:
+        yield from map(partial(team.call, function), items)
+    elif n_workers == 1 and not aside:
+        yield from map(function, items)
+    else:
+        team = _Team(n_jobs)
+        try:
+            yield from team.pool.map(function, items)
+        finally:
+            team.is_dismissed = True
+            team.pool.shutdown(wait=False, cancel_futures=True)
 
 
 def map_chunks(
