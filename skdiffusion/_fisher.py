@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from typing import Self
+from copy import copy
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,13 +23,18 @@ from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._densities.base.fitting import fit_afresh, measure
+from skdiffusion._input import bags
 from skdiffusion._input.arguments import Seed, check_dt, draw_seed
 from skdiffusion._input.forms import SequencesLike, is_table
 from skdiffusion._input.schema import DataSchema, warn_of_table
 from skdiffusion._input.targets import weighted
 from skdiffusion._persistence import StoredEstimator, stored_as
+from skdiffusion._training import workers
 from skdiffusion._training.progress import stage
 from skdiffusion.preprocessing._trajectory import learn_cleaning, warn_of_faults
+
+if TYPE_CHECKING:
+    from dask.array import Array as DaskArray
 
 stored_as("gradient scores")(GradientScores)
 
@@ -102,7 +108,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         Parameters
         ----------
         X : list of array-like of shape (n_frames, n_features)
-            The sequences. NaN marks a missing entry.
+            The sequences, or a Dask bag of them. NaN marks a missing entry.
         y : ignored
             There for pipelines.
         sample_weight : array-like of shape (n_sequences,), default=None
@@ -116,7 +122,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         self._check_params()
         blueprint = None if self.estimator is None else blueprint_of(self.estimator)
         timed = self.dt == "index" if blueprint is None else blueprint.is_timed
-        schema, data = DataSchema.learn(
+        schema, data = bags.learn(
             self,
             X,
             timed=timed,
@@ -133,32 +139,36 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         self._schema, self._is_timed = schema.describe(self), timed
         return self
 
-    def transform(self, X: SequencesLike) -> Array:
+    def transform(self, X: SequencesLike) -> Array | DaskArray:
         """Return the normalised gradient of each sequence's log-likelihood.
 
         Parameters
         ----------
         X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+            The sequences, or a Dask bag of them.
 
         Returns
         -------
         ndarray of shape (n_sequences, n_scores)
             Single precision from the recipe, whose scores are many; otherwise double.
+            For a bag it is a Dask array, which is not yet computed.
         """
         check_is_fitted(self)
-        data = self._schema.read(X, timed=self._is_timed)
+        data = bags.read(self._schema, X, timed=self._is_timed)
         if is_table(X) and not self._schema.is_table:
             warn_of_table(data)
+        warn_of_faults(self._schema, self._cleaning, data)
         n_scores = self._n_features_out
+        dtype = np.dtype(np.float32 if self.estimator_ is None else np.float64)
+        if isinstance(data, bags.Scattered):
+            # The copy keeps a later fit from reaching the table.
+            return data.table(copy(self)._table, n_scores, dtype)
         require_memory(
-            len(data) * n_scores * (0.5 if self.estimator_ is None else 1),
+            len(data) * n_scores * dtype.itemsize / 8,
             f"The {n_scores} scores of {len(data)} sequences at once",
         )
-        if self._cleaning is not None:
-            warn_of_faults(self._schema, self._cleaning, data)
         with stage(self.verbose, "scores"):
-            return self._table(data)
+            return workers.by_rows(self._table, data, self.n_jobs)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -205,6 +215,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
     def _fit_recipe(self, schema: DataSchema, data: Sequences) -> None:
         seed = draw_seed(0 if self.random_state is None else self.random_state)
         with stage(self.verbose, "mixtures of patches"):
+            data, _ = bags.sample(data, np.zeros(len(data), dtype=int))
             cleaning = learn_cleaning(schema, data)
             scores = PatchScores.learn(cleaning.apply(data).paths, seed, self.n_jobs)
         self.estimator_, self._cleaning, self._scores = None, cleaning, scores

@@ -1,31 +1,36 @@
 """A real cluster of worker processes gives the numbers of a single process."""
 
 import os
+import pickle
 import signal
 from copy import deepcopy
 
+import dask.array
 import dask.bag
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
-from distributed import Client, LocalCluster, get_task_stream
+from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
 from ragged import densities, strokes
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KernelDensity
 
 from skdiffusion import (
     CategoricalDensity,
     ColumnDensity,
     DiffusionNetworkDensity,
+    FisherScores,
     HMMDensity,
     LikelihoodBankClassifier,
     PoissonDensity,
     StudentTDensity,
 )
+from skdiffusion._input.bags import Scattered
 
-X, y, _ = strokes(30)
+X, y, groups = strokes(30)
 
 
 @pytest.fixture(scope="module")
@@ -147,16 +152,124 @@ def test_a_worker_dies_during_the_fit(client):
     client.wait_for_workers(2)
 
 
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr("skdiffusion._bank.views.fisher._PART_SEQUENCES", 10)
+    monkeypatch.setattr("skdiffusion._training.workers._TASK_SEQUENCES", 10)
+
+
+def forbid_here(monkeypatch, *targets):
+    """Let some functions fail in this process; the workers keep theirs."""
+    for target in targets:
+        monkeypatch.setattr(f"skdiffusion.{target}", None)
+
+
+SCORES = "_core.fisher.patches.PatchScores.transform"
+HEAVY = SCORES, "_core.fisher.ridge._inverse", "_bank.views.mmi.displacements"
+
+
 @pytest.mark.parametrize(
     "member", [None, densities()["network"]], ids=["default", "own"]
 )
-def test_a_bank_fits_its_classes_on_the_workers(client, member):
+def test_a_bank_works_on_the_workers(client, small_parts, monkeypatch, member):
     bank = LikelihoodBankClassifier(member, n_jobs=-1)
     expected = clone(bank).fit(X, y).predict_log_proba(X)
-    with joblib.parallel_config(backend="dask"), get_task_stream() as tasks:
-        got = bank.fit(X, y).predict_log_proba(X)
-    assert len(tasks.data) >= 3
+    forbid_here(monkeypatch, *HEAVY, "_bank.views.members.fit_afresh")
+    with joblib.parallel_config(backend="dask"):
+        bank.fit(X, y)
+        forbid_here(monkeypatch, "_bank.views.members.Members.described")
+        got = bank.predict_log_proba(X)
     assert_allclose(got, expected, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize("density", [None, densities()["hmm"]], ids=["default", "own"])
+def test_fisher_scores_on_the_workers(client, small_parts, monkeypatch, density):
+    monkeypatch.setattr("skdiffusion._input.bags._BLOCK_BYTES", 100_000)
+    fisher = FisherScores(density, n_jobs=-1)
+    expected = fisher.fit_transform(X)
+    forbid_here(monkeypatch, SCORES, "_core.features.gradients.sequence_gradients")
+    with joblib.parallel_config(backend="dask"):
+        assert_allclose(fisher.transform(X), expected, atol=1e-6)
+    table = clone(fisher).fit_transform(bag_of(X))
+    assert isinstance(table, dask.array.Array)
+    assert (table.shape, table.dtype) == (expected.shape, expected.dtype)
+    assert_allclose(table.compute(), expected, atol=1e-6)
+
+
+def test_a_bag_sorted_by_class_gives_the_same_default_bank(
+    client, small_parts, monkeypatch
+):
+    order = np.argsort(y, kind="stable")
+    # With a static column, and a copy that lies in another partition.
+    own = [np.column_stack([X[i], np.full(len(X[i]), y[i] + i / 9)]) for i in order]
+    own[9], labels, subjects = own[0], y[order].astype(str), groups[order]
+    expected = LikelihoodBankClassifier().fit(own, labels, groups=subjects)
+    with monkeypatch.context() as patch:
+        forbid_here(patch, *HEAVY)
+        bag = bag_of(own)
+        bank = LikelihoodBankClassifier()
+        bank.fit(bag, bag_of(labels), groups=bag_of(subjects))
+        got = bank.predict_log_proba(bag)
+        assert bank.score(bag, bag_of(labels)) == 1
+    assert_allclose(got, expected.predict_log_proba(own), atol=1e-4)
+    assert_allclose(bank.score_novelty(bag), expected.score_novelty(own), atol=1e-4)
+
+    # It is an ordinary bank, which goes on with lists and with bags.
+    bank = pickle.loads(pickle.dumps(bank))
+    assert bank.decode([np.vstack(own[::10])])[0].labels.tolist() == ["0", "1", "2"]
+    new = [x * [-1, 1, 1] for x in own[:6]]
+    for each, form in (bank, bag_of), (expected, list):
+        each.partial_fit(own[::5], labels[::5]).add_classes(form(new), ["new"] * 6)
+        each.partial_fit(form(own[1::2]), labels[1::2], past_weight=0.5)
+    assert_allclose(bank.predict_proba(own), expected.predict_proba(own), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"discriminative": True}, {"fisher": True}], ids=str
+)
+def test_a_bag_gives_the_same_bank_of_given_members(client, options):
+    bank = LikelihoodBankClassifier(
+        HMMDensity(2, max_iter=1, random_state=0), **options
+    )
+    bag = dask.bag.from_sequence(X, npartitions=2)
+    expected, got = clone(bank).fit(X, y), bank.fit(bag, y)
+    assert_allclose(got.score_classes(bag), expected.score_classes(X), rtol=1e-7)
+    assert_allclose(got.predict_proba(bag), expected.predict_proba(X), atol=1e-5)
+
+
+def test_a_bank_learns_new_symbols_from_a_bag(client):
+    words, labels = [np.array([*word]) for word in ("ab", "ba", "cb", "dd")], [0, 1] * 2
+    bank = LikelihoodBankClassifier(CategoricalDensity())
+    expected = clone(bank).fit(words, labels).score_classes(words)
+    bank.fit(bag_of(words[:2]), labels[:2]).partial_fit(bag_of(words[2:]), labels[2:])
+    assert_allclose(bank.score_classes(bag_of(words)), expected)
+
+
+@pytest.mark.parametrize("missing", [0.0, 0.4])
+def test_a_large_bag_never_comes_here_and_keeps_a_rare_class(
+    client, monkeypatch, missing
+):
+    for name, size in {
+        "_input.bags._SAMPLE_SEQUENCES": 20,
+        "_bank.views.members._MOST_SCORES": 90,
+        "_bank.live.companions._MOST_SEQUENCES": 5,
+        "_core.fisher.patches._N_SEQUENCES": 20,
+        "_core.hmm.model._START_FRAMES": 100,
+    }.items():
+        monkeypatch.setattr(f"skdiffusion.{name}", size)
+    rng, (many, labels, _) = np.random.default_rng(0), strokes(300, seed=1)
+    many = [np.where(rng.random(x.shape) < missing, np.nan, x) for x in many]
+    rows = np.flatnonzero((labels < 2) | (np.arange(300) < 9))
+    sizes, fetch = [], Scattered.fetched
+    monkeypatch.setattr(
+        Scattered, "fetched", lambda s: sizes.append(len(s)) or fetch(s)
+    )
+    bag = dask.bag.from_sequence([many[row] for row in rows], npartitions=2)
+    bank = LikelihoodBankClassifier(n_states=2).fit(bag, labels[rows])
+    assert 20 <= max(sizes) <= 25
+    assert bank.class_count_.tolist() == [100, 100, 3]
+    assert ("measurements" in bank._views) == bool(missing)
+    assert bank.score(many, labels) > 0.95
 
 
 def test_a_search_over_parallel_banks(client):
@@ -172,8 +285,17 @@ def test_what_a_bag_cannot_do_is_refused(client):
     hmm, bag = densities()["hmm"].fit(X), bag_of(X)
     with pytest.raises(TypeError, match=r"X\.compute"):
         hmm.decode(bag)
-    with pytest.raises(TypeError, match=r"X\.compute"):
-        LikelihoodBankClassifier().fit(bag, y)
+    bank = LikelihoodBankClassifier(hmm).fit(X, y)
+    for method in bank.decode, bank.explain:
+        with pytest.raises(TypeError, match=r"X\.compute"):
+            method(bag)
+    with pytest.raises(TypeError, match="this library's densities"):
+        LikelihoodBankClassifier(KernelDensity()).fit(bag, y)
+    for method in bank.fit, bank.partial_fit, FisherScores().fit:
+        with pytest.raises(ValueError, match="no sample_weight"):
+            method(bag, y, sample_weight=np.ones(len(X)))
+    with pytest.raises(ValueError, match="inconsistent numbers"):
+        bank.fit(bag, bag_of(y[1:]))
     with pytest.raises(ValueError, match="no sample_weight"):
         hmm.fit(bag, sample_weight=np.ones(len(X)))
     with pytest.raises(ValueError, match="no sequences"):

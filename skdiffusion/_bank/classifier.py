@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
@@ -26,6 +27,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import log, normalise
 from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._input import bags
 from skdiffusion._input.arguments import (
     Seed,
     check_dt,
@@ -34,7 +36,7 @@ from skdiffusion._input.arguments import (
     check_option,
     check_probabilities,
 )
-from skdiffusion._input.forms import SequencesLike, is_table
+from skdiffusion._input.forms import SequencesLike, computed, is_bag, is_table
 from skdiffusion._input.schema import DataSchema, warn_of_table
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion.preprocessing._trajectory import front_end_of
@@ -172,9 +174,9 @@ class LikelihoodBankClassifier(
         Parameters
         ----------
         X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+            The sequences. Here and in predictions, they may be a Dask bag.
         y : array-like of shape (n_sequences,)
-            Their labels.
+            Their labels, which may be a bag too.
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts, also against the prior. A class whose
             weights are all zero is left out.
@@ -262,9 +264,8 @@ class LikelihoodBankClassifier(
             The members' scores, without the priors. In the recipe they are of the
             front end's output.
         """
-        batch, members = self._read(X), self._ensemble.members
-        batch = self._ensemble.cleaned(self._schema, batch)
-        return members.log_densities(members.described(batch))
+        batch = self._read(X)
+        return self._ensemble.answers(Ensemble.log_densities, self._schema, batch)
 
     def predict_log_proba(self, X: SequencesLike) -> Array:
         """Return the logarithm of each class's posterior probability.
@@ -279,9 +280,9 @@ class LikelihoodBankClassifier(
         ndarray of shape (n_sequences, n_classes)
             A sequence that no class can produce gets the priors, with a warning.
         """
-        batch, ensemble = self._read(X), self._ensemble
-        batch = ensemble.cleaned(self._schema, batch)
-        joint = ensemble.logits(batch, self.class_prior_, normalise(self.class_count_))
+        batch, shares = self._read(X), normalise(self.class_count_)
+        logits = partial(Ensemble.logits, priors=self.class_prior_, shares=shares)
+        joint = self._ensemble.answers(logits, self._schema, batch)
         hopeless = np.isneginf(joint).all(axis=1)
         if hopeless.any():
             warnings.warn(
@@ -341,6 +342,27 @@ class LikelihoodBankClassifier(
         best = self.predict_log_proba(X).argmax(axis=1)
         return self.classes_[best]
 
+    def score(
+        self, X: SequencesLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """Return the share of the sequences that `predict` gets right.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+        y : array-like of shape (n_sequences,)
+            Their labels.
+        sample_weight : array-like of shape (n_sequences,), default=None
+            How often each sequence counts.
+
+        Returns
+        -------
+        float
+            The accuracy.
+        """
+        return float(super().score(X, computed(y), sample_weight))
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array = True
@@ -398,7 +420,8 @@ class LikelihoodBankClassifier(
             timed = _is_timed(self._plan.template)
         else:
             timed = self.front_end_.dt == "index"
-        data = (schema or self._schema).read(X, timed=timed)
+        _require_reachable(self._plan.template, X)
+        data = bags.read(schema or self._schema, X, timed=timed)
         if is_table(X) and not self._schema.is_table:
             warn_of_table(data)
         return Batch(X, data, self.n_jobs, self.verbose)
@@ -461,7 +484,8 @@ class LikelihoodBankClassifier(
         symbols = None
         if isinstance(density, BaseDensity):
             symbols = blueprint_of(density).symbol_columns
-        schema, data = DataSchema.learn(
+        _require_reachable(density, X)
+        schema, data = bags.learn(
             self, X, timed=timed, symbols=symbols, sample_weight=sample_weight
         )
         if schema.is_table and (density is None or _is_of_time(density)):
@@ -505,7 +529,8 @@ class LikelihoodBankClassifier(
     def _teachable(self, batch: Batch) -> Batch:
         """Clean more training data; refuse news in a column that the recipe dropped."""
         if self.front_end_ is not None:
-            moved = front_end_of(self.front_end_).has_moved(batch.data)
+            has_moved = front_end_of(self.front_end_).has_moved
+            moved = np.any(batch.data.map_parts(has_moved), axis=0)
             self._schema.require_constant(moved, range(len(moved)))
         return self._ensemble.cleaned(self._schema, batch)
 
@@ -535,6 +560,14 @@ class LikelihoodBankClassifier(
             check_option(self.priors, "priors", ("uniform",))
             return normalise(np.ones(len(counts)))
         return check_probabilities(self.priors, "priors", counts.shape)
+
+
+def _require_reachable(density: object, X: SequencesLike) -> None:
+    if is_bag(X) and not isinstance(density, BaseDensity | None):
+        raise TypeError(
+            "A Dask bag needs members that are this library's densities, and "
+            f"{density!r} is not. Pass X.compute()."
+        )
 
 
 def _is_timed(density: object) -> bool:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 from sklearn.base import BaseEstimator, clone
 
-from skdiffusion._bank import workers
 from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
 from skdiffusion._bank.live.companions import Companions
 from skdiffusion._bank.novelty import Novelty
@@ -17,10 +18,13 @@ from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.numerics.tables import log
+from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import blueprint_of
+from skdiffusion._input import bags
 from skdiffusion._input.arguments import Seed, draw_seed
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
+from skdiffusion._training import workers
 from skdiffusion._training.progress import stage
 from skdiffusion.preprocessing._trajectory import (
     fit_front_end,
@@ -119,10 +123,22 @@ class Ensemble:
 
     def cleaned(self, schema: DataSchema, batch: Batch) -> Batch:
         """Return the batch, ready for the views."""
-        if self.cleaning is None:
-            return batch
         warn_of_faults(schema, self.cleaning, batch.data)
-        return replace(batch, cleaning_result=self.cleaning.apply(batch.data))
+        return self._cleaned(batch)
+
+    def answers(
+        self, question: Callable[[Self, Batch], Array], schema: DataSchema, batch: Batch
+    ) -> Array:
+        """Clean the sequences and ask for a row for each, wherever the workers are."""
+        warn_of_faults(schema, self.cleaning, batch.data)
+        if self.members.are_foreign:
+            return question(self, self._cleaned(batch))
+        ask = partial(self._answer, question, batch.n_jobs)
+        return workers.by_rows(ask, batch.data, batch.n_jobs)
+
+    def log_densities(self, batch: Batch) -> Array:
+        """Return the members' scores."""
+        return self.members.log_densities(self.members.described(batch))
 
     def logits(self, batch: Batch, priors: Array, shares: Array) -> Array:
         """Return the log posteriors, up to a constant for each sequence."""
@@ -159,6 +175,19 @@ class Ensemble:
         members = self.members.widened(is_known)
         return replace(self, members=members, views=views, companions=companions)
 
+    def _answer(
+        self,
+        question: Callable[[Self, Batch], Array],
+        n_jobs: int | None,
+        data: Sequences,
+    ) -> Array:
+        return question(self, self._cleaned(Batch([], data, n_jobs)))
+
+    def _cleaned(self, batch: Batch) -> Batch:
+        if self.cleaning is None:
+            return batch
+        return replace(batch, cleaning_result=bags.clean(self.cleaning, batch.data))
+
     @classmethod
     def _blank(
         cls,
@@ -177,12 +206,12 @@ class Ensemble:
             data = front_end_of(front_end).apply(data, batch.n_jobs, cleaned)
             template = settings.recipe.sized(data, front_end, settings.n_states)
             blueprint_of(template).check()
-            schema = DataSchema("", data.frames.shape[1], None, [], schema.is_table)
+            schema = DataSchema("", data.n_features, None, [], schema.is_table)
         else:
             template = clone(settings.estimator, safe=False)
             if settings.sources:
-                cleaning = learn_cleaning(schema, data)
-                cleaned = cleaning.apply(data)
+                cleaning = learn_cleaning(schema, bags.sample(data, codes)[0])
+                cleaned = bags.clean(cleaning, data)
         if settings.alpha is not None:
             template.alpha = settings.alpha
         if hasattr(template, "random_state"):

@@ -25,7 +25,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.forms import SequencesLike, require_sequences
 from skdiffusion.preprocessing._trajectory import front_end_of
 
 # Windows a feature. Neighbours share no divisor, so their edges do not pile up.
@@ -78,6 +78,7 @@ class ExplanationMixin:
             Log odds: positive for the predicted class, and negative against it. Missing
             entries, padding, input currents and known states get zero.
         """
+        require_sequences(X)
         batch, ensemble = self._read(X), self._ensemble
         if not ensemble.members.handles:
             raise TypeError(

@@ -15,6 +15,7 @@ from skdiffusion._bank.views.base import Batch, labelled, spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitting import check_further, widened, widened_summary
+from skdiffusion._input import bags
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 
@@ -62,7 +63,7 @@ class NewClassesMixin:
             Otherwise, take a threshold from sequences of your own.
         """
         batch, ensemble = self._read(X), self._ensemble
-        return ensemble.score_novelty(ensemble.cleaned(self._schema, batch))
+        return ensemble.answers(Ensemble.score_novelty, self._schema, batch)
 
     def add_classes(
         self, X: SequencesLike, y: ArrayLike, sample_weight: ArrayLike | None = None
@@ -123,7 +124,7 @@ def with_new_symbols(
     sample_weight: ArrayLike | None,
 ) -> tuple[Ensemble, DataSchema]:
     """Add the symbols of more training data to the alphabets of all members."""
-    wider, members = schema.widened(X, sample_weight), ensemble.members
+    wider, members = bags.widen(schema, X, sample_weight), ensemble.members
     if wider is schema:
         return ensemble, schema
     plan = members.plan

@@ -67,7 +67,7 @@ class Recipe:
             length = weighted_quantile(data.lengths, data.weights)
             room = int(np.ceil(length / _FRAMES_PER_STATE))
             n_states = min(_CHAIN_STATES if aligned else _ERGODIC_STATES, room)
-        n_features, member = data.frames.shape[1], clone(self.member)
+        n_features, member = data.n_features, clone(self.member)
         if n_features > _MOST_CORRELATED:
             member.set_params(emission=clone(self.independent))
         elif front_end.support_.sum() > NARROW:

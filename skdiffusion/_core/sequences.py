@@ -90,6 +90,11 @@ class Sequences:
         return float(self.weights @ self.lengths)
 
     @property
+    def n_features(self) -> int:
+        """The number of entries in a frame."""
+        return int(self.frames.shape[1])
+
+    @property
     def starts(self) -> Array:
         """The row of each sequence's first frame."""
         return self.offsets[:-1]
@@ -156,6 +161,26 @@ class Sequences:
     ) -> Iterable[Result]:
         """Apply a function to one chunk after another, so that it needs little room."""
         return map_threads(function, self.chunks(_CHUNK_FRAMES), n_jobs)
+
+    def rebuilt(
+        self, function: Callable[[Sequences], Sequences], n_jobs: int | None = 1
+    ) -> Sequences:
+        """Join the new sequences that a function makes of each chunk."""
+        return Sequences.joined(list(self.map(function, n_jobs)))
+
+    # The sequences of a Dask bag are in several parts, and elsewhere.
+
+    def map_parts(self, function: Callable[[Sequences], Result]) -> list[Result]:
+        """Apply a function to each part, where that is."""
+        return [function(self)]
+
+    def transformed(self, function: Callable[[Sequences], Sequences]) -> Sequences:
+        """Pass each part through a function that keeps the lengths."""
+        return function(self)
+
+    def fetched(self) -> Sequences:
+        """Return the sequences with their frames in this process."""
+        return self
 
     def chunks(self, n_frames: int) -> list[Sequences]:
         """Return views of whole, consecutive sequences, about `n_frames` in each."""

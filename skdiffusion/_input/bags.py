@@ -2,50 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, TypeVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.cleaning import Cleaned, Cleaning
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.forms import SequencesLike, is_bag
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.symbols import Findings, Sizes, SymbolColumns, find_symbols
 
 if TYPE_CHECKING:
+    from dask.array import Array as DaskArray
     from dask.bag import Bag
     from dask.delayed import Delayed
 
 Part = TypeVar("Part")
 Result = TypeVar("Result")
 
+_SAMPLE_SEQUENCES, _SAMPLE_VALUES = 5000, 4_000_000  # about the most in a `sample`
+_LEAST_OF_CLASS = 10  # sequences in it
+_BLOCK_BYTES = 1 << 26  # of a lazy table
+
 
 @dataclass(frozen=True, kw_only=True)
 class Scattered(Sequences):
-    """The lengths of some sequences, with no features, and where their frames are.
+    """The lengths and weights of some sequences, and where their frames are.
+
+    `frames` has no columns. Choosing sequences or changing their weights moves nothing.
 
     Attributes
     ----------
     parts : list of Delayed
         Each stands for the `Sequences` of one partition. Dask computes a part again if
         its worker is lost.
+    edges : ndarray of shape (n_parts + 1,)
+        How many sequences come before each part, and how many there are in all.
+    places : ndarray of shape (n_sequences,)
+        Which of those each sequence is.
     """
 
     parts: list[Delayed]
+    edges: Array
+    places: Array
 
-    def transformed(self, function: Callable[[Sequences], Sequences]) -> Scattered:
-        """Pass each part through a function, whenever it is used."""
-        return replace(self, parts=_lazily(function, self.parts))
-
-    def map_parts(self, function: Callable[[Sequences], Result]) -> list[Result]:
-        """Apply a function to each part, where that is."""
+    @classmethod
+    def of(cls, parts: Iterable[Delayed]) -> Scattered:
+        """Compute some `Sequences`, and keep them on the workers."""
         import dask
 
-        return list(dask.compute(*_lazily(function, self.parts)))
+        parts = list(dask.persist(*parts))
+        outlines = dask.compute(*_lazily(_outline, parts))
+        sizes = [len(outline) for outline in outlines]
+        return cls._whole(Sequences.joined(list(outlines)), parts, sizes)
+
+    @property
+    def n_features(self) -> int:
+        """Those of the first sequence."""
+        return self.take(np.arange(1)).fetched().n_features
+
+    def take(self, indices: Array) -> Scattered:
+        """Choose sequences. Only `fetched` and `lazily` take them out of order."""
+        chosen = replace(self, weights=self.weights[indices], ids=self.ids[indices])
+        outline = chosen.with_lengths(self.lengths[indices])
+        return replace(self, **vars(outline), places=self.places[indices])
+
+    def thin(self, n_frames: int) -> Sequences:
+        """Fetch the sequences that `Sequences.thin` would keep."""
+        return super().thin(n_frames).fetched()
 
     def map(
         self, function: Callable[[Sequences], Result], n_jobs: int | None = 1
@@ -53,14 +84,157 @@ class Scattered(Sequences):
         """Apply a function to each chunk of each part."""
         return chain(*self.map_parts(lambda part: list(part.map(function))))
 
-    def thin(self, n_frames: int) -> Sequences:
-        """Fetch the sequences that `Sequences.thin` would keep."""
-        stride = max(len(self.frames) // n_frames, 1)
-        return Sequences.joined(
-            self.map_parts(
-                lambda part: part.take(np.flatnonzero(part.ids % stride == 0))
+    def rebuilt(
+        self, function: Callable[[Sequences], Sequences], n_jobs: int | None = 1
+    ) -> Scattered:
+        """Make new sequences of each chunk, and keep them on the workers."""
+        return self.of(self._each(lambda part: part.rebuilt(function)))
+
+    def map_parts(self, function: Callable[[Sequences], Result]) -> list[Result]:
+        """Apply a function to each part, where that is."""
+        import dask
+
+        return list(dask.compute(*self._each(function)))
+
+    def transformed(self, function: Callable[[Sequences], Sequences]) -> Scattered:
+        """Pass each part through a function, whenever it is used."""
+        sizes = [len(rows) for _, rows in self._by_part()]
+        return self._whole(self, self._each(function), sizes)
+
+    def fetched(self) -> Sequences:
+        """Bring the frames to this process."""
+        result: Sequences = self.lazily(lambda data: data).compute()
+        return result
+
+    def lazily(self, function: Callable[[Sequences], object]) -> Delayed:
+        """Return the task that gathers the sequences on a worker, for a function."""
+        import dask
+
+        order = np.argsort(self.places, kind="stable")
+        pieces = self.take(order)._each(lambda piece: piece)
+        return dask.delayed(partial(_gathered, function, np.argsort(order)))(*pieces)
+
+    def table(
+        self, function: Callable[[Sequences], Array], width: int, dtype: np.dtype[Any]
+    ) -> DaskArray:
+        """Return the rows that a function gives for the sequences, not yet computed."""
+        import dask.array
+
+        size = max(_BLOCK_BYTES // max(width * dtype.itemsize, 1), 1)
+        blocks = [
+            dask.array.from_delayed(
+                self._task(function, part, rows), (len(rows), width), dtype
             )
+            for part, own in self._by_part()
+            for rows in np.array_split(own, -(-len(own) // size))
+        ]
+        return dask.array.concatenate(blocks)
+
+    @classmethod
+    def _whole(
+        cls, data: Sequences, parts: list[Delayed], sizes: list[int]
+    ) -> Scattered:
+        edges, places = np.cumsum([0, *sizes]), np.arange(len(data))
+        return cls(**vars(_outline(data)), parts=parts, edges=edges, places=places)
+
+    def _by_part(self) -> Iterator[tuple[int, Array]]:
+        """Yield the number of each part that holds some of the sequences, and those."""
+        assert (np.diff(self.places) >= 0).all()
+        cuts = np.searchsorted(self.places, self.edges)
+        for part in np.flatnonzero(np.diff(cuts)):
+            yield part, np.arange(cuts[part], cuts[part + 1])
+
+    def _each(self, function: Callable[[Sequences], object]) -> list[Delayed]:
+        return [self._task(function, part, rows) for part, rows in self._by_part()]
+
+    def _task(
+        self, function: Callable[[Sequences], object], part: int, rows: Array
+    ) -> Delayed:
+        import dask
+
+        own, weights = self.places[rows] - self.edges[part], self.weights[rows]
+        is_whole = np.array_equal(own, np.arange(np.diff(self.edges)[part]))
+        # Every step of training sends this, so what is usual is left out.
+        task = partial(
+            _on_some,
+            function,
+            None if is_whole else own,
+            None if (weights == 1).all() else weights,
         )
+        return dask.delayed(task)(self.parts[part])
+
+
+def learn(
+    estimator: object,
+    X: SequencesLike,
+    *,
+    timed: bool,
+    symbols: SymbolColumns | None,
+    sample_weight: ArrayLike | None,
+) -> tuple[DataSchema, Sequences]:
+    """Do as `DataSchema.learn`, for an X that may be a bag."""
+    first = partial(DataSchema.learn, estimator, timed=timed, symbols=symbols)
+    if not is_bag(X):
+        return first(X, sample_weight=sample_weight)
+    require_unweighted(sample_weight)
+    return scatter(X, lambda head: first(head)[0], timed=timed, symbols=symbols)
+
+
+def read(schema: DataSchema, X: SequencesLike, *, timed: bool) -> Sequences:
+    """Do as `DataSchema.read`, for an X that may be a bag."""
+    if not is_bag(X):
+        return schema.read(X, timed=timed)
+    return scatter(X, lambda _: schema, timed=timed)[1]
+
+
+def widen(
+    schema: DataSchema, X: SequencesLike, sample_weight: ArrayLike | None
+) -> DataSchema:
+    """Do as `DataSchema.widened`, for an X that may be a bag."""
+    if not is_bag(X):
+        return schema.widened(X, sample_weight)
+    require_unweighted(sample_weight)
+    if not schema.alphabets:
+        return schema
+    sizes = schema.alphabet_sizes
+    return scatter(X, lambda _: schema, timed=False, symbols=lambda _: sizes)[0]
+
+
+def require_unweighted(sample_weight: ArrayLike | None) -> None:
+    """Refuse weights for a bag."""
+    if sample_weight is not None:
+        raise ValueError("A Dask bag takes no sample_weight.")
+
+
+def clean(cleaning: Cleaning, data: Sequences) -> Cleaned:
+    """Do as `Cleaning.apply`; the paths of a bag stay on the workers."""
+    if not isinstance(data, Scattered):
+        return cleaning.apply(data)
+    import dask
+
+    parts = dask.persist(*data._each(cleaning.apply))
+    static = np.concatenate(dask.compute(*_lazily(attrgetter("static"), parts)))
+    return Cleaned(Scattered.of(_lazily(attrgetter("paths"), parts)), static)
+
+
+def sample(data: Sequences, codes: Array) -> tuple[Sequences, Array]:
+    """Return what one process can learn from, and which of the sequences those are.
+
+    That is all of them, unless they are a large bag's. Its sample has some of each
+    class that `codes` number, with weights that restore the classes' shares.
+    """
+    rows, share = np.arange(len(data)), 1.0
+    if isinstance(data, Scattered):
+        n_values = len(data.frames) * data.n_features
+        share = min(_SAMPLE_SEQUENCES / len(data), _SAMPLE_VALUES / n_values)
+    if share >= 1:
+        return data.fetched(), rows
+    rng, counts = np.random.default_rng(0), np.bincount(codes)
+    sizes = np.minimum(np.maximum(share * counts, _LEAST_OF_CLASS), counts).astype(int)
+    drawn = [rng.permutation(rows[codes == c])[:size] for c, size in enumerate(sizes)]
+    rows = np.sort(np.concatenate(drawn))
+    weights = counts[codes[rows]] / sizes[codes[rows]] * len(rows) / len(data)
+    return replace(data.take(rows), weights=weights).fetched(), rows
 
 
 def scatter(
@@ -93,10 +267,7 @@ def scatter(
         columns = symbols(schema.column_names)
         findings = dask.compute(*each(partial(_find, schema, columns)))
         schema = schema.with_symbols(list(findings), columns)
-    parts = dask.persist(*each(partial(schema.read, timed=timed)))
-    lengths: Array = np.concatenate(dask.compute(*_lazily(_lengths, parts)))
-    outline = Sequences.from_lengths(np.empty((lengths.sum(), 0)), lengths)
-    return schema, Scattered(**vars(outline), parts=list(parts))
+    return schema, Scattered.of(each(partial(schema.read, timed=timed)))
 
 
 def _lazily(
@@ -130,5 +301,22 @@ def _counting(
     return replace(part, ids=first + part.ids) if isinstance(part, Sequences) else part
 
 
-def _lengths(part: Sequences) -> Array:
-    return part.lengths
+def _outline(data: Sequences) -> Sequences:
+    return data.with_lengths(data.lengths)
+
+
+def _on_some(
+    function: Callable[[Sequences], Result],
+    rows: Array | None,
+    weights: Array | None,
+    part: Sequences,
+) -> Result:
+    part = part if rows is None else part.take(rows)
+    weights = np.ones(len(part)) if weights is None else weights
+    return function(replace(part, weights=weights))
+
+
+def _gathered(
+    function: Callable[[Sequences], Result], order: Array, *pieces: Sequences
+) -> Result:
+    return function(Sequences.joined(list(pieces)).take(order))

@@ -65,6 +65,8 @@ def is_table(X: Any) -> bool:
             np.isscalar(row) or (is_flat_list(row) and len(row) == len(X[0]))
             for row in X
         )
+    if is_bag(X):
+        return False
     if issparse(X) or hasattr(X, "columns"):
         return not is_nested(X)
     if is_xarray(X):
@@ -79,8 +81,8 @@ def require_sequences(X: Any) -> None:
     """Refuse a collection that has no order, or that is not all there."""
     if is_bag(X):
         raise TypeError(
-            "Only the fit, partial_fit, score and score_samples of a density take a "
-            "Dask bag. Pass X.compute()."
+            "This method takes no Dask bag. Pass X.compute(), or call it on each "
+            "partition by X.map_partitions."
         )
     unlisted = isinstance(X, Mapping | str | set) or hasattr(X, "__next__")
     if unlisted and not issparse(X):  # One sparse format is a dict.
@@ -144,6 +146,11 @@ def is_bag(X: object) -> TypeGuard[Bag]:
     """Tell whether this is a Dask bag, without importing Dask."""
     module = sys.modules.get("dask.bag")
     return module is not None and isinstance(X, module.Bag)
+
+
+def computed(values: Any) -> Any:
+    """Return a Dask bag's items as a list, and anything else as it is."""
+    return values.compute() if is_bag(values) else values
 
 
 def is_flat_list(row: object) -> bool:

@@ -13,6 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.containers import unwrapped
+from skdiffusion._input.forms import computed
 
 
 def check_weights(sample_weight: ArrayLike | None, n_sequences: int) -> Array:
@@ -53,6 +54,7 @@ def check_labels(y: ArrayLike | None, data: Sequences) -> Array:
     """Return one class label a sequence."""
     if y is None:
         raise ValueError("The bank requires y to be passed, but the target y is None.")
+    y = computed(y)
     if _is_one_a_frame(y):
         raise ValueError(
             "y has several labels for a sequence, and the bank takes one. For a label "

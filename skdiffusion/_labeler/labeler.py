@@ -11,7 +11,6 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from skdiffusion._bank.workers import each
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
@@ -22,6 +21,7 @@ from skdiffusion._input.targets import check_weights
 from skdiffusion._labeler.online import OnlineLabelFilter
 from skdiffusion._labeler.training import Recording, learn
 from skdiffusion._persistence import StoredEstimator
+from skdiffusion._training.workers import each
 
 
 class SequenceLabeler(StoredEstimator):

@@ -15,7 +15,6 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from skdiffusion._bank.workers import each
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import indicators, normalise
 from skdiffusion._labeler.model import Labeling, cut, step_ends, window_scores
@@ -36,6 +35,7 @@ from skdiffusion._labeler.windows import (
     WindowClassifier,
 )
 from skdiffusion._training.progress import collect, stage
+from skdiffusion._training.workers import each
 
 Learner: TypeAlias = Callable[[Examples], tuple[WindowClassifier, HeldOut]]
 

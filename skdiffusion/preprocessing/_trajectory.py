@@ -17,6 +17,7 @@ from skdiffusion._core.features.faults import Extremes, Glitches
 from skdiffusion._core.features.front_end import NARROW, FrontEnd
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
+from skdiffusion._input import bags
 from skdiffusion._input.arguments import check_dt
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
@@ -163,14 +164,15 @@ def fit_front_end(
 
     Returns the data as its cleaning leaves it.
     """
-    cleaning = learn_cleaning(schema, data)
-    cleaned = cleaning.apply(data)
-    learned = vars(FrontEnd.learn(cleaning, cleaned, codes))
+    sample, rows = bags.sample(data, codes)
+    cleaning = learn_cleaning(schema, sample)
+    cleaned = cleaning.apply(sample)
+    learned = vars(FrontEnd.learn(cleaning, cleaned, codes[rows]))
     features.__dict__.update(
         {attribute: learned[field] for field, attribute in _ATTRIBUTES.items()},
         _schema=schema.describe(features),
     )
-    return cleaned
+    return cleaned if sample is data else bags.clean(cleaning, data)
 
 
 def learn_cleaning(schema: DataSchema, data: Sequences) -> Cleaning:
@@ -185,7 +187,8 @@ def warn_of_faults(
     """Warn of what no cleaning can mend: dead channels, and other units."""
     if cleaning is None:
         return
-    is_dead, is_off = cleaning.faults(data)
+    dead, off = zip(*data.map_parts(cleaning.faults), strict=True)
+    is_dead, is_off = np.concatenate(dead), np.any(off, axis=0)
 
     def names(marked: Array) -> str:
         columns = np.flatnonzero(marked).tolist()

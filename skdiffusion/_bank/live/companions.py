@@ -160,7 +160,7 @@ def _sample(
         rows = np.flatnonzero(codes == code)
         chosen[rows[np.arange(_MOST_SEQUENCES) * len(rows) // _MOST_SEQUENCES]] = True
     totals = np.bincount(codes, data.weights)
-    data, codes = data.take(np.flatnonzero(chosen)), codes[chosen]
+    data, codes = data.take(np.flatnonzero(chosen)).fetched(), codes[chosen]
     weights = data.weights * totals[codes] / np.bincount(codes, data.weights)[codes]
     assert members.front_end is not None
     cleaning = front_end_of(members.front_end).cleaning

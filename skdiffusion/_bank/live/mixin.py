@@ -14,7 +14,7 @@ from skdiffusion._bank.live.reader import Reader
 from skdiffusion._bank.views.base import Batch
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import normalise
-from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.forms import SequencesLike, require_sequences
 from skdiffusion._input.schema import DataSchema
 
 
@@ -49,6 +49,7 @@ class LiveMixin:
             ``labels[i]`` is the class of the frames ``starts[i]:stops[i]``. Frames in
             no segment are pauses.
         """
+        require_sequences(X)
         batch = self._read(X)
         return [
             Bunch(labels=self.classes_[codes], starts=starts, stops=stops)

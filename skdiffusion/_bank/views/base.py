@@ -15,7 +15,7 @@ from skdiffusion._core.features.identity import ranks
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
-from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.forms import SequencesLike, computed
 from skdiffusion._input.targets import check_labels, weighted
 
 Item = TypeVar("Item")
@@ -105,13 +105,16 @@ class Lesson:
 def content_ranks(data: Sequences) -> Array:
     """Rank the sequences by their content, whatever its units; copies tie."""
     center, scale, varies, _ = column_moments(data)
-    frames = ((data.frames - center) / scale)[:, varies]
-    return ranks(replace(data, frames=frames))
+
+    def standardised(part: Sequences) -> Sequences:
+        return replace(part, frames=((part.frames - center) / scale)[:, varies])
+
+    return ranks(data.transformed(standardised))
 
 
 def check_groups(groups: ArrayLike, data: Sequences) -> Array:
     """Return the number of each sequence's group, in the order of their labels."""
-    labels = np.asarray(groups)
+    labels = np.asarray(computed(groups))
     if labels.shape != (len(data),):
         raise ValueError(
             f"groups has shape {labels.shape}; it needs one label for each of the "

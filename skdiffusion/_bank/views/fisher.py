@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import partial
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -20,6 +22,9 @@ from skdiffusion._core.fisher.ridge import Memory, Ridge, Sample, choose
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._persistence import stored_as
+from skdiffusion._training import workers
+
+Result = TypeVar("Result")
 
 stored_as("patch mixture")(PatchMixture)
 stored_as("patch scores")(PatchScores)
@@ -54,8 +59,9 @@ class FisherView:
         ridge, n_classes = self.ridge, len(self.ridge.intercepts)
         examples = _Examples.of(batch, codes, n_classes, np.arange(len(codes)))
         for part in examples.parts(self.patches):
-            sample = examples.sample(part, self.patches, batch.n_jobs)
-            (ridge, _), past_weight = ridge.updated(sample, past_weight), 1.0
+            update = partial(ridge.updated, past_weight=past_weight)
+            [(ridge, _)] = examples.solve(update, [part], self.patches, batch.n_jobs)
+            past_weight = 1.0
         return replace(self, ridge=ridge)
 
     def widened(self, is_known: Array) -> Self:
@@ -78,21 +84,25 @@ class FisherView:
 
 def learn(lesson: Lesson, readings: tuple[Reading, ...] = READINGS) -> Learned:
     """Fit the mixtures, choose the readings' weights, and fit the ridge."""
-    batch, ridge, start = lesson.batch, None, None
+    batch, n_jobs = lesson.batch, lesson.batch.n_jobs
     examples = _Examples.of(batch, lesson.codes, lesson.n_classes, lesson.blocks)
-    patches = PatchScores.learn(examples.paths, lesson.seed, batch.n_jobs, readings)
-    held_out, sizes = np.empty(examples.targets.shape), patches.group_sizes
-    for index, part in enumerate(examples.parts(patches)):
-        sample = examples.sample(part, patches, batch.n_jobs)
-        if start is None:
-            stride = -(-len(part) // _SEARCH_SEQUENCES)
-            some = Sample(*(values[::stride] for values in sample))
-            start = Ridge.start(sizes, *choose(some, sizes), lesson.shares)
-        new, held_out[part] = start.updated(sample)
-        ridge = new if ridge is None else ridge.averaged(new, 1 / (index + 1))
-        del sample  # before the next is made
-    assert ridge is not None
+    patches = PatchScores.learn(batch.cleaned.paths, lesson.seed, n_jobs, readings)
+    first, *others = examples.parts(patches)
+    held_out = np.empty(examples.targets.shape)
+    begin = partial(_begin, patches.group_sizes, lesson.shares)
+    [(start, ridge, held_out[first])] = examples.solve(begin, [first], patches, n_jobs)
+    solved = examples.solve(start.updated, others, patches, n_jobs)
+    for index, (new, predicted) in enumerate(solved):
+        ridge, held_out[others[index]] = ridge.averaged(new, 1 / (index + 2)), predicted
     return Learned(FisherView(patches, ridge), held_out[examples.ranks])
+
+
+def _begin(sizes: Array, shares: Array, sample: Sample) -> tuple[Ridge, Ridge, Array]:
+    """Return the ridge that all parts start from, and what the first makes of it."""
+    stride = -(-len(sample.scores) // _SEARCH_SEQUENCES)
+    some = Sample(*(values[::stride] for values in sample))
+    start = Ridge.start(sizes, *choose(some, sizes), shares)
+    return start, *start.updated(sample)
 
 
 @dataclass(frozen=True)
@@ -125,7 +135,29 @@ class _Examples:
         order = np.argsort(self.targets.argmax(axis=1), kind="stable")
         return [order[first::n_parts] for first in range(n_parts)]
 
-    def sample(self, part: Array, patches: PatchScores, n_jobs: int | None) -> Sample:
-        paths = self.paths.take(part)
-        scores = patches.transform(paths, n_jobs)
-        return Sample(scores, self.targets[part], paths.weights, self.blocks[part])
+    def solve(
+        self,
+        solver: Callable[[Sample], Result],
+        parts: list[Array],
+        patches: PatchScores,
+        n_jobs: int | None,
+    ) -> Iterator[Result]:
+        """Score each part and give it to the solver, both in one place."""
+
+        def task(part: Array) -> Callable[[Sequences], Result]:
+            targets, blocks = self.targets[part], self.blocks[part]
+            return partial(_solve, solver, patches, targets, blocks, n_jobs)
+
+        return workers.on_subsets(task, self.paths, parts, n_jobs)
+
+
+def _solve(
+    solver: Callable[[Sample], Result],
+    patches: PatchScores,
+    targets: Array,
+    blocks: Array,
+    n_jobs: int | None,
+    paths: Sequences,
+) -> Result:
+    scores = patches.transform(paths, n_jobs)
+    return solver(Sample(scores, targets, paths.weights, blocks))

@@ -20,6 +20,7 @@ from skdiffusion._core.features.identity import ranks
 from skdiffusion._core.features.measurements import Measurements, missing_share
 from skdiffusion._core.numerics.logistic import Logistic, log_shares
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._input import bags
 from skdiffusion._persistence import stored_as
 
 stored_as("measurements")(Measurements)
@@ -95,7 +96,8 @@ class MeasurementView:
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Learn the coefficients further; the quantiles and the basis stay."""
         n_classes = len(self.model.counts)
-        scores, targets, _ = _merged(self.measurements, batch.data, codes, n_classes)
+        data, chosen = bags.sample(batch.data, codes)
+        scores, targets, _ = _merged(self.measurements, data, codes[chosen], n_classes)
         design = self.gain * self.basis.design(scores)
         return replace(self, model=self.model.updated(design, targets, past_weight))
 
@@ -111,15 +113,21 @@ def learn(lesson: Lesson) -> Learned | None:
     data = lesson.batch.data
     if not data.has_missing() or missing_share(data) < _LEAST_MISSING:
         return None
-    measurements = Measurements.learn(data)
-    scores, targets, rows = _merged(measurements, data, lesson.codes, lesson.n_classes)
+    sample, chosen = bags.sample(data, lesson.codes)
+    measurements, codes = Measurements.learn(sample), lesson.codes[chosen]
+    scores, targets, rows = _merged(measurements, sample, codes, lesson.n_classes)
     folds = np.full(len(scores), _N_FOLDS)
-    np.minimum.at(folds, rows, lesson.folds(_N_FOLDS))
+    np.minimum.at(folds, rows, lesson.folds(_N_FOLDS)[chosen])
     gain, held_out = _cross_validated(scores, targets, folds)
     basis = Basis.learn(scores, targets)
     design = gain * basis.design(scores)
     model = Logistic.blank(design.shape[1], lesson.n_classes).updated(design, targets)
-    return Learned(MeasurementView(measurements, basis, gain, model), held_out[rows])
+    view = MeasurementView(measurements, basis, gain, model)
+    if len(sample) == len(data):
+        return Learned(view, held_out[rows])
+    evidence = view.evidence(lesson.batch)  # the rest of a bag is held out as it is
+    evidence[chosen] = held_out[rows]
+    return Learned(view, evidence)
 
 
 def _merged(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, Self
@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from skdiffusion._bank import workers
 from skdiffusion._bank.views import foreign, mmi
 from skdiffusion._bank.views.base import Batch, Lesson, content_ranks, spread_list
 from skdiffusion._core.arrays import Array
@@ -24,8 +23,10 @@ from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import Fitted, fitted
 from skdiffusion._densities.base.fitting import fit_afresh, measure, update
 from skdiffusion._densities.hmm.estimator import HMMDensity
+from skdiffusion._input import bags
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
+from skdiffusion._training import workers
 from skdiffusion._training.progress import collect, progress, stage
 from skdiffusion._training.solvers import Problem
 from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_of
@@ -75,7 +76,7 @@ class Plan:
 
     def units(self, data: Sequences) -> Array:
         """Return the scale of the differences between each sequence's scores."""
-        n_frames = data.sum(np.where(np.isnan(data.frames).all(axis=1), 0.0, 1.0))
+        n_frames = np.concatenate(data.map_parts(_n_seen))
         return np.maximum(n_frames, 1) * np.sqrt(self.n_varying)
 
 
@@ -105,6 +106,11 @@ class Members:
         """Of the members that are this library's densities."""
         return [fitted(d) for d in self.densities if isinstance(d, BaseDensity)]
 
+    @property
+    def are_foreign(self) -> bool:
+        """Whether they come from another library, and so read X as it was given."""
+        return self.plan.summary is None
+
     def described(self, batch: Batch) -> Batch:
         """Return the sequences that the densities describe."""
         if self.front_end is None:
@@ -118,7 +124,7 @@ class Members:
         """Return a column of log densities for each class."""
         data, densities = described.data, self.densities
         if len(data) == 1 and all(isinstance(d, HMMDensity) for d in densities):
-            handles = self.handles
+            handles, data = self.handles, data.fetched()
             if all(handle.model.is_short(data) for handle in handles):
                 # Members are copies of one template, so their columns' roles agree.
                 hmms = [(handle.model, handle.params) for handle in handles]
@@ -180,7 +186,12 @@ class Members:
             )
 
         n_classes = len(self.densities)
-        results = workers.run(task, n_classes, described.n_jobs)
+        if isinstance(described.data, bags.Scattered):  # this process leads the workers
+            results = workers.each(
+                lambda c: task(c)(), range(n_classes), described.n_jobs
+            )
+        else:
+            results = workers.run(task, n_classes, described.n_jobs)
         outcomes = collect(results, described.verbose, name, n_classes)
         return replace(
             self,
@@ -191,7 +202,9 @@ class Members:
     def discriminated(self, described: Batch, codes: Array, log_priors: Array) -> Self:
         """Move the members towards telling the classes apart."""
         with stage(described.verbose, "discrimination"):
-            steps = self._steps(described, codes, log_priors, mmi.N_ROUNDS)
+            data, rows = bags.sample(described.data, codes)
+            n_jobs = described.n_jobs
+            steps = self._steps(codes[rows], log_priors, n_jobs, mmi.N_ROUNDS, data)
         return self._displaced(steps)
 
     def cross_fitted(
@@ -207,7 +220,7 @@ class Members:
         others = [np.flatnonzero(chosen & (folds % 2 != half)) for half in (0, 1)]
         members, halves = self, []
         if discriminative and all(rows.size for rows in others):
-            steps = (self._half_steps(lesson, rows) for rows in others)
+            steps = self._half_steps(lesson, others)
             halves = collect(steps, lesson.batch.verbose, "discrimination", len(others))
             members = self._displaced(
                 [list(map(np.add, *pair)) for pair in zip(*halves, strict=True)]
@@ -239,18 +252,27 @@ class Members:
         return members, self.tempered(scores, batch.data)
 
     def _steps(
-        self, described: Batch, codes: Array, log_priors: Array, n_rounds: int
+        self,
+        codes: Array,
+        log_priors: Array,
+        n_jobs: int | None,
+        n_rounds: int,
+        data: Sequences,
     ) -> Steps:
-        data, units = described.data, self.plan.units(described.data)
+        units = self.plan.units(data)
         return mmi.displacements(
-            self.handles, data, codes, units, log_priors, described.n_jobs, n_rounds
+            self.handles, data, codes, units, log_priors, n_jobs, n_rounds
         )
 
-    def _half_steps(self, lesson: Lesson, rows: Array) -> Steps:
-        part = replace(lesson.batch, data=lesson.batch.data.take(rows))
-        # A second round would add little beside the other views.
-        steps = self._steps(part, lesson.codes[rows], log(lesson.shares), n_rounds=1)
-        return [[step / 2 for step in member] for member in steps]
+    def _half_steps(self, lesson: Lesson, subsets: list[Array]) -> Iterator[Steps]:
+        log_priors, n_jobs = log(lesson.shares), lesson.batch.n_jobs
+
+        def task(rows: Array) -> Callable[[Sequences], Steps]:
+            # A second round would add little beside the other views.
+            return partial(self._steps, lesson.codes[rows], log_priors, n_jobs, 1)
+
+        for steps in workers.on_subsets(task, lesson.batch.data, subsets, n_jobs):
+            yield [[step / 2 for step in member] for member in steps]
 
     def _displaced(self, steps: Steps) -> Self:
         return replace(
@@ -268,7 +290,7 @@ class Members:
         """
         data, codes = lesson.batch.data, lesson.codes
         parts = {
-            fold: data.take(np.flatnonzero(judged & (folds == fold)))
+            fold: data.take(np.flatnonzero(judged & (folds == fold))).fetched()
             for fold in np.unique(folds[judged])
         }
 
@@ -311,6 +333,10 @@ def _samples(lesson: Lesson) -> tuple[Array, Array]:
         for size in (max(most, 1), np.clip(most // 2, 1, _MOST_JUDGED))
     )
     return chosen, judged
+
+
+def _n_seen(data: Sequences) -> Array:
+    return data.sum(np.where(np.isnan(data.frames).all(axis=1), 0.0, 1.0))
 
 
 def _n_varying(summary: Summary) -> int:

@@ -70,7 +70,7 @@ class FrontEnd:
         """Return the new sequences; `cleaned` saves cleaning the data again."""
         if self.cleaning is not None:
             data = (cleaned or self.cleaning.apply(data)).paths
-        return Sequences.joined(list(data.map(self._describe, n_jobs)))
+        return data.rebuilt(self._describe, n_jobs)
 
     def has_moved(self, data: Sequences) -> Array:
         """Mark the features that were left out as constant, and vary in this data."""

@@ -57,9 +57,14 @@ class GradientScores:
         cls, model: Model[Params], params: Params, data: Sequences, n_jobs: int | None
     ) -> Self:
         """Measure the training sequences, a block at a time."""
-        shares, moments = data.weights / data.weights.sum(), np.zeros(1)
-        for rows, roots in _roots(model, params, data, n_jobs):
-            moments = moments + shares[rows] @ np.array([roots, roots**2])
+
+        def sums(part: Sequences) -> Array:
+            total = np.zeros(1)
+            for rows, roots in _roots(model, params, part, n_jobs):
+                total = total + part.weights[rows] @ np.array([roots, roots**2])
+            return total
+
+        moments = np.sum(data.map_parts(sums), axis=0) / data.weights.sum()
         columns = np.flatnonzero(moments[1] > _NEGLIGIBLE**2)
         mean, square = moments[:, columns]
         variance, least = (square - mean**2).sum(), _NEGLIGIBLE**2 * (1 + square.sum())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from hashlib import sha256
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 
 _GOLDEN_ANGLE = 2.399963229728653  # its multiples never repeat, and spread evenly
+_FINGERPRINT = np.dtype([("key", float), ("digest", "S32")])
 
 
 def ranks(data: Sequences) -> Array:
@@ -18,19 +20,22 @@ def ranks(data: Sequences) -> Array:
     The numbers follow a smooth function of the frames that treats all features alike.
     So for standardised data, neither rounding nor the order of the columns moves them.
     """
-
-    def keys(chunk: Sequences) -> Array:
-        frames = np.nan_to_num(chunk.frames, nan=_GOLDEN_ANGLE)
-        phases = np.cos(_GOLDEN_ANGLE * (chunk.positions + 1.0))
-        return chunk.sum(phases * np.sin(frames + 1).sum(axis=1))
-
+    prints = np.concatenate(list(data.map(_fingerprints)))
+    _, first, which = np.unique(
+        prints["digest"], return_index=True, return_inverse=True
+    )
     # Sequences that differ only in the order of their columns have the same key.
-    contents = [frames.tobytes() for frames in data.split(data.frames)]
-    first = dict(zip(contents[::-1], range(len(data))[::-1], strict=True))
-    key = np.concatenate(list(data.map(keys)))
-    order = sorted(first, key=lambda content: (key[first[content]], content))
-    number = {content: rank for rank, content in enumerate(order)}
-    return np.array([number[content] for content in contents])
+    order = np.argsort(prints["key"][first], kind="stable")
+    return np.argsort(order)[which]
+
+
+def _fingerprints(data: Sequences) -> Array:
+    frames = np.nan_to_num(data.frames, nan=_GOLDEN_ANGLE)
+    phases = np.cos(_GOLDEN_ANGLE * (data.positions + 1.0))
+    result = np.empty(len(data), _FINGERPRINT)
+    result["key"] = data.sum(phases * np.sin(frames + 1).sum(axis=1))
+    result["digest"] = [sha256(x.tobytes()).digest() for x in data.split(data.frames)]
+    return result
 
 
 def distinct(data: Sequences) -> tuple[Sequences, Array]:

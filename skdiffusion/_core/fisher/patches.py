@@ -199,7 +199,7 @@ class PatchScores:
         """Fit the mixtures. The order of the sequences does not matter."""
         paths, _ = distinct(paths)
         n_kept = min(len(paths), _N_SEQUENCES)
-        paths = paths.take(np.arange(n_kept) * len(paths) // n_kept)
+        paths = paths.take(np.arange(n_kept) * len(paths) // n_kept).fetched()
         frames, weights = np.nan_to_num(paths.frames), paths.per_frame(paths.weights)
         axes = None
         if frames.shape[1] > _MOST_FEATURES:

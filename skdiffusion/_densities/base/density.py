@@ -26,7 +26,7 @@ from skdiffusion._densities.base.fitting import (
     widened,
 )
 from skdiffusion._input.arguments import Seed, check_number
-from skdiffusion._input.bags import scatter
+from skdiffusion._input.bags import require_unweighted, scatter
 from skdiffusion._input.containers import is_pandas
 from skdiffusion._input.forms import SequencesLike, is_bag, is_table, sequences_in
 from skdiffusion._input.schema import DataSchema, warn_of_table
@@ -310,8 +310,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
             return schema, schema.read(X, timed=timed)
 
         if is_bag(X):
-            if sample_weight is not None:
-                raise ValueError("A Dask bag takes no sample_weight.")
+            require_unweighted(sample_weight)
             return scatter(X, lambda x: read(x)[0], timed=timed, symbols=symbols)
         schema, data = read(X)
         if is_table(X) and (blueprint.is_of_time if reset else not schema.is_table):
