@@ -47,6 +47,9 @@ class Hmmlearn:
     def decode(self):
         return self.model.decode(self.frames, self.lengths)
 
+    def smooth(self):
+        return self.model.predict_proba(self.frames, self.lengths)
+
 
 class Pomegranate:
     name = "pomegranate"
@@ -74,6 +77,9 @@ class Pomegranate:
     def decode(self):
         return self.model.viterbi(self.X)
 
+    def smooth(self):
+        return self.model.predict_proba(self.X)
+
 
 class Dynamax:
     name = "dynamax"
@@ -93,6 +99,8 @@ class Dynamax:
         self.step = jax.jit(step)
         self.scores = jax.jit(jax.vmap(hmm.marginal_log_prob, (None, 0)))
         self.paths = jax.jit(jax.vmap(hmm.most_likely_states, (None, 0)))
+        smoother = jax.vmap(hmm.smoother, (None, 0))
+        self.shares = jax.jit(lambda params, X: smoother(params, X).smoothed_probs)
 
     def fit(self, n_iter):
         self.params = self.start
@@ -104,6 +112,9 @@ class Dynamax:
 
     def decode(self):
         return self.paths(self.params, self.X).block_until_ready()
+
+    def smooth(self):
+        return self.shares(self.params, self.X).block_until_ready()
 
 
 def fit_gaussian_mixture(frames, n_components, n_iter):

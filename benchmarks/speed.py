@@ -9,9 +9,9 @@ if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
 import numpy as np
-from common import best_times, folds, load, parser, print_table, standard_load, take
-from peers import HmmlearnBank
+from common import best_times, parser, print_table, standard_load
 from rivals import Dynamax, Hmmlearn, JaxFilter, Pomegranate, fit_gaussian_mixture
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from skdiffusion import (
@@ -40,12 +40,17 @@ def per_iteration(ours, theirs, n_iter=(10, 2), repeats=5):
     return (times[: len(fits)] - times[len(fits) :]) / extra
 
 
-def hmm_times(X, n_states, kinds, **options):
-    """Yield the times of an EM iteration, a score and a decoding; ours first."""
+def hmm_times(X, n_states, kinds, repeats, n_iter):
+    """Yield the times of an EM iteration, a score, a decoding and a smoothing."""
     ours, peers = ergodic(n_states).fit(X), [kind(X, n_states) for kind in kinds]
-    yield per_iteration(partial(refit, ours, X), [p.fit for p in peers], **options)
-    repeats = options.get("repeats", 9)
-    for own, name in (ours.score_samples, "score"), (ours.decode, "decode"):
+    fits = [peer.fit for peer in peers]
+    yield per_iteration(partial(refit, ours, X), fits, n_iter, repeats)
+    methods = {
+        "score": ours.score_samples,
+        "decode": ours.decode,
+        "smooth": ours.smooth,
+    }
+    for name, own in methods.items():
         theirs = [getattr(peer, name) for peer in peers]
         yield best_times(partial(own, X), *theirs, repeats=repeats)
 
@@ -60,79 +65,79 @@ def row(job, times, names):
     return job, figure(own), names[fastest], figure(other), f"{other / own:.1f}x"
 
 
-def one_sequence(X):
+def one_prediction(X):
     y = np.arange(len(X)) % 10
     bank = LikelihoodBankClassifier(ergodic(8)).fit(X, y)
     peers, x = [Hmmlearn(X[y == label], 8) for label in range(10)], X[0]
     for peer in peers:
         peer.fit(2)
     return best_times(
-        lambda: bank.score_classes([x]),
-        lambda: [peer.model.score(x) for peer in peers],
+        lambda: bank.predict([x]),
+        lambda: np.argmax([peer.model.score(x) for peer in peers]),
         repeats=200,
     )
 
 
-def whole_bank(folder):
-    data = load(folder, "spoken_digits")
-    train, test = next(folds(data))
+def hmm_shapes(folder):
+    X, long = standard_load(folder), standard_load(folder, 300_000).reshape(1, -1, 13)
+    wide = np.dstack([np.roll(X, shift, axis=0) for shift in range(5)])[..., :62]
+    # pomegranate loops over time in Python, which rules it out on a long sequence.
+    every, scans = (Hmmlearn, Pomegranate, Dynamax), (Hmmlearn, Dynamax)
+    shapes = {  # X, the states, the peers, the repeats and the iterations
+        "1,000 sequences of 100 frames": (X, 8, every, 5, (10, 2)),
+        "20 sequences of 100 frames": (X[:20], 8, every, 25, (20, 5)),
+        "one sequence of 300,000 frames": (long, 8, scans, 3, (6, 1)),
+        "10,000 sequences of 4 frames": (
+            X[:400].reshape(-1, 4, 13),
+            8,
+            every,
+            2,
+            (6, 1),
+        ),
+        "2 states": (X, 2, every, 3, (10, 1)),
+        "64 states, 200 sequences": (X[:200], 64, every, 2, (4, 1)),
+        "1 feature": (X[..., :1].copy(), 8, every, 3, (10, 1)),
+        "62 features": (wide.copy(), 8, every, 2, (6, 1)),
+    }
+    for name, (data, n_states, kinds, *options) in shapes.items():
+        names = [kind.name for kind in kinds]
+        rows = [row("", t, names) for t in hmm_times(data, n_states, kinds, *options)]
+        yield name, *(f"{ratio} {peer[0]}, {own} ms" for _, own, peer, _, ratio in rows)
 
-    def run(model):
-        model.fit(take(data.X, train), data.y[train]).predict(take(data.X, test))
 
-    models = LikelihoodBankClassifier(), HmmlearnBank(10, "diag")
-    return best_times(*(partial(run, model) for model in models), repeats=1)
-
-
-def standard_jobs(folder):
-    X, kinds = standard_load(folder), (Hmmlearn, Pomegranate, Dynamax)
-    jobs = "EM iteration, 8-state HMM", "score with it", "decode with it"
-    for job, times in zip(jobs, hmm_times(X, 8, kinds), strict=True):
-        yield row(job, times, [kind.name for kind in kinds])
-    yield row("one sequence, 10-class HMM bank", one_sequence(X), ["hmmlearn"])
+def other_jobs(folder):
+    X = standard_load(folder)
+    yield row("one prediction, 10 HMMs", one_prediction(X), ["hmmlearn"])
 
     ours = partial(refit, DiagonalGMMDensity(32, **FIXED).fit(X), X)
     times = per_iteration(ours, [partial(fit_gaussian_mixture, np.vstack(X), 32)])
     yield row("EM iteration, 32-component mixture", times, ["GaussianMixture"])
 
-    network = DiffusionNetworkDensity(4, n_particles=20, **FIXED).fit(X)
-    peer = JaxFilter(network, X)
-    times = best_times(partial(network.score_samples, X), peer.score, repeats=9)
-    yield row("network score", times, ["JAX"])
+    plain = DiffusionNetworkDensity(4, n_particles=20, inference="particles", **FIXED)
+    peer, default = (
+        JaxFilter(plain.fit(X), X),
+        clone(plain).set_params(inference="auto"),
+    )
+    networks = {"plain filter": plain, "looking ahead": default.fit(X)}
+    for name, network in networks.items():
+        times = best_times(partial(network.score_samples, X), peer.score, repeats=5)
+        yield row(f"network score, {name}", times, ["JAX"])
 
     def gradients(n_iter):
         for _ in range(n_iter):
             peer.gradient()
 
-    times = per_iteration(partial(refit, network, X), [gradients], (4, 1), repeats=9)
+    times = per_iteration(partial(refit, plain, X), [gradients], (4, 1))
     yield row("network training iteration", times, ["JAX"])
-    yield row("default bank, fit and predict", whole_bank(folder), ["hmmlearn"])
-
-
-def other_shapes(folder):
-    X, long = standard_load(folder), standard_load(folder, 1_000_000)
-    wide = np.dstack([np.roll(X, shift, axis=0) for shift in range(5)])[..., :62]
-    shapes = {
-        "2 states": (X, 2),
-        "64 states": (X[:200], 64),
-        "1 feature": (X[..., :1].copy(), 8),
-        "62 features": (wide.copy(), 8),
-        "20 sequences": (X[:20], 8),
-        "100,000 sequences of 4 frames": (list(long.reshape(-1, 4, 13)[:100_000]), 8),
-        "one of a million frames": ([np.vstack(long)], 8),
-    }
-    for name, (data, n_states) in shapes.items():
-        options = {"n_iter": (4, 1), "repeats": 2 if isinstance(data, list) else 5}
-        times = hmm_times(data, n_states, [Hmmlearn], **options)
-        yield name, *(f"{other / own:.1f}x" for own, other in times)
 
 
 def main():
     folder = parser(__doc__).parse_args().data
     warnings.simplefilter("ignore", ConvergenceWarning)
     header = "Job", "Ours (ms)", "Fastest peer", "Peer (ms)", "Ratio"
-    print_table(header, standard_jobs(folder))
-    print_table(("Against hmmlearn", "EM", "Score", "Decode"), other_shapes(folder))
+    print_table(header, other_jobs(folder))
+    header = "Shape", "EM iteration", "Score", "Decode", "Smooth"
+    print_table(header, hmm_shapes(folder))
 
 
 if __name__ == "__main__":
