@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing import get_context
 
 import numpy as np
-from common import best_times, load, parser, print_table, standard_load
+from common import best_times, parser, print_table, standard_load
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
@@ -67,24 +67,19 @@ def start_up(folder):
 
 
 def two_cores(folder):
-    X, y = standard_load(folder, 1_000_000), np.arange(10_000) % 10
-    hmm = clone(DENSITIES["HMM"]).set_params(max_iter=50)
+    X, y = standard_load(folder, 300_000), np.arange(3000) % 10
+    hmm = clone(DENSITIES["HMM"]).set_params(topology="ergodic", max_iter=30)
     network = clone(DENSITIES["network"]).set_params(max_iter=5)
-    spoken = load(folder, "spoken_digits")
     jobs = {
-        "one HMM, 50 iterations": (hmm, X, None),
+        "one HMM on one long sequence": (hmm, X.reshape(1, -1, X.shape[2]), None),
+        "one HMM, 30 iterations": (hmm, X, None),
         "one network, 5 iterations": (network, X, None),
         "a bank of 10 such HMMs": (LikelihoodBankClassifier(hmm), X, y),
         "a bank of 10 such networks": (LikelihoodBankClassifier(network), X, y),
-        "the default bank, spoken digits": (
-            LikelihoodBankClassifier(),
-            spoken.X,
-            spoken.y,
-        ),
     }
     for name, (model, *data) in jobs.items():
         fits = [partial(clone(model).set_params(n_jobs=n).fit, *data) for n in (1, 2)]
-        one, two = best_times(*fits, repeats=3)
+        one, two = best_times(*fits, repeats=2)
         yield name, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}x"
 
 
