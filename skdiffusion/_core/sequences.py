@@ -186,16 +186,15 @@ class Sequences:
         """Return views of whole, consecutive sequences, about `n_frames` in each."""
         if len(self.frames) <= n_frames:
             return [self]
-        blocks = self.starts // n_frames
-        edges = [0, *(np.flatnonzero(np.diff(blocks)) + 1).tolist(), len(self)]
-        return [
-            self._select(
-                slice(first, last),
-                slice(self.offsets[first], self.offsets[last]),
-                self.offsets[first : last + 1] - self.offsets[first],
-            )
-            for first, last in pairwise(edges)
-        ]
+        return self._cut(np.diff(self.starts // n_frames))
+
+    def apart(self, is_alone: Array) -> list[Sequences]:
+        """Return views of each marked sequence, and of the runs between them."""
+        return self._cut(is_alone[:-1] | is_alone[1:])
+
+    def piece(self, start: int, stop: int) -> Sequences:
+        """Return a view of some frames of a single sequence."""
+        return self._select(slice(1), slice(start, stop), np.array([0, stop - start]))
 
     def batches(self, n_frames: int) -> list[Sequences]:
         """Return `chunks`, made larger where that fills the SIMD vectors."""
@@ -206,6 +205,18 @@ class Sequences:
         """Keep evenly spaced sequences with about `n_frames` frames in all."""
         stride = len(self.frames) // n_frames
         return self.take(np.arange(0, len(self), stride)) if stride > 1 else self
+
+    def _cut(self, is_cut: Array) -> list[Sequences]:
+        """Cut after each marked sequence; the last one has no mark."""
+        edges = [0, *(np.flatnonzero(is_cut) + 1).tolist(), len(self)]
+        return [
+            self._select(
+                slice(first, last),
+                slice(self.offsets[first], self.offsets[last]),
+                self.offsets[first : last + 1] - self.offsets[first],
+            )
+            for first, last in pairwise(edges)
+        ]
 
     def _select(
         self, sequences: Array | slice, rows: Array | slice, offsets: Array

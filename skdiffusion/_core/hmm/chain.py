@@ -100,6 +100,11 @@ class Chain:
         result[self.source, self.target] = values
         return result
 
+    @property
+    def n_emitters(self) -> int:
+        """The number of the emission's states."""
+        return len(self.end) if self.emitters is None else int(self.emitters.max()) + 1
+
     def expand(self, values: Array) -> Array:
         """Turn a row for each state of the emission into one for each of the chain."""
         return values if self.emitters is None else values[self.emitters]
@@ -108,7 +113,7 @@ class Chain:
         """Add up the rows of the states that share a state of the emission."""
         if self.emitters is None:
             return values
-        return indicators(self.emitters, self.emitters.max() + 1) @ values
+        return indicators(self.emitters, self.n_emitters) @ values
 
     def emitters_of(self, path: Array) -> Array:
         """Return the emission's state at each step of a path."""

@@ -12,6 +12,7 @@ densities are trained, filtered and sampled by this same code.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Generic
@@ -23,6 +24,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Linearised
 from skdiffusion._core.hmm import bridging, sampling, starts, tracking
 from skdiffusion._core.hmm.chain import Chain
+from skdiffusion._core.hmm.long.sequence import ImpossibleError, LongSequence
 from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
 from skdiffusion._core.hmm.topology import Topology
 from skdiffusion._core.hmm.transitions import Counts, Transitions
@@ -40,6 +42,8 @@ from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.simd import (
     WIDTH,
 )
+from skdiffusion._core.runtime.threads import LONG
+from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 
@@ -125,7 +129,10 @@ class HMM(Generic[Params]):
             float(longest) * self.width,
             f"A sequence of {longest} frames, under {size},",
         )
-        return data.batches(max(_CHUNK_VALUES // self.width, _LEAST_CHUNK))
+        if longest <= self._long_length:
+            return data.batches(self._chunk_frames)
+        runs = data.apart(data.lengths > self._long_length)
+        return [chunk for run in runs for chunk in run.batches(self._chunk_frames)]
 
     def is_short(self, data: Sequences) -> bool:
         """Tell whether the working values of all the data fit the cache."""
@@ -165,14 +172,9 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], data: Sequences, draw: int
     ) -> tuple[Array, Statistics]:
         """Return the log-likelihoods and the sufficient statistics: the E-step."""
-        chain = params.chain
-        log_density, accumulate = self._evaluate(params, data, self.hard)
-        infer = viterbi.posterior if self.hard else forward_backward.posterior
-        scores, states, arcs = infer(chain, log_density, data.offsets, data.weights)
-        first, last = states[:, data.starts], states[:, data.offsets[1:] - 1]
-        counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
-        statistics = self.topology.statistics(chain, counts)
-        statistics["emission"] = accumulate(chain.collapse(states))
+        scores, counts, emission = self._count(params, data)
+        statistics = self.topology.statistics(params.chain, counts)
+        statistics["emission"] = emission
         return scores, statistics
 
     def maximise(
@@ -215,28 +217,30 @@ class HMM(Generic[Params]):
 
         A frame so far out that its square overflows has no density.
         """
-        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-            return _summable(self._evaluate(params, data).log_density)
+        return self._evaluate_safely(params, data).log_density
 
     def score(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Sum over all paths."""
+        if long := self._as_long(params, data):
+            return long.score()
         log_density = self.log_density(params, data)
         return forward_backward.log_likelihood(params.chain, log_density, data.offsets)
 
     def score_viterbi(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Keep only the best path."""
-        log_density = self.log_density(params, data)
-        return viterbi.best_paths(params.chain, log_density, data.offsets)[0]
+        return self._best_paths(params, data)[0]
 
     def decode(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Return each frame's state on the best path."""
-        log_density = self.log_density(params, data)
-        scores, path = viterbi.best_paths(params.chain, log_density, data.offsets)
+        scores, path = self._best_paths(params, data)
         require_possible(scores, data)
         return params.chain.emitters_of(path)
 
     def score_frames(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Return the predictive log densities; the last one includes the exit."""
+        if long := self._as_long(params, data):
+            with suppress(ImpossibleError):
+                return long.score_frames()
         log_filtered, log_frames = self._forward(params, data)
         last = data.offsets[1:] - 1
         log_frames[last] += logsumexp(log_filtered[last] + log(params.chain.end), 1)
@@ -244,17 +248,27 @@ class HMM(Generic[Params]):
 
     def filter(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given it and its past."""
+        describe = partial(tracking.describe, self.family, params.emission)
+        if long := self._as_long(params, data):
+            with suppress(ImpossibleError):
+                return long.filter(describe)
         log_filtered, _ = self._forward(params, data)
         shares = tracking.filter_probabilities(params.chain, log_filtered, data)
-        return tracking.describe(self.family, params.emission, data, shares)
+        return describe(data, shares)
 
     def smooth(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given the whole sequence."""
+        describe = partial(tracking.describe, self.family, params.emission)
+        networks = Linearised.of(self.family, params.emission)
+        if self.holds_gaps or (networks is not None and not data.has_missing()):
+            networks = None
+        if networks is None and (long := self._as_long(params, data)):
+            with suppress(ImpossibleError):
+                return long.smooth(describe)
         chain, log_density = params.chain, self.log_density(params, data)
         shares = _smoothed(chain, log_density, data)
-        networks = Linearised.of(self.family, params.emission)
-        if networks is None or self.holds_gaps:
-            return tracking.describe(self.family, params.emission, data, shares)
+        if networks is None:
+            return describe(data, shares)
         return bridging.bridge(networks, chain, log_density, data, shares)
 
     def forecast(
@@ -304,6 +318,64 @@ class HMM(Generic[Params]):
     ) -> Array:
         """Draw how many frames pass before the exit."""
         return sampling.sample_lengths(params.chain, n_samples, rng)
+
+    @cached_property
+    def _chunk_frames(self) -> int:
+        return max(_CHUNK_VALUES // self.width, _LEAST_CHUNK)
+
+    @cached_property
+    def _long_length(self) -> int:
+        """The length beyond which a sequence goes alone, with its states in the lanes.
+
+        Where a chain leaves states far behind, that takes logarithms. It then pays
+        only once a chunk holds too few sequences to fill the lanes.
+        """
+        waits = self.topology.n_chain_states > self.family.n_states
+        is_sparse = waits or self.topology.is_ordered
+        return max(LONG, self._chunk_frames) if is_sparse else LONG
+
+    def _as_long(
+        self, params: HMMParams[Params], data: Sequences, hard: bool = False
+    ) -> LongSequence | None:
+        """Return the data as a long sequence, if that is what it is."""
+        if len(data.frames) <= self._long_length or len(data) > 1:
+            return None
+        memory = n_lags_of(self.family) if self.family.has_memory else 0
+        # A missing entry holds the latest value, however long ago that was.
+        is_whole = memory > 0 and data.has_missing()
+        size = len(data.frames) if is_whole else self._chunk_frames
+        evaluate = partial(self._evaluate_safely, params, hard=hard)
+        return LongSequence(params.chain, evaluate, data, size, memory)
+
+    def _count(
+        self, params: HMMParams[Params], data: Sequences
+    ) -> tuple[Array, Counts, Statistics]:
+        """Return the log-likelihoods, the chain's counts and the emission's."""
+        if long := self._as_long(params, data, self.hard):
+            with suppress(ImpossibleError):
+                return long.expect(self.hard)
+        chain = params.chain
+        log_density, accumulate = self._evaluate(params, data, self.hard)
+        infer = viterbi.posterior if self.hard else forward_backward.posterior
+        scores, states, arcs = infer(chain, log_density, data.offsets, data.weights)
+        first, last = states[:, data.starts], states[:, data.offsets[1:] - 1]
+        counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
+        return scores, counts, accumulate(chain.collapse(states))
+
+    def _best_paths(
+        self, params: HMMParams[Params], data: Sequences
+    ) -> tuple[Array, Array]:
+        if long := self._as_long(params, data):
+            return long.best_path()
+        log_density = self.log_density(params, data)
+        return viterbi.best_paths(params.chain, log_density, data.offsets)
+
+    def _evaluate_safely(
+        self, params: HMMParams[Params], data: Sequences, hard: bool = False
+    ) -> Evaluation:
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            log_density, accumulate = self._evaluate(params, data, hard)
+            return Evaluation(_summable(log_density), accumulate)
 
     def _evaluate(
         self, params: HMMParams[Params], data: Sequences, hard: bool = False

@@ -38,7 +38,7 @@ def describe(
     family: Family[Params], params: Params, data: Sequences, probabilities: Array
 ) -> Attributes:
     """Mix the states' views of the missing entries; observed ones are certain."""
-    mean, variance = data.frames.copy(), np.zeros(data.frames.shape)
+    mean, std = data.frames.copy(), np.zeros(data.frames.shape)
     missing = np.isnan(data.frames)
     if missing.any():
         means, variances = family.moments(params, data)
@@ -50,8 +50,8 @@ def describe(
         # An impossible state adds nothing, even if its variance is infinite.
         spread = (shares * np.where(shares > 0, squares, 0.0)).sum(axis=0)
         np.copyto(mean, means[0] + offset, where=missing)
-        np.copyto(variance, spread, where=missing)
-    return {"mean": mean, "std": np.sqrt(variance), "probabilities": probabilities}
+        np.sqrt(spread, out=std, where=missing)
+    return {"mean": mean, "std": std, "probabilities": probabilities}
 
 
 def holds_symbols(symbols: Array) -> Array:

@@ -29,7 +29,7 @@ Chunk = TypeVar("Chunk", bound=_HasFrames)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_LONG = 5000  # frames; a compiled loop over more may be deaf to Ctrl-C for too long
+LONG = 5000  # frames; a compiled loop over more may be deaf to Ctrl-C for too long
 _worker = threading.local()  # each of our own threads knows its `team`
 
 
@@ -131,9 +131,17 @@ def map_threads(
             team.pool.shutdown(wait=False, cancel_futures=True)
 
 
+def map_pieces(
+    function: Callable[[Item], Result], items: Sequence[Item]
+) -> Iterator[Result]:
+    """Do the same within a chunk, on the threads that `map_chunks` has to spare."""
+    team: _Team | None = getattr(_worker, "team", None)
+    return map_threads(function, items, 1 if team is None else team.n_jobs)
+
+
 def map_chunks(
     function: Callable[[Chunk], Result], chunks: list[Chunk], n_jobs: int | None
 ) -> Iterator[Result]:
     """Do the same for `Sequences`, and stay open to an interrupt during long ones."""
-    aside = any(len(chunk.frames) > _LONG * len(chunk) for chunk in chunks)
+    aside = any(len(chunk.frames) > LONG * len(chunk) for chunk in chunks)
     return map_threads(function, chunks, n_jobs, aside=aside)

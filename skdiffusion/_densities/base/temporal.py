@@ -221,10 +221,10 @@ def _tracked(
 
 
 def _bunches(data: Sequences, chunks: list[Attributes]) -> list[Bunch]:
-    columns = {
-        name: data.split(np.concatenate([chunk[name] for chunk in chunks]))
-        for name in chunks[0]
-    }
+    whole = chunks[0]
+    if len(chunks) > 1:
+        whole = {name: np.concatenate([c[name] for c in chunks]) for name in whole}
+    columns = {name: data.split(values) for name, values in whole.items()}
     return [
         Bunch(**dict(zip(columns, row, strict=True)))
         for row in zip(*columns.values(), strict=True)

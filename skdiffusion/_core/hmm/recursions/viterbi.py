@@ -39,7 +39,13 @@ def posterior(
     chain: Chain, log_density: Array, offsets: Array, weights: Array
 ) -> Posterior:
     """Give the best path all the probability, as Viterbi training does."""
-    scores, path = best_paths(chain, log_density, offsets)
+    return credit(chain, *best_paths(chain, log_density, offsets), offsets, weights)
+
+
+def credit(
+    chain: Chain, scores: Array, path: Array, offsets: Array, weights: Array
+) -> Posterior:
+    """Count the states and the arcs of given paths."""
     n_states, frame_weights = len(chain.start), np.repeat(weights, np.diff(offsets))
     states = indicators(path, n_states) * frame_weights
     frame_weights[offsets[:-1]] = 0.0  # no arc leads to a first frame

@@ -1,0 +1,183 @@
+"""One long sequence, in pieces: against every path, and against the batched kernels."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from oracles import paths
+from test_markov import chain_of, random_tables
+
+from skdiffusion import (
+    DiagonalGMMDensity,
+    DiffusionNetworkDensity,
+    HMMDensity,
+)
+from skdiffusion._core.hmm import model
+from skdiffusion._core.hmm.long import kernels
+from skdiffusion._core.hmm.long.sequence import ImpossibleError, LongSequence
+from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
+from skdiffusion._core.model import Evaluation
+from skdiffusion._core.sequences import Sequences
+
+
+def in_pieces(tables, log_density, size, weight=1.0):
+    """Each frame is its own number, so the statistics can hold the posteriors."""
+
+    def evaluate(piece):
+        rows = piece.frames[:, 0].astype(int)
+
+        def accumulate(weights):
+            states = np.zeros(log_density.shape)
+            states[rows] = weights.T
+            return {"states": states}
+
+        return Evaluation(log_density[rows].T.copy(), accumulate)
+
+    n = len(log_density)
+    data = Sequences.from_lengths(np.arange(float(n))[:, None], [n])
+    data = replace(data, weights=np.array([weight]))
+    return LongSequence(chain_of(*tables), evaluate, data, size, memory=0)
+
+
+def assert_equals_enumeration(tables, log_density, size):
+    long = in_pieces(tables, log_density, size, weight=-2.0)
+    truth, chain = paths.enumerated(*tables, log_density), long.chain
+    assert_allclose(long.score(), truth.log_likelihood, rtol=1e-12)
+    best, path = long.best_path()
+    assert_allclose(best, truth.best_score, rtol=1e-12)
+    if truth.log_likelihood == -np.inf:
+        with pytest.raises(ImpossibleError):
+            long.expect(hard=False)
+        return
+    assert_array_equal(path, truth.best_path)
+    score, counts, statistics = long.expect(hard=False)
+    assert_allclose(score, truth.log_likelihood, rtol=1e-12)
+    assert_allclose(statistics["states"], -2 * truth.states, atol=1e-9)
+    assert_allclose(counts.arcs, -2 * truth.arcs[chain.source, chain.target], atol=1e-9)
+    assert_allclose([counts.start, counts.end], -2 * truth.states[[0, -1]], atol=1e-9)
+    assert_allclose(long.smooth(None)["probabilities"], truth.states, atol=1e-9)
+    filtered, log_frames = paths.filtered(*tables, log_density)
+    log_frames[-1] += truth.log_likelihood - log_frames.sum()
+    assert_allclose(long.filter(None)["probabilities"], filtered, atol=1e-9)
+    assert_allclose(long.score_frames(), log_frames, rtol=1e-12, atol=1e-9)
+
+
+@pytest.mark.parametrize("has_exit", [False, True])
+@pytest.mark.parametrize("spread", [1, 30, 200, 3000])
+@pytest.mark.parametrize("impossible", [0, 0.25])
+def test_pieces_equal_enumeration(has_exit, spread, impossible):
+    for seed in range(9):
+        rng = np.random.default_rng(seed)
+        start, transitions, exits = random_tables(rng, has_exit)
+        if seed > 5:
+            transitions = rng.dirichlet(np.full(3, 0.05), size=3)
+        log_density = spread * rng.normal(size=(6, 3))
+        log_density[rng.random(log_density.shape) < impossible] = -np.inf
+        size = (2, 3, 6)[seed % 3]
+        assert_equals_enumeration((start, transitions, exits), log_density, size)
+
+
+@pytest.mark.parametrize("depth", [40, 100, 290, 310, 350, 750, 1e4])
+@pytest.mark.parametrize("rare", [0, 1e-90, 1e-150, 1e-300])
+def test_a_path_that_falls_far_behind_can_still_win(depth, rare):
+    tables = np.array([0.4, 0.6]), np.array([[1, rare], [rare / 2, 1]]), None
+    for shift in range(6):
+        log_density = np.zeros((6, 2))
+        log_density[:3] = [[0.0, -depth], [0, -1], [-depth - 3, 0]]
+        for size in 2, 6:
+            assert_equals_enumeration(tables, np.roll(log_density, shift, 0), size)
+
+
+def chains(n, rng):
+    start, exits = rng.dirichlet(np.ones(n)), rng.random(n) / 10
+    step = 0.99 * np.eye(n) + 0.01 * np.roll(np.eye(n), 1, axis=1)
+    ordered = np.triu(step) / np.triu(step).sum(axis=1, keepdims=True)
+    return {
+        "ergodic": (start, rng.dirichlet(np.full(n, 0.2), size=n), exits),
+        "cyclic": (start, step, None),
+        "ordered": (np.eye(n)[0], ordered, np.eye(n)[-1] / 2),
+        "apart": (start, np.eye(n), None),
+    }
+
+
+@pytest.mark.parametrize("kind", ["ergodic", "cyclic", "ordered", "apart"])
+@pytest.mark.parametrize("n_states", [2, 8, 19])
+@pytest.mark.parametrize("spread", [0.1, 10])
+def test_many_frames_equal_the_other_recursions(kind, n_states, spread):
+    rng = np.random.default_rng(n_states)
+    tables = chains(n_states, rng)[kind]
+    log_density = spread * rng.normal(size=(579, n_states))
+    log_density[180:260] = 0.0  # a gap across the first cut
+    log_density[385] *= 1e3  # an outlier before the second
+    log_density[386, :-1] = -np.inf  # and a known state behind it
+    long, offsets = in_pieces(tables, log_density, 200), np.array([0, 579])
+    whole = long.chain, log_density.T.copy(), offsets
+    if tables[2] is None:
+        exact = paths.log_likelihood(*tables[:2], log_density)
+        assert_allclose(long.score(), exact, rtol=1e-12)
+    for hard, recursion in enumerate([forward_backward, viterbi]):
+        expected = recursion.posterior(*whole, np.ones(1))
+        score, counts, statistics = long.expect(hard)
+        assert_allclose(score, expected.log_likelihood, rtol=1e-12)
+        assert_allclose(statistics["states"].T, expected.states, atol=1e-9)
+        assert_allclose(counts.arcs, expected.arcs, atol=1e-7)
+    log_filtered, log_frames = log_space.forward(*whole)
+    assert_allclose(long.filter(None)["probabilities"], np.exp(log_filtered), atol=1e-9)
+    assert_allclose(long.score_frames()[:-1], log_frames[:-1], atol=1e-9)
+
+
+def test_logarithms_are_used_only_for_the_piece_that_needs_them(monkeypatch):
+    modes, sweep = [], kernels.sweep
+    monkeypatch.setattr(kernels, "sweep", lambda *a: modes.append(a[0]) or sweep(*a))
+    rng = np.random.default_rng(0)
+    tables, log_density = chains(3, rng)["cyclic"], 10 * rng.normal(size=(400, 3))
+    log_density[150, 1:] = -1e4
+    score = in_pieces(tables, log_density, 100).score()
+    assert_allclose(score, paths.log_likelihood(*tables[:2], log_density), rtol=1e-12)
+    assert modes == [kernels.SUMS] * 2 + [kernels.LOGS] + [kernels.SUMS] * 2
+
+
+def switching(**settings):
+    return DiffusionNetworkDensity(n_hidden=0, **settings)
+
+
+DENSITIES = {
+    "ergodic": HMMDensity(3, topology="ergodic"),
+    "ordered": HMMDensity(3),
+    "viterbi": HMMDensity(3, topology="ergodic", solver="viterbi"),
+    "durations": HMMDensity(2, topology="ergodic", min_duration=3),
+    "switching": HMMDensity(2, topology="ergodic", emission=switching()),
+    "lags": HMMDensity(2, topology="ergodic", emission=switching(n_lags=3)),
+    "mixture": DiagonalGMMDensity(3),
+}
+
+
+def answers(density, X):
+    density.fit(X, sample_weight=[1, 2, 0.5, 1])
+    found = [density.history_, density.score_samples(X), *density.score_frames(X)]
+    found += density.impute(X)
+    if isinstance(density, HMMDensity):
+        found += [density.transmat_, density.score_viterbi(X), *density.decode(X)]
+        found += [a for b in density.filter(X) + density.smooth(X) for a in b.values()]
+    return np.concatenate([np.ravel(each) for each in found])
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("name", DENSITIES)
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_neither_pieces_nor_threads_change_an_answer(name, has_gaps, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = [
+        np.sin(np.arange(n) / 7)[:, None] + rng.normal(size=(n, 2)) / 4
+        for n in (30, 400, 20, 25)
+    ]
+    if has_gaps:
+        X[1][95:105], X[1][197:201, 0] = np.nan, np.nan
+    density = DENSITIES[name].set_params(max_iter=2, tol=0, random_state=0, n_jobs=1)
+    whole = answers(density, X)
+    for constant, value in ("LONG", 50), ("_CHUNK_VALUES", 1), ("_LEAST_CHUNK", 100):
+        monkeypatch.setattr(model, constant, value)
+    cut = answers(density, X)
+    assert_allclose(cut, whole, rtol=1e-8, atol=1e-9)
+    assert_array_equal(answers(density.set_params(n_jobs=2), X), cut)
