@@ -8,9 +8,9 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 # Two workers within one file would both compile its kernels, and build its fixtures.
 PYTEST := -n 2 --dist loadfile
 KERNEL_TESTS := simd patches markov network_batched summary properties network_tracking \
-	network_gradients network_kalman preprocessing online
+	network_gradients network_kalman preprocessing online hmm_long
 # These run every kernel that uses SIMD vectors, and open models stored at one width.
-SIMD_TESTS := simd patches markov network_batched network_kalman summary storage
+SIMD_TESTS := simd patches markov hmm_long network_batched network_kalman summary storage
 
 .PHONY: test test-bounds test-widths test-oldest test-install dist lint demo doc \
 	accuracy benchmark
