@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import norm
 
+from skdiffusion._core.emissions.components import DiagonalComponents
 from skdiffusion._core.numerics import gaussian, products
 from skdiffusion._core.runtime import simd
 from skdiffusion._core.runtime.simd import WIDTH
@@ -111,14 +113,38 @@ def test_grams_and_gaussian_logs(n_rows, width):
     assert_allclose(result, peaks[:, None] - ((maps @ rows.T) ** 2).sum(axis=1) / 2)
 
 
+@pytest.mark.parametrize("missing", [0, 0.02, 0.5])
+@pytest.mark.parametrize("n_frames", [1, WIDTH, 131])
+@pytest.mark.parametrize("n", [*SIZES, 4, WIDTH // 2, WIDTH + 1])
+def test_diagonal_gaussians_and_their_moments(n, n_frames, missing):
+    rng = np.random.default_rng(0)
+    center, scale = 1e3 * rng.normal(size=n), rng.uniform(0.1, 10, n)
+    means, variances = rng.normal(size=(5, 1, n)), rng.uniform(0.5, 2, (5, 1, n))
+    frames = center + scale * rng.normal(size=(n_frames, n))
+    frames[rng.random(frames.shape) < missing] = np.nan
+    x, is_missing = (frames - center) / scale, np.isnan(frames)
+    blocks = means[:, 0, :, None], variances[:, 0, :, None, None]
+    scored = DiagonalComponents(*blocks, center, scale)(frames)
+    terms = norm.logpdf(x, means, np.sqrt(variances)) - np.log(scale)
+    assert_allclose(scored.log_density, np.nansum(terms, axis=2), atol=1e-12)
+    assert scored.has_missing == is_missing.any()
+
+    shares, weights = rng.random((5, n_frames)), rng.normal(size=n_frames)
+    values = np.where(is_missing, means, x)
+    squares = values**2 + is_missing * variances
+    powers = np.array([[squares, values], [values, np.ones(values.shape)]])
+    expected = np.einsum("kt,t,abkti->kiab", shares, weights, powers)
+    assert_allclose(scored.accumulate(shares, weights), expected, atol=1e-11)
+
+
 @pytest.mark.parametrize("n_frames", SIZES)
 def test_odds_are_relative_to_the_largest(n_frames):
     rng = np.random.default_rng(0)
     logs, shifts = rng.normal(size=(2, 3, n_frames)), rng.normal(size=(2, 3))
-    sums, (top, total) = logs + shifts[..., None], np.empty((2, 2, n_frames))
-    products.to_odds(logs, shifts, top, total)
-    assert_array_equal(top, sums.max(axis=1))
-    assert_allclose(logs, np.exp(sums - top[:, None]), rtol=1e-12)
+    sums, (log_sum, total) = logs + shifts[..., None], np.empty((2, 2, n_frames))
+    products.to_odds(logs, shifts, log_sum, total)
+    assert_allclose(log_sum, np.logaddexp.reduce(sums, axis=1), rtol=0, atol=1e-13)
+    assert_allclose(logs, np.exp(sums - sums.max(axis=1)[:, None]), rtol=1e-12)
     assert_allclose(total, logs.sum(axis=1), rtol=1e-12)
 
 

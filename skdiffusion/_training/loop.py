@@ -160,9 +160,9 @@ def _follow(
     rule = StoppingRule(
         settings.tol, patience, is_monotone, data.n_frames, n_parameters
     )
-    objectives = [run.kept.objective]
+    objectives, total_weight = [run.kept.objective], data.weights.sum()
     for iterate in islice(iterates, settings.max_iter):
-        run.history.append(iterate.objective / data.weights.sum())
+        run.history.append(iterate.objective / total_weight)
         objectives.append(iterate.objective)
         n_since_best = 0
         if validation is not None:

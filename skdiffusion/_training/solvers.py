@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
@@ -97,7 +98,7 @@ class Problem(Generic[Params]):
         scores, statistics = self.expect(params, draw)
         require_possible(scores, self.data)
         objective = self.value(scores)[0] + self.model.log_prior(params)
-        if not np.isfinite(objective):
+        if not math.isfinite(objective):
             raise ValueError(
                 "Training reached an objective that is not finite. Raise alpha or, "
                 "for gradient training, lower learning_rate."

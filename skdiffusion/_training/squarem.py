@@ -84,7 +84,7 @@ def _land(
 
 def _square(statistics: Statistics) -> float:
     return sum(
-        _square(value) if isinstance(value, dict) else float(np.sum(value**2))
+        _square(value) if isinstance(value, dict) else float(np.vdot(value, value))
         for value in statistics.values()
     )
 
@@ -95,6 +95,6 @@ def _with_positive_counts(target: Statistics, latest: Statistics) -> Statistics:
     for key, value in latest.items():
         if isinstance(value, dict):
             result[key] = _with_positive_counts(branch(target, key), value)
-        elif np.all(value >= 0):
+        elif value.min(initial=0.0) >= 0:
             result[key] = np.maximum(leaf(target, key), _LEAST_SHARE * value)
     return result

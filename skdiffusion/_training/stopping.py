@@ -8,8 +8,6 @@ from typing import Literal
 
 import numpy as np
 
-from skdiffusion._core.arrays import Array
-
 Tolerance = float | Literal["auto"]
 
 # What may be left to gain, in nats. Chance alone gives half a nat a parameter.
@@ -44,11 +42,11 @@ class StoppingRule:
 
     def is_met(self, objectives: Sequence[float]) -> bool:
         """Tell whether to stop, given the objective at the start and ever since."""
-        recent = np.array(objectives[-2 * self.window - 1 :])
+        recent = objectives[-2 * self.window - 1 :]
         if self.tol != "auto":
             window = 1 if self.is_monotone else self.window
-            gain = _rise(recent, window) / window
-            return self.tol > 0 and gain < self.tol * self.n_frames
+            least = self.tol * self.n_frames
+            return self.tol > 0 and _rise(recent, window) / window < least
         if abs(recent[-1] - recent[-2]) < _ROUNDING * self.n_frames:
             return True
         if len(recent) <= 2 * self.window:
@@ -64,28 +62,29 @@ class StoppingRule:
         return min(slack, _MOST_SLACK_A_FRAME * self.n_frames)
 
 
-def _rise(objectives: Array, window: int) -> float:
+def _rise(objectives: Sequence[float], window: int) -> float:
     """Return the difference between the means of the last two windows."""
     if len(objectives) < 2 * window:
         return np.inf
-    earlier, later = objectives[-2 * window :].reshape(2, window).mean(axis=1)
-    return float(later - earlier)
+    earlier, later = objectives[-2 * window : -window], objectives[-window:]
+    return (sum(later) - sum(earlier)) / window
 
 
-def _left_to_gain(objectives: Array, window: int) -> float:
+def _left_to_gain(objectives: Sequence[float], window: int) -> float:
     """Sum the geometric series of the gains of the last two windows and all later ones.
 
     This is Aitken's extrapolation. On a plateau the gains are small but do not shrink,
     and the series has no sum. The two windows count because the end of a quick climb
     would hide the rate of a slow one.
     """
-    earlier, later = np.diff(objectives[::window])
+    first, middle, last = objectives[::window]
+    earlier, later = middle - first, last - middle
     if later <= 0:
         return 0.0
-    return float(earlier / (1 - later / earlier)) if later < earlier else np.inf
+    return earlier / (1 - later / earlier) if later < earlier else np.inf
 
 
-def _noise(objectives: Array) -> float:
+def _noise(objectives: Sequence[float]) -> float:
     """Estimate the standard deviation about a smooth course, by second differences."""
     bends = np.abs(np.diff(objectives, 2))
     return float(np.median(bends) / (0.6745 * np.sqrt(6)))  # the median of |N(0, 6)|

@@ -20,6 +20,9 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics import gaussian, products
 from skdiffusion._core.runtime.compiled import plain
+from skdiffusion._core.runtime.simd import WIDTH
+
+_ROOT_OF_PI = np.sqrt(np.pi)
 
 
 class Scored(NamedTuple):
@@ -29,50 +32,48 @@ class Scored(NamedTuple):
     ----------
     log_density : ndarray of shape (n_gaussians, n_frames)
     accumulate : callable
-        Turns weights of that shape into moments.
+        Turns shares of that shape, and a weight for each frame, into moments.
     has_missing : bool
     """
 
     log_density: Array
-    accumulate: Callable[[Array], Array]
+    accumulate: Callable[[Array, Array], Array]
     has_missing: bool
 
 
 class DiagonalComponents:
-    """Scores by one product with the frames' squares, values and a one."""
+    """Scores each entry by its distance from the mean, in units of the noise."""
 
     def __init__(
         self, means: Array, covariances: Array, center: Array, scale: Array
     ) -> None:
-        self.means, self.variances = means, variances = (
-            means[..., 0],
-            covariances[..., 0, 0],
-        )
-        constants = -(means**2 / variances + np.log(variances) + gaussian.LOG_2PI) / 2
-        constants -= np.log(scale)
-        self.coefficients = np.hstack([-0.5 / variances, means / variances, constants])
-        self.totals, self.units = constants.sum(axis=1), np.array([center, 1 / scale])
+        self.means, self.variances = means[..., 0], covariances[..., 0, 0]
+        self.units = np.array([center, 1 / scale])
+        sharpness = np.sqrt(0.5 / self.variances)
+        slopes = sharpness * self.units[1]
+        peaks = np.log(slopes / _ROOT_OF_PI)
+        self.maps = np.empty((len(means), 3, len(scale)))
+        self.maps[:, 0], self.maps[:, 1] = slopes, sharpness * self.means
+        self.maps[:, 2], self.log_peak = peaks, peaks.sum(axis=1)
 
     def __call__(self, frames: Array) -> Scored:
         """Score the frames."""
         (n_gaussians, n), frames = self.means.shape, plain(frames)
         log_density = np.empty((n_gaussians, len(frames)))
         has_missing = products.diagonal_logs(
-            self.coefficients, self.totals, self.units, frames, log_density
+            self.maps, self.log_peak, self.units[0], frames, log_density
         )
 
-        def accumulate(weights: Array) -> Array:
-            # The last columns count: one for all features, or one each if some miss.
-            sums = np.zeros(
-                (n_gaussians, 3 * n if has_missing else min(2 * n + 1, 3 * n))
-            )
-            products.add_powers(plain(weights), self.units, frames, sums)
-            squares, values, count = sums[:, :n], sums[:, n : 2 * n], sums[:, 2 * n :]
+        def accumulate(shares: Array, weights: Array) -> Array:
+            # Each power takes whole halves of SIMD vectors, so that two fill them.
+            stride = (2 * n // WIDTH + 1) * WIDTH // 2
+            sums = np.zeros((n_gaussians, 2 + has_missing, stride))
+            products.add_powers(plain(shares), plain(weights), self.units, frames, sums)
+            values, squares, count = sums[:, 0, :n], sums[:, 1, :n], sums[:, 0, n, None]
             if has_missing:  # such an entry enters with its expected value and square
-                absent = weights.sum(axis=1, keepdims=True) - count
+                absent = count - sums[:, 2, :n]
                 squares += absent * (self.means**2 + self.variances)
                 values += absent * self.means
-                count += absent
             moments = np.empty((n_gaussians, n, 2, 2))
             moments[..., 0, 0], moments[..., 1, 1] = squares, count
             moments[..., 0, 1] = moments[..., 1, 0] = values
@@ -102,7 +103,7 @@ class FullComponents:
         if not missing.any():
             return Scored(
                 self.whitened.log_density(rows),
-                lambda weights: gaussian.grams(rows, weights)[:, None],
+                lambda shares, weights: gaussian.grams(rows, shares * weights)[:, None],
                 has_missing=False,
             )
         partial = missing.any(axis=1)
@@ -113,7 +114,8 @@ class FullComponents:
         log_units = ~missing[partial] @ np.log(self.scale)
         log_density[:, partial] = completion.log_density - log_units
 
-        def accumulate(weights: Array) -> Array:
+        def accumulate(shares: Array, weights: Array) -> Array:
+            weights = shares * weights
             shares = weights[:, partial]
             filled = completion.residuals + means[:, None]
             filled = np.dstack([filled, np.ones(shares.shape)])

@@ -89,6 +89,11 @@ class MixtureParams:
         """The Gaussians, ready to score frames."""
         return self.to_components(self.means, self.covariances)
 
+    @cached_property
+    def log_weights(self) -> Array:
+        """The logarithms of the weights."""
+        return log(self.weights)
+
 
 @dataclass(frozen=True)
 class Mixtures:
@@ -151,7 +156,7 @@ class Mixtures:
                 else kmeans(points[rows], weights[rows], self.n_components, rng)
             )
         accumulate = start.components(data.frames).accumulate
-        moments = accumulate(indicators(members, len(start.means)) * weights)
+        moments = accumulate(indicators(members, len(start.means)), weights)
         unknown = replace(self, frozen=frozenset(self.given))
         return unknown.maximise(start, {"moments": moments})
 
@@ -186,20 +191,26 @@ class Mixtures:
             log_density[:, ~is_seen] = 0.0
 
         def accumulate(weights: Array) -> Statistics:
+            if self.n_components == 1:
+                shares, weights = weights, np.ones(len(frames))
+            elif self.n_states == 1:
+                shares, weights = odds[0], (weights / total)[0]
+            else:
+                np.multiply(odds, (weights / total)[:, None], out=odds)
+                shares = odds.reshape(scored.log_density.shape)
+                weights = np.ones(len(frames))
             if scored.has_missing:
-                weights = weights * is_seen
-            if self.n_components > 1:
-                weights = np.multiply(odds, (weights / total)[:, None], out=odds)
-            shape = scored.log_density.shape
-            return {"moments": scored.accumulate(weights.reshape(shape))}
+                weights *= is_seen
+            return {"moments": scored.accumulate(shares, weights)}
 
         return Evaluation(log_density, accumulate)
 
     def maximise(self, params: MixtureParams, statistics: Statistics) -> MixtureParams:
         """Return the posterior mode, with the covariances above the floor."""
-        weights = self._table.maximise(params.weights, self._counts(statistics))
-        moments = leaf(statistics, "moments") + self.alpha * self._prior
-        means, covariances = params.means, params.covariances
+        weights, means, covariances = params.weights, params.means, params.covariances
+        if self.n_components > 1:
+            weights = self._table.maximise(weights, self._counts(statistics))
+        moments = leaf(statistics, "moments") + self._pseudo_moments
         if "means" not in self.frozen:
             means = _mean(moments[..., :-1, -1], moments[..., -1:, -1], means)
         if self._type.noise_name not in self.frozen:
@@ -211,13 +222,14 @@ class Mixtures:
 
     def log_prior(self, params: MixtureParams) -> float:
         """Return the expected log density of the pseudo-counts."""
-        scatter, count = self._scatter(self.alpha * self._prior, params.means)
+        (scatter, count), means = self._pseudo_scatter, params.means
+        scatter = scatter + outer(self._pseudo_moments[..., -1:, -1] * means, means)
         frames = gaussian.expected_log_density(params.covariances, scatter, count)
         return frames + self._table.log_prior(params.weights)
 
     def gradient(self, params: MixtureParams, statistics: Statistics) -> list[Array]:
         """Differentiate for the logits, the whitened means and the covariances."""
-        moments = leaf(statistics, "moments") + self.alpha * self._prior
+        moments = leaf(statistics, "moments") + self._pseudo_moments
         offset = moments[..., :-1, -1] - moments[..., -1:, -1] * params.means
         whiten, _ = gaussian.whitener(params.covariances)
         scatter, count = self._tied(*self._scatter(moments, params.means))
@@ -336,6 +348,29 @@ class Mixtures:
         return gaussian.diagonal_matrix(np.column_stack([variances, self._pull]))
 
     @cached_property
+    def _pseudo_moments(self) -> Array:
+        """The moments of all pseudo-counts, for each Gaussian."""
+        n_gaussians = self.n_states * self.n_components
+        return np.repeat([self.alpha * self._prior], n_gaussians, axis=0)
+
+    @cached_property
+    def _pseudo_scatter(self) -> tuple[Array, Array]:
+        """Their scatter about the centre, and their number."""
+        moments = self._pseudo_moments
+        return self._scatter(moments, np.zeros((len(moments), *self._blocks)))
+
+    @cached_property
+    def _floor(self) -> Array:
+        if self.floor is None:
+            return self._by_block(RELATIVE_FLOOR * self.within)
+        return self._by_block(self.floor / self.scale**2)
+
+    @cached_property
+    def _unpulled(self) -> Array:
+        """For each block, the pseudo-counts that lie about the Gaussian's own mean."""
+        return self.alpha * (1 - self._pull)
+
+    @cached_property
     def _pull(self) -> Array:
         """For each block, the share of the pseudo-counts that lies about the centre."""
         return self._by_block(self.within / self.reach**2).min(axis=1, initial=1.0)
@@ -363,18 +398,16 @@ class Mixtures:
         return self._by_state(leaf(statistics, "moments")[:, :1, -1, -1].sum(axis=1))
 
     def _floored(self, covariances: Array, means: Array) -> Array:
-        floor = self._by_block(
-            RELATIVE_FLOOR * self.within
-            if self.floor is None
-            else self.floor / self.scale**2
-        )
+        floor = self._floor
         if not self._type.is_tied:
             floor = np.maximum(floor, _RESOLUTION * means**2)
         return gaussian.floored(covariances, floor)
 
     def _scatter(self, moments: Array, means: Array) -> tuple[Array, Array]:
-        scatter, count = _scatter(moments, means)
-        count = count + self.alpha * (1 - self._pull)
+        """Return the sum of outer products about the means, and the count."""
+        cross = outer(moments[..., :-1, -1] - moments[..., -1:, -1] * means / 2, means)
+        scatter = moments[..., :-1, :-1] - cross - transpose(cross)
+        count = moments[..., -1, -1] + self._unpulled
         if self.pooled is None:
             return scatter, count
         shared, n_shared = self.pooled
@@ -402,22 +435,15 @@ class Mixtures:
         """
         if self.n_components == 1:
             return log_components, _CERTAIN, 1.0
-        logs, log_weights = self._by_state(log_components), log(params.weights)
+        logs, log_weights = self._by_state(log_components), params.log_weights
         if hard:
             joint = logs + log_weights[..., None]
             winner = joint.argmax(axis=1)[:, None]
             odds = 1.0 * (winner == np.arange(self.n_components)[:, None])
             return joint.max(axis=1), odds, 1.0
-        top, total = np.empty((2, *logs[:, 0].shape))
-        products.to_odds(logs, log_weights, top, total)
-        return top + np.log(total), logs, total
-
-
-def _scatter(moments: Array, means: Array) -> tuple[Array, Array]:
-    """Return the sum of outer products about the means, and the number of frames."""
-    count = np.broadcast_to(moments[..., -1, -1], means.shape[:-1])
-    cross = outer(moments[..., :-1, -1] - count[..., None] * means / 2, means)
-    return moments[..., :-1, :-1] - cross - transpose(cross), count
+        log_density, total = np.empty((2, self.n_states, logs.shape[2]))
+        products.to_odds(logs, log_weights, log_density, total)
+        return log_density, logs, total
 
 
 def _mean(total: Array, count: Array, otherwise: Array) -> Array:

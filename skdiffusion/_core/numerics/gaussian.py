@@ -24,7 +24,7 @@ def outer(left: Array, right: Array) -> Array:
 
 def diagonal(matrices: Array) -> Array:
     """Return the diagonal of each matrix."""
-    return np.diagonal(matrices, axis1=-2, axis2=-1)
+    return matrices.diagonal(0, -2, -1)
 
 
 def diagonal_matrix(values: Array) -> Array:
@@ -39,6 +39,9 @@ def transpose(matrices: Array) -> Array:
 
 def whitener(covariances: Array) -> tuple[Array, Array]:
     """Return the inverse Cholesky factor, and the log density at the mean."""
+    if covariances.shape[-1] == 1 and covariances.min(initial=1.0) > 0:
+        whiten = 1 / np.sqrt(covariances)
+        return whiten, np.log(whiten[..., 0, 0]) - LOG_2PI / 2
     factor = np.linalg.cholesky(covariances)
     log_peak = -np.log(diagonal(factor)).sum(axis=-1) - factor.shape[-1] * LOG_2PI / 2
     return np.linalg.inv(factor), log_peak
@@ -80,7 +83,7 @@ def grams(rows: Array, weights: Array) -> Array:
 def expected_log_density(covariances: Array, scatter: Array, count: Array) -> float:
     """Sum the log density of `count` residuals whose outer products are `scatter`."""
     whiten, log_peak = whitener(covariances)
-    return float((count * log_peak).sum() - ((whiten @ scatter) * whiten).sum() / 2)
+    return float((count * log_peak).sum() - np.vdot(whiten @ scatter, whiten) / 2)
 
 
 def floored(covariances: Array, floor: Array) -> Array:

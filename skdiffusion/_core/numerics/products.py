@@ -19,17 +19,19 @@ from skdiffusion._core.runtime.simd import (
     Lanes,
     aligned,
     exp,
+    four_columns,
     if_above,
     lane_sum,
     load,
+    log,
     maximum,
+    prefetch,
     splat,
     store,
-    to_lanes,
-    zeros,
 )
 
 _BLOCK = 64  # frames in a tile of a sum over frames
+_AHEAD = 64  # frames; so far on, memory is fetched while the arithmetic runs
 _LOG_NEGLIGIBLE = -200.0  # lesser odds would underflow in products, which is slow
 _LOG_NOTHING = -1e300  # minus infinity would give NaN when it is subtracted
 _ROUNDING = 1e-17  # a weight below this share of the largest is lost in a sum
@@ -68,81 +70,116 @@ def multiply(matrix: Array, tile: Array, result: Array) -> None:
 
 
 @helper
-def _transpose(
-    frames: Array, first: int, tile: Array, scratch: tuple[Array, Array, Array]
-) -> None:
-    """Copy `WIDTH` frames into the columns of a tile; the last one fills it up."""
-    flat, starts, block = scratch
-    for lane in range(WIDTH):
-        starts[lane] = min(first + lane, len(frames) - 1) * frames.shape[1]
-    to_lanes(flat, starts, frames.shape[1], tile, np.int64(1), block)
+def _transpose(frames: Array, first: int, center: Array, tile: Array) -> None:
+    """Copy `WIDTH` frames, less the centre, into a tile with three rows to spare."""
+    n = frames.shape[1]
+    for i in range(0, n, 4):
+        columns = four_columns(frames, first, i)
+        for r in range(4):
+            store(tile, (i + r, 0), columns[r] - center[np.uint64(min(i + r, n - 1))])
 
 
 @helper
-def _powers(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """Return the second, first and zeroth power, or three zeros for NaN."""
-    square = x * x
-    return (
-        maximum(square, 0.0),
-        if_above(square, -1.0, x, 0.0),
-        if_above(square, -1.0, 1.0, 0.0),
-    )
+def _fetch(values: Array, start: int, n: int) -> None:
+    """Ask for n entries of a row from `start` on, as far as it has them."""
+    for i in range(start, min(start + n, len(values)), WIDTH):
+        prefetch(values, i)
+
+
+@helper
+def _four_distances(maps: Array, row: int, tile: Array) -> tuple[Lanes, ...]:
+    """Sum the squares of ``slope * x - offset`` over a tile, for four rows of maps."""
+    last = len(maps) - 1
+    i, j = np.uint64(row), np.uint64(min(row + 1, last))
+    k, m = np.uint64(min(row + 2, last)), np.uint64(min(row + 3, last))
+    a = b = c = d = splat(0.0)
+    for feature in range(np.uint64(maps.shape[2])):
+        x = load(tile, (feature, 0))
+        p = maps[i, 0, feature] * x - maps[i, 1, feature]
+        q = maps[j, 0, feature] * x - maps[j, 1, feature]
+        r = maps[k, 0, feature] * x - maps[k, 1, feature]
+        s = maps[m, 0, feature] * x - maps[m, 1, feature]
+        a, b, c, d = a + p * p, b + q * q, c + r * r, d + s * s
+    return a, b, c, d
 
 
 @kernel
 def diagonal_logs(
-    coefficients: Array, totals: Array, units: Array, frames: Array, result: Array
+    maps: Array, log_peak: Array, center: Array, frames: Array, result: Array
 ) -> bool:
-    """Weigh the powers of standardised frames; tell whether any entry is missing.
+    """Sum ``peak - (slope * (x - center) - offset)**2`` over the entries that are seen.
 
-    `coefficients` hold those of all squares, then values, then ones. `totals` sum the
-    last part, and stand for it in complete tiles. `units` are the centre and the
-    inverse scale.
+    `maps` has shape (n_gaussians, 3, n_features): the slopes, offsets and peaks.
+    `log_peak` is the sum of the peaks. Tells whether any entry is missing.
     """
-    n, n_gaussians = frames.shape[1], len(result)
-    tile, has_missing, zero = aligned(3 * n, WIDTH), False, np.int64(0)
-    scratch = frames.ravel(), np.empty(WIDTH, np.int64), zeros(2 * WIDTH)
+    n_gaussians, _, n = maps.shape
+    tile, flat, has_missing = aligned(n + 3, WIDTH), frames.ravel(), False
     for t in range(0, len(frames), WIDTH):
-        _transpose(frames, t, tile, scratch)
-        # Standardise the tile, and stack its squares, values and ones.
-        n_seen = splat(0.0)
-        for i in range(n):
-            square, x, one = _powers((load(tile, (i, 0)) - units[0, i]) * units[1, i])
-            store(tile, (i, 0), square)
-            store(tile, (n + i, 0), x)
-            store(tile, (2 * n + i, 0), one)
-            n_seen += one
-        # Where nothing is missing, the last third of the product is a constant.
-        is_complete = lane_sum(n_seen) == n * WIDTH
-        has_missing |= not is_complete
-        n_terms = 2 * n if is_complete else 3 * n
+        _fetch(flat, (t + _AHEAD) * n, WIDTH * n)
+        _transpose(frames, t, center, tile)
+        ahead, is_complete = min(t + _AHEAD, len(frames) - 1), True
         for k in range(0, n_gaussians, 4):
-            sums = four_rows(coefficients, k, zero, tile, zero, zero, n_terms)
+            sums = _four_distances(maps, k, tile)
+            if k == 0 and np.isnan(lane_sum(sums[0])):
+                has_missing, is_complete = True, False
+                break
             for r in range(4):
                 if k + r < n_gaussians:
-                    store(result, (k + r, t), sums[r] + is_complete * totals[k + r])
+                    prefetch(result, (k + r, ahead))
+                    store(result, (k + r, t), log_peak[k + r] - sums[r])
+        # A missing entry has shown as NaN. Do the tile again, term by term.
+        for k in range(0 if is_complete else n_gaussians):
+            total = splat(0.0)
+            for i in range(n):
+                x = load(tile, (i, 0))
+                z = maps[k, 0, i] * x - maps[k, 1, i]
+                total += _if_seen(x, maps[k, 2, i] - z * z)
+            store(result, (k, t), total)
     return has_missing
 
 
+@helper
+def _if_seen(x: Lanes, value: Lanes) -> Lanes:
+    """Return the value, or zero where x is NaN, which alone fails this comparison."""
+    return if_above(x * x, -1.0, value, 0.0)
+
+
 @kernel
-def add_powers(weights: Array, units: Array, frames: Array, result: Array) -> None:
-    """Add the weighted powers of `diagonal_logs`, as far as `result` has columns."""
-    (n_frames, n), (n_gaussians, n_columns) = frames.shape, result.shape
-    tile, zero = aligned(_BLOCK, (3 * n // WIDTH + 2) * WIDTH), np.int64(0)
+def add_powers(
+    shares: Array, weights: Array, units: Array, frames: Array, result: Array
+) -> None:
+    """Add ``shares[k, t] * weights[t]`` times the powers of each standardised frame.
+
+    `units` are the centre and the inverse scale. `result` has shape (n_gaussians,
+    n_powers, more than n_features), for the values, the squares and, if there is room,
+    ones for the entries that are seen. After the values comes a one for every frame.
+    """
+    (n_frames, n), (n_gaussians, n_powers, stride) = frames.shape, result.shape
+    sums, zero = result.reshape(n_gaussians, n_powers * stride), np.int64(0)
+    tile, flat = aligned(_BLOCK, (sums.shape[1] // WIDTH + 2) * WIDTH), frames.ravel()
+    tile[:] = 0.0
     for t in range(0, n_frames, _BLOCK):
         size = min(_BLOCK, n_frames - t)
         # Lanes past the last feature spill over, and the next power overwrites them.
-        for power in range(3):
-            for i in range(0, n, WIDTH):
-                center, inverse = load(units, (0, i)), load(units, (1, i))
-                for row in range(size):
-                    x = (load(frames, (t + row, i)) - center) * inverse
-                    store(tile, (row, power * n + i), _powers(x)[power])
-        # Sum over the frames of the tile: weights @ powers.
-        for column in range(0, n_columns, WIDTH):
-            for k in range(0, n_gaussians, 4):
-                sums = four_rows(weights, k, t, tile, column, zero, size)
-                add_rows(result, k, column, sums)
+        for i in range((n - 1) // WIDTH * WIDTH, -1, -WIDTH):
+            center, inverse = load(units, (0, i)), load(units, (1, i))
+            for row in range(size):
+                prefetch(flat, min((t + row + _AHEAD) * n + i, len(flat) - 1))
+                x = (load(frames, (t + row, i)) - center) * inverse
+                weight = weights[np.uint64(t + row)]
+                store(tile, (row, i), _if_seen(x, weight * x))
+                store(tile, (row, stride + i), _if_seen(x, weight * x * x))
+                if n_powers > 2:
+                    store(tile, (row, 2 * stride + i), _if_seen(x, splat(weight)))
+                tile[row, n] = weight
+        # Sum over the frames of the tile: shares @ powers.
+        for k in range(0, n_gaussians, 4):
+            for row in range(k, min(k + 4, n_gaussians)):
+                _fetch(shares[row], t + _AHEAD, size)
+            for column in range(0, sums.shape[1], WIDTH):
+                add_rows(
+                    sums, k, column, four_rows(shares, k, t, tile, column, zero, size)
+                )
 
 
 @helper
@@ -161,10 +198,9 @@ def gaussian_logs(maps: Array, log_peak: Array, rows: Array, result: Array) -> N
     """
     n_gaussians, n, width = maps.shape
     flat = maps.reshape(n_gaussians * n, width)
-    tile, zero = aligned(width, WIDTH), np.int64(0)
-    scratch = rows.ravel(), np.empty(WIDTH, np.int64), zeros(2 * WIDTH)
+    tile, origin, zero = aligned(width + 3, WIDTH), np.zeros(width), np.int64(0)
     for t in range(0, len(rows), WIDTH):
-        _transpose(rows, t, tile, scratch)
+        _transpose(rows, t, origin, tile)
         for k in range(n_gaussians):
             total = splat(0.0)
             for i in range(0, n, 4):
@@ -212,11 +248,11 @@ def add_grams(rows: Array, weights: Array, result: Array) -> None:
 
 
 @kernel
-def to_odds(logs: Array, shifts: Array, top: Array, total: Array) -> None:
-    """Replace `logs` by ``exp(logs + shifts - top)``, and write `top` and their total.
+def to_odds(logs: Array, shifts: Array, log_sum: Array, total: Array) -> None:
+    """Replace `logs` by ``exp(logs + shifts)``, over the largest of its group.
 
-    `logs` has shape (n_groups, n_rows, n_frames), `shifts` one value for each row, and
-    `top` is the largest sum of each group and frame.
+    `logs` has shape (n_groups, n_rows, n_frames), and `shifts` one value for each row.
+    `total` gets the sum of the odds, and `log_sum` that of the exponentials, in logs.
     """
     n_groups, n_rows, n_frames = logs.shape
     for group in range(n_groups):
@@ -225,9 +261,10 @@ def to_odds(logs: Array, shifts: Array, top: Array, total: Array) -> None:
             for row in range(n_rows):
                 high = maximum(load(logs, (group, row, t)) + shifts[group, row], high)
             for row in range(n_rows):
+                prefetch(logs, (group, row, min(t + 2 * WIDTH, n_frames - 1)))
                 exponent = load(logs, (group, row, t)) + shifts[group, row] - high
                 odds = exp(maximum(exponent, _LOG_NEGLIGIBLE))
                 store(logs, (group, row, t), odds)
                 both += odds
-            store(top, (group, t), high)
+            store(log_sum, (group, t), high + log(both))
             store(total, (group, t), both)

@@ -8,9 +8,9 @@ the same shape.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from scipy.special import xlogy
 
 from skdiffusion._core.arrays import Array
 
@@ -50,17 +50,18 @@ class Table:
 
     def maximise(self, table: Array, counts: Array) -> Array:
         """Return the posterior mode. A row without any count stays as it is."""
-        if self.frozen:
+        if self._is_fixed:
             return table
-        counts = (counts + self.alpha) * self.allowed
+        counts = (counts + self.alpha) * self._mask
         totals = counts.sum(axis=-1, keepdims=True)
         return np.divide(counts, totals, out=table.copy(), where=totals > 0)
 
     def log_prior(self, table: Array) -> float:
         """Return the log probability of the pseudo-counts."""
-        if self.frozen:
+        if self._is_fixed:
             return 0.0
-        return float(xlogy(self.alpha * self.allowed, np.maximum(table, _LEAST)).sum())
+        logs = np.log(np.maximum(table, _LEAST))
+        return self.alpha * float(np.vdot(self._mask, logs))
 
     def gradient(self, table: Array, counts: Array) -> Array:
         """Differentiate with respect to the logits."""
@@ -74,3 +75,11 @@ class Table:
     def n_parameters(self) -> int:
         """Count the allowed entries, less one a row."""
         return 0 if self.frozen else int((self.allowed.sum(axis=-1) - 1).sum())
+
+    @cached_property
+    def _is_fixed(self) -> bool:
+        return self.frozen or self.allowed.shape[-1] == 1
+
+    @cached_property
+    def _mask(self) -> Array:
+        return self.allowed.astype(np.float64)

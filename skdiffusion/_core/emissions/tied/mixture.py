@@ -56,7 +56,7 @@ class TiedMixtures(Mixtures):
         if "means" not in self.ties.names - self.frozen:
             return self._equalised(super().maximise(params, statistics))
         others = replace(self, frozen=self.frozen | {"means"})
-        moments = leaf(statistics, "moments") + self.alpha * self._prior
+        moments = leaf(statistics, "moments") + self._pseudo_moments
         mass, sums = moments[..., -1:, -1], moments[..., :-1, -1]
         for _ in range(N_ROUNDS):
             means = self.ties.best_centre(

@@ -28,6 +28,7 @@ from skdiffusion._core.runtime.simd.access import (
     to_lanes,
     zeros,
 )
+from skdiffusion._core.runtime.simd.columns import four_columns
 from skdiffusion._core.runtime.simd.functions import (
     binary_scale,
     exp,
@@ -44,6 +45,7 @@ __all__ = [
     "aligned",
     "binary_scale",
     "exp",
+    "four_columns",
     "from_lanes",
     "if_above",
     "lane_sum",
