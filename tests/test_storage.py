@@ -35,6 +35,8 @@ from skdiffusion import (
     LikelihoodBankClassifier,
     _persistence,
 )
+from skdiffusion._core.fisher import patches
+from skdiffusion._labeler import windows
 
 STORED = Path(__file__).parent / "stored"
 X, y, _ = strokes(12)
@@ -216,10 +218,15 @@ def write_scenarios(path):
         files[f"{name}.skops"] = skops.io.dumps(model)
         answers = dict(ask(model, form(frames), labels))
         files[f"{name}.answers"] = pickle.dumps(answers, protocol=4)
+    stored = b"".join(files.values())
+    missing = [tag for tag in _persistence._CLASSES if tag.encode() not in stored]
+    assert not missing, f"Add scenarios that store {missing}."
     path.write_bytes(lzma.compress(pickle.dumps(files, protocol=4)))
 
 
 if __name__ == "__main__":
+    # A stored state holds its own sizes, and at the default ones it takes megabytes.
+    patches._N_COMPONENTS, windows._N_TREES = 3, 2
     for suffix, write in ("gz", write_models), ("xz", write_scenarios):
         path = STORED / f"format{_persistence.FORMAT}.{suffix}"
         if not path.exists():

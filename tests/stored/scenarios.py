@@ -14,11 +14,18 @@ from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 
 from skdiffusion import (
+    CategoricalDensity,
+    ColumnDensity,
     DiffusionNetworkDensity,
+    FisherScores,
     FrameDensity,
     GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
+    PoissonDensity,
+    SequenceLabeler,
+    SequenceMixture,
+    StudentTDensity,
 )
 from skdiffusion.preprocessing import DeltaFeatures, SequenceScaler
 
@@ -100,6 +107,64 @@ def timed_with_input(X):
         pd.DataFrame(x, np.arange(len(x)) ** 1.2, ["a", "b", "u"])
         for x in with_input(X)
     ]
+
+
+def with_age(X):
+    return [np.column_stack([x, np.full(len(x), 20.0 + len(x))]) for x in X]
+
+
+def sparse(X):
+    """Keep one entry in three."""
+    kept = [np.arange(x.size).reshape(x.shape) % 3 == 0 for x in X]
+    return [np.where(mask, x, np.nan) for x, mask in zip(X, kept, strict=True)]
+
+
+def mixed(X):
+    """Return a number, a count and a word in each frame."""
+    return [
+        pd.DataFrame(
+            {"a": a, "n": np.floor(abs(b)), "w": np.where(b > 0, "up", "down")}
+        )
+        for a, b in (x.T for x in X)
+    ]
+
+
+def recordings(X, y):
+    """Join the sequences into four recordings, with a label for each frame."""
+    labels = [np.full(len(x), label) for x, label in zip(X, y, strict=True)]
+    return [[np.concatenate(each[i::4]) for i in range(4)] for each in (X, labels)]
+
+
+def linear(n_hidden=1, **settings):
+    return DiffusionNetworkDensity(n_hidden, activation="linear", **SHORT, **settings)
+
+
+def mixed_hmm():
+    parts = [
+        ("number", StudentTDensity(), "a"),
+        ("count", PoissonDensity(), "n"),
+        ("word", CategoricalDensity(), "w"),
+    ]
+    return HMMDensity(2, emission=ColumnDensity(parts), topology="ergodic", **SHORT)
+
+
+def labeler(estimator=None):
+    def make(X, y):
+        return SequenceLabeler(estimator, random_state=0).fit(*recordings(X, y))
+
+    return make
+
+
+def running_classifier(make):
+    def run(X, y):
+        model = make(X, y)
+        delay = {"delay": 2} if isinstance(model, SequenceLabeler) else {}
+        online = model.online_filter(**delay)
+        for frame in X[0][:FRAMES_SO_FAR]:
+            online.update(frame)
+        return online
+
+    return run
 
 
 def fitted(estimator):
@@ -194,6 +259,36 @@ def ask_filter(online, X, y):
     yield "in all", np.array([online.n_frames, online.log_likelihood])
 
 
+def ask_default_bank(bank, X, y):
+    yield "novelty", bank.score_novelty(X)
+    for name, values in bank.decode([np.vstack(X[:3])])[0].items():
+        yield f"decoded {name}", np.asarray(values)
+    yield from ask_running_classifier(bank.online_filter(), X, y)
+    bank.add_classes([x[::-1] for x in X[:6]], np.full(6, 3))
+    yield from ask_bank(bank, X, y)
+
+
+def ask_running_classifier(online, X, y):
+    rows = [online.update(frame) for frame in X[0][FRAMES_SO_FAR:]]
+    yield "online probabilities", np.array([row.probabilities for row in rows])
+
+
+def ask_labeler(labeler, X, y):
+    streams, _ = recordings(X, y)
+    for delay in None, 3:
+        yield f"delay {delay}", np.vstack(labeler.predict_proba(streams[:2], delay))
+
+
+def ask_clusters(mixture, X, y):
+    yield "probabilities", mixture.predict_proba(X)
+    yield "labels", mixture.labels_
+
+
+def ask_scores(transformer, X, y):
+    scores = transformer.transform(X[:6]).astype(float)
+    yield "products", scores @ scores.T
+
+
 def ask_pipeline(pipeline, X, y):
     yield "probabilities", pipeline.predict_proba(X)
     with config_context(enable_metadata_routing=True):
@@ -239,4 +334,55 @@ SCENARIOS = {
         ask_filter,
     ),
     "routed pipeline": (list, routed_pipeline, ask_pipeline),
+    "default bank, all jobs": (
+        list,
+        fitted(LikelihoodBankClassifier()),
+        ask_default_bank,
+    ),
+    "bank, static column": (with_age, fitted(LikelihoodBankClassifier()), ask_bank),
+    "bank, sparse": (sparse, fitted(LikelihoodBankClassifier()), ask_bank),
+    "filter, bank": (
+        list,
+        running_classifier(fitted(LikelihoodBankClassifier())),
+        ask_running_classifier,
+    ),
+    "labeler": (list, labeler(), ask_labeler),
+    "labeler, hmms": (
+        list,
+        labeler(LikelihoodBankClassifier(HMMDensity(2, **SHORT))),
+        ask_labeler,
+    ),
+    "filter, labeler": (list, running_classifier(labeler()), ask_running_classifier),
+    "clusters": (
+        lambda X: X[:12],
+        fitted(SequenceMixture(random_state=0)),
+        ask_clusters,
+    ),
+    "clusters, hmms": (
+        list,
+        fitted(SequenceMixture(HMMDensity(2, **SHORT), random_state=0)),
+        ask_clusters,
+    ),
+    "patch scores": (list, fitted(FisherScores()), ask_scores),
+    "hmm scores": (list, fitted(FisherScores(HMMDensity(2, **SHORT))), ask_scores),
+    "mixed columns": (mixed, fitted(mixed_hmm()), ask_density),
+    "hmm, rules": (
+        with_gaps,
+        fitted(HMMDensity(2, min_duration=2, tied="variances", **SHORT)),
+        ask_tracker,
+    ),
+    "hmm, stationary": (
+        list,
+        fitted(HMMDensity(2, topology="ergodic", startprob_init="stationary", **SHORT)),
+        ask_density,
+    ),
+    "linear, noisy": (with_gaps, fitted(linear(measurement_noise=True)), ask_tracker),
+    "linear, exact step": (
+        timed,
+        fitted(linear(dt="index", step="exact")),
+        ask_tracker,
+    ),
+    "linear, lags": (with_gaps, fitted(linear(n_lags=2)), ask_tracker),
+    "state dispersion": (list, fitted(network(0, state_dispersion=True)), ask_density),
+    "filter, linear": (with_gaps, running(linear(measurement_noise=True)), ask_filter),
 }
