@@ -12,9 +12,15 @@ from scipy.optimize import approx_fprime
 from skdiffusion import LikelihoodBankClassifier
 from skdiffusion._bank.views import fisher
 from skdiffusion._core.features.identity import ranks
-from skdiffusion._core.fisher import ridge
+from skdiffusion._core.fisher import patches, ridge
 from skdiffusion._core.fisher.kernels import SOFTNESS
-from skdiffusion._core.fisher.patches import SLICES, PatchMixture, PatchScores, Reading
+from skdiffusion._core.fisher.patches import (
+    SLICES,
+    PatchMixture,
+    PatchScores,
+    Reading,
+    Signal,
+)
 from skdiffusion._core.sequences import Sequences
 
 
@@ -22,36 +28,77 @@ def stacked(X):
     return Sequences.from_lengths(np.vstack(X), [len(x) for x in X])
 
 
+def roots(mixture, X, dtype):
+    """Return the signed roots of the whole of each sequence, and of each slice."""
+    n = mixture.n_scores
+    table, center = np.empty((len(X), 5 * n), dtype), np.zeros(5 * n, dtype)
+    mixture.write(Signal.of(stacked(X)), (0, n), center, 0, table)
+    return table.reshape(len(X), 5, n)
+
+
+@pytest.mark.parametrize(("dtype", "atol"), [(np.float64, 1e-6), (np.float32, 3e-5)])
 @pytest.mark.parametrize(
-    ("n_features", "n_taps", "dilation"), [(1, 9, 1), (2, 3, 2), (1, 5, 8), (6, 3, 4)]
+    ("n_features", "n_taps", "dilation"),
+    [(1, 9, 1), (2, 3, 2), (1, 5, 8), (6, 3, 4), (13, 3, 1)],
 )
 def test_scores_are_the_gradient_of_the_patches_log_density(
-    n_features, n_taps, dilation
+    n_features, n_taps, dilation, dtype, atol, monkeypatch
 ):
+    monkeypatch.setattr(patches, "_PRECISION", dtype)
     rng = np.random.default_rng(0)
     X = [rng.normal(size=(n, n_features)).cumsum(axis=0) for n in (1, 7, 70, 200)]
-    mixture = PatchMixture.learn(
-        stacked(X), Reading("levels", n_taps, 2), dilation, rng
-    )
-    for x, roots in zip(X[:3], mixture.roots(stacked(X)), strict=False):
+    reading = Reading("levels", n_taps, 2)
+    mixture = PatchMixture.learn(Signal.of(stacked(X)), reading, dilation, rng)
+    n_dims = mixture.means.shape[1]
+    order = np.r_[n_dims : 2 * n_dims, :n_dims, 2 * n_dims]
+    for x, found in zip(X[:3], roots(mixture, X, dtype), strict=False):
         points = (
             oracle.rows(x, n_taps, dilation, mixture.least_size) @ mixture.projection.T
         )
         segments = ((np.arange(len(points)) + 0.5) / len(points) * 8).astype(int)
-        for index in 0, 2:
-            shares = SLICES[index, segments] / SLICES[index, segments].sum()
+        for index, shares in (0, np.ones(len(points))), (2, SLICES[1, segments]):
             slope = oracle.gradient(
-                points, shares, mixture.weights, mixture.means, mixture.variances
+                points,
+                shares / shares.sum(),
+                mixture.weights,
+                mixture.means,
+                mixture.variances,
             )
+            slope = slope.reshape(len(order), -1)[order].T.ravel()
             assert_allclose(
-                roots[index] * np.sqrt(abs(slope) + SOFTNESS), slope, 1e-4, 1e-6
+                found[index] * np.sqrt(abs(slope) + SOFTNESS), slope, 1e-4, atol
             )
+
+
+def test_single_precision_keeps_a_faint_shape_on_a_high_level(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = [level + 1e-5 * rng.normal(size=(5000, 1)) for level in (-2, 1, 3)]
+    mixture = PatchMixture.learn(Signal.of(stacked(X)), Reading("levels", 9, 8), 2, rng)
+    single = roots(mixture, X, np.float32)
+    monkeypatch.setattr(patches, "_PRECISION", np.float64)
+    double = roots(replace(mixture), X, np.float64)
+    assert (single - double).std() < 1e-3 * double.std()
+
+
+def test_where_a_sequence_lies_in_a_tile_changes_no_digit():
+    rng = np.random.default_rng(0)
+    x, *others = (rng.normal(size=(n, 2)) for n in (90, *range(1, 34)))
+    mixture = PatchMixture.learn(
+        Signal.of(stacked([x])), Reading("levels", 9, 20), 1, rng
+    )
+    alone = roots(mixture, [x], np.float32)[0]
+    for other in others:
+        assert_array_equal(
+            roots(mixture, [1e6 * other, x, other], np.float32)[1], alone
+        )
 
 
 def test_the_projection_standardises_the_training_patches():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 2)).cumsum(axis=0)
-    mixture = PatchMixture.learn(stacked([x]), Reading("levels", 5, 4), 2, rng)
+    mixture = PatchMixture.learn(
+        Signal.of(stacked([x])), Reading("levels", 5, 4), 2, rng
+    )
     points = oracle.rows(x, 5, 2, mixture.least_size) @ mixture.projection.T
     assert_allclose(points.mean(axis=0), 0, atol=1e-9)
     assert_allclose(points.std(axis=0), 1)
@@ -64,10 +111,10 @@ def test_neither_order_nor_copies_nor_threads_change_the_scores():
     data = replace(stacked(X), weights=counts * 1.0)
     expected = PatchScores.learn(data, 0).transform(data)
     order = np.random.default_rng(0).permutation(np.repeat(np.arange(300), counts))
-    patches = PatchScores.learn(stacked([X[i] for i in order]), 0, 2)
-    assert_array_equal(patches.transform(data, 2), expected)
-    assert_allclose(patches.transform(stacked(X[7:8]))[0], expected[7], atol=1e-7)
-    assert_allclose((expected**2).sum(axis=1), len(patches.group_sizes), rtol=1e-4)
+    scores = PatchScores.learn(stacked([X[i] for i in order]), 0, 2)
+    assert_array_equal(scores.transform(data, 2), expected)
+    assert_allclose(scores.transform(stacked(X[7:8]))[0], expected[7], atol=1e-7)
+    assert_allclose((expected**2).sum(axis=1), len(scores.group_sizes), rtol=1e-4)
 
 
 def test_ranks_tell_apart_sequences_whose_columns_are_swapped():

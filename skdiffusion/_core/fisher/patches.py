@@ -23,8 +23,10 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import Mixtures
 from skdiffusion._core.features.identity import distinct
-from skdiffusion._core.fisher.kernels import Grid, sample_rows, write_scores
+from skdiffusion._core.fisher import kernels
+from skdiffusion._core.fisher.kernels import N_SEGMENTS, N_SLICES, Grid, Terms
 from skdiffusion._core.runtime.compiled import plain
+from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
@@ -40,16 +42,30 @@ _REACH = 1.5  # the longest patch, over the median length
 _LEAST_SIZE = 0.01  # of the mean size; the shape of a fainter patch is noise
 _TINY = 1e-6  # a standard deviation below this, in standardised data, is rounding
 _CHUNK_SEQUENCES, _CHUNK_FRAMES = 128, 1 << 15
+_PRECISION: type = np.float32
 
 
-def _slices(n_slices: int = 4, n_segments: int = 8) -> Array:
-    """Weigh equal segments: all alike, then by Gaussian bumps that share them out."""
-    places = (np.arange(n_segments) + 0.5) * n_slices / n_segments
-    bumps = np.exp(-2 * (places - np.arange(n_slices)[:, None] - 0.5) ** 2)
-    return np.vstack([np.ones(n_segments), bumps / bumps.sum(axis=0)])
+def _slices() -> Array:
+    """Share equal segments out by Gaussian bumps."""
+    places = (np.arange(N_SEGMENTS) + 0.5) * N_SLICES / N_SEGMENTS
+    bumps = np.exp(-2 * (places - np.arange(N_SLICES)[:, None] - 0.5) ** 2)
+    return np.asarray(bumps / bumps.sum(axis=0))
 
 
 SLICES = _slices()
+
+
+class Signal(NamedTuple):
+    """What patches are cut from: sequences, and the running sums of their frames."""
+
+    data: Sequences
+    sums: Array
+
+    @classmethod
+    def of(cls, data: Sequences) -> Self:
+        """Sum the frames, once for all readings and dilations."""
+        data = replace(data, offsets=np.array(data.offsets))
+        return cls(data, kernels.running_sums(plain(data.frames), data.offsets))
 
 
 def _levels(values: Sequences, compressed: Array) -> Array:
@@ -121,15 +137,15 @@ class PatchMixture:
     @classmethod
     def learn(
         cls,
-        signal: Sequences,
+        signal: Signal,
         reading: Reading,
         dilation: int,
         rng: np.random.Generator,
     ) -> Self:
         """Fit it to a sample of the signal's patches."""
-        is_wide, n_taps = signal.frames.shape[1] >= _WIDE, reading.n_taps
+        is_wide, n_taps = len(signal.sums) >= _WIDE, reading.n_taps
         rows, weights = _sample(signal, _grid(n_taps, dilation), rng)
-        n_shape, size = signal.frames.shape[1] * n_taps, rows[:, -2]
+        n_shape, size = len(signal.sums) * n_taps, rows[:, -2]
         least_size = max(_LEAST_SIZE * float(weights @ size), _TINY)
         rows[:, :n_shape] /= (size + least_size)[:, None]
         rows[:, -2] = np.log(size + least_size)
@@ -143,23 +159,62 @@ class PatchMixture:
         """The number of its parameters."""
         return 2 * self.means.size + len(self.weights)
 
-    def roots(self, signal: Sequences) -> Array:
-        """Return the gradients' signed roots, by sequence, slice and parameter."""
-        result = np.empty((len(signal), len(SLICES), self.n_scores), dtype=np.float32)
-        grid, arrays = _grid(self.n_taps, self.dilation), self._for_kernel
-        frames, offsets = plain(signal.frames), np.array(signal.offsets)
-        write_scores(frames, offsets, grid, self.least_size, *arrays, SLICES, result)
-        return result
+    def write(
+        self,
+        signal: Signal,
+        columns: tuple[int, int],
+        center: Array,
+        n_blocks: int,
+        table: Array,
+    ) -> None:
+        """Write its two blocks, as `kernels.write_scores` describes them."""
+        grid, offsets = _grid(self.n_taps, self.dilation), signal.data.offsets
+        kernels.write_scores(
+            signal.sums, offsets, grid, self._terms, columns, center, n_blocks, table
+        )
 
     @cached_property
-    def _for_kernel(self) -> tuple[Array, Array, tuple[Array, Array, Array]]:
-        means, variances = self.means, self.variances
+    def _terms(self) -> Terms:
+        means, variances, projection = self.means, self.variances, self.projection
+        n_features = (projection.shape[1] - 2) // (self.n_taps + 1)
+        n_axes, n_shape = len(projection) - n_features - 1, n_features * self.n_taps
+        axes = projection[:n_axes, :n_shape].reshape(n_axes, n_features, self.n_taps)
+        axes = (axes - axes.mean(axis=2, keepdims=True))[..., 1:]
+        scales = np.append(np.ones(n_axes), np.diag(projection[n_axes:, n_shape:]))
         peaks = (
             np.log(self.weights) - (means**2 / variances + np.log(variances)).sum(1) / 2
         )
-        coefficients = np.column_stack([means / variances, -0.5 / variances, peaks])
-        mixture = np.sqrt(self.weights), means.T.copy(), (variances**-0.5).T.copy()
-        return plain(self.projection), plain(coefficients), mixture
+        arrays = (
+            axes.reshape(n_axes, n_shape - n_features),
+            [scales, projection[:, -1]],
+            np.column_stack([-0.5 / variances, means / variances, peaks]),
+            self._gradients(),
+            SLICES,
+        )
+        return Terms(
+            self.least_size, *(np.array(a, _PRECISION, order="C") for a in arrays)
+        )
+
+    def _gradients(self) -> Array:
+        """Differentiate for each component's log deviations, means and logit.
+
+        This is in the Fisher metric, and in the form of `Terms.gradients`.
+        """
+        means, variances, (n_components, n) = (
+            self.means,
+            self.variances,
+            self.means.shape,
+        )
+        n_lanes = 8 * WIDTH // np.dtype(_PRECISION).itemsize
+        result = np.zeros((4, n_components, -(-(2 * n + 1) // n_lanes) * n_lanes))
+        own, further, one, constant = result
+        # (z**2 - 1) / sqrt(2) and z, where z = (x - mean) / deviation.
+        own[:, :n], further[:, :n] = 1 / variances, -2 * means / variances
+        one[:, :n] = means**2 / variances - 1
+        result[..., :n] /= np.sqrt(2)
+        own[:, n : 2 * n], one[:, n : 2 * n] = variances**-0.5, -means * variances**-0.5
+        own[:, 2 * n], constant[:, 2 * n] = 1.0, -self.weights
+        return (result / np.sqrt(self.weights)[:, None]).reshape(4, -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,7 +269,7 @@ class PatchScores:
         units = {reading.signal: np.ones(len(median)) for reading in readings}
         draft = cls(axes, median, high - low + 1e-3, units, [], np.zeros(0))
         units = {
-            name: np.maximum(_std(signal.frames, weights), _TINY)
+            name: np.maximum(_std(signal.data.frames, weights), _TINY)
             for name, signal in draft.signals(paths).items()
         }
         signals = replace(draft, units=units).signals(paths)
@@ -234,7 +289,7 @@ class PatchScores:
             lambda chunk: chunk.weights @ draft.roots(chunk), _chunks(paths), n_jobs
         )
         center = np.sum(list(sums), axis=0) / paths.weights.sum()
-        return replace(draft, center=center.astype(np.float32))
+        return replace(draft, center=center.astype(_PRECISION))
 
     @property
     def n_scores(self) -> int:
@@ -244,9 +299,10 @@ class PatchScores:
     @property
     def group_sizes(self) -> Array:
         """How many scores each reading has in whole blocks, and in sliced ones."""
-        return np.array([sum(sizes) for sizes in self._block_sizes])
+        sizes = [sum(m.n_scores for m in mixtures) for _, mixtures in self.mixtures]
+        return np.outer(sizes, [1, N_SLICES]).ravel()
 
-    def signals(self, paths: Sequences) -> dict[str, Sequences]:
+    def signals(self, paths: Sequences) -> dict[str, Signal]:
         """Return what patches are cut from. An absent feature rests at its mean."""
         frames = np.where(np.isnan(paths.frames), 0.0, paths.frames)
         values = replace(
@@ -254,47 +310,38 @@ class PatchScores:
         )
         compressed = np.arcsinh((values.frames - self.median) / self.spread)
         return {
-            name: replace(values, frames=_SIGNALS[name](values, compressed) / unit)
+            name: Signal.of(
+                replace(values, frames=_SIGNALS[name](values, compressed) / unit)
+            )
             for name, unit in self.units.items()
         }
 
     def roots(self, paths: Sequences) -> Array:
         """Return the scores before they are centred and scaled."""
-        signals, blocks = self.signals(paths), []
-        for name, mixtures in self.mixtures:
-            roots = [mixture.roots(signals[name]) for mixture in mixtures]
-            blocks += [scores[:, 0] for scores in roots]
-            blocks += [scores[:, 1:].reshape(len(paths), -1) for scores in roots]
-        return np.hstack(blocks)
+        table: Array = np.empty((len(paths), self.n_scores), _PRECISION)
+        self._write(paths, table, is_raw=True)
+        return table
 
     def transform(self, paths: Sequences, n_jobs: int | None = None) -> Array:
         """Return a row of float32 for each sequence; each group has unit length."""
-        result = np.empty((len(paths), self.n_scores), dtype=np.float32)
+        table: Array = np.empty((len(paths), self.n_scores), _PRECISION)
         chunks = _chunks(paths)
-        rows = np.split(result, np.cumsum([len(chunk) for chunk in chunks])[:-1])
+        rows = np.split(table, np.cumsum([len(chunk) for chunk in chunks])[:-1])
+        pairs = list(zip(chunks, rows, strict=True))
+        list(map_threads(lambda pair: self._write(*pair), pairs, n_jobs))
+        return table
 
-        def write(index: int) -> None:
-            scores = np.subtract(
-                self.roots(chunks[index]), self.center, out=rows[index]
-            )
-            start = 0
-            for sizes in self._block_sizes:
-                for size in sizes:
-                    block = scores[:, start : start + size]
-                    power = np.einsum("ij,ij->i", block, block)[:, None]
-                    block /= np.sqrt(len(sizes) * power + _TINY)
-                    start += size
-
-        list(map_threads(write, range(len(chunks)), n_jobs))
-        return result
-
-    @property
-    def _block_sizes(self) -> list[list[int]]:
-        return [
-            [n_slices * mixture.n_scores for mixture in mixtures]
-            for _, mixtures in self.mixtures
-            for n_slices in (1, len(SLICES) - 1)
-        ]
+    def _write(self, paths: Sequences, table: Array, *, is_raw: bool = False) -> None:
+        signals, whole = self.signals(paths), 0
+        center = np.zeros_like(table[0]) if is_raw else np.array(self.center)
+        for name, mixtures in self.mixtures:
+            sliced = whole + sum(mixture.n_scores for mixture in mixtures)
+            n_blocks = 0 if is_raw else len(mixtures)
+            for mixture in mixtures:
+                mixture.write(signals[name], (whole, sliced), center, n_blocks, table)
+                whole += mixture.n_scores
+                sliced += N_SLICES * mixture.n_scores
+            whole = sliced
 
 
 def _chunks(paths: Sequences) -> list[Sequences]:
@@ -312,10 +359,11 @@ def _std(values: Array, weights: Array) -> Array:
 
 
 def _sample(
-    signal: Sequences, grid: Grid, rng: np.random.Generator
+    signal: Signal, grid: Grid, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Return the rows of all patches or of a stratified sample, and their shares."""
-    patches = signal.with_lengths(-(-signal.lengths // grid.stride))
+    data, sums = signal
+    patches = data.with_lengths(-(-data.lengths // grid.stride))
     weights = patches.per_frame(patches.weights)
     chosen = np.arange(len(weights))
     if len(chosen) > _N_PATCHES:
@@ -327,7 +375,8 @@ def _sample(
         )
     sequences = np.searchsorted(patches.offsets, chosen, side="right") - 1
     places = chosen - patches.starts[sequences]
-    rows = sample_rows(plain(signal.frames), signal.offsets, grid, sequences, places)
+    rows = np.empty((len(places), len(sums) * (grid.n_taps + 1) + 2))
+    kernels.write_rows(sums, data.offsets, grid, sequences, places, rows)
     return rows, weights / weights.sum()
 
 

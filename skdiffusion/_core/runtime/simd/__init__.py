@@ -26,6 +26,7 @@ from skdiffusion._core.runtime.simd.access import (
     prefetch,
     store,
     to_lanes,
+    transpose,
     zeros,
 )
 from skdiffusion._core.runtime.simd.columns import four_columns
@@ -58,6 +59,7 @@ __all__ = [
     "sqrt",
     "store",
     "to_lanes",
+    "transpose",
     "width",
     "zeros",
 ]

@@ -211,9 +211,11 @@ def pick(
 
 
 @intrinsic
-def _transpose(typing: Context, block: types.Array) -> Lowering[None] | None:
-    """Write the transpose of a block's upper half to its lower half."""
-    kind = kind_of(block)
+def transpose(
+    typing: Context, source: types.Array, target: types.Array
+) -> Lowering[None] | None:
+    """Transpose the square at the top of a matrix that is one vector wide."""
+    kind = kind_of(source, target)
     n = kind.width // 2
     half, pattern = ir.VectorType(kind.vector.element, n), ir.VectorType(INT, n)
     # The shuffles that interleave two rows: their first halves, and their second.
@@ -227,17 +229,22 @@ def _transpose(typing: Context, block: types.Array) -> Lowering[None] | None:
         signature: Signature,
         args: Sequence[ir.Value],
     ) -> ir.Value:
-        data = context.make_array(signature.args[0])(context, builder, args[0]).data
-        halves = builder.bitcast(data, half.as_pointer())
+        halves = [
+            builder.bitcast(
+                context.make_array(given)(context, builder, array).data,
+                half.as_pointer(),
+            )
+            for given, array in zip(signature.args, args, strict=True)
+        ]
 
-        def at(row: int, side: int) -> ir.Value:
-            return builder.gep(halves, [INT(2 * row + side)])
+        def at(which: int, row: int, side: int) -> ir.Value:
+            return builder.gep(halves[which], [INT(2 * row + side)])
 
         # Each n by n quarter fits the registers. It is transposed there by log2(n)
         # rounds of interleaving row k with row k + n / 2, and goes to the mirror place.
         for i, j in np.ndindex(2, 2):
             rows = [
-                builder.load(at(i * n + k, j), align=kind.n_bytes) for k in range(n)
+                builder.load(at(0, i * n + k, j), align=kind.n_bytes) for k in range(n)
             ]
             for _ in range(n.bit_length() - 1):
                 rows = [
@@ -246,10 +253,11 @@ def _transpose(typing: Context, block: types.Array) -> Lowering[None] | None:
                     for weave in weaves
                 ]
             for k, row in enumerate(rows):
-                builder.store(row, at(2 * n + j * n + k, i), align=kind.n_bytes)
+                builder.store(row, at(1, j * n + k, i), align=kind.n_bytes)
         return context.get_dummy_value()
 
-    return (types.void(block), generate) if _is_plain(block) else None
+    is_legal = _is_plain(source) and _is_plain(target)
+    return (types.void(source, target), generate) if is_legal else None
 
 
 @routine
@@ -265,7 +273,7 @@ def to_lanes(
         for lane in range(len(starts)):
             place = min(starts[lane] + first, len(source) - 1)
             store(block, (lane, 0), load(source, place))
-        _transpose(block)
+        transpose(block, block[width(block) :])
         for k in range(min(width(block), n - first)):
             store(target, ((first + k) * stride, 0), load(block, (width(block) + k, 0)))
 
@@ -279,7 +287,7 @@ def from_lanes(
     for first in range(0, n, width(block)):
         for k in range(min(width(block), n - first)):
             store(block, (k, 0), load(source, ((first + k) * stride, 0)))
-        _transpose(block)
+        transpose(block, block[width(block) :])
         for lane in range(len(starts)):
             if starts[lane] + first < stops[lane]:
                 # The slice ends the store, before it reaches the next lane's entries.
