@@ -94,6 +94,14 @@ class RegularStep(NamedTuple):
     hidden: Array
     log_peak: float
 
+    def astype(self, dtype: type) -> RegularStep:
+        """Return the same step for particles of a given precision."""
+        return self._replace(
+            activation=self.activation.astype(dtype),
+            coupling=self.coupling.astype(dtype),
+            hidden=self.hidden.astype(dtype),
+        )
+
 
 def regular_step(form: StandardForm, law: Law, drive: Array) -> RegularStep:
     """Prepare a law, whose whole `drive` has the shape (n_units, n_regressors)."""

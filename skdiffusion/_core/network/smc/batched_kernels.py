@@ -2,18 +2,12 @@
 
 It is the filter of `general_kernels`, on the same random numbers, for the usual case in
 which only hidden units are latent and every step is alike. That allows two savings. The
-algebra that no particle changes is done beforehand, in `RegularStep`. And all sequences
-do the same arithmetic, so they fill the vectors however few particles there are.
+algebra that no particle changes is done beforehand, in `RegularStep` and
+`batched_rows`. And all sequences do the same arithmetic, so they fill the vectors
+however few particles there are.
 
-A step's *row* is here ``(increments, activations, values, inputs, 1)`` of the observed
-units, then ``(increments, activations, values)`` of the hidden ones. Each working array
-has one column a lane, and this many rows:
-
-    row                                 n_shared                the observed part
-    drive                               n_hidden + n_observed   `step.shared` @ row
-    coupled                             n_hidden + n_directions one particle's addition
-    values, means                       n_particles * n_hidden  particle after particle
-    log_weights, shares, parents, fits  n_particles
+The particles have the precision of the noise, and the results are float64. Each working
+array has one column a lane; `batched_paths` describes those of a *cloud*.
 """
 
 from __future__ import annotations
@@ -21,7 +15,6 @@ from __future__ import annotations
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.hmm.batches import next_batch
 from skdiffusion._core.network.law import (
     FIRST_MEAN,
     FIRST_STD,
@@ -29,191 +22,171 @@ from skdiffusion._core.network.law import (
     STEP_STD,
     RegularStep,
 )
-from skdiffusion._core.network.smc.batched_paths import (
-    Scratch,
-    Sums,
-    activate,
-    trace_back,
-    write_rows,
-)
+from skdiffusion._core.network.smc.batched_paths import Sums, trace_back
+from skdiffusion._core.network.smc.batched_rows import activate
 from skdiffusion._core.network.smc.shared import Noise, resample
-from skdiffusion._core.numerics.products import multiply
+from skdiffusion._core.numerics.products import four_rows
 from skdiffusion._core.runtime.compiled import helper, kernel
 from skdiffusion._core.runtime.simd import (
-    WIDTH,
     aligned,
     exp,
     if_above,
     load,
+    log,
     maximum,
     splat,
     store,
     to_lanes,
+    width,
     zeros,
 )
 
 IMPOSSIBLE = 1e299  # stands for a squared residual that overflows
-_LEAST_LOG_SHARE = -300.0  # its square is still a normal float; subnormal ones are slow
-_LOG_DENSITY, _SAMPLE_SIZE, _SPARE = range(3)  # the rows of `totals`
+_LEAST_LOG_SHARE = -40.0  # its square is still a normal float; subnormal ones are slow
+_SLACK = 256  # frames by which a sequence may fall short of half its batch's longest
+_LOG_DENSITY, _SAMPLE_SIZE = range(2)  # the rows of `totals`
 
 
 @kernel
 def run_batched(
     step: RegularStep,
     noise: Noise,
-    frames: Array,
-    inputs: Array,
+    drives: Array,
     offsets: Array,
     order: Array,
-    weights: Array,
     n_particles: int,
     threshold: float,
     log_frames: Array,
     sums: Sums,
 ) -> None:
-    """Write each step's log density, less its constant; `order` is longest first."""
-    h, done = step.hidden.shape[1], 0
-    row, drive = zeros(step.shared.shape[1]), zeros(len(step.shared))
-    coupled, totals = zeros(len(step.coupling)), zeros(3)
-    values, means = zeros(n_particles * h), zeros(n_particles * h)
-    log_weights, shares = zeros(n_particles), zeros(n_particles)
-    parents, fits, final = zeros(n_particles), zeros(n_particles), zeros(n_particles)
-    counts, at = np.empty(n_particles + 1, np.int64), np.empty(WIDTH, np.int64)
-    scratch = np.empty(WIDTH, np.int64), np.empty(WIDTH, np.int64), zeros(2 * WIDTH)
-    columns, rows = (frames.ravel(), inputs.ravel()), sums.rows.ravel()
-    row_size, zero = sums.rows.shape[1], np.int64(0)  # a literal would compile anew
-    # The rows of history for one position; see `batched_paths`. Scores need none.
-    depth = (2 * h + 3) * n_particles if len(rows) else 0
-    while done < len(order):
-        batch, starts, stops, lengths = next_batch(offsets, order[done:])
-        longest, n_lanes = stops[0] - starts[0], len(batch)
-        history = aligned(longest * depth, n_lanes)
-        for t in range(longest):
-            for lane in range(WIDTH):  # a spare lane repeats the first
-                source = lane if lane < n_lanes else 0
-                at[lane] = min(starts[source] + t, stops[source] - 1)
-            for p in range(n_particles):
-                store(parents, (p, 0), splat(p))
+    """Add the particles' part of each step's log density; `order` is longest first."""
+    h, dtype, n_lanes = step.hidden.shape[1], noise.normals.dtype, width(noise.normals)
+    depth, is_training = (2 * h + 3) * n_particles, len(sums.rows) > 0
+    cloud, size = zeros(depth, dtype), n_particles * h
+    values, means, rest = cloud[:size], cloud[size : 2 * size], cloud[2 * size :]
+    log_weights, fits = rest[:n_particles], rest[n_particles : 2 * n_particles]
+    parents, carried = rest[2 * n_particles :], zeros(n_particles, dtype)
+    shares, final = zeros(n_particles, dtype), zeros(n_particles, dtype)
+    drive, totals = zeros(len(drives), dtype), zeros(np.int64(2), dtype)
+    shocks, block = zeros(n_particles, dtype), zeros(2 * n_lanes, dtype)
+    room = zeros(is_training * (4 * h + 2) * (n_particles + 3 * h), dtype)
+    starts, lengths = np.empty(n_lanes, np.int64), np.empty(n_lanes, np.int64)
+    at, places = np.empty(n_lanes, np.int64), np.empty(n_lanes, np.int64)
+    counts = np.empty(n_particles + 1, np.int64)
+    while len(order):
+        n = _next_batch(offsets, order, starts, lengths)
+        history = aligned(is_training * lengths[0] * depth, n, dtype)
+        for t in range(lengths[0]):
+            for lane in range(n):  # one that has ended stays at its last frame
+                at[lane] = starts[lane] + min(t, lengths[lane] - 1)
             # 1. Predict, and weigh by the observed increments.
             if t == 0:
-                _start(step, means, log_weights, shares)
+                _start(step, values, log_weights)
             else:
-                _read(step, columns, at, row, scratch)
-                multiply(step.shared, row, drive)
-                _predict(step, drive, values, coupled, means, log_weights)
-                _normalise(drive, len(coupled), log_weights, shares, totals)
-            # 2. Keep what the backward pass needs from before the resampling.
-            if depth:
-                _record(means, history, t * depth + n_particles * h)
-                _record(log_weights, history, t * depth + 2 * n_particles * h)
-                _record(log_weights, fits, zero)
-                write_rows(row, rows, row_size, zero, starts, stops, t, scratch)
-            # 3. Resample the lanes whose weights have grown uneven, one at a time.
-            # `values` is free until the move, and serves as room to copy in.
-            for lane in range(n_lanes):
+                for i in range(len(drive)):
+                    for lane in range(n):
+                        drive[i, lane] = drives[i, np.uint64(at[lane])]
+                _predict(step, drive, carried, values, means, log_weights)
+            _normalise(log_weights, shares, totals)
+            for p in range(n_particles):
+                store(carried, (p, 0), load(log_weights, (p, 0)))
+                store(fits, (p, 0), load(log_weights, (p, 0)))
+                store(parents, (p, 0), splat(p, parents))
+            # 2. Resample the lanes whose weights have grown uneven, one at a time.
+            for lane in range(n):
                 if 0 < t < lengths[lane]:
-                    log_frames[at[lane]] = totals[_LOG_DENSITY, lane]
+                    log_frames[at[lane]] += totals[_LOG_DENSITY, lane]
                     if totals[_SAMPLE_SIZE, lane] < threshold * n_particles:
                         uniform = noise.uniforms[t if noise.by_position else at[lane]]
-                        resample(lane, uniform, counts, shares, log_weights, parents)
-                        _inherit(lane, parents, values, means)
-                        if depth:
-                            _inherit(lane, parents, values, fits)
-            # 4. Draw the hidden units, and keep them.
-            _move(step, noise, t, at, means, values, fits, scratch)
-            if depth:
-                _record(values, history, t * depth)
-                _record(fits, history, (t + 1) * depth - 2 * n_particles)
-                _record(parents, history, (t + 1) * depth - n_particles)
-                # A lane that has ended keeps the shares of its last frame.
+                        resample(lane, uniform, counts, shares, carried, parents)
+                        _inherit(lane, parents, means, values, log_weights, fits)
+                if t == lengths[lane] - 1:
+                    for p in range(n_particles):
+                        final[p, lane] = shares[p, lane]
+            # 3. Draw the hidden units: on shared noise, or each lane on its own.
+            for j in range(h):
+                std = step.hidden[STEP_STD if t else FIRST_STD, j]
+                if noise.by_position:
+                    normals = noise.normals[noise.picks[t, j] :]
+                    for p in range(n_particles):
+                        place = p * h + j, 0
+                        store(values, place, load(values, place) + std * normals[p])
+                    continue
+                for lane in range(n):
+                    places[lane] = noise.picks[at[lane], j]
+                one = np.int64(1)  # a literal would compile anew
+                to_lanes(noise.normals, places[:n], n_particles, shocks, one, block)
                 for p in range(n_particles):
-                    share, kept = load(shares, (p, 0)), load(final, (p, 0))
-                    store(final, (p, 0), if_above(load(lengths, 0), t, share, kept))
-        if depth:
-            lanes = batch, starts, stops, lengths
-            trace_back(step, noise, lanes, weights, history, final, sums, scratch)
-        done += n_lanes
+                    place, shock = (p * h + j, 0), load(shocks, (p, 0))
+                    store(values, place, load(values, place) + std * shock)
+                    store(fits, (p, 0), load(fits, (p, 0)) - 0.5 * shock * shock)
+            for row in range(is_training * depth):
+                store(history, (t * depth + row, 0), load(cloud, (row, 0)))
+        if is_training:
+            batch = order[:n], starts[:n], lengths[:n]
+            trace_back(step, noise, batch, history, final, sums, room)
+        order = order[n:]
 
 
 @helper
-def _start(step: RegularStep, means: Array, log_weights: Array, shares: Array) -> None:
+def _next_batch(offsets: Array, order: Array, starts: Array, lengths: Array) -> int:
+    """Give the lanes the first sequences of `order`, and return how many they took."""
+    for lane in range(min(len(starts), len(order))):
+        starts[lane] = offsets[order[lane]]
+        lengths[lane] = offsets[order[lane] + 1] - starts[lane]
+        if lengths[lane] + _SLACK < lengths[0] // 2:
+            return lane
+    return min(len(starts), len(order))
+
+
+@helper
+def _start(step: RegularStep, values: Array, log_weights: Array) -> None:
     """Put every particle at the mean of the first value, with an even weight."""
-    h, n_particles = step.hidden.shape[1], len(shares)
-    for p in range(n_particles):
-        store(log_weights, (p, 0), splat(-np.log(n_particles)))
-        store(shares, (p, 0), splat(1 / n_particles))
+    h = step.hidden.shape[1]
+    for p in range(len(log_weights)):
+        store(log_weights, (p, 0), splat(0.0, log_weights))
         for j in range(h):
-            store(means, (p * h + j, 0), splat(step.hidden[FIRST_MEAN, j]))
-
-
-@helper
-def _read(
-    step: RegularStep,
-    columns: tuple[Array, Array],
-    at: Array,
-    row: Array,
-    scratch: Scratch,
-) -> None:
-    """Write the observed part of the row of the step to the frames `at`."""
-    (frames, inputs), (places, _, block), d = columns, scratch, step.units.shape[1]
-    n_inputs = len(row) - 3 * d - 1
-    # Transpose into the lanes: this frame, the one before, and the inputs at that one.
-    for source, n, first, lag in (
-        (frames, d, 0, 0),
-        (frames, d, 2 * d, 1),
-        (inputs, n_inputs, 3 * d, 1),
-    ):
-        for lane in range(WIDTH):
-            places[lane] = max(at[lane] - lag, 0) * n
-        to_lanes(source, places, n, row[first:], np.int64(1), block)
-    # Standardise, and turn the two frames into increments, activations and values.
-    for i in range(d):
-        center, inverse = step.units[0, i], step.units[1, i]
-        x = (load(row, (2 * d + i, 0)) - center) * inverse
-        store(row, (i, 0), (load(row, (i, 0)) - center) * inverse - x)
-        store(row, (d + i, 0), activate(step, x))
-        store(row, (2 * d + i, 0), x)
-    store(row, (len(row) - 1, 0), splat(1.0))
+            store(values, (p * h + j, 0), splat(step.hidden[FIRST_MEAN, j], values))
 
 
 @helper
 def _predict(
     step: RegularStep,
     drive: Array,
+    carried: Array,
     values: Array,
-    coupled: Array,
     means: Array,
     log_weights: Array,
 ) -> None:
-    """Weigh each particle (eq. 34), and write where its step leads before noise."""
-    h = step.hidden.shape[1]
+    """Weigh each particle (eq. 34); move `values` and `means` to where it leads."""
+    h, zero = step.hidden.shape[1], np.int64(0)
     for place in range(len(values)):  # on its own, this loop keeps the unit busy
-        store(means, (place, 0), activate(step, load(values, (place, 0))))
+        store(means, (place, 0), activate(step.activation, load(values, (place, 0))))
     for p in range(len(log_weights)):
         # `means` holds this particle's activations until they have been used here.
-        multiply(step.coupling, means[p * h : p * h + h], coupled)
-        squares = splat(0.0)
-        for i in range(h, len(coupled)):
-            miss = load(drive, (i, 0)) + load(coupled, (i, 0))
-            squares += miss * miss
+        first, squares = p * h, splat(0.0, values)
+        for i in range(0, len(drive), 4):
+            sums = four_rows(step.coupling, i, -first, means, zero, first, first + h)
+            for r in range(4):
+                if i + r < h:
+                    kept = step.hidden[KEEP, i + r] * load(values, (first + i + r, 0))
+                    mean = kept + load(drive, (i + r, 0)) + sums[r]
+                    store(values, (first + i + r, 0), mean)
+                elif i + r < len(drive):
+                    miss = load(drive, (i + r, 0)) + sums[r]
+                    squares += miss * miss
         # This also catches NaN, which would spread to the other particles.
         squares = if_above(IMPOSSIBLE, squares, squares, IMPOSSIBLE)
-        store(log_weights, (p, 0), load(log_weights, (p, 0)) - 0.5 * squares)
-        for j in range(h):
-            kept = step.hidden[KEEP, j] * load(values, (p * h + j, 0))
-            store(
-                means,
-                (p * h + j, 0),
-                kept + load(drive, (j, 0)) + load(coupled, (j, 0)),
-            )
+        store(log_weights, (p, 0), load(carried, (p, 0)) - 0.5 * squares)
+        for place in range(first, first + h):
+            store(means, (place, 0), load(values, (place, 0)))
 
 
 @helper
-def _normalise(
-    drive: Array, n_coupled: int, log_weights: Array, shares: Array, totals: Array
-) -> None:
+def _normalise(log_weights: Array, shares: Array, totals: Array) -> None:
     """Make the weights sum to one; write the log density and the sample size."""
-    top, total, squares = splat(-np.inf), splat(0.0), splat(0.0)
+    top = splat(-np.inf, shares)
+    total = squares = splat(0.0, shares)
     for p in range(len(shares)):
         top = maximum(load(log_weights, (p, 0)), top)
     for p in range(len(shares)):
@@ -221,68 +194,27 @@ def _normalise(
         store(shares, (p, 0), share)
         total += share
         squares += share * share
-    store(totals, (_SAMPLE_SIZE, 0), total * total / squares)
-    store(totals, (_SPARE, 0), total)
-    # There is no vector logarithm, and one a frame costs little.
-    for lane in range(WIDTH):
-        totals[_SPARE, lane] = np.log(totals[_SPARE, lane])
-    log_total, inverse = load(totals, (_SPARE, 0)), 1.0 / total
+    log_total, inverse = log(total), 1.0 / total
     for p in range(len(shares)):
         store(shares, (p, 0), load(shares, (p, 0)) * inverse)
         store(log_weights, (p, 0), load(log_weights, (p, 0)) - top - log_total)
-    # The residuals that no hidden unit reaches are the same for all particles.
-    squares = splat(0.0)
-    for i in range(n_coupled, len(drive)):
-        squares += load(drive, (i, 0)) * load(drive, (i, 0))
-    store(totals, (_LOG_DENSITY, 0), top + log_total - 0.5 * squares)
+    store(totals, (_SAMPLE_SIZE, 0), total * total / squares)
+    store(totals, (_LOG_DENSITY, 0), top + log_total)
 
 
 @helper
-def _inherit(lane: int, parents: Array, spare: Array, means: Array) -> None:
-    """Give each particle of one lane its parent's rows of `means`."""
-    h = len(means) // len(parents)
-    for place in range(len(means)):
-        spare[place, lane] = means[place, lane]
-    for p in range(len(parents)):
-        parent = int(parents[p, lane])
-        for j in range(h):
-            means[np.uint64(p * h + j), lane] = spare[np.uint64(parent * h + j), lane]
-
-
-@helper
-def _move(
-    step: RegularStep,
-    noise: Noise,
-    t: int,
-    at: Array,
+def _inherit(
+    lane: int,
+    parents: Array,
     means: Array,
     values: Array,
+    log_weights: Array,
     fits: Array,
-    scratch: Scratch,
 ) -> None:
-    """Add the noise to the means, and its log density, less a constant, to `fits`."""
-    std = step.hidden[STEP_STD if t else FIRST_STD]
-    (places, _, block), n_particles, h = scratch, len(fits), len(std)
-    # Noise that differs by lane is first transposed into `values`.
-    for j in range(0 if noise.by_position else h):
-        for lane in range(WIDTH):
-            places[lane] = noise.picks[at[lane], j]
-        to_lanes(noise.normals, places, n_particles, values[j:], h, block)
-    for p in range(n_particles):
-        squares = splat(0.0)
+    """Start each particle of one lane from its parent's mean and log weight."""
+    h = len(means) // len(parents)
+    for p in range(len(parents)):
+        parent = np.int64(parents[p, lane])
+        fits[p, lane] = log_weights[np.uint64(parent), lane]
         for j in range(h):
-            place = p * h + j, 0
-            shock = (
-                splat(noise.normals[np.uint64(noise.picks[t, j] + p)])
-                if noise.by_position
-                else load(values, place)
-            )
-            store(values, place, load(means, place) + std[j] * shock)
-            squares += shock * shock
-        store(fits, (p, 0), load(fits, (p, 0)) - 0.5 * squares)
-
-
-@helper
-def _record(source: Array, history: Array, first: int) -> None:
-    for place in range(len(source)):
-        store(history, (first + place, 0), load(source, (place, 0)))
+            values[np.uint64(p * h + j), lane] = means[np.uint64(parent * h + j), lane]

@@ -42,6 +42,10 @@ class Noise(NamedTuple):
     turns: Array = _NO_TURNS
     by_position: bool = False
 
+    def astype(self, dtype: type) -> Noise:
+        """Return the same noise for particles of a given precision."""
+        return self._replace(normals=self.normals.astype(dtype, copy=False))
+
 
 def position_keys(seed: int, positions: Array) -> Array:
     """Return the keys of the noise of scoring, which depend on the position alone."""
