@@ -52,7 +52,9 @@ def drawn(n_sequences, **settings):
     return model, params, replace(data, weights=rng.uniform(-1, 2, len(data)))
 
 
-@pytest.mark.parametrize("settings", list(SETTINGS)[::2][:3] + ["inputs"])
+@pytest.mark.parametrize(
+    "settings", ["plain", "more hidden than observed", "inputs", "exact start"]
+)
 def test_single_precision_is_the_same_filter(settings, monkeypatch):
     model, params, data = drawn(40, n_particles=7, **SETTINGS[settings])
     frames, (scores, got) = (

@@ -11,7 +11,6 @@ from scipy.special import logsumexp
 from scipy.stats import norm
 
 from skdiffusion import DiffusionNetworkDensity
-from skdiffusion._core.network.linearised.twisted import hidden_information
 
 NOISY = {"measurement_noise": True, "measurement_std_init": 0.4}
 FLAT = 1e-4  # units of this size stay on the activation's tangent
@@ -76,7 +75,7 @@ def test_particles_that_look_ahead_are_unbiased_and_precise(dt):
     net = random_network(1, n_inputs=1, dt=dt)
     net.weights_[:, 2] = 5.0, -4.0, 0.5
     x, plain = draw(net, np.random.default_rng(0), 30)
-    assert hidden_information(core(net, [x])[1].law) > 0.5
+    assert core(net, [x])[1].hidden_information > 0.5
     assert_unbiased(net, x, oracle.quadrature(net, *plain).score)
     blind = changed(net, inference="particles").monte_carlo_error([x]).standard_error
     assert net.monte_carlo_error([x]).standard_error < blind / 2

@@ -21,6 +21,7 @@ from skdiffusion._core.runtime.compiled import plain
 from skdiffusion._core.sde.standard_form import StandardForm
 
 KEEP, STEP_STD, FIRST_MEAN, FIRST_STD = range(4)  # the rows of `RegularStep.hidden`
+_PROBE_STEPS = 16  # enough for a filter to forget its first frame
 
 
 class Law(NamedTuple):
@@ -101,6 +102,22 @@ class RegularStep(NamedTuple):
             coupling=self.coupling.astype(dtype),
             hidden=self.hidden.astype(dtype),
         )
+
+
+def hidden_information(law: Law) -> float:
+    """Return what a frame tells of the hidden units, in nats, at their steepest.
+
+    The weights of blind particles have a logarithm with about twice this variance.
+    """
+    d, total = len(law.measurement), 0.0
+    effects = (law.gain / 4 * law.weights + np.diag(np.exp(-law.rates)))[:, d:]
+    covariance = law.first_covariance[d:, d:]
+    for _ in range(_PROBE_STEPS):
+        joint = effects @ covariance @ effects.T + law.noise
+        total += np.linalg.slogdet(joint[:d, :d])[1]
+        explained = joint[d:, :d] @ np.linalg.solve(joint[:d, :d], joint[:d, d:])
+        covariance = joint[d:, d:] - explained
+    return float(total / _PROBE_STEPS - np.linalg.slogdet(law.noise[:d, :d])[1]) / 2
 
 
 def regular_step(form: StandardForm, law: Law, drive: Array) -> RegularStep:

@@ -15,7 +15,12 @@ from skdiffusion._core.emissions.switching import (
     first_frame_to_attributes,
 )
 from skdiffusion._core.network.dispersion.curves import Curves
-from skdiffusion._core.network.law import Law, RegularStep, regular_step
+from skdiffusion._core.network.law import (
+    Law,
+    RegularStep,
+    hidden_information,
+    regular_step,
+)
 from skdiffusion._core.network.measurement import MeasurementLearner
 from skdiffusion._core.numerics.gaussian import outer
 from skdiffusion._core.runtime.compiled import plain
@@ -84,6 +89,11 @@ class NetworkParams:
     def regular_step(self) -> RegularStep:
         """The same, prepared for complete frames at regular times."""
         return regular_step(self.settings.form, self.law, self.step.drive[0])
+
+    @cached_property
+    def hidden_information(self) -> float:
+        """What a frame tells of the hidden units, in nats."""
+        return hidden_information(self.law)
 
 
 def _hidden_start_family(settings: NetworkSettings) -> Mixtures:

@@ -8,10 +8,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import FilterState, Statistics, add
 from skdiffusion._core.network.inference import Moments
 from skdiffusion._core.network.linearised.smoother import Smoother
-from skdiffusion._core.network.linearised.twisted import (
-    TwistedFilter,
-    hidden_information,
-)
+from skdiffusion._core.network.linearised.twisted import TwistedFilter
 from skdiffusion._core.network.params import NetworkParams
 from skdiffusion._core.network.smc.inference import ParticleInference
 from skdiffusion._core.sequences import Sequences
@@ -69,7 +66,7 @@ class LinearisedInference(ParticleInference):
     def _looks_ahead(self, params: NetworkParams) -> bool:
         """Tell whether blind particles, which cost far less, would score poorly."""
         is_noisy = self.settings.has_measurement_noise
-        return is_noisy or hidden_information(params.law) > _BLIND_INFORMATION
+        return is_noisy or params.hidden_information > _BLIND_INFORMATION
 
 
 class NoisyInference(LinearisedInference):

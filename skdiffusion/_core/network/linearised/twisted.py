@@ -33,7 +33,6 @@ from skdiffusion._core.runtime.noise import hashed
 # unit which is known has a twist, of one.
 _JITTER = 1e-8
 _VALUES_PER_UNIT = 8.0  # working values a particle, and matrices' rows a frame
-_PROBE_STEPS = 16  # enough for a filter to forget its first frame
 
 
 class Quadratic(NamedTuple):
@@ -95,22 +94,6 @@ class TwistedFilter:
         )
         log_scale = np.log(form.scale[: form.n_observed])
         return log_frames - ~np.isnan(data.frames) @ log_scale, sample_sizes
-
-
-def hidden_information(law: Law) -> float:
-    """Return what a frame tells of the hidden units, in nats, at their steepest.
-
-    The weights of blind particles have a logarithm with about twice this variance.
-    """
-    d, total = len(law.measurement), 0.0
-    effects = (law.gain / 4 * law.weights + np.diag(np.exp(-law.rates)))[:, d:]
-    covariance = law.first_covariance[d:, d:]
-    for _ in range(_PROBE_STEPS):
-        joint = effects @ covariance @ effects.T + law.noise
-        total += np.linalg.slogdet(joint[:d, :d])[1]
-        explained = joint[d:, :d] @ np.linalg.solve(joint[:d, :d], joint[:d, d:])
-        covariance = joint[d:, d:] - explained
-    return float(total / _PROBE_STEPS - np.linalg.slogdet(law.noise[:d, :d])[1]) / 2
 
 
 def _log_twist(smoother: Smoother) -> Quadratic:

@@ -146,7 +146,7 @@ def trace_back(
 
 @helper
 def _center(rows: Array, shares: Array, begun: Lanes, mean: Array) -> None:
-    """Write the rows' mean, take it from them, and scale them by their shares' roots."""
+    """Write the rows' mean, subtract it, and scale them by their shares' roots."""
     n, zero = len(mean), splat(0.0, rows)
     for i in range(0, n, 3):
         sums = zero, zero, zero

@@ -26,7 +26,8 @@ from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sequences import Sequences
 
 _CHUNK_VALUES = 1 << 17  # particles times hidden units times frames: a MiB, for cache
-_BATCHED_CHUNKS = 4  # the batched filter keeps a history of one batch only
+_BATCHED_CHUNKS = 16  # the batched filter keeps a history of one batch only
+_MOST_LANES = 32  # of a vector, on any machine
 _SMOOTHING_CHUNKS = 16  # its many particles would leave too few frames to a chunk
 
 
@@ -47,7 +48,10 @@ class ParticleInference:
         n_values = self.monte_carlo.n_particles * max(self.settings.n_hidden, 1)
         n_frames = max(_CHUNK_VALUES // n_values, 1)
         if self._can_batch(data):
-            return data.batches(_BATCHED_CHUNKS * n_frames)
+            # Where lengths are equal, whole batches leave no lane idle.
+            n_frames *= _BATCHED_CHUNKS
+            batch = _MOST_LANES * len(data.frames) // len(data)
+            return data.batches(n_frames // batch * batch or n_frames)
         return data.chunks(n_frames)
 
     def score_frames(self, params: NetworkParams, data: Sequences) -> Array:
