@@ -7,6 +7,7 @@ as 8, which is about what they cost here.
 import cProfile
 import pstats
 import warnings
+from functools import partial
 
 import numpy as np
 from common import best_times, parser, print_table, standard_load
@@ -71,14 +72,10 @@ def jobs(X):
     )
     yield "Viterbi", "best_paths", lambda: hmm.decode(X), 2 * 64 + 8
     activation = EXP + DIVISION + 3
-    particle = 4 * (activation + 5) + 2 * 4 * (4 + D) + 3 * D + EXP
-    shared = D * activation + 2 * (D + 4) * (D + 2)
-    yield (
-        "particle filter",
-        "run_batched",
-        lambda: network.score(X),
-        20 * particle + shared,
-    )
+    particle = 4 * (activation + 5) + 2 * 4 * (4 + 4) + 3 * 4 + EXP
+    shared = D * activation + 2 * (D + 4) * (3 * D + 1)
+    yield "particle filter", "run_batched", partial(network.score, X), 20 * particle
+    yield "what its particles share", "observe", partial(network.score, X), shared
 
 
 def main():

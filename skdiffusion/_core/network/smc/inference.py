@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import FilterState, Statistics
+from skdiffusion._core.model import FilterState, Statistics, add
 from skdiffusion._core.network.inference import Moments, MonteCarlo, Surrogate
 from skdiffusion._core.network.params import NetworkParams
 from skdiffusion._core.network.paths import require_room_for_paths
@@ -57,19 +57,11 @@ class ParticleInference:
     def score_frames(self, params: NetworkParams, data: Sequences) -> Array:
         """Return the predictive log densities, whose sum is the log of eq. 27."""
         if self._can_batch(data):
-            return BatchedFilter(params, data, self.monte_carlo).score_frames()
-        is_complete = data.sum(np.isnan(data.frames).sum(axis=1)) == 0
-        if (
-            data.times is not None
-            or not is_complete.any()
-            or self.settings.has_state_dispersion
-        ):
-            run = GeneralFilter(params, data, self.monte_carlo)
-            return run.track(self.monte_carlo.n_particles).log_frames
-        # The two filters round differently, so a sequence's company must not choose.
+            return self._score_batched(params, data)
+        if not (kinds := self._kinds(data)):
+            return self._score_general(params, data)
         log_frames = np.empty(len(data.frames))
-        for chosen in is_complete, ~is_complete:
-            part = data.take(np.flatnonzero(chosen))
+        for chosen, part in kinds:
             log_frames[data.per_frame(chosen)] = self.score_frames(params, part)
         return log_frames
 
@@ -92,8 +84,15 @@ class ParticleInference:
         # The batched backward pass always tries other ancestors. That needs noise in
         # the hidden units, and it is no part of plain importance sampling.
         mixes = self.monte_carlo.resample and not self.settings.is_quiet
-        if draw is not None and mixes and self._can_batch(data):
-            return BatchedFilter(params, data, self.monte_carlo).expect(draw)
+        if draw is not None and mixes:
+            if self._can_batch(data):
+                return BatchedFilter(params, data, self.monte_carlo).expect(draw)
+            if kinds := self._kinds(data):
+                scores, total = np.empty(len(data)), Statistics()
+                for chosen, part in kinds:
+                    scores[chosen], statistics = self.expect(params, part, draw)
+                    total = add(total, statistics)
+                return scores, total
         self.require_room_for_surrogate(data)  # which holds the same paths
         run = GeneralFilter(params, data, self.monte_carlo)
         scores, values, log_shares = run.draw_paths(self.monte_carlo.n_particles, draw)
@@ -187,6 +186,24 @@ class ParticleInference:
             (noise,) = form.noise(params.step.rates, dispersion, correlation)
             law = law._replace(noise=noise)
         return GeneralFilter(params, blank, self.monte_carlo).simulate(law, rng, first)
+
+    def _score_batched(self, params: NetworkParams, data: Sequences) -> Array:
+        return BatchedFilter(params, data, self.monte_carlo).score_frames()
+
+    def _score_general(self, params: NetworkParams, data: Sequences) -> Array:
+        run = GeneralFilter(params, data, self.monte_carlo)
+        return run.track(self.monte_carlo.n_particles).log_frames
+
+    def _kinds(self, data: Sequences) -> list[tuple[Array, Sequences]]:
+        """Part the sequences that can be batched, if any can, from the others.
+
+        The two filters round differently, so a sequence's company must not choose.
+        """
+        is_complete = data.sum(np.isnan(data.frames).sum(axis=1)) == 0
+        first = np.flatnonzero(is_complete)[:1]
+        if not (len(first) and self._can_batch(data.take(first))):
+            return []
+        return [(m, data.take(np.flatnonzero(m))) for m in (is_complete, ~is_complete)]
 
     def _can_batch(self, data: Sequences) -> bool:
         return data.is_regular() and not self.settings.has_state_dispersion
