@@ -69,6 +69,7 @@ benchmark: $(VENV)/.installed-benchmark
 	$(ONE_THREAD) $(RUN) benchmarks/kernels.py $(DATA)
 	$(ONE_THREAD) $(RUN) benchmarks/kalman.py $(DATA)
 	$(ONE_THREAD) $(RUN) benchmarks/scaling.py $(DATA)
+	$(ONE_THREAD) $(RUN) benchmarks/cluster.py $(DATA)
 
 # Only the default folder is emptied first: any other may hold things that are not ours.
 $(VENV)/.created: pyproject.toml

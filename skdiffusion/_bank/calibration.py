@@ -68,17 +68,16 @@ class LogLinearPool:
 
         A sequence is left out if any evidence on it is NaN, or rules out its class.
         """
-        sources = held_out | {SHARES: log(shares)}
-        evidence = np.array(np.broadcast_arrays(*sources.values()))
         is_own = indicators(codes, len(shares)).T
-        possible = np.isfinite(evidence).all(axis=0)
+        sources = held_out | {SHARES: np.broadcast_to(log(shares), is_own.shape)}
+        possible = np.all([np.isfinite(each) for each in sources.values()], axis=0)
         rows = possible[is_own]
-        evidence = np.where(possible, evidence, 0.0)[:, rows]
-        is_own, counts = is_own[rows], counts[rows]
+        possible, is_own, counts = possible[rows], is_own[rows], counts[rows]
+        evidence = np.where(possible, [each[rows] for each in sources.values()], 0.0)
         free = np.array([name in self.weights for name in sources])
         names = [name for name in sources if name in self.weights]
         defaults = np.array([self.weights[name] for name in names])
-        offsets = log(possible[rows] * 1.0) + evidence[~free].sum(axis=0)
+        offsets = log(possible * 1.0) + evidence[~free].sum(axis=0)
         evidence = evidence[free]
 
         def loss(point: Array) -> tuple[float, Array]:

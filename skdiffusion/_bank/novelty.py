@@ -60,8 +60,9 @@ class Novelty:
 
 def _signs(scores: Array, indicators: Array | None) -> list[Array]:
     """Return each view's sign. The median is over the classes that are possible."""
-    best = scores.max(axis=1)
-    median = np.ma.median(np.ma.masked_invalid(scores), axis=1).filled(0.0)
+    best, median = scores.max(axis=1), np.zeros(len(scores))
+    rows = np.isfinite(best)
+    median[rows] = np.ma.median(np.ma.masked_invalid(scores[rows]), axis=1)
     contrast = np.log1p(np.maximum(best - median, 0))
     signs = [-best - _CONTRAST * contrast]
     return signs if indicators is None else [*signs, -indicators.max(axis=1)]
