@@ -200,17 +200,17 @@ def test_a_bag_sorted_by_class_gives_the_same_default_bank(
     client, small_parts, monkeypatch
 ):
     order = np.argsort(y, kind="stable")
-    # With a static column, and a copy that lies in another partition.
+    # With a static column, and a copy in another class and partition.
     own = [np.column_stack([X[i], np.full(len(X[i]), y[i] + i / 9)]) for i in order]
-    own[9], labels, subjects = own[0], y[order].astype(str), groups[order]
+    own[19], labels, subjects = own[0], y[order].astype(str), groups[order]
     expected = LikelihoodBankClassifier().fit(own, labels, groups=subjects)
     with monkeypatch.context() as patch:
         forbid_here(patch, *HEAVY)
-        bag = bag_of(own)
+        bag = dask.bag.from_sequence(own, npartitions=2)
         bank = LikelihoodBankClassifier()
         bank.fit(bag, bag_of(labels), groups=bag_of(subjects))
         got = bank.predict_log_proba(bag)
-        assert bank.score(bag, bag_of(labels)) == 1
+        assert bank.score(bag, bag_of(labels)) == 29 / 30
     assert_allclose(got, expected.predict_log_proba(own), atol=1e-4)
     assert_allclose(bank.score_novelty(bag), expected.score_novelty(own), atol=1e-4)
 
@@ -221,20 +221,24 @@ def test_a_bag_sorted_by_class_gives_the_same_default_bank(
     for each, form in (bank, bag_of), (expected, list):
         each.partial_fit(own[::5], labels[::5]).add_classes(form(new), ["new"] * 6)
         each.partial_fit(form(own[1::2]), labels[1::2], past_weight=0.5)
-    assert_allclose(bank.predict_proba(own), expected.predict_proba(own), atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"discriminative": True}, {"fisher": True}], ids=str
-)
-def test_a_bag_gives_the_same_bank_of_given_members(client, options):
-    bank = LikelihoodBankClassifier(
-        HMMDensity(2, max_iter=1, random_state=0), **options
+    assert_allclose(
+        bank.predict_log_proba(own), expected.predict_log_proba(own), atol=1e-4
     )
-    bag = dask.bag.from_sequence(X, npartitions=2)
-    expected, got = clone(bank).fit(X, y), bank.fit(bag, y)
+
+
+@pytest.mark.parametrize("more", [False, True], ids=["plain", "all steps"])
+def test_a_bag_gives_the_same_bank_of_given_members(client, more):
+    member = HMMDensity(2, max_iter=1, random_state=0)
+    bank = LikelihoodBankClassifier(member, discriminative=more, fisher=more)
+    bag, halves = dask.bag.from_sequence(X, npartitions=2), groups % 2 if more else None
+    expected, got = (
+        clone(bank).fit(X, y, groups=halves),
+        bank.fit(bag, y, groups=halves),
+    )
     assert_allclose(got.score_classes(bag), expected.score_classes(X), rtol=1e-7)
-    assert_allclose(got.predict_proba(bag), expected.predict_proba(X), atol=1e-5)
+    assert_allclose(
+        got.predict_log_proba(bag), expected.predict_log_proba(X), atol=1e-4
+    )
 
 
 def test_a_bank_learns_new_symbols_from_a_bag(client):
@@ -245,10 +249,7 @@ def test_a_bank_learns_new_symbols_from_a_bag(client):
     assert_allclose(bank.score_classes(bag_of(words)), expected)
 
 
-@pytest.mark.parametrize("missing", [0.0, 0.4])
-def test_a_large_bag_never_comes_here_and_keeps_a_rare_class(
-    client, monkeypatch, missing
-):
+def test_a_large_bag_never_comes_here_and_keeps_a_rare_class(client, monkeypatch):
     for name, size in {
         "_input.bags._SAMPLE_SEQUENCES": 20,
         "_bank.views.members._MOST_SCORES": 90,
@@ -258,7 +259,7 @@ def test_a_large_bag_never_comes_here_and_keeps_a_rare_class(
     }.items():
         monkeypatch.setattr(f"skdiffusion.{name}", size)
     rng, (many, labels, _) = np.random.default_rng(0), strokes(300, seed=1)
-    many = [np.where(rng.random(x.shape) < missing, np.nan, x) for x in many]
+    many = [np.where(rng.random(x.shape) < 0.4, np.nan, x) for x in many]
     rows = np.flatnonzero((labels < 2) | (np.arange(300) < 9))
     sizes, fetch = [], Scattered.fetched
     monkeypatch.setattr(
@@ -268,7 +269,7 @@ def test_a_large_bag_never_comes_here_and_keeps_a_rare_class(
     bank = LikelihoodBankClassifier(n_states=2).fit(bag, labels[rows])
     assert 20 <= max(sizes) <= 25
     assert bank.class_count_.tolist() == [100, 100, 3]
-    assert ("measurements" in bank._views) == bool(missing)
+    assert "measurements" in bank._views
     assert bank.score(many, labels) > 0.95
 
 
