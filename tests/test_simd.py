@@ -152,3 +152,28 @@ def test_odds_are_relative_to_the_largest(n_frames):
 def test_the_bounds_checks_see_the_lanes():
     with pytest.raises(IndexError):
         exponentials(np.zeros(3 * WIDTH), np.zeros(WIDTH))
+
+
+@njit
+def numbered(n_rows, n_columns, dtype):
+    """Return a view, of an array that nothing else keeps alive."""
+    numbers = simd.empty(12, dtype)
+    for i in range(12):
+        numbers[i] = i
+    return simd.reshaped(numbers, (n_rows, 2, n_columns))
+
+
+def test_a_kernel_makes_and_reshapes_arrays_as_numpy_does():
+    views = [numbered(n, 6 // n, np.float32) for n in (1, 2, 3, 6)]
+    for n, view in zip((1, 2, 3, 6), views, strict=True):
+        expected = np.arange(12, dtype=np.float32).reshape(n, 2, -1)
+        np.testing.assert_array_equal(view, expected)
+        assert (view.dtype, view.strides) == (expected.dtype, expected.strides)
+        assert view.ctypes.data % 64 == 0
+    with pytest.raises(ValueError, match="number of entries"):
+        numbered(2, 4, np.float32)
+
+
+def test_an_array_that_no_memory_holds_is_an_error():
+    with pytest.raises(MemoryError):
+        simd.aligned(2**29, 2**29)

@@ -13,6 +13,7 @@ from skdiffusion._core.runtime.compiled import kernel
 from skdiffusion._core.runtime.simd import (
     WIDTH,
     aligned,
+    empty,
     splat,
     store,
     to_lanes,
@@ -32,8 +33,8 @@ def next_batch(offsets: Array, order: Array) -> tuple[Array, Array, Array, Array
 
     Last comes the length in each of the `WIDTH` lanes, which is zero in a spare one.
     """
-    starts, stops = np.empty(WIDTH, np.int64), np.empty(WIDTH, np.int64)
-    lengths, n = np.empty(WIDTH), 0
+    starts, stops = empty(WIDTH, np.int64), empty(WIDTH, np.int64)
+    lengths, n = empty(WIDTH), 0
     store(lengths, 0, splat(0.0))
     for sequence in order[:WIDTH]:
         starts[n], stops[n] = offsets[sequence], offsets[sequence + 1]

@@ -19,6 +19,7 @@ from llvmlite import binding, ir
 from numba.core import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler, CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
 _WRAPPER = "wrapper"  # Numba's name for the module that unpacks Python's arguments
@@ -59,18 +60,12 @@ class Pipeline(Compiler):
     """Numba's usual passes, which write to one of the libraries above."""
 
     def compile_extra(self, func: Callable[..., object]) -> CompileResult:
-        """Compile a function, while Python's collector of cycles waits."""
-        state, was_collecting = self.state, gc.isenabled()
+        """Compile a function for one signature."""
+        state = self.state
         kind = _RoutineCode if state.flags.no_cpython_wrapper else _KernelCode
         state.library = kind(state.targetctx.codegen(), func.__qualname__)
         state.library.enable_object_caching()
-        # The millions of objects made here would have it search the heap many times.
-        gc.disable()
-        try:
-            return super().compile_extra(func)
-        finally:
-            if was_collecting:
-                gc.enable()
+        return super().compile_extra(func)
 
 
 class Routine(CPUDispatcher):
@@ -85,6 +80,18 @@ class Routine(CPUDispatcher):
 
 class Kernel(CPUDispatcher):
     """A function that Python calls. To compiled code it is a `Routine`."""
+
+    def compile(self, sig: Sequence[types.Type]) -> Callable[..., object]:
+        """Load or compile the code, while Python's collector of cycles waits."""
+        # The many objects made here would have it search the whole heap many times.
+        with global_compiler_lock:
+            was_collecting = gc.isenabled()
+            gc.disable()
+            try:
+                return super().compile(sig)
+            finally:
+                if was_collecting:
+                    gc.enable()
 
     @cached_property
     def _routine(self) -> Routine:

@@ -25,6 +25,7 @@ from skdiffusion._core.runtime.simd import (
     WIDTH,
     Lanes,
     aligned,
+    empty,
     exp,
     from_lanes,
     if_above,
@@ -32,6 +33,7 @@ from skdiffusion._core.runtime.simd import (
     load,
     log,
     maximum,
+    reshaped,
     splat,
     store,
     to_lanes,
@@ -83,8 +85,8 @@ def sweep(
     (n_states, n_frames), n_vectors = frames.shape, len(message)
     tile, latest = aligned(_TILE * n_vectors, WIDTH), aligned(2, n_vectors * WIDTH)
     block_in, block_out, floor = zeros(2 * WIDTH), zeros(2 * WIDTH), _LEAST_MESSAGE
-    starts, stops = np.empty(n_states, np.int64), np.empty(n_states, np.int64)
-    source, target = frames.reshape(frames.size), values.reshape(values.size)
+    starts, stops = empty(n_states, np.int64), empty(n_states, np.int64)
+    source, target = reshaped(frames, frames.size), reshaped(values, values.size)
     for done in range(0, n_frames, _TILE):
         size = min(_TILE, n_frames - done)
         first = done if step > 0 else n_frames - done - size

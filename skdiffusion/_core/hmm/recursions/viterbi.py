@@ -18,6 +18,7 @@ from skdiffusion._core.runtime.compiled import kernel
 from skdiffusion._core.runtime.simd import (
     WIDTH,
     aligned,
+    empty,
     if_above,
     load,
     maximum,
@@ -70,7 +71,7 @@ def _best_paths(
     n_states, done = len(log_start), 0
     edges, sources, log_chances = incoming
     best, arriving = aligned(n_states, WIDTH), aligned(n_states, WIDTH)
-    current, block = np.empty(WIDTH, dtype=np.int64), zeros(2 * WIDTH)
+    current, block = empty(WIDTH, np.int64), zeros(2 * WIDTH)
     while done < len(order):
         batch, starts, stops, lengths = next_batch(offsets, order[done:])
         trellis = gather(log_density, starts, stops, block)

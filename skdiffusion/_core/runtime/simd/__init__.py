@@ -19,7 +19,6 @@ emits LLVM instructions, or None to refuse those types.
 """
 
 from skdiffusion._core.runtime.simd.access import (
-    aligned,
     from_lanes,
     load,
     pick,
@@ -27,8 +26,8 @@ from skdiffusion._core.runtime.simd.access import (
     store,
     to_lanes,
     transpose,
-    zeros,
 )
+from skdiffusion._core.runtime.simd.buffers import aligned, empty, reshaped, zeros
 from skdiffusion._core.runtime.simd.columns import four_columns
 from skdiffusion._core.runtime.simd.functions import (
     binary_scale,
@@ -45,6 +44,7 @@ __all__ = [
     "Lanes",
     "aligned",
     "binary_scale",
+    "empty",
     "exp",
     "four_columns",
     "from_lanes",
@@ -55,6 +55,7 @@ __all__ = [
     "maximum",
     "pick",
     "prefetch",
+    "reshaped",
     "splat",
     "sqrt",
     "store",

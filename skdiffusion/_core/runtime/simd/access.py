@@ -11,7 +11,7 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.runtime.compiled import kernel, routine
+from skdiffusion._core.runtime.compiled import routine
 from skdiffusion._core.runtime.simd.lanes import (
     INT,
     Lanes,
@@ -21,18 +21,27 @@ from skdiffusion._core.runtime.simd.lanes import (
     call,
     intrinsic,
     kind_of,
-    splat,
     width,
 )
 from skdiffusion._core.runtime.target import WIDTH
 
-_CACHE_LINE = 64  # bytes
+CACHE_LINE = 64  # bytes
 _VECTOR_BYTES = 8 * WIDTH
 
 
 def _numbered(kind: LanesType) -> ir.Value:
     """Return each lane's own number."""
     return ir.VectorType(ir.IntType(64), kind.width)(list(range(kind.width)))
+
+
+def integers(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type
+) -> list[ir.Value]:
+    """Unpack an index or a shape: an integer, or a tuple of integers of any kinds."""
+    pairs = [(value, kind)]
+    if isinstance(kind, types.BaseTuple):
+        pairs = list(zip(cgutils.unpack_tuple(builder, value), kind, strict=True))
+    return [context.cast(builder, *pair, types.intp) for pair in pairs]
 
 
 def _locate(
@@ -44,23 +53,16 @@ def _locate(
     """Return the address of ``array[index]``, whether all lanes fit, and which do."""
     array_type, index_type = signature.args[:2]
     kind = kind_of(array_type)
-    array = context.make_array(array_type)(context, builder, args[0])
-    # The index is an integer, or a tuple of integers of any kinds.
-    pairs = [(args[1], index_type)]
-    if isinstance(index_type, types.Tuple | types.UniTuple):
-        values = cgutils.unpack_tuple(builder, args[1])
-        pairs = list(zip(values, index_type.types, strict=True))
-    index = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
-    address = cgutils.get_item_pointer(
-        context,
-        builder,
-        array_type,
-        array,
-        index,
-        boundscheck=context.enable_boundscheck,
+    model = context.data_model_manager[array_type]
+    data, shape = (model.get(builder, args[0], name) for name in ("data", "shape"))
+    shape = cgutils.unpack_tuple(builder, shape)
+    index = integers(context, builder, args[1], index_type)
+    # A contiguous array needs no strides.
+    address = cgutils.get_item_pointer2(
+        context, builder, data, shape, (), "C", index, False, context.enable_boundscheck
     )
     # Lane i is inside the array if i is less than what is left of the last axis.
-    room = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], index[-1])
+    room = builder.sub(shape[-1], index[-1])
     return (
         builder.bitcast(address, kind.vector.as_pointer()),
         builder.icmp_signed(">=", room, room.type(kind.width)),
@@ -137,7 +139,9 @@ def store(
 
 
 @intrinsic
-def prefetch(typing: Context, array: types.Array, index: types.Type) -> Lowering[None]:
+def prefetch(
+    typing: Context, array: types.Array, index: types.Type
+) -> Lowering[None] | None:
     """Have the entries from ``array[index]`` on brought into the cache."""
 
     def generate(
@@ -148,13 +152,13 @@ def prefetch(typing: Context, array: types.Array, index: types.Type) -> Lowering
     ) -> ir.Value:
         address, _, _ = _locate(context, builder, signature, args)
         first = builder.bitcast(address, cgutils.voidptr_t)
-        for offset in range(0, _VECTOR_BYTES, _CACHE_LINE):
+        for offset in range(0, _VECTOR_BYTES, CACHE_LINE):
             # LLVM's flags: for reading, with moderate locality, into the data cache.
             line, read_data = builder.gep(first, [INT(offset)]), map(INT, (0, 2, 1))
             call(builder, "llvm.prefetch.p0", ir.VoidType(), line, *read_data)
         return context.get_dummy_value()
 
-    return types.void(array, index), generate
+    return (types.void(array, index), generate) if _is_plain(array) else None
 
 
 @intrinsic
@@ -293,20 +297,3 @@ def from_lanes(
                 # The slice ends the store, before it reaches the next lane's entries.
                 head = target[: stops[lane]]
                 store(head, starts[lane] + first, load(block, (width(block) + lane, 0)))
-
-
-@kernel
-def aligned(n_rows: int, n_columns: int, dtype: type = np.float64) -> Array:
-    """Return an uninitialised matrix that starts on a cache line."""
-    buffer: Array = np.empty(n_rows * n_columns + _CACHE_LINE, dtype)
-    skip = -np.int64(buffer.ctypes.data) % _CACHE_LINE // buffer.itemsize
-    return buffer[skip : skip + n_rows * n_columns].reshape(n_rows, n_columns)
-
-
-@kernel
-def zeros(n_rows: int, dtype: type = np.float64) -> Array:
-    """Return `aligned` rows of one vector of zeros; two for each lane are a *block*."""
-    result = aligned(n_rows, WIDTH)
-    for row in range(n_rows):
-        store(result, (row, 0), splat(0.0))
-    return result.view(dtype)

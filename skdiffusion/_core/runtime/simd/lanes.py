@@ -71,9 +71,11 @@ class _LanesModel(models.PrimitiveModel):
 
 
 def kind_of(*operands: types.Type | None) -> LanesType:
-    """Return the type of the vectors that go with these vectors and arrays."""
+    """Return the type of the vectors that go with these vectors, arrays and dtypes."""
     numbers = {x.number for x in operands if isinstance(x, LanesType)}
-    numbers |= {x.dtype for x in operands if isinstance(x, types.Array)}
+    numbers |= {
+        x.dtype for x in operands if isinstance(x, types.Array | types.DTypeSpec)
+    }
     if len(numbers) > 1:
         raise TypeError(f"SIMD vectors of two precisions do not mix: {operands}.")
     return SINGLE if types.float32 in numbers else DOUBLE
@@ -166,7 +168,7 @@ def splat(
 
 @intrinsic
 def width(typing: Context, like: types.Type) -> Lowering[int]:
-    """Return the number of lanes, a constant, that goes with an array or a vector."""
+    """Return the number of lanes, a constant, of an array, a dtype or a vector."""
     n = ir.IntType(64)(kind_of(like).width)
     return lowered(lambda builder, _: n, like, result=types.int64)
 
