@@ -26,8 +26,10 @@ from skdiffusion._core.runtime.simd import (
     log,
     maximum,
     prefetch,
+    reshaped,
     splat,
     store,
+    zeros,
 )
 
 _BLOCK = 64  # frames in a tile of a sum over frames
@@ -61,9 +63,8 @@ def four_rows(
 @helper
 def multiply(matrix: Array, tile: Array, result: Array) -> None:
     """Write ``matrix @ tile``, for a tile that is one vector wide."""
-    zero = np.int64(0)
     for i in range(0, len(matrix), 4):
-        sums = four_rows(matrix, i, zero, tile, zero, zero, len(tile))
+        sums = four_rows(matrix, i, 0, tile, 0, 0, len(tile))
         for r in range(4):
             if i + r < len(matrix):
                 store(result, (i + r, 0), sums[r])
@@ -113,7 +114,8 @@ def diagonal_logs(
     `log_peak` is the sum of the peaks. Tells whether any entry is missing.
     """
     n_gaussians, _, n = maps.shape
-    tile, flat, has_missing = aligned(n + 3, WIDTH), frames.ravel(), False
+    tile, has_missing = aligned(n + 3, WIDTH), False
+    flat = reshaped(frames, frames.size)
     for t in range(0, len(frames), WIDTH):
         _fetch(flat, (t + _AHEAD) * n, WIDTH * n)
         _transpose(frames, t, center, tile)
@@ -155,9 +157,9 @@ def add_powers(
     ones for the entries that are seen. After the values comes a one for every frame.
     """
     (n_frames, n), (n_gaussians, n_powers, stride) = frames.shape, result.shape
-    sums, zero = result.reshape(n_gaussians, n_powers * stride), np.int64(0)
-    tile, flat = aligned(_BLOCK, (sums.shape[1] // WIDTH + 2) * WIDTH), frames.ravel()
-    tile[:] = 0.0
+    sums = reshaped(result, (n_gaussians, n_powers * stride))
+    flat, n_vectors = reshaped(frames, frames.size), sums.shape[1] // WIDTH + 2
+    tile = reshaped(zeros(_BLOCK * n_vectors), (_BLOCK, n_vectors * WIDTH))
     for t in range(0, n_frames, _BLOCK):
         size = min(_BLOCK, n_frames - t)
         # Lanes past the last feature spill over, and the next power overwrites them.
@@ -178,7 +180,7 @@ def add_powers(
                 _fetch(shares[row], t + _AHEAD, size)
             for column in range(0, sums.shape[1], WIDTH):
                 add_rows(
-                    sums, k, column, four_rows(shares, k, t, tile, column, zero, size)
+                    sums, k, column, four_rows(shares, k, t, tile, column, 0, size)
                 )
 
 
@@ -197,16 +199,16 @@ def gaussian_logs(maps: Array, log_peak: Array, rows: Array, result: Array) -> N
     The first columns of a map are lower triangular, and the zeros are skipped.
     """
     n_gaussians, n, width = maps.shape
-    flat = maps.reshape(n_gaussians * n, width)
-    tile, origin, zero = aligned(width + 3, WIDTH), np.zeros(width), np.int64(0)
+    flat = reshaped(maps, (n_gaussians * n, width))
+    tile, origin = aligned(width + 3, WIDTH), reshaped(zeros(width), width * WIDTH)
     for t in range(0, len(rows), WIDTH):
         _transpose(rows, t, origin, tile)
         for k in range(n_gaussians):
             total = splat(0.0)
             for i in range(0, n, 4):
                 # Whiten four entries: by the triangle, and by the columns after it.
-                near = four_rows(flat, k * n + i, zero, tile, zero, zero, min(i + 4, n))
-                far = four_rows(flat, k * n + i, zero, tile, zero, n, width)
+                near = four_rows(flat, k * n + i, 0, tile, 0, 0, min(i + 4, n))
+                far = four_rows(flat, k * n + i, 0, tile, 0, n, width)
                 for r in range(4):
                     if i + r < n:
                         total += (near[r] + far[r]) * (near[r] + far[r])
@@ -216,7 +218,7 @@ def gaussian_logs(maps: Array, log_peak: Array, rows: Array, result: Array) -> N
 @kernel
 def add_grams(rows: Array, weights: Array, result: Array) -> None:
     """Add each row's outer product, weighted, to symmetric matrices."""
-    (n_rows, width), zero = rows.shape, np.int64(0)
+    n_rows, width = rows.shape
     tile = aligned(_BLOCK, -(-width // WIDTH) * WIDTH)
     weighted = aligned(_BLOCK, tile.shape[1])
     for k in range(len(result)):
@@ -238,7 +240,7 @@ def add_grams(rows: Array, weights: Array, result: Array) -> None:
             if size == _BLOCK or t == n_rows - 1:
                 for i in range(0, width, 4):
                     for j in range(0, i + 1, WIDTH):
-                        sums = four_rows(weighted.T, i, zero, tile, j, zero, size)
+                        sums = four_rows(weighted.T, i, 0, tile, j, 0, size)
                         add_rows(gram, i, j, sums)
                 size = 0
         # Mirror the triangle.

@@ -82,7 +82,7 @@ def _smooth_means(
     law: Transitions, evidence: Evidence, tree: Tree, means: Array, adjoints: Array
 ) -> None:
     """Turn filtered means and corrections into smoothed means and adjoints."""
-    frames, noises, zero = evidence.frames, evidence.noise, np.int64(0)
+    frames, noises = evidence.frames, evidence.noise
     (n_frames, n), pulls = frames.shape, np.zeros((1, means.shape[1]))
     for t in range(n_frames - 1, -1, -1):
         k = law.index[t + 1] if t + 1 < n_frames else 0
@@ -94,7 +94,7 @@ def _smooth_means(
             store(pulls, (0, j), pull if k else splat(0.0))
         for j in range(0, n, WIDTH):
             frame, pull = load(frames, (t, j)), load(pulls, (0, j))
-            moved = algebra.combine(pulls, zero, tree.swept, slot, j)
+            moved = algebra.combine(pulls, 0, tree.swept, slot, j)
             shift = algebra.if_seen(frame, load(noises, (j,)) * moved + pull, moved)
             store(means, (t, j), load(means, (t, j)) + shift)
             own = 0.0 - load(adjoints, (t, j)) - moved

@@ -201,7 +201,7 @@ def _update(
 ) -> None:
     """Predict the mean of one frame, and correct it."""
     k, slot = law.index[t], tree.nodes[tree.node_of[t], SLOT]
-    n, zero, squares = evidence.frames.shape[1], np.int64(0), splat(0.0)
+    n, squares = evidence.frames.shape[1], splat(0.0)
     for j in range(0, n, WIDTH):
         frame, ahead = load(evidence.frames, (t, j)), load(law.pushes, (t, j))
         if k:
@@ -210,7 +210,7 @@ def _update(
         store(vectors, (1, j), ahead)
     for j in range(0, n, WIDTH):
         frame, ahead = load(evidence.frames, (t, j)), load(vectors, (1, j))
-        correction = algebra.combine(vectors, zero, tree.swept, slot, j)
+        correction = algebra.combine(vectors, 0, tree.swept, slot, j)
         squares -= load(vectors, (0, j)) * correction
         near = frame + load(evidence.noise, (j,)) * correction
         store(record.means, (t, j), algebra.if_seen(frame, near, ahead + correction))

@@ -153,7 +153,7 @@ def _run_filter(
     counts, column = np.empty(n_particles + 1, dtype=np.int64), (n_particles, 1)
     lane = weights.reshape(column), log_weights.reshape(column), parents.reshape(column)
     keep, gain, std = np.ones(n), np.ones(n), np.ones(n)
-    order, factor, zero = np.arange(n), np.zeros((n, n)), np.int64(0)
+    order, factor = np.arange(n), np.zeros((n, n))
     root, bent, system = np.empty((k, k)), np.empty((k, k)), np.empty((k, k))
     for sequence in range(len(offsets) - 1):
         first, gap = offsets[sequence], -1.0
@@ -161,7 +161,7 @@ def _run_filter(
             # 1. Predict, and condition on the entries that are seen exactly.
             n_seen, reordered = blind.observed_first(frames, t, order)
             if t == first:
-                blind.cholesky(law.first_covariance, order, factor, zero, n)
+                blind.cholesky(law.first_covariance, order, factor, 0, n)
                 for i in range(n):
                     std[i] = 1.0
                     for p in range(n_particles):
@@ -169,7 +169,7 @@ def _run_filter(
                         log_weights[p] = -np.log(n_particles)
             else:
                 if reordered or t == first + 1:
-                    blind.cholesky(law.noise, order, factor, zero, n)
+                    blind.cholesky(law.noise, order, factor, 0, n)
                 if evidence.gaps[t] != gap:
                     gap = evidence.gaps[t]
                     blind.span(law.rates, gap, keep, gain, std)

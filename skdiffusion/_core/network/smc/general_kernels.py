@@ -145,7 +145,6 @@ def run_filter(
         ancestors.reshape(column),
     )
     keep, gain, std = np.ones(n_units), np.ones(n_units), np.ones(n_units)
-    zero = np.int64(0)  # a literal would have `cholesky` compiled twice
     shape = len(law.knots), n_particles
     work = Stretch(np.empty(shape), np.empty(shape), np.empty(values.shape))
 
@@ -158,14 +157,14 @@ def run_filter(
             # pattern of NaN changes, and scaled anew when the gap does.
             n_seen, reordered = observed_first(frames, t, order)
             if t == first:
-                cholesky(law.first_covariance, order, factor, zero, n_units)
+                cholesky(law.first_covariance, order, factor, 0, n_units)
                 for i in range(n_units):
                     std[i] = 1.0
                     for p in range(n_particles):
                         means[i, p] = law.first_mean[i]
             else:
                 if reordered or t == first + 1:
-                    cholesky(law.noise, order, factor, zero, n_units)
+                    cholesky(law.noise, order, factor, 0, n_units)
                 if evidence.gaps[t] != gap or len(law.knots):
                     gap = evidence.gaps[t]
                     span(law.rates, gap, keep, gain, std)
