@@ -26,6 +26,7 @@ from skdiffusion._core.numerics.products import four_rows, multiply
 from skdiffusion._core.runtime.compiled import helper, kernel, routine
 from skdiffusion._core.runtime.simd import (
     aligned,
+    empty,
     exp,
     lane_sum,
     load,
@@ -86,7 +87,7 @@ class Terms(NamedTuple):
 @kernel
 def running_sums(frames: Array, offsets: Array) -> Array:
     """Sum each feature of sequence s: from zero, in the column ``offsets[s] + s``."""
-    sums = np.empty((frames.shape[1], len(frames) + len(offsets) - 1))
+    sums = empty((frames.shape[1], len(frames) + len(offsets) - 1))
     for s in range(len(offsets) - 1):
         for i in range(len(sums)):
             total = sums[i, offsets[s] + s] = 0.0
@@ -145,14 +146,14 @@ def write_scores(
     n_scores, n_padded = n_components * n_powers, n_sums // n_components
 
     # Number the patches of all sequences in one run.
-    bounds, most = np.empty(n_sequences + 1, np.int64), 0
+    bounds, most = empty(n_sequences + 1, np.int64), 0
     bounds[0] = 0
     for s in range(n_sequences):
         n_patches = -((offsets[s] - offsets[s + 1]) // grid.stride)
         bounds[s + 1], most = bounds[s] + n_patches, max(most, n_patches)
 
     n_edges = len(sums) * (most + 2 * grid.n_taps)
-    edges, means = np.empty(n_edges), aligned(2, n_edges + n_lanes, kind)
+    edges, means = empty(n_edges), aligned(2, n_edges + n_lanes, kind)
     tile = aligned(len(sums) * grid.n_taps + 1, 2 * n_lanes, kind)
     powers, by_patch = (
         aligned(n_padded, n_lanes, kind),
