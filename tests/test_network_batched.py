@@ -7,6 +7,7 @@ import pytest
 from networks import core, draw_many, random_network
 from numpy.testing import assert_allclose, assert_array_equal
 
+from skdiffusion._core.network.linearised import inference as linearised
 from skdiffusion._core.network.smc import batched
 
 SETTINGS = {
@@ -44,9 +45,9 @@ def test_scores_and_statistics_agree(settings, activation, monkeypatch):
             assert_allclose(got[part][key], values, rtol=1e-7, atol=1e-7)
 
 
-def drawn(n_sequences, **settings):
+def drawn(n_sequences, inference="particles", **settings):
     rng = np.random.default_rng(0)
-    net = random_network(activation="logistic", inference="particles", **settings)
+    net = random_network(activation="logistic", inference=inference, **settings)
     lengths = [1, 300, 2, *rng.integers(1, 40, n_sequences)]
     model, params, data = core(net, draw_many(net, rng, lengths, 0.0))
     return model, params, replace(data, weights=rng.uniform(-1, 2, len(data)))
@@ -82,3 +83,17 @@ def test_an_outlier_takes_only_its_own_sequence_to_double_precision(outlier):
     assert np.isfinite(scores[1])
     assert_allclose(scores[1], model.score(params, timed)[1], rtol=1e-12)
     assert_array_equal(np.delete(scores, 1), np.delete(clean, 1))
+
+
+@pytest.mark.parametrize(
+    "settings", ["plain", "more hidden than observed", "inputs", "exact start"]
+)
+def test_particles_look_ahead_alike(settings, monkeypatch):
+    monkeypatch.setattr(linearised, "_BLIND_INFORMATION", 0.0)
+    model, params, data = drawn(
+        40, n_particles=7, inference="auto", **SETTINGS[settings]
+    )
+    expected = model.score_frames(params, replace(data, times=1.0 * data.positions))
+    assert_allclose(model.score_frames(params, data), expected, atol=1e-4)
+    monkeypatch.setattr(batched, "_MOST_VALUES", 0)
+    assert_allclose(model.score_frames(params, data), expected, atol=1e-6)

@@ -7,9 +7,11 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import FilterState, Statistics, add
 from skdiffusion._core.network.inference import Moments
+from skdiffusion._core.network.linearised.batched import write_twists
 from skdiffusion._core.network.linearised.smoother import Smoother
 from skdiffusion._core.network.linearised.twisted import TwistedFilter
 from skdiffusion._core.network.params import NetworkParams
+from skdiffusion._core.network.smc.batched import BatchedFilter
 from skdiffusion._core.network.smc.inference import ParticleInference
 from skdiffusion._core.sequences import Sequences
 
@@ -28,15 +30,6 @@ class LinearisedInference(ParticleInference):
         is_plain = not (settings.is_quiet or settings.has_state_dispersion)
         wants_paths = settings.forces_particles or not self.monte_carlo.resample
         return is_plain and not (settings.is_linear or wants_paths)
-
-    def score_frames(self, params: NetworkParams, data: Sequences) -> Array:
-        """Return terms whose sum is the log of an unbiased estimate of the density."""
-        if not self._looks_ahead(params):
-            return super().score_frames(params, data)
-        runs = _smoothers(params, data)
-        return np.concatenate(
-            [TwistedFilter(r, self.monte_carlo).run()[0] for r in runs]
-        )
 
     def monte_carlo_error(
         self, params: NetworkParams, data: Sequences, n_repeats: int
@@ -62,6 +55,18 @@ class LinearisedInference(ParticleInference):
                 part = data.take(np.flatnonzero(chosen))
                 moments[:, data.per_frame(chosen)] = way(params, part)
         return Moments(*moments)
+
+    def _score_batched(self, params: NetworkParams, data: Sequences) -> Array:
+        steer = write_twists if self._looks_ahead(params) else None
+        return BatchedFilter(params, data, self.monte_carlo, steer).score_frames()
+
+    def _score_general(self, params: NetworkParams, data: Sequences) -> Array:
+        if not self._looks_ahead(params):
+            return super()._score_general(params, data)
+        runs = _smoothers(params, data)
+        return np.concatenate(
+            [TwistedFilter(r, self.monte_carlo).run()[0] for r in runs]
+        )
 
     def _looks_ahead(self, params: NetworkParams) -> bool:
         """Tell whether blind particles, which cost far less, would score poorly."""

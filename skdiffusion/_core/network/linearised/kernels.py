@@ -20,8 +20,8 @@ from skdiffusion._core.runtime.compiled import helper, kernel, routine, vector_e
 
 # Gauss-Hermite quadrature, which gives a logistic function's mean and variance to three
 # digits up to a standard deviation of two.
-_NODES, _MASSES = hermegauss(12)
-_MASSES = _MASSES / _MASSES.sum()
+NODES, MASSES = hermegauss(12)
+MASSES = MASSES / MASSES.sum()
 # A variance that conditioning has shrunk by more than this is rounding error.
 _LEAST_SHARE = 1e-12
 _LEVEL, _SLOPE, _SECOND, _THIRD, _INVERSE_STD = range(5)  # the rows of an expansion
@@ -131,10 +131,10 @@ def _expand(law: Law, track: Track, t: int, start: int, expansion: Array) -> Non
         std = np.sqrt(max(track.covariances[t, start + a, start + a], 0.0))
         middle = 1 / (1 + vector_exp(-center))
         level = first = second = third = square = 0.0
-        for q in range(len(_NODES) if std > 0.0 else 0):
-            z = _NODES[q]
+        for q in range(len(NODES) if std > 0.0 else 0):
+            z = NODES[q]
             change = 1 / (1 + vector_exp(-center - std * z)) - middle
-            mass = _MASSES[q] * change
+            mass = MASSES[q] * change
             level, square = level + mass, square + mass * change
             first, second = first + mass * z, second + mass * (z * z - 1)
             third += mass * z * (z * z - 3)

@@ -31,7 +31,7 @@ from skdiffusion._core.runtime.noise import hashed
 
 # Of a step's variance. It is added to those of the filter and the smoother, so that a
 # unit which is known has a twist, of one.
-_JITTER = 1e-8
+JITTER = 1e-8
 _VALUES_PER_UNIT = 8.0  # working values a particle, and matrices' rows a frame
 
 
@@ -100,7 +100,7 @@ def _log_twist(smoother: Smoother) -> Quadratic:
     """Return the log of the smoother's density over the filter's."""
     track, k = smoother.filter(), smoother.n_latent
     variances = np.diag(smoother.params.law.noise)[-k:]
-    jitter = _JITTER * np.diag(np.where(variances > 0, variances, 1.0))
+    jitter = JITTER * np.diag(np.where(variances > 0, variances, 1.0))
     filtered = track.means[:, :k].copy()
     wide = track.covariances[:, :k, :k] + jitter
     smoother.smooth(track)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,11 +31,15 @@ _MOST_VALUES = 1 << 22  # that a float32 can number, for `pick`
 
 @dataclass(frozen=True)
 class BatchedFilter:
-    """One network and one chunk of regular sequences."""
+    """One network and one chunk of regular sequences.
+
+    With `write_twists`, from `linearised.batched`, the particles of a score look ahead.
+    """
 
     params: NetworkParams
     data: Sequences
     monte_carlo: MonteCarlo
+    write_twists: Callable[..., None] | None = None
 
     def score_frames(self) -> Array:
         """Return ``log p(frame | those before)``, on noise that sequences share."""
@@ -88,20 +93,28 @@ class BatchedFilter:
         drives, log_frames, is_mild = self._observe(sums.rows)
         is_single = is_mild & self._suits_single_precision(n_particles)
         order = (-data.lengths).argsort(kind="stable")
+        twists = np.empty((n_frames, 0))
+        if self.write_twists:
+            # For each frame: the twist, and the filter's Gaussian of two frames.
+            require_memory(6.0 * h * (h + 1) * n_frames, f"Smoothing {n_frames} frames")
+            twists = np.zeros((n_frames, 2 * h * (h + 1)))
+            self.write_twists(step, drives, data.offsets, order, twists, log_frames)
         threshold = shared.resampling_threshold(self.monte_carlo)
         for dtype, chosen in (np.float32, is_single), (np.float64, ~is_single):
             if chosen.any():
                 run_batched(
-                    step.astype(dtype), noise.astype(dtype), drives, data.offsets,
-                    order[chosen[order]], n_particles, threshold, log_frames, sums,
+                    step.astype(dtype), noise.astype(dtype), drives, twists,
+                    data.offsets, order[chosen[order]], n_particles, threshold,
+                    log_frames, sums,
                 )  # fmt: skip
+        ahead = log_frames[data.starts] if self.write_twists else 0.0
         # An overflow costs IMPOSSIBLE / 2; half of that is clear of any rounding.
         is_possible = log_frames > -IMPOSSIBLE / 4
         log_frames = np.where(is_possible, log_frames + step.log_peak, -np.inf)
         first = params.parts.first.evaluate_frames(
             params.first, data.frames[data.starts]
         )
-        log_frames[data.starts] = np.fmax(first.log_density[0], -np.inf)
+        log_frames[data.starts] = np.fmax(first.log_density[0] + ahead, -np.inf)
         return log_frames, sums, first
 
     def _observe(self, rows: Array) -> tuple[Array, Array, Array]:

@@ -24,6 +24,7 @@ from skdiffusion._core.network.law import (
 )
 from skdiffusion._core.network.smc.batched_paths import Sums, trace_back
 from skdiffusion._core.network.smc.batched_rows import activate
+from skdiffusion._core.network.smc.batched_twists import release, steer
 from skdiffusion._core.network.smc.shared import Noise, resample
 from skdiffusion._core.numerics.products import four_rows
 from skdiffusion._core.runtime.compiled import helper, kernel
@@ -52,6 +53,7 @@ def run_batched(
     step: RegularStep,
     noise: Noise,
     drives: Array,
+    twists: Array,
     offsets: Array,
     order: Array,
     n_particles: int,
@@ -59,7 +61,10 @@ def run_batched(
     log_frames: Array,
     sums: Sums,
 ) -> None:
-    """Add the particles' part of each step's log density; `order` is longest first."""
+    """Add the particles' part of each step's log density; `order` is longest first.
+
+    `drives` has a column a frame, and `twists` a row: empty for blind particles.
+    """
     h, dtype, n_lanes = step.hidden.shape[1], noise.normals.dtype, width(noise.normals)
     depth, is_training = (2 * h + 3) * n_particles, len(sums.rows) > 0
     cloud, size = zeros(depth, dtype), n_particles * h
@@ -72,13 +77,16 @@ def run_batched(
     room = zeros(is_training * (4 * h + 2) * (n_particles + 3 * h), dtype)
     starts, lengths = np.empty(n_lanes, np.int64), np.empty(n_lanes, np.int64)
     at, places = np.empty(n_lanes, np.int64), np.empty(n_lanes, np.int64)
+    twist, pulls = zeros(twists.shape[1], dtype), zeros(h, dtype)
     counts = np.empty(n_particles + 1, np.int64)
     while len(order):
-        n = _next_batch(offsets, order, starts, lengths)
+        n = next_batch(offsets, order, starts, lengths)
         history = aligned(is_training * lengths[0] * depth, n, dtype)
         for t in range(lengths[0]):
             for lane in range(n):  # one that has ended stays at its last frame
                 at[lane] = starts[lane] + min(t, lengths[lane] - 1)
+                for i in range(len(twist)):
+                    twist[i, lane] = twists[at[lane], i]
             # 1. Predict, and weigh by the observed increments.
             if t == 0:
                 _start(step, values, log_weights)
@@ -87,14 +95,18 @@ def run_batched(
                     for lane in range(n):
                         drive[i, lane] = drives[i, np.uint64(at[lane])]
                 _predict(step, drive, carried, values, means, log_weights)
+            if len(twist):
+                steer(twist, values, log_weights, pulls)
             _normalise(log_weights, shares, totals)
+            for row in range(size):
+                store(means, (row, 0), load(values, (row, 0)))
             for p in range(n_particles):
                 store(carried, (p, 0), load(log_weights, (p, 0)))
                 store(fits, (p, 0), load(log_weights, (p, 0)))
                 store(parents, (p, 0), splat(p, parents))
             # 2. Resample the lanes whose weights have grown uneven, one at a time.
             for lane in range(n):
-                if 0 < t < lengths[lane]:
+                if t < lengths[lane]:
                     log_frames[at[lane]] += totals[_LOG_DENSITY, lane]
                     if totals[_SAMPLE_SIZE, lane] < threshold * n_particles:
                         uniform = noise.uniforms[t if noise.by_position else at[lane]]
@@ -103,23 +115,11 @@ def run_batched(
                 if t == lengths[lane] - 1:
                     for p in range(n_particles):
                         final[p, lane] = shares[p, lane]
-            # 3. Draw the hidden units: on shared noise, or each lane on its own.
-            for j in range(h):
-                std = step.hidden[STEP_STD if t else FIRST_STD, j]
-                if noise.by_position:
-                    normals = noise.normals[noise.picks[t, j] :]
-                    for p in range(n_particles):
-                        place = p * h + j, 0
-                        store(values, place, load(values, place) + std * normals[p])
-                    continue
-                for lane in range(n):
-                    places[lane] = noise.picks[at[lane], j]
-                one = np.int64(1)  # a literal would compile anew
-                to_lanes(noise.normals, places[:n], n_particles, shocks, one, block)
-                for p in range(n_particles):
-                    place, shock = (p * h + j, 0), load(shocks, (p, 0))
-                    store(values, place, load(values, place) + std * shock)
-                    store(fits, (p, 0), load(fits, (p, 0)) - 0.5 * shock * shock)
+            # 3. Draw the hidden units, and keep what the backward pass needs.
+            if len(twist):
+                release(twist, noise, t, values, carried, pulls)
+            else:
+                _move(step, noise, t, at[:n], values, fits, (places[:n], shocks, block))
             for row in range(is_training * depth):
                 store(history, (t * depth + row, 0), load(cloud, (row, 0)))
         if is_training:
@@ -129,7 +129,7 @@ def run_batched(
 
 
 @helper
-def _next_batch(offsets: Array, order: Array, starts: Array, lengths: Array) -> int:
+def next_batch(offsets: Array, order: Array, starts: Array, lengths: Array) -> int:
     """Give the lanes the first sequences of `order`, and return how many they took."""
     for lane in range(min(len(starts), len(order))):
         starts[lane] = offsets[order[lane]]
@@ -144,7 +144,7 @@ def _start(step: RegularStep, values: Array, log_weights: Array) -> None:
     """Put every particle at the mean of the first value, with an even weight."""
     h = step.hidden.shape[1]
     for p in range(len(log_weights)):
-        store(log_weights, (p, 0), splat(0.0, log_weights))
+        store(log_weights, (p, 0), splat(-np.log(len(log_weights)), log_weights))
         for j in range(h):
             store(values, (p * h + j, 0), splat(step.hidden[FIRST_MEAN, j], values))
 
@@ -158,7 +158,7 @@ def _predict(
     means: Array,
     log_weights: Array,
 ) -> None:
-    """Weigh each particle (eq. 34); move `values` and `means` to where it leads."""
+    """Weigh each particle (eq. 34); move its `values` to where they lead."""
     h, zero = step.hidden.shape[1], np.int64(0)
     for place in range(len(values)):  # on its own, this loop keeps the unit busy
         store(means, (place, 0), activate(step.activation, load(values, (place, 0))))
@@ -178,8 +178,6 @@ def _predict(
         # This also catches NaN, which would spread to the other particles.
         squares = if_above(IMPOSSIBLE, squares, squares, IMPOSSIBLE)
         store(log_weights, (p, 0), load(carried, (p, 0)) - 0.5 * squares)
-        for place in range(first, first + h):
-            store(means, (place, 0), load(values, (place, 0)))
 
 
 @helper
@@ -200,6 +198,35 @@ def _normalise(log_weights: Array, shares: Array, totals: Array) -> None:
         store(log_weights, (p, 0), load(log_weights, (p, 0)) - top - log_total)
     store(totals, (_SAMPLE_SIZE, 0), total * total / squares)
     store(totals, (_LOG_DENSITY, 0), top + log_total)
+
+
+@helper
+def _move(
+    step: RegularStep,
+    noise: Noise,
+    t: int,
+    at: Array,
+    values: Array,
+    fits: Array,
+    room: tuple[Array, Array, Array],
+) -> None:
+    """Add the noise; if each lane has its own, add its log density to `fits`."""
+    (places, shocks, block), n_particles, h = room, len(fits), step.hidden.shape[1]
+    for j in range(h):
+        std = step.hidden[STEP_STD if t else FIRST_STD, j]
+        if noise.by_position:
+            normals = noise.normals[noise.picks[t, j] :]
+            for p in range(n_particles):
+                place = p * h + j, 0
+                store(values, place, load(values, place) + std * normals[p])
+        else:
+            for lane in range(len(at)):
+                places[lane] = noise.picks[at[lane], j]
+            to_lanes(noise.normals, places, n_particles, shocks, np.int64(1), block)
+            for p in range(n_particles):
+                place, shock = (p * h + j, 0), load(shocks, (p, 0))
+                store(values, place, load(values, place) + std * shock)
+                store(fits, (p, 0), load(fits, (p, 0)) - 0.5 * shock * shock)
 
 
 @helper

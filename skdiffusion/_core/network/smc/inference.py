@@ -206,4 +206,6 @@ class ParticleInference:
         return [(m, data.take(np.flatnonzero(m))) for m in (is_complete, ~is_complete)]
 
     def _can_batch(self, data: Sequences) -> bool:
-        return data.is_regular() and not self.settings.has_state_dispersion
+        settings = self.settings
+        is_plain = not (settings.has_state_dispersion or settings.has_measurement_noise)
+        return is_plain and data.is_regular()
