@@ -25,11 +25,12 @@ from skdiffusion._core.runtime.compiled import helper, kernel, routine
 from skdiffusion._core.runtime.simd import (
     WIDTH,
     Lanes,
-    aligned,
+    empty,
     if_above,
     load,
     log,
     maximum,
+    reshaped,
     splat,
     sqrt,
     store,
@@ -66,14 +67,17 @@ def write_twists(
     # A Gaussian is a covariance with the mean as its last row. `joint` is that of the
     # hidden units, of those at the frame before, and of the residuals.
     n = max(h + len(drives) + 1, 5)
-    room = zeros(4 * n * n).reshape(4, n, n, WIDTH)
+    room = reshaped(zeros(4 * n * n), (4, n, n, WIDTH))
     joint, smoothed, spare, other = room[0], room[1], room[2], room[3]
-    drive, twist, last = zeros(len(drives)), zeros(2 * h * (h + 1) + 2), np.empty(WIDTH)
-    starts, lengths = np.empty(WIDTH, np.int64), np.empty(WIDTH, np.int64)
+    drive, twist, last = (
+        zeros(len(drives)),
+        zeros(2 * h * (h + 1) + 2),
+        empty(WIDTH),
+    )
+    starts, lengths = empty(WIDTH, np.int64), empty(WIDTH, np.int64)
     while len(order):
         n_lanes = next_batch(offsets, order, starts, lengths)
-        pairs = aligned(lengths[0] * (2 * h + 1) * 2 * h, n_lanes)
-        pairs = pairs.reshape(lengths[0], 2 * h + 1, 2 * h, n_lanes)
+        pairs = empty((lengths[0], 2 * h + 1, 2 * h, n_lanes))
         for t in range(lengths[0]):
             for lane in range(n_lanes):  # one that has ended stays at its last frame
                 last[lane], at = lengths[lane] - 1, min(t, lengths[lane] - 1)

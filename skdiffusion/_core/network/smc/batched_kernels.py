@@ -30,6 +30,7 @@ from skdiffusion._core.numerics.products import four_rows
 from skdiffusion._core.runtime.compiled import helper, kernel
 from skdiffusion._core.runtime.simd import (
     aligned,
+    empty,
     exp,
     if_above,
     load,
@@ -72,13 +73,13 @@ def run_batched(
     log_weights, fits = rest[:n_particles], rest[n_particles : 2 * n_particles]
     parents, carried = rest[2 * n_particles :], zeros(n_particles, dtype)
     shares, final = zeros(n_particles, dtype), zeros(n_particles, dtype)
-    drive, totals = zeros(len(drives), dtype), zeros(np.int64(2), dtype)
+    drive, totals = zeros(len(drives), dtype), zeros(2, dtype)
     shocks, block = zeros(n_particles, dtype), zeros(2 * n_lanes, dtype)
     room = zeros(is_training * (4 * h + 2) * (n_particles + 3 * h), dtype)
-    starts, lengths = np.empty(n_lanes, np.int64), np.empty(n_lanes, np.int64)
-    at, places = np.empty(n_lanes, np.int64), np.empty(n_lanes, np.int64)
+    starts, lengths = empty(n_lanes, np.int64), empty(n_lanes, np.int64)
+    at, places = empty(n_lanes, np.int64), empty(n_lanes, np.int64)
     twist, pulls = zeros(twists.shape[1], dtype), zeros(h, dtype)
-    counts = np.empty(n_particles + 1, np.int64)
+    counts = empty(n_particles + 1, np.int64)
     while len(order):
         n = next_batch(offsets, order, starts, lengths)
         history = aligned(is_training * lengths[0] * depth, n, dtype)
@@ -159,14 +160,14 @@ def _predict(
     log_weights: Array,
 ) -> None:
     """Weigh each particle (eq. 34); move its `values` to where they lead."""
-    h, zero = step.hidden.shape[1], np.int64(0)
+    h = step.hidden.shape[1]
     for place in range(len(values)):  # on its own, this loop keeps the unit busy
         store(means, (place, 0), activate(step.activation, load(values, (place, 0))))
     for p in range(len(log_weights)):
         # `means` holds this particle's activations until they have been used here.
         first, squares = p * h, splat(0.0, values)
         for i in range(0, len(drive), 4):
-            sums = four_rows(step.coupling, i, -first, means, zero, first, first + h)
+            sums = four_rows(step.coupling, i, -first, means, 0, first, first + h)
             for r in range(4):
                 if i + r < h:
                     kept = step.hidden[KEEP, i + r] * load(values, (first + i + r, 0))
@@ -222,7 +223,7 @@ def _move(
         else:
             for lane in range(len(at)):
                 places[lane] = noise.picks[at[lane], j]
-            to_lanes(noise.normals, places, n_particles, shocks, np.int64(1), block)
+            to_lanes(noise.normals, places, n_particles, shocks, 1, block)
             for p in range(n_particles):
                 place, shock = (p * h + j, 0), load(shocks, (p, 0))
                 store(values, place, load(values, place) + std * shock)

@@ -17,8 +17,10 @@ from skdiffusion._core.runtime.compiled import helper, kernel
 from skdiffusion._core.runtime.simd import (
     WIDTH,
     Lanes,
+    empty,
     exp,
     load,
+    reshaped,
     splat,
     store,
     to_lanes,
@@ -50,8 +52,7 @@ def observe(
     there are `rows`, their observed part is written.
     """
     (n_frames, d), (n_results, n_shared) = frames.shape, step.shared.shape
-    row, block, places = zeros(n_shared), zeros(2 * WIDTH), np.empty(WIDTH, np.int64)
-    zero = np.int64(0)  # a literal would compile anew
+    row, block, places = zeros(n_shared), zeros(2 * WIDTH), empty(WIDTH, np.int64)
     store(row, (n_shared - 1, 0), splat(1.0))
     for t in range(0, n_frames, WIDTH):
         # Transpose into the lanes: each frame, the one before, and the inputs at that.
@@ -63,7 +64,7 @@ def observe(
             n = source.shape[1]
             for lane in range(WIDTH):
                 places[lane] = max(t + lane - lag, 0) * n
-            to_lanes(source.ravel(), places, n, row[first:], np.int64(1), block)
+            to_lanes(reshaped(source, source.size), places, n, row[first:], 1, block)
         # Standardise, and turn the two frames into increments, activations and values.
         for i in range(d):
             center, inverse = step.units[0, i], step.units[1, i]
@@ -73,7 +74,7 @@ def observe(
             store(row, (2 * d + i, 0), x)
         coupled = rest = splat(0.0)
         for i in range(0, n_results, 4):
-            sums = four_rows(step.shared, i, zero, row, zero, zero, n_shared)
+            sums = four_rows(step.shared, i, 0, row, 0, 0, n_shared)
             for r in range(4):
                 if i + r < len(drive):
                     store(drive, (i + r, t), sums[r])
