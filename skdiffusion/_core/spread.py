@@ -54,12 +54,17 @@ def level_variance(values: Array) -> float:
         values = values[np.rint(ranks).astype(np.intp)]
     spacings = np.diff(values)
     # The margin keeps rounding from deciding for values on a grid.
-    is_gap = spacings > (_GAP + 1e-3) * np.quantile(spacings, 0.5, method="lower")
+    is_gap = spacings > (_GAP + 1e-3) * _quantile(spacings, 0.5)
     levels = np.append(0, is_gap.cumsum())
     sizes = np.bincount(levels)
     squares = (values - (np.bincount(levels, values) / sizes)[levels]) ** 2
     variances = np.where(sizes > 1, np.bincount(levels, squares) / sizes, whole)
-    return float(np.quantile(variances[levels], _LEVEL_SHARE, method="lower"))
+    return _quantile(variances[levels], _LEVEL_SHARE)
+
+
+def _quantile(values: Array, share: float) -> float:
+    """Return the value at a share of the ranks, or the one just below."""
+    return float(np.sort(values)[int(share * (len(values) - 1))])
 
 
 def _bulk(values: Array) -> Array:

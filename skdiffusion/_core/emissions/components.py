@@ -48,27 +48,26 @@ class DiagonalComponents:
         self, means: Array, covariances: Array, center: Array, scale: Array
     ) -> None:
         self.means, self.variances = means[..., 0], covariances[..., 0, 0]
-        self.units = np.array([center, 1 / scale])
+        self.center, self.scale = plain(center), plain(scale)
         sharpness = np.sqrt(0.5 / self.variances)
-        slopes = sharpness * self.units[1]
-        peaks = np.log(slopes / _ROOT_OF_PI)
-        self.maps = np.empty((len(means), 3, len(scale)))
-        self.maps[:, 0], self.maps[:, 1] = slopes, sharpness * self.means
-        self.maps[:, 2], self.log_peak = peaks, peaks.sum(axis=1)
+        slopes = sharpness / scale
+        terms = np.log(slopes / _ROOT_OF_PI), slopes, sharpness * self.means
+        self.terms = tuple(map(plain, terms))
 
     def __call__(self, frames: Array) -> Scored:
         """Score the frames."""
         (n_gaussians, n), frames = self.means.shape, plain(frames)
         log_density = np.empty((n_gaussians, len(frames)))
         has_missing = products.diagonal_logs(
-            self.maps, self.log_peak, self.units[0], frames, log_density
+            *self.terms, self.center, frames, log_density
         )
 
         def accumulate(shares: Array, weights: Array) -> Array:
             # Each power takes whole halves of SIMD vectors, so that two fill them.
             stride = (2 * n // WIDTH + 1) * WIDTH // 2
             sums = np.zeros((n_gaussians, 2 + has_missing, stride))
-            products.add_powers(plain(shares), plain(weights), self.units, frames, sums)
+            shares, weights = plain(shares), plain(weights)
+            products.add_powers(shares, weights, self.center, self.scale, frames, sums)
             values, squares, count = sums[:, 0, :n], sums[:, 1, :n], sums[:, 0, n, None]
             if has_missing:  # such an entry enters with its expected value and square
                 absent = count - sums[:, 2, :n]

@@ -143,18 +143,10 @@ class Mixtures:
     ) -> MixtureParams:
         """Cluster each state's frames, and fit a Gaussian to each cluster."""
         start = self.start()
-        width = np.sqrt(self.within)
-        points = np.nan_to_num(self._standardise(data.frames) / width)[:, self.varies]
-        centers = self._by_state(start.means.reshape(len(start.means), -1) / width)
         weights = data.per_frame(data.weights) * ~np.isnan(data.frames).all(axis=1)
-        members = np.full(len(labels), -1)
-        for state in range(self.n_states):
-            rows = (labels == state) & (weights > 0)
-            members[rows] = state * self.n_components + (
-                nearest(points[rows], centers[state][:, self.varies])
-                if "means" in self.given
-                else kmeans(points[rows], weights[rows], self.n_components, rng)
-            )
+        members = np.where(weights > 0, labels, -1)
+        if self.n_components > 1:
+            members = self._clusters(start, data.frames, members, weights, rng)
         accumulate = start.components(data.frames).accumulate
         moments = accumulate(indicators(members, len(start.means)), weights)
         unknown = replace(self, frozen=frozenset(self.given))
@@ -383,6 +375,28 @@ class Mixtures:
             varies & ("means" not in self.frozen),
             outer(varies, varies) & (self._type.noise_name not in self.frozen),
         )
+
+    def _clusters(
+        self,
+        start: MixtureParams,
+        frames: Array,
+        states: Array,
+        weights: Array,
+        rng: np.random.Generator,
+    ) -> Array:
+        """Return each frame's Gaussian, among those of its state; or else -1."""
+        width = np.sqrt(self.within)
+        points = np.nan_to_num(self._standardise(frames) / width)[:, self.varies]
+        centers = self._by_state(start.means.reshape(len(start.means), -1) / width)
+        members = np.full(len(states), -1)
+        for state in range(self.n_states):
+            rows = states == state
+            members[rows] = state * self.n_components + (
+                nearest(points[rows], centers[state][:, self.varies])
+                if "means" in self.given
+                else kmeans(points[rows], weights[rows], self.n_components, rng)
+            )
+        return members
 
     def _standardise(self, frames: Array) -> Array:
         return (frames - self.center) / self.scale

@@ -70,8 +70,8 @@ class Chain:
         cls, start: Array, transitions: Array, end: Array, emitters: Array | None = None
     ) -> Chain:
         """Keep the arcs that can be taken."""
-        arcs = np.nonzero(transitions)
-        source, target = (index.astype(np.uint64) for index in arcs)
+        arcs = transitions.nonzero()
+        source, target = arcs[0].astype(np.uint64), arcs[1].astype(np.uint64)
         return cls(start, source, target, transitions[arcs], end.copy(), emitters)
 
     @classmethod
@@ -151,6 +151,6 @@ class Chain:
         return log_start, self._grouped(target, source, log_chances), log_end
 
     def _grouped(self, key: Array, other: Array, values: Array) -> Arcs:
-        order = np.argsort(key, kind="stable")
-        edges = np.searchsorted(key[order], np.arange(len(self.end) + 1))
+        order = key.argsort(kind="stable")
+        edges = key[order].searchsorted(np.arange(len(self.end) + 1, dtype=key.dtype))
         return Arcs(edges.astype(np.uint64), other[order], values[order])

@@ -450,7 +450,7 @@ def _smoothed(chain: Chain, log_density: Array, data: Sequences) -> Array:
 
 def require_possible(scores: Array, data: Sequences) -> None:
     """Refuse sequences that the model gives no probability at all."""
-    if np.isneginf(scores).any():
+    if (scores == -np.inf).any():
         raise ValueError(
             f"Sequence {data.ids[np.isneginf(scores).argmax()]} has probability zero: "
             "no path fits its length, its known states and its frames. Allow more "

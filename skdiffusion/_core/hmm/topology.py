@@ -86,7 +86,9 @@ class Topology:
     def chain(self, tables: Attributes) -> Chain:
         """Return the arcs whose probability is not zero."""
         start, transitions = tables["startprob"], tables["transmat"]
-        go_on, leave = tables.get("exitprob", np.ones((len(start), 2))).T
+        if "exitprob" not in tables:
+            return Chain.from_matrix(start, transitions, np.ones(len(start)))
+        go_on, leave = tables["exitprob"].T
         return Chain.from_matrix(start, transitions * go_on[:, None], leave)
 
     def statistics(self, chain: Chain, counts: Counts) -> Statistics:
@@ -95,7 +97,7 @@ class Topology:
         return {
             "startprob": counts.start,
             "transmat": transitions,
-            "exitprob": np.column_stack([transitions.sum(axis=1), counts.end]),
+            "exitprob": np.array([transitions.sum(axis=1), counts.end]).T,
         }
 
     def maximise(self, params: Attributes, statistics: Statistics) -> Attributes:

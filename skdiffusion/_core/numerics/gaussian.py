@@ -9,12 +9,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dtrtri
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics import products
 from skdiffusion._core.runtime.compiled import plain
 
 LOG_2PI = float(np.log(2 * np.pi))
+_LARGE = 12  # rows; inverting such triangles one by one beats NumPy's general stacks
 
 
 def outer(left: Array, right: Array) -> Array:
@@ -39,12 +41,12 @@ def transpose(matrices: Array) -> Array:
 
 def whitener(covariances: Array) -> tuple[Array, Array]:
     """Return the inverse Cholesky factor, and the log density at the mean."""
-    if covariances.shape[-1] == 1 and covariances.min(initial=1.0) > 0:
-        whiten = 1 / np.sqrt(covariances)
-        return whiten, np.log(whiten[..., 0, 0]) - LOG_2PI / 2
-    factor = np.linalg.cholesky(covariances)
-    log_peak = -np.log(diagonal(factor)).sum(axis=-1) - factor.shape[-1] * LOG_2PI / 2
-    return np.linalg.inv(factor), log_peak
+    factor, n = np.linalg.cholesky(covariances), covariances.shape[-1]
+    log_peak = -np.log(diagonal(factor)).sum(axis=-1) - n * LOG_2PI / 2
+    if n < _LARGE:
+        return np.linalg.inv(factor), log_peak
+    inverses = [dtrtri(each.T)[0].T for each in factor.reshape(-1, n, n)]
+    return np.reshape(inverses, factor.shape), log_peak
 
 
 class Whitened(NamedTuple):
@@ -82,6 +84,10 @@ def grams(rows: Array, weights: Array) -> Array:
 
 def expected_log_density(covariances: Array, scatter: Array, count: Array) -> float:
     """Sum the log density of `count` residuals whose outer products are `scatter`."""
+    if covariances.shape[-1] == 1:
+        variances = covariances[..., 0, 0]
+        terms = count * np.log(2 * np.pi * variances) + scatter[..., 0, 0] / variances
+        return -float(terms.sum()) / 2
     whiten, log_peak = whitener(covariances)
     return float((count * log_peak).sum() - np.vdot(whiten @ scatter, whiten) / 2)
 

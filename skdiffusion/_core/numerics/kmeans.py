@@ -32,7 +32,7 @@ def kmeans(
     labels = _lloyd(points, weights, n_clusters, rng)
     if n_clusters == 1 or len(points) == 0:
         return labels
-    norms = (points**2).sum(axis=1)
+    norms = np.einsum("ti,ti->t", points, points)
     bulk = weighted_quantile(norms, weights, _BULK)
     near = norms <= _FAR * bulk
     if near.all() or bulk < _SAME_POINT:
@@ -84,13 +84,15 @@ def random_cells(
 
 def nearest(points: Array, centers: Array) -> Array:
     """Return the index of the centre that is closest to each point."""
-    return _lowest((centers**2).sum(axis=1) - 2 * points @ centers.T)
+    costs = -2 * centers @ points.T
+    costs += (centers**2).sum(axis=1, keepdims=True)
+    return _lowest(costs)
 
 
 def _lowest(costs: Array) -> Array:
-    """Find the first of the lowest costs, so that rounding never breaks a tie."""
-    lowest = costs.min(axis=-1, keepdims=True)
-    return (costs <= lowest + _TIE * (1 + np.abs(lowest))).argmax(axis=-1)
+    """Find the first of the lowest rows, so that rounding never breaks a tie."""
+    lowest = costs.min(axis=0)
+    return (costs <= lowest + _TIE * (1 + np.abs(lowest))).argmax(axis=0)
 
 
 def _seed(
@@ -107,8 +109,8 @@ def _seed(
     """
     order = np.argsort(points @ rng.standard_normal(points.shape[1]))
     points, weights = points[order], weights[order] / weights.sum()
-    norms = (points**2).sum(axis=1)
-    rounding = _SAME_POINT + _ROUNDING * norms
+    norms = np.einsum("ti,ti->t", points, points)
+    columns, rounding = points.T.copy(), _SAME_POINT + _ROUNDING * norms
     centers = np.empty((n_clusters, points.shape[1]))
     distances, mass = np.full(len(points), np.inf), weights
     for cluster in range(n_clusters):
@@ -116,8 +118,11 @@ def _seed(
         cumulated = mass.cumsum()
         thresholds = rng.random(n_candidates if cluster else 1) * cumulated[-1]
         picks = np.searchsorted(cumulated, thresholds)
-        squares = norms - 2 * points[picks] @ points.T + norms[picks, None]
-        trials = np.minimum(distances, np.where(squares > rounding, squares, 0.0))
+        trials = -2 * points[picks] @ columns
+        trials += norms
+        trials += norms[picks, None]
+        trials[trials <= rounding] = 0.0
+        np.minimum(trials, distances, out=trials)
         # Keep the one that leaves the least total.
         best = _lowest(trials @ weights)
         centers[cluster], distances = points[picks[best]], trials[best]

@@ -88,54 +88,63 @@ def _fetch(values: Array, start: int, n: int) -> None:
 
 
 @helper
-def _four_distances(maps: Array, row: int, tile: Array) -> tuple[Lanes, ...]:
-    """Sum the squares of ``slope * x - offset`` over a tile, for four rows of maps."""
-    last = len(maps) - 1
+def _four_distances(
+    slopes: Array, offsets: Array, row: int, tile: Array
+) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """Sum the squares of ``slope * x - offset`` over a tile, for four Gaussians."""
+    last = len(slopes) - 1
     i, j = np.uint64(row), np.uint64(min(row + 1, last))
     k, m = np.uint64(min(row + 2, last)), np.uint64(min(row + 3, last))
     a = b = c = d = splat(0.0)
-    for feature in range(np.uint64(maps.shape[2])):
-        x = load(tile, (feature, 0))
-        p = maps[i, 0, feature] * x - maps[i, 1, feature]
-        q = maps[j, 0, feature] * x - maps[j, 1, feature]
-        r = maps[k, 0, feature] * x - maps[k, 1, feature]
-        s = maps[m, 0, feature] * x - maps[m, 1, feature]
+    for feature in range(slopes.shape[1]):
+        x, place = load(tile, (feature, 0)), np.uint64(feature)
+        p = slopes[i, place] * x - offsets[i, place]
+        q = slopes[j, place] * x - offsets[j, place]
+        r = slopes[k, place] * x - offsets[k, place]
+        s = slopes[m, place] * x - offsets[m, place]
         a, b, c, d = a + p * p, b + q * q, c + r * r, d + s * s
     return a, b, c, d
 
 
 @kernel
 def diagonal_logs(
-    maps: Array, log_peak: Array, center: Array, frames: Array, result: Array
+    peaks: Array,
+    slopes: Array,
+    offsets: Array,
+    center: Array,
+    frames: Array,
+    result: Array,
 ) -> bool:
     """Sum ``peak - (slope * (x - center) - offset)**2`` over the entries that are seen.
 
-    `maps` has shape (n_gaussians, 3, n_features): the slopes, offsets and peaks.
-    `log_peak` is the sum of the peaks. Tells whether any entry is missing.
+    The first three have a row for each Gaussian. Tells whether any entry is missing.
     """
-    n_gaussians, _, n = maps.shape
-    tile, has_missing = aligned(n + 3, WIDTH), False
-    flat = reshaped(frames, frames.size)
+    (n_gaussians, n), flat = peaks.shape, reshaped(frames, frames.size)
+    tile, log_peak, has_missing = aligned(n + 3, WIDTH), aligned(n_gaussians, 1), False
+    for k in range(n_gaussians):
+        log_peak[k, 0] = 0.0
+        for i in range(n):
+            log_peak[k, 0] += peaks[k, i]
     for t in range(0, len(frames), WIDTH):
         _fetch(flat, (t + _AHEAD) * n, WIDTH * n)
         _transpose(frames, t, center, tile)
         ahead, is_complete = min(t + _AHEAD, len(frames) - 1), True
         for k in range(0, n_gaussians, 4):
-            sums = _four_distances(maps, k, tile)
+            sums = _four_distances(slopes, offsets, k, tile)
             if k == 0 and np.isnan(lane_sum(sums[0])):
                 has_missing, is_complete = True, False
                 break
             for r in range(4):
                 if k + r < n_gaussians:
                     prefetch(result, (k + r, ahead))
-                    store(result, (k + r, t), log_peak[k + r] - sums[r])
+                    store(result, (k + r, t), log_peak[k + r, 0] - sums[r])
         # A missing entry has shown as NaN. Do the tile again, term by term.
         for k in range(0 if is_complete else n_gaussians):
             total = splat(0.0)
             for i in range(n):
                 x = load(tile, (i, 0))
-                z = maps[k, 0, i] * x - maps[k, 1, i]
-                total += _if_seen(x, maps[k, 2, i] - z * z)
+                z = slopes[k, i] * x - offsets[k, i]
+                total += _if_seen(x, peaks[k, i] - z * z)
             store(result, (k, t), total)
     return has_missing
 
@@ -148,26 +157,33 @@ def _if_seen(x: Lanes, value: Lanes) -> Lanes:
 
 @kernel
 def add_powers(
-    shares: Array, weights: Array, units: Array, frames: Array, result: Array
+    shares: Array,
+    weights: Array,
+    center: Array,
+    scale: Array,
+    frames: Array,
+    result: Array,
 ) -> None:
     """Add ``shares[k, t] * weights[t]`` times the powers of each standardised frame.
 
-    `units` are the centre and the inverse scale. `result` has shape (n_gaussians,
-    n_powers, more than n_features), for the values, the squares and, if there is room,
-    ones for the entries that are seen. After the values comes a one for every frame.
+    `result` has shape (n_gaussians, n_powers, more than n_features): for the values,
+    the squares and, if there is room, ones for the entries that are seen. After the
+    values comes a one for every frame.
     """
     (n_frames, n), (n_gaussians, n_powers, stride) = frames.shape, result.shape
     sums = reshaped(result, (n_gaussians, n_powers * stride))
-    flat, n_vectors = reshaped(frames, frames.size), sums.shape[1] // WIDTH + 2
+    # The last power needs room for whole vectors. More would waste lines of the cache.
+    n_vectors = -(-(sums.shape[1] + stride % WIDTH) // WIDTH)
     tile = reshaped(zeros(_BLOCK * n_vectors), (_BLOCK, n_vectors * WIDTH))
+    flat = reshaped(frames, frames.size)
     for t in range(0, n_frames, _BLOCK):
         size = min(_BLOCK, n_frames - t)
         # Lanes past the last feature spill over, and the next power overwrites them.
         for i in range((n - 1) // WIDTH * WIDTH, -1, -WIDTH):
-            center, inverse = load(units, (0, i)), load(units, (1, i))
+            origin, inverse = load(center, i), 1.0 / load(scale, i)
             for row in range(size):
                 prefetch(flat, min((t + row + _AHEAD) * n + i, len(flat) - 1))
-                x = (load(frames, (t + row, i)) - center) * inverse
+                x = (load(frames, (t + row, i)) - origin) * inverse
                 weight = weights[np.uint64(t + row)]
                 store(tile, (row, i), _if_seen(x, weight * x))
                 store(tile, (row, stride + i), _if_seen(x, weight * x * x))
