@@ -15,6 +15,7 @@ import numpy as np
 from common import best_times, parser, print_table, standard_load
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import GroupKFold, cross_val_score
 
 from skdiffusion import (
     CategoricalDensity,
@@ -24,6 +25,7 @@ from skdiffusion import (
     HMMDensity,
     LikelihoodBankClassifier,
 )
+from skdiffusion.datasets import load_shoulder_exercises
 
 warnings.simplefilter("ignore", ConvergenceWarning)
 
@@ -47,21 +49,32 @@ def data_for(name, X):
     return np.floor(np.abs(X, out=X), out=X) if name == "symbols" else X
 
 
-def first_fit(model, folder):
-    """Return how much longer the first fit and score take than the second."""
-    X, y, times = standard_load(folder, 2000), np.arange(20) % 2, []
+def first_run(job):
+    """Return how much longer the first run of a job takes than the second."""
+    times = []
     for _ in range(2):
         start = time.perf_counter()
-        model.fit(X, y).score(X, y)
+        job()
         times.append(time.perf_counter() - start)
     return times[0] - times[1]
 
 
+def readme_example(data):
+    bank, folds = LikelihoodBankClassifier(), GroupKFold(5)
+    cross_val_score(bank, data.data, data.target, groups=data.groups, cv=folds)
+
+
+def fit_and_score(name, X):
+    DENSITIES[name].fit(X).score(X)
+
+
 def start_up(folder):
-    models = {name: DENSITIES[name] for name in ("HMM", "network")}
-    for name, model in (models | {"default bank": LikelihoodBankClassifier()}).items():
+    X = standard_load(folder, 2000)
+    jobs = {"the README's example": partial(readme_example, load_shoulder_exercises())}
+    jobs |= {name: partial(fit_and_score, name, X) for name in ("HMM", "network")}
+    for name, job in jobs.items():
         with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"]:
-            times = [in_new_process(first_fit, model, folder) for _ in range(2)]
+            times = [in_new_process(first_run, job) for _ in range(2)]
         del os.environ["NUMBA_CACHE_DIR"]
         yield name, *(f"{value:.1f}" for value in times)
 
