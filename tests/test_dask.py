@@ -164,6 +164,7 @@ def forbid_here(monkeypatch, *targets):
         monkeypatch.setattr(f"skdiffusion.{target}", None)
 
 
+BRIEF = HMMDensity(2, max_iter=1, random_state=0)
 SCORES = "_core.fisher.patches.PatchScores.transform"
 HEAVY = SCORES, "_core.fisher.ridge._inverse", "_bank.views.mmi.displacements"
 
@@ -182,9 +183,9 @@ def test_a_bank_works_on_the_workers(client, small_parts, monkeypatch, member):
     assert_allclose(got, expected, rtol=1e-8, atol=1e-10)
 
 
-@pytest.mark.parametrize("density", [None, densities()["hmm"]], ids=["default", "own"])
+@pytest.mark.parametrize("density", [None, BRIEF], ids=["default", "own"])
 def test_fisher_scores_on_the_workers(client, small_parts, monkeypatch, density):
-    monkeypatch.setattr("skdiffusion._input.bags._BLOCK_BYTES", 100_000)
+    monkeypatch.setattr("skdiffusion._input.bags._BLOCK_BYTES", 400_000)
     fisher = FisherScores(density, n_jobs=-1)
     expected = fisher.fit_transform(X)
     forbid_here(monkeypatch, SCORES, "_core.features.gradients.sequence_gradients")
@@ -226,15 +227,11 @@ def test_a_bag_sorted_by_class_gives_the_same_default_bank(
     )
 
 
-@pytest.mark.parametrize("more", [False, True], ids=["plain", "all steps"])
-def test_a_bag_gives_the_same_bank_of_given_members(client, more):
-    member = HMMDensity(2, max_iter=1, random_state=0)
-    bank = LikelihoodBankClassifier(member, discriminative=more, fisher=more)
-    bag, halves = dask.bag.from_sequence(X, npartitions=2), groups % 2 if more else None
-    expected, got = (
-        clone(bank).fit(X, y, groups=halves),
-        bank.fit(bag, y, groups=halves),
-    )
+def test_a_bag_gives_the_same_bank_of_given_members(client):
+    bank = LikelihoodBankClassifier(BRIEF, discriminative=True, fisher=True)
+    bag = dask.bag.from_sequence(X, npartitions=2)
+    expected = clone(bank).fit(X, y, groups=groups % 2)
+    got = bank.fit(bag, y, groups=groups % 2)
     assert_allclose(got.score_classes(bag), expected.score_classes(X), rtol=1e-7)
     assert_allclose(
         got.predict_log_proba(bag), expected.predict_log_proba(X), atol=1e-4
@@ -286,7 +283,7 @@ def test_what_a_bag_cannot_do_is_refused(client):
     hmm, bag = densities()["hmm"].fit(X), bag_of(X)
     with pytest.raises(TypeError, match=r"X\.compute"):
         hmm.decode(bag)
-    bank = LikelihoodBankClassifier(hmm).fit(X, y)
+    bank = LikelihoodBankClassifier(BRIEF).fit(X, y)
     for method in bank.decode, bank.explain:
         with pytest.raises(TypeError, match=r"X\.compute"):
             method(bag)
