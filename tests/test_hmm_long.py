@@ -14,11 +14,16 @@ from skdiffusion import (
     HMMDensity,
 )
 from skdiffusion._core.hmm import model
-from skdiffusion._core.hmm.long import kernels
+from skdiffusion._core.hmm.long import kernels, sequence, sweeps
 from skdiffusion._core.hmm.long.sequence import ImpossibleError, LongSequence
-from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
+from skdiffusion._core.hmm.recursions import log_space, viterbi
 from skdiffusion._core.model import Evaluation
 from skdiffusion._core.sequences import Sequences
+
+
+@pytest.fixture(autouse=True)
+def small_guesses(monkeypatch):
+    monkeypatch.setattr(sequence, "_LEAST_GUESS", 1)
 
 
 def in_pieces(tables, log_density, size, weight=1.0):
@@ -108,23 +113,14 @@ def test_many_frames_equal_the_other_recursions(kind, n_states, spread):
     rng = np.random.default_rng(n_states)
     tables = chains(n_states, rng)[kind]
     log_density = spread * rng.normal(size=(579, n_states))
-    log_density[180:260] = 0.0  # a gap across the first cut
+    log_density[180:260] *= 1e-3  # next to no evidence across the first cut
     log_density[385] *= 1e3  # an outlier before the second
     log_density[386, :-1] = -np.inf  # and a known state behind it
-    long, offsets = in_pieces(tables, log_density, 200), np.array([0, 579])
-    whole = long.chain, log_density.T.copy(), offsets
+    long = in_pieces(tables, log_density, 200)
     if tables[2] is None:
         exact = paths.log_likelihood(*tables[:2], log_density)
         assert_allclose(long.score(), exact, rtol=1e-12)
-    for hard, recursion in enumerate([forward_backward, viterbi]):
-        expected = recursion.posterior(*whole, np.ones(1))
-        score, counts, statistics = long.expect(hard)
-        assert_allclose(score, expected.log_likelihood, rtol=1e-12)
-        assert_allclose(statistics["states"].T, expected.states, atol=1e-9)
-        assert_allclose(counts.arcs, expected.arcs, atol=1e-7)
-    log_filtered, log_frames = log_space.forward(*whole)
-    assert_allclose(long.filter(None)["probabilities"], np.exp(log_filtered), atol=1e-9)
-    assert_allclose(long.score_frames()[:-1], log_frames[:-1], atol=1e-9)
+    assert_equals_logarithms(long, log_density)
 
 
 def test_logarithms_are_used_only_for_the_piece_that_needs_them(monkeypatch):
@@ -136,6 +132,66 @@ def test_logarithms_are_used_only_for_the_piece_that_needs_them(monkeypatch):
     score = in_pieces(tables, log_density, 100).score()
     assert_allclose(score, paths.log_likelihood(*tables[:2], log_density), rtol=1e-12)
     assert modes == [kernels.SUMS] * 2 + [kernels.LOGS] + [kernels.SUMS] * 2
+
+
+def assert_equals_logarithms(long, log_density):
+    chain, n = long.chain, len(log_density)
+    whole = log_density.T.copy(), long.data.offsets
+    expected = np.empty(1), np.empty(whole[0].shape), np.zeros(len(chain.source))
+    log_space.sum_paths(*chain.in_logs, *whole, np.ones(1), np.arange(1), *expected)
+    best = viterbi.posterior(chain, *whole, np.ones(1))
+    assert_allclose(long.score(), expected[0], rtol=1e-12)
+    for hard, (score, states, arcs) in enumerate([expected, best]):
+        found, counts, statistics = long.expect(hard)
+        assert_allclose(found, score, rtol=1e-12)
+        assert_allclose(statistics["states"].T, states, atol=1e-9)
+        assert_allclose(counts.arcs, arcs, atol=1e-10 * n)
+    log_filtered, log_frames = log_space.forward(chain, *whole)
+    assert_allclose(long.filter(None)["probabilities"], np.exp(log_filtered), atol=1e-9)
+    assert_allclose(long.score_frames()[:-1], log_frames[:-1], atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("gap", "n_taken"),
+    [
+        (slice(0), 6),
+        (slice(2990, 3070), None),
+        (slice(3264 - 80, 3264), None),
+        (slice(3264, 3264 + 80), None),
+        (slice(3264, 3264 + 800), None),
+        (slice(None), 0),
+    ],
+    ids=["none", "between blocks", "before a cut", "behind a cut", "long", "all"],
+)
+def test_a_guess_is_taken_only_where_the_chain_forgets(gap, n_taken, monkeypatch):
+    taken, takes = [], sweeps.Sweep.takes
+    monkeypatch.setattr(
+        sweeps.Sweep, "takes", lambda *a: taken.append(takes(*a)) or taken[-1]
+    )
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        sticky = 0.99 * np.eye(3) + 0.01 * rng.dirichlet(np.ones(3), size=3)
+        tables = np.full(3, 1 / 3), sticky, None
+        log_density = 10 * rng.normal(size=(9728, 3))  # cut at 64, 3264, 6464 and 9664
+        log_density[gap] *= 1e-4
+        log_density -= 1.0
+        long = in_pieces(tables, log_density, 3200)
+        taken.clear()
+        long.smooth(None)
+        assert 2 <= sum(taken) < 6 if n_taken is None else sum(taken) == n_taken
+        assert_equals_logarithms(long, log_density)
+
+
+@pytest.mark.parametrize("row", [0, 63, 64, 100, 300, 399])
+def test_a_frame_that_no_state_emits_is_noticed(row):
+    rng = np.random.default_rng(0)
+    log_density = 10 * rng.normal(size=(400, 2))
+    log_density[row] = -np.inf
+    long = in_pieces(chains(2, rng)["ergodic"], log_density, 100)
+    assert long.score() == long.best_path()[0] == -np.inf
+    for method in long.smooth, long.filter:
+        with pytest.raises(ImpossibleError):
+            method(None)
 
 
 def switching(**settings):

@@ -73,6 +73,23 @@ def test_recursions_equal_enumeration(has_exit, spread, impossible):
                 assert_array_equal(got, exact.best_path)
 
 
+@pytest.mark.parametrize("n_states", [2, 3, 5])
+@pytest.mark.parametrize("spread", [1, 100, 3000])
+@pytest.mark.parametrize("rarest", [1, 1e-40])
+def test_a_dense_chain_equals_enumeration(n_states, spread, rarest):
+    lengths = [10, 1, 9, 2] * 5 if n_states == 2 else [1, 5, 2, 4]
+    for seed in range(4):
+        rng, shape = np.random.default_rng(seed), (n_states, n_states)
+        transitions = rarest ** rng.random(shape) * rng.uniform(0.1, 1, shape)
+        start, exits = np.eye(n_states)[0], np.eye(n_states)[-1] / 2
+        tables = start, transitions / transitions.sum(1, keepdims=True), exits
+        assert chain_of(*tables).is_dense
+        log_density = spread * rng.normal(size=(sum(lengths), n_states))
+        log_density[rng.random(log_density.shape) < 0.1] = -np.inf
+        weights = rng.normal(size=len(lengths))
+        assert_posterior(tables, log_density, np.cumsum([0, *lengths]), weights)
+
+
 @pytest.mark.parametrize("has_exit", [False, True])
 def test_filter_equals_enumeration(has_exit):
     rng = np.random.default_rng(0)

@@ -1,7 +1,7 @@
 """Batches of sequences that advance together, one in each lane of a SIMD vector.
 
 A batch holds up to `WIDTH` sequences of similar length. Its *trellis* has shape
-``(longest * n_states, n_sequences)``: a row for each position and state.
+``(longest * n_states, n_lanes)``: a row for each position and state.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from skdiffusion._core.runtime.simd import (
     to_lanes,
 )
 
+_WIDE_ROWS = 1 << 16  # whole vectors are faster, but spare lanes take memory
 _SLACK = 256  # frames by which a sequence may fall short of half its batch's longest
 
 
@@ -48,7 +49,8 @@ def next_batch(offsets: Array, order: Array) -> tuple[Array, Array, Array, Array
 def gather(log_density: Array, starts: Array, stops: Array, block: Array) -> Array:
     """Return the trellis of log densities. Past a sequence's end, they mean nothing."""
     n_states, longest = len(log_density), stops[0] - starts[0]
-    trellis = aligned(longest * n_states, len(starts))
+    n_rows = longest * n_states
+    trellis = aligned(n_rows, WIDTH if n_rows < _WIDE_ROWS else len(starts))
     for j in range(n_states):
         to_lanes(log_density[j], starts, longest, trellis[j:], n_states, block)
     return trellis

@@ -18,6 +18,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import indicators, log
 from skdiffusion._core.runtime.compiled import plain
 
+LEAST_DENSE_ARC = 1e-50
 LEAST_ARC = 1e-100  # the scaled pass raises lesser arcs to this, against underflow
 
 
@@ -129,6 +130,21 @@ class Chain:
     def is_trivial(self) -> bool:
         """Whether frames are independent, and need no recursion."""
         return len(self.end) == 1 and self.end[0] == self.probability.sum() == 1
+
+    @cached_property
+    def is_dense(self) -> bool:
+        """Whether every state leads to every state, by no less than a fixed chance."""
+        is_full = len(self.source) == len(self.end) ** 2
+        return is_full and self.probability.min() >= LEAST_DENSE_ARC
+
+    @cached_property
+    def for_products(self) -> Array:
+        """A dense chain's matrix and its transpose, filled up to fours of rows."""
+        n = len(self.end)
+        matrices = np.zeros((2, n + -n % 4, n))
+        matrices[0, :n] = self.probability.reshape(n, n)
+        matrices[1, :n] = matrices[0, :n].T
+        return matrices
 
     @cached_property
     def for_sums(self) -> tuple[Array, Arcs, Arcs, Array]:

@@ -341,11 +341,10 @@ class HMM(Generic[Params]):
         if len(data.frames) <= self._long_length or len(data) > 1:
             return None
         memory = n_lags_of(self.family) if self.family.has_memory else 0
-        # A missing entry holds the latest value, however long ago that was.
-        is_whole = memory > 0 and data.has_missing()
-        size = len(data.frames) if is_whole else self._chunk_frames
+        if memory and data.has_missing():  # a value is held for however long
+            memory = len(data.frames)
         evaluate = partial(self._evaluate_safely, params, hard=hard)
-        return LongSequence(params.chain, evaluate, data, size, memory)
+        return LongSequence(params.chain, evaluate, data, self._chunk_frames, memory)
 
     def _count(
         self, params: HMMParams[Params], data: Sequences

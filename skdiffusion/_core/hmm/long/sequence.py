@@ -1,50 +1,76 @@
 """What an HMM computes of one long sequence, piece by piece.
 
-Threads evaluate the emission ahead of the forward sweep, and count behind the backward
-sweep. The pieces depend on the sequence and the model alone, so `n_jobs` changes no
-result.
+The pieces depend on the sequence and the model alone, so `n_jobs` changes no result.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import pairwise
 from threading import Lock
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.hmm.long import kernels
+from skdiffusion._core.hmm.long import blocks, kernels
+from skdiffusion._core.hmm.long.blocks import MARGIN, Passage
 from skdiffusion._core.hmm.long.sweeps import Densities, Sweep, Swept, join
 from skdiffusion._core.hmm.recursions import viterbi
 from skdiffusion._core.hmm.transitions import Counts
 from skdiffusion._core.model import Attributes, Evaluation, Statistics, add, scaled
+from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.runtime.threads import map_pieces
 from skdiffusion._core.sequences import Sequences
 
 Result = TypeVar("Result")
+Guessed = TypeVar("Guessed")
 Accumulate = Callable[[Array], Statistics]
 Describe = Callable[[Sequences, Array], Attributes]
 """From frames and their states' probabilities to what `tracking.describe` gives."""
 
-_NO_VALUES = np.empty((0, 0))
+_LEAST_GUESS = 4096  # frames; in a smaller piece, the margins would cost too much
 
 
 class ImpossibleError(Exception):
     """No path fits the sequence, so it has no posteriors."""
 
 
-class _Filtered(NamedTuple):
-    """A piece behind the forward sweep."""
+class _Passed(NamedTuple, Generic[Guessed, Result]):
+    """A piece behind the forward sweep.
+
+    Attributes
+    ----------
+    rows : slice
+    entry : Sweep
+        As it was before the piece.
+    guessed, swept
+        What came of a guess that was right, or else of the sweep. The other is None.
+    """
 
     rows: slice
-    densities: Densities
+    entry: Sweep
+    guessed: Guessed | None
+    swept: Result | None
+
+
+class _Smoothed(NamedTuple):
+    """A piece's posteriors, with `margin` columns of zeros on each side."""
+
+    rows: slice
+    margin: int
+    padded: Array
+    arcs: Array
     accumulate: Accumulate
-    forward: Swept
+
+    @property
+    def states(self) -> Array:
+        """The posteriors of the piece's own frames."""
+        return self.padded[:, self.margin : self.padded.shape[1] - self.margin]
 
 
 @dataclass(frozen=True)
@@ -58,9 +84,9 @@ class LongSequence:
         Scores frames in the chain's states.
     data : Sequences
     size : int
-        The most frames in a piece.
+        About how many frames fit the cache.
     memory : int
-        How many earlier frames the density of a frame depends on.
+        How many earlier frames the density of a frame can depend on.
     """
 
     chain: Chain
@@ -74,15 +100,13 @@ class LongSequence:
         if self.chain.is_trivial:
             sums = map_pieces(lambda rows: self._evaluate(rows)[0].sum(), self._pieces)
             return np.array([sum(sums)])
-
-        def prepare(rows: slice) -> Densities:
-            logs = self._evaluate(rows).log_density
-            return Densities.of(logs, np.empty(logs.shape))
-
-        sweep = Sweep(self.chain, 1)
-        for densities in map_pieces(prepare, self._pieces):
-            sweep.add_up(densities, _NO_VALUES)
-        return np.array([sweep.log_likelihood])
+        sweep = Sweep(self.chain)
+        self._forward(
+            sweep,
+            lambda _, scored: (blocks.score(self.chain, scored.log_density), None),
+            lambda sweep, _, scored: sweep.skim(Densities.of(scored.log_density)),
+        )
+        return np.array([sweep.total])
 
     def expect(self, hard: bool) -> tuple[Array, Counts, Statistics]:
         """Return the log-likelihood, and the weighted counts and statistics."""
@@ -96,43 +120,72 @@ class LongSequence:
 
     def best_path(self) -> tuple[Array, Array]:
         """Return the best joint log density, and each frame's state in it."""
-        pieces = map_pieces(lambda rows: self._evaluate(rows)[0], self._pieces)
-        return self._best_path(pieces)
+        _, source, target, log_chances, onward = self.chain.in_logs
+        sweep = Sweep(self.chain, combine=np.maximum)
+        path = np.empty(len(self.data.frames), dtype=np.int64)
+
+        def guess(rows: slice, scored: Evaluation) -> tuple[Passage | None, None]:
+            return blocks.best_path(self.chain, scored.log_density, path[rows]), None
+
+        pieces = self._forward(sweep, guess, lambda s, _, scored: s.maximise(scored[0]))
+        after = sweep.after
+        for rows, entry, _, pointers in reversed(pieces):
+            state = (after + onward).argmax()
+            if pointers is None and state != path[rows.stop - 1]:
+                pointers = copy(entry).maximise(self._evaluate(rows).log_density)
+            if pointers is not None:
+                kernels.follow(pointers, state, path[rows])
+            # The piece before must lead to this one's first state.
+            after, leads = entry.after, target == path[rows.start]
+            onward = np.full(len(after), -np.inf)
+            onward[source[leads]] = log_chances[leads]
+        return np.array([sweep.total]), path
 
     def score_frames(self) -> Array:
         """Return the predictive log densities; the last one includes the exit."""
-        _, pieces = self._filter()
-        parts = map_pieces(lambda piece: piece.forward.filtered()[1], pieces)
-        log_frames, log_end = np.concatenate(list(parts)), self.chain.in_logs[-1]
-        log_frames[-1] += np.logaddexp.reduce(pieces[-1].forward.after + log_end)
-        return log_frames
+        result = np.empty(len(self.data.frames))
+        sweep = self._filter(lambda rows, _, logs: np.copyto(result[rows], logs))
+        result[-1] += np.logaddexp.reduce(sweep.after + self.chain.in_logs[-1])
+        return result
 
     def filter(self, describe: Describe) -> Attributes:
         """Describe each frame, given it and its past."""
-        (_, pieces), (result, write) = self._filter(), self._description(describe)
-        list(map_pieces(lambda p: write(p.rows, p.forward.filtered()[0]), pieces))
+        result, write = self._description(describe)
+        self._filter(lambda rows, values, _: write(rows, values / values.sum(axis=0)))
         return result
 
     def smooth(self, describe: Describe) -> Attributes:
         """Describe each frame, given the whole sequence."""
         result, write = self._description(describe)
-        self._smooth(lambda piece, states, _: write(piece.rows, states), n_counts=0)
+        self._smooth(lambda piece: write(piece.rows, piece.states), n_arcs=0)
         return result
+
+    @cached_property
+    def _guesses(self) -> bool:
+        """Whether the pieces are guessed, but for a short one at each end."""
+        has_room = self.memory + 4 * MARGIN < len(self.data.frames)
+        return self.chain.is_dense and has_room and not self.chain.is_trivial
 
     @cached_property
     def _pieces(self) -> list[slice]:
         n_frames = len(self.data.frames)
-        n_pieces = -(-n_frames // self.size)
-        cuts = [k * n_frames // n_pieces for k in range(n_pieces + 1)]
+        if self._guesses:
+            n_inner = n_frames - 2 * MARGIN
+            n_pieces = -(-n_inner // max(self.size, _LEAST_GUESS))
+            size = n_inner // n_pieces // WIDTH * WIDTH
+            cuts = [0, *(MARGIN + k * size for k in range(n_pieces + 1)), n_frames]
+        else:
+            n_pieces = -(-n_frames // max(self.size, self.memory))
+            cuts = [k * n_frames // n_pieces for k in range(n_pieces + 1)]
         return [slice(*ends) for ends in pairwise(cuts)]
 
     def _with_past(self, rows: slice) -> tuple[Sequences, int]:
-        """Return a piece behind the frames that it depends on, and their number."""
+        """Return some frames behind those that they depend on, and their number."""
         n_past = min(self.memory, rows.start)
         return self.data.piece(rows.start - n_past, rows.stop), n_past
 
     def _evaluate(self, rows: slice) -> Evaluation:
-        """Score a piece; its `accumulate` takes weights for the chain's states."""
+        """Score some frames; `accumulate` takes weights for the chain's states."""
         piece, n_past = self._with_past(rows)
         log_density, accumulate = self.evaluate(piece)
         return Evaluation(
@@ -140,70 +193,97 @@ class LongSequence:
             lambda weights: accumulate(_behind(self.chain.collapse(weights), n_past)),
         )
 
-    def _room(self) -> Callable[[slice], Array]:
-        """Give each piece a value for each state and frame.
+    def _forward(
+        self,
+        sweep: Sweep,
+        guess: Callable[[slice, Evaluation], tuple[Passage | None, Guessed]],
+        work: Callable[[Sweep, slice, Evaluation], Result],
+    ) -> list[_Passed[Guessed, Result]]:
+        """Take the sweep through each piece: by its `guess`, or else by `work`.
 
-        They share one allocation, which the system maps much faster than many.
+        Threads run ahead to guess, or to score the frames. A guess sees the margins.
         """
-        n = len(self.chain.end)
-        room = np.empty(n * len(self.data.frames))
-        return lambda rows: room[n * rows.start : n * rows.stop].reshape(n, -1)
 
-    def _filter(self) -> tuple[float, list[_Filtered]]:
-        ratios, values = self._room(), self._room()
+        def begin(rows: slice) -> tuple[Passage | Evaluation, Guessed | None]:
+            if self._guesses and rows.start > 0 and rows.stop < len(self.data.frames):
+                wider = slice(rows.start - MARGIN, rows.stop + MARGIN)
+                passage, guessed = guess(rows, self._evaluate(wider))
+                if passage is not None:
+                    return passage, guessed
+            return self._evaluate(rows), None
 
-        def prepare(rows: slice) -> tuple[slice, Densities, Accumulate]:
-            logs, accumulate = self._evaluate(rows)
-            return rows, Densities.of(logs, ratios(rows)), accumulate
+        passed: list[_Passed[Guessed, Result]] = []
+        begun = map_pieces(begin, self._pieces)
+        for rows, (found, guessed) in zip(self._pieces, begun, strict=True):
+            entry = copy(sweep)
+            if isinstance(found, Passage) and sweep.takes(found):
+                passed.append(_Passed(rows, entry, guessed, None))
+            else:
+                scored = self._evaluate(rows) if isinstance(found, Passage) else found
+                passed.append(_Passed(rows, entry, None, work(sweep, rows, scored)))
+        return passed
 
-        sweep = Sweep(self.chain, 1)
-        pieces = [
-            _Filtered(rows, own, accumulate, sweep.add_up(own, values(rows)))
-            for rows, own, accumulate in map_pieces(prepare, self._pieces)
-        ]
-        if not sweep.log_likelihood > -np.inf:
-            raise ImpossibleError
-        return sweep.log_likelihood, pieces
+    def _filter(self, use: Callable[[slice, Array, Array], None]) -> Sweep:
+        """Hand over each piece's filter, up to a factor, and its frames' scores."""
+
+        def guess(rows: slice, scored: Evaluation) -> tuple[Passage | None, None]:
+            passage, *filtered = blocks.filter_frames(self.chain, scored.log_density)
+            return passage, passage and use(rows, *filtered)
+
+        def work(sweep: Sweep, rows: slice, scored: Evaluation) -> None:
+            swept = sweep.add_up(Densities.of(scored.log_density))
+            if sweep.log_scale == -np.inf:
+                raise ImpossibleError
+            use(rows, *swept.filtered())
+
+        sweep = Sweep(self.chain)
+        self._forward(sweep, guess, work)
+        return sweep
 
     def _smooth(
-        self, use: Callable[[_Filtered, Array, Array], Result], n_counts: int
+        self, use: Callable[[_Smoothed], Result], n_arcs: int
     ) -> tuple[float, list[Result]]:
-        """Hand each piece, its posteriors and its arcs to `use`."""
-        score, pieces = self._filter()
-        sweep, turn, n_pieces = Sweep(self.chain, -1), Lock(), len(pieces)
+        """Return the log-likelihood, and what `use` makes of each piece."""
 
-        def finish_one(_: int) -> tuple[int, Result]:
+        def guess(
+            rows: slice, scored: Evaluation
+        ) -> tuple[Passage | None, tuple[Passage, Result] | None]:
+            (logs, accumulate), arcs = scored, np.zeros(n_arcs)
+            there, back, states = blocks.smooth(self.chain, logs, arcs)
+            if there is None or back is None:
+                return None, None
+            return there, (back, use(_Smoothed(rows, MARGIN, states, arcs, accumulate)))
+
+        def work(
+            sweep: Sweep, rows: slice, scored: Evaluation
+        ) -> tuple[Densities, Swept, Accumulate]:
+            densities = Densities.of(scored.log_density)
+            return densities, sweep.add_up(densities), scored.accumulate
+
+        forward, backward, turn = Sweep(self.chain), Sweep(self.chain, step=-1), Lock()
+        pieces = self._forward(forward, guess, work)
+        if not forward.total > -np.inf:
+            raise ImpossibleError
+
+        def finish_one(_: slice) -> tuple[int, Result]:
             with turn:  # whichever thread comes next takes the last piece that is left
-                ahead = sweep.after if len(pieces) < n_pieces else None
-                piece, counts = pieces.pop(), np.zeros(n_counts)
-                backward = sweep.add_up(piece.densities, piece.densities.ratios)
-            states = join(self.chain, piece.forward, backward, ahead, counts)
-            return piece.rows.start, use(piece, states, counts)
+                rows, entry, guessed, swept = pieces.pop()
+                if guessed is not None and backward.takes(guessed[0]):
+                    return rows.start, guessed[1]
+                ahead = backward.after if rows.stop < len(self.data.frames) else None
+                swept = swept or work(entry, rows, self._evaluate(rows))
+                (densities, there, accumulate), arcs = swept, np.zeros(n_arcs)
+                back = backward.add_up(densities)
+            states = join(self.chain, there, back, ahead, arcs)
+            return rows.start, use(_Smoothed(rows, 0, states, arcs, accumulate))
 
-        results = dict(map_pieces(finish_one, range(n_pieces)))
-        return score, [results[rows.start] for rows in self._pieces]
-
-    def _best_path(self, log_densities: Iterator[Array]) -> tuple[Array, Array]:
-        _, source, target, log_chances, log_end = self.chain.in_logs
-        sweep, pointers = Sweep(self.chain, 1), self._room()
-        scores = [
-            (rows, sweep.maximise(logs, pointers(rows)))
-            for logs, rows in zip(log_densities, self._pieces, strict=True)
-        ]
-        path, onward = np.empty(len(self.data.frames), dtype=np.int64), log_end
-        for rows, best in reversed(scores):
-            kernels.follow(pointers(rows), (best + onward).argmax(), path[rows])
-            # The piece before must lead to this one's first state.
-            onward, leads = np.full(len(best), -np.inf), target == path[rows.start]
-            onward[source[leads]] = log_chances[leads]
-        return (sweep.after + log_end).max(keepdims=True), path
+        results = dict(map_pieces(finish_one, self._pieces))
+        return forward.total, [results[rows.start] for rows in self._pieces]
 
     def _expect_all(self) -> tuple[float, Counts, list[Statistics]]:
-        def count(
-            piece: _Filtered, states: Array, arcs: Array
-        ) -> tuple[Counts, Statistics]:
-            counts = Counts(states[:, 0].copy(), arcs, states[:, -1].copy())
-            return counts, piece.accumulate(states)
+        def count(piece: _Smoothed) -> tuple[Counts, Statistics]:
+            first, last = piece.states[:, [0, -1]].T
+            return Counts(first, piece.arcs, last), piece.accumulate(piece.padded)
 
         score, results = self._smooth(count, len(self.chain.source))
         counts, parts = zip(*results, strict=True)
@@ -211,16 +291,12 @@ class LongSequence:
         return score, Counts(counts[0].start, arcs, counts[-1].end), list(parts)
 
     def _expect_best(self) -> tuple[float, Counts, list[Statistics]]:
-        scored = list(map_pieces(self._evaluate, self._pieces))
-        best = self._best_path(piece.log_density for piece in scored)
-        _, states, arcs = viterbi.credit(
-            self.chain, *best, self.data.offsets, np.ones(1)
-        )
+        best = *self.best_path(), self.data.offsets, np.ones(1)
+        scores, states, arcs = viterbi.credit(self.chain, *best)
         parts = map_pieces(
-            lambda pair: pair[0].accumulate(states[:, pair[1]]),
-            list(zip(scored, self._pieces, strict=True)),
+            lambda rows: self._evaluate(rows).accumulate(states[:, rows]), self._pieces
         )
-        return best[0][0], Counts(states[:, 0], arcs, states[:, -1]), list(parts)
+        return scores[0], Counts(states[:, 0], arcs, states[:, -1]), list(parts)
 
     def _expect_apart(self) -> tuple[float, Counts, list[Statistics]]:
         """Count independent frames, which need no sweep."""
@@ -244,7 +320,7 @@ class LongSequence:
         def write(rows: slice, states: Array) -> None:
             probabilities[:, rows] = shares = self.chain.collapse(states)
             mean[rows] = frames[rows]
-            if np.isnan(mean[rows].min()):
+            if np.isnan(frames[rows].min()):
                 piece, n_past = self._with_past(rows)
                 own = describe(piece, _behind(shares, n_past).T)
                 mean[rows], std[rows] = own["mean"][n_past:], own["std"][n_past:]

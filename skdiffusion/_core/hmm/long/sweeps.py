@@ -13,6 +13,7 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.chain import Arcs, Chain
 from skdiffusion._core.hmm.long import kernels
+from skdiffusion._core.hmm.long.blocks import Passage
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.runtime.simd import WIDTH, aligned
 
@@ -33,9 +34,9 @@ class Densities(NamedTuple):
     tops: Array
 
     @classmethod
-    def of(cls, logs: Array, ratios: Array) -> Densities:
-        """Fill in `ratios`."""
-        tops = np.empty(logs.shape[1])
+    def of(cls, logs: Array) -> Densities:
+        """Derive the rest from the log densities."""
+        ratios, tops = np.empty(logs.shape), np.empty(logs.shape[1])
         kernels.to_ratios(logs, tops, ratios)
         return cls(logs, ratios, tops)
 
@@ -65,38 +66,71 @@ class Swept(NamedTuple):
         return self.values if self.in_logs else log(self.values)
 
     def filtered(self) -> tuple[Array, Array]:
-        """Return ``P(state | frames so far)`` and ``log p(frame | those before)``."""
+        """Return the filter, up to a factor, and ``log p(frame | those before)``."""
         values = np.exp(self.values) if self.in_logs else self.values
-        totals = values.sum(axis=0)
-        return values / totals, self.shifts + np.diff(np.log(totals), prepend=0.0)
+        return values, self.shifts + np.diff(np.log(values.sum(axis=0)), prepend=0.0)
 
 
 class Sweep:
     """A recursion under way: forwards with a `step` of 1, and backwards with -1.
 
+    It adds paths up or, if `combine` is the maximum, keeps the best.
+
     Attributes
     ----------
-    log_scale : float
-        The sum of the logarithms that were taken out of the values.
     after : ndarray of shape (n_states,)
         The logarithms of the values at the latest frame.
+    log_scale : float
+        What was taken out of those.
     """
 
-    def __init__(self, chain: Chain, step: int) -> None:
+    def __init__(
+        self, chain: Chain, step: int = 1, combine: np.ufunc = np.logaddexp
+    ) -> None:
         log_start, source, target, self._log_chances, log_end = chain.in_logs
         self._source, self._target = (source, target)[::step]
         self._message, self._log_exit = (log_start, log_end)[::step]
-        self._step, self.log_scale, self.after = step, 0.0, self._message
+        self._step, self._combine = step, combine
+        self.after, self.log_scale = self._message, 0.0
         self._arcs = _in_vectors(self._source, self._target, chain)
         self._log_arcs = self._arcs._replace(value=_aligned(log(self._arcs.value)))
 
     @property
-    def log_likelihood(self) -> float:
-        """That of all paths, if the sequence ends here."""
-        return float(self.log_scale + np.logaddexp.reduce(self.after + self._log_exit))
+    def total(self) -> float:
+        """The log density of the paths, if the sequence ends here."""
+        return float(self.log_scale + self._combine.reduce(self.after + self._log_exit))
 
-    def add_up(self, densities: Densities, values: Array) -> Swept:
-        """Sum over the paths through the next piece; `values` are written, if any."""
+    def takes(self, passage: Passage) -> bool:
+        """Jump over the next piece, if it was guessed from the right message."""
+        if self.after.max() == -np.inf or passage.before.max() == -np.inf:
+            return False
+        steps = self._message - self._send(passage.before)
+        if not steps.max() - steps.min() < passage.tolerance:
+            return False
+        self._cross(passage.after, passage.gain + steps[0])
+        return True
+
+    def skim(self, densities: Densities) -> None:
+        """Sum over the paths through the next piece."""
+        self._add_up(densities, np.empty((0, 0)))
+
+    def add_up(self, densities: Densities) -> Swept:
+        """Do the same, and keep the values. Going backwards uses up the ratios."""
+        ratios = densities.ratios
+        return self._add_up(
+            densities, np.empty_like(ratios) if self._step > 0 else ratios
+        )
+
+    def maximise(self, logs: Array) -> Array:
+        """Extend the best paths through the next piece; return the back-pointers."""
+        message, pointers = _padded(self._message, -np.inf), np.empty(logs.shape)
+        kernels.sweep(
+            kernels.MAXIMA, 1, self._log_arcs, logs, message, logs[0], pointers
+        )
+        self._cross(message.ravel()[: len(logs)] + logs[:, -1], 0.0)
+        return pointers
+
+    def _add_up(self, densities: Densities, values: Array) -> Swept:
         (logs, ratios, tops), before, step = densities, self._message, self._step
         message, shifts = _padded(np.exp(before), 0.0), tops.copy()
         is_exact = kernels.sweep(
@@ -112,24 +146,21 @@ class Sweep:
         # No message has yet vouched for what was dropped at the last frame.
         last = -1 if step > 0 else 0
         after = message.ravel()[: len(logs)] + (logs[:, last] - tops[last])
-        total = np.logaddexp.reduce(after)
-        self.log_scale += shifts[::step][:-1].sum() + tops[last] + total
-        self._cross(after - total if total > -np.inf else after, np.logaddexp)
+        self._cross(after, shifts[::step][:-1].sum() + tops[last])
         return Swept(values, shifts, not is_exact, before, self.after)
 
-    def maximise(self, logs: Array, pointers: Array) -> Array:
-        """Extend the best paths through the next piece, and return their scores."""
-        message = _padded(self._message, -np.inf)
-        kernels.sweep(
-            kernels.MAXIMA, 1, self._log_arcs, logs, message, logs[0], pointers
-        )
-        self._cross(message.ravel()[: len(logs)] + logs[:, -1], np.maximum)
-        return self.after
+    def _cross(self, after: Array, gain: float) -> None:
+        """Leave a piece, with the logarithms of its last values and of their scale."""
+        total = self._combine.reduce(after)
+        self.log_scale += gain + total
+        self.after = after - total if total > -np.inf else after
+        self._message = self._send(self.after)
 
-    def _cross(self, after: Array, combine: np.ufunc) -> None:
-        """Send the message over the cut."""
-        self.after, self._message = after, np.full(len(after), -np.inf)
-        combine.at(self._message, self._target, after[self._source] + self._log_chances)
+    def _send(self, after: Array) -> Array:
+        """Return the message that follows some values, in logarithms."""
+        message, flows = np.full(len(after), -np.inf), after[self._source]
+        self._combine.at(message, self._target, flows + self._log_chances)
+        return message
 
 
 def join(

@@ -1,7 +1,7 @@
 """Sums over all paths: the likelihood, and the posteriors of states and arcs.
 
-The scaled pass does every sequence, and marks those on which it may have lost digits.
-The log-space pass does those again.
+The dense or the scaled pass does every sequence, and marks those on which it may have
+lost digits. The log-space pass does those again.
 """
 
 from __future__ import annotations
@@ -14,7 +14,8 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.batches import longest_first
 from skdiffusion._core.hmm.chain import Arcs, Chain
-from skdiffusion._core.hmm.recursions import log_space, scaled
+from skdiffusion._core.hmm.recursions import dense, log_space, scaled
+from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.runtime.compiled import plain
 
 
@@ -82,7 +83,11 @@ def _sum_paths(
 ) -> Posterior:
     """Fill in `result`: scaled where that is exact, and else in logarithms."""
     order = longest_first(offsets)
-    scaled.sum_paths(*chain.for_sums, log_density, offsets, order, weights, *result)
+    batches = log_density, offsets, order, weights, *result
+    if chain.is_dense:
+        dense.sum_paths(log(chain.start), chain.for_products, log(chain.end), *batches)
+    else:
+        scaled.sum_paths(*chain.for_sums, *batches)
     (again,) = np.isnan(result.log_likelihood).nonzero()
     if again.size:
         log_space.sum_paths(

@@ -14,7 +14,7 @@ from skdiffusion._core.hmm.batches import gather, longest_first, next_batch
 from skdiffusion._core.hmm.chain import Arcs, Chain
 from skdiffusion._core.hmm.recursions.forward_backward import Posterior
 from skdiffusion._core.numerics.tables import indicators
-from skdiffusion._core.runtime.compiled import kernel
+from skdiffusion._core.runtime.compiled import kernel, routine
 from skdiffusion._core.runtime.simd import (
     WIDTH,
     aligned,
@@ -69,29 +69,15 @@ def _best_paths(
 ) -> None:
     """Write each sequence's best joint log density, and each frame's state in it."""
     n_states, done = len(log_start), 0
-    edges, sources, log_chances = incoming
-    best, arriving = aligned(n_states, WIDTH), aligned(n_states, WIDTH)
+    best = aligned(2 * n_states, WIDTH)
     current, block = empty(WIDTH, np.int64), zeros(2 * WIDTH)
     while done < len(order):
         batch, starts, stops, lengths = next_batch(offsets, order[done:])
         trellis = gather(log_density, starts, stops, block)
-        longest, length = len(trellis) // n_states, load(lengths, 0)
+        longest = len(trellis) // n_states
         for j in range(n_states):
             store(best, (j, 0), log_start[j] + load(trellis, (j, 0)))
-        for t in range(1, longest):
-            for j in range(n_states):
-                top, source = splat(-np.inf), splat(0.0)
-                for arc in range(edges[j], edges[j + 1]):
-                    score = load(best, (sources[arc], 0)) + log_chances[arc]
-                    source = if_above(score, top, np.int64(sources[arc]), source)
-                    top = maximum(score, top)
-                # A lane whose sequence has ended keeps its scores. The log density is
-                # used up, so its place in the trellis takes the back-pointer.
-                top += load(trellis, (t * n_states + j, 0))
-                store(arriving, (j, 0), if_above(length, t, top, load(best, (j, 0))))
-                store(trellis, (t * n_states + j, 0), source)
-            for j in range(n_states):
-                store(best, (j, 0), load(arriving, (j, 0)))
+        extend(incoming, lengths, trellis, best, np.int64(1), longest)
         # Choose the best last state, with its exit.
         for lane, sequence in enumerate(batch):
             state = 0
@@ -107,3 +93,28 @@ def _best_paths(
                     path[np.uint64(starts[lane] + t)] = state
                     current[lane] = trellis[np.uint64(t * n_states + state), lane]
         done += len(batch)
+
+
+@routine
+def extend(
+    incoming: Arcs, lengths: Array, trellis: Array, best: Array, first: int, stop: int
+) -> None:
+    """Take the scores through positions ``first:stop``, and leave back-pointers there.
+
+    The scores are the first half of `best`, and the rest is room.
+    """
+    n, length = len(best) // 2, load(lengths, 0)
+    edges, sources, log_chances = incoming
+    for t in range(first, stop):
+        for j in range(n):
+            top, source = splat(-np.inf), splat(0.0)
+            for arc in range(edges[j], edges[j + 1]):
+                score = load(best, (sources[arc], 0)) + log_chances[arc]
+                source = if_above(score, top, np.int64(sources[arc]), source)
+                top = maximum(score, top)
+            # A lane whose sequence has ended keeps its scores.
+            top += load(trellis, (t * n + j, 0))
+            store(best, (n + j, 0), if_above(length, t, top, load(best, (j, 0))))
+            store(trellis, (t * n + j, 0), source)
+        for j in range(n):
+            store(best, (j, 0), load(best, (n + j, 0)))
