@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from scipy.sparse import issparse
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.threads import LONG
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.containers import (
     LARGEST_EXACT,
@@ -197,6 +198,8 @@ def stack(items: Any, *, symbols: bool = False) -> Sequences:
             )
         )
     has_objects = symbols and any(array.dtype == object for array in arrays)
+    if len(arrays) == 1 and lengths[0] > LONG and not has_objects:
+        return Sequences.from_lengths(np.ascontiguousarray(arrays[0], float), lengths)
     frames = np.empty((lengths.sum(), widths[0]), object if has_objects else float)
     return Sequences.from_lengths(np.concatenate(arrays, out=frames), lengths)
 

@@ -16,13 +16,16 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.batches import gather
 from skdiffusion._core.hmm.chain import Arcs, Chain
 from skdiffusion._core.hmm.recursions import dense, viterbi
-from skdiffusion._core.runtime.compiled import helper, kernel
+from skdiffusion._core.runtime.compiled import helper, kernel, routine
 from skdiffusion._core.runtime.simd import (
     WIDTH,
     aligned,
+    empty,
     from_lanes,
     lane_sum,
     load,
+    log,
+    reshaped,
     splat,
     store,
     zeros,
@@ -82,39 +85,47 @@ def smooth(
 
 def best_path(chain: Chain, logs: Array, path: Array) -> Passage | None:
     """Return Viterbi's passage, and write the best path to a guessed last state."""
-    marks, paths = _maximise(chain.for_maxima[1], logs)
-    if (paths[1:, MARGIN - 1] != paths[:-1, -MARGIN - 1]).any():
-        return None
-    path.reshape(WIDTH, -1)[:] = paths[:, MARGIN:-MARGIN]
-    return _passage(marks, 0.0, _MAXIMA_AGREE)
+    marks, gain = _maximise(chain.for_maxima[1], logs, path.reshape(WIDTH, -1))
+    return _passage(marks[0, :, 0], marks[1, :, -1], gain, _MAXIMA_AGREE)
 
 
 def _filter_or_smooth(
     chain: Chain, logs: Array, frames: Array, states: Array, counts: Array
 ) -> tuple[Passage | None, Passage | None]:
-    marks, gain = _add_up(chain.for_products, logs, frames, states, counts)
-    marks = np.log(marks[: 4 if len(states) else 2])
-    forward = _passage(marks[:2], gain, _SUMS_AGREE)
-    if not len(states):
-        return forward, None
-    return forward, _passage(marks[2:, :, ::-1], 0.0, _SUMS_AGREE)
+    marks, gain, back = _add_up(chain.for_products, logs, frames, states, counts)
+    return (
+        _passage(marks[0, :, 0], marks[1, :, -1], gain, _SUMS_AGREE),
+        _passage(marks[2, :, -1], marks[3, :, 0], back, _SUMS_AGREE),
+    )
 
 
-def _passage(marks: Array, gain: float, tolerance: float) -> Passage | None:
-    """Join the blocks, from their log values before and after, by state and lane."""
-    before, after = marks
-    with np.errstate(invalid="ignore"):  # a state that both rule out gives NaN
-        steps = after[:, :-1] - before[:, 1:]
-        highest, lowest = np.fmax.reduce(steps), np.fmin.reduce(steps)
-        if not ((highest - lowest).max() < tolerance and gain > _LOG_IMPOSSIBLE):
-            return None
-    return Passage(before[:, 0], after[:, -1], gain + highest.sum(), tolerance)
+def _passage(
+    before: Array, after: Array, gain: float, tolerance: float
+) -> Passage | None:
+    return Passage(before, after, gain, tolerance) if gain > _LOG_IMPOSSIBLE else None
+
+
+@routine
+def _joined(left: Array, right: Array, tolerance: float) -> float:
+    """Return by how much each lane of `left` exceeds the next of `right`, in total.
+
+    That is NaN unless it is the same for all states, but those that both rule out.
+    """
+    total = 0.0
+    for lane in range(WIDTH - 1):
+        lowest, highest = np.inf, -np.inf
+        for j in range(len(left)):
+            if left[j, lane] > -np.inf or right[j, lane + 1] > -np.inf:
+                step = left[j, lane] - right[j, lane + 1]
+                lowest, highest = min(lowest, step), max(highest, step)
+        total += highest if abs(highest - lowest) < tolerance else np.nan
+    return total
 
 
 @kernel
 def _windows(logs: Array, block: Array) -> tuple[Array, Array, int]:
     """Return the trellis of the blocks with their margins, their starts, and a size."""
-    size, starts = (logs.shape[1] - 2 * MARGIN) // WIDTH, np.empty(2 * WIDTH, np.int64)
+    size, starts = (logs.shape[1] - 2 * MARGIN) // WIDTH, empty(2 * WIDTH, np.int64)
     for lane in range(WIDTH):
         starts[lane], starts[WIDTH + lane] = lane * size, (lane + 1) * size + 2 * MARGIN
     return gather(logs, starts[:WIDTH], starts[WIDTH:], block), starts, size
@@ -123,11 +134,11 @@ def _windows(logs: Array, block: Array) -> tuple[Array, Array, int]:
 @kernel
 def _add_up(
     matrices: Array, logs: Array, frames: Array, states: Array, counts: Array
-) -> tuple[Array, float]:
-    """Return the marks of both passages, and the sum of the predictive log densities.
+) -> tuple[Array, float, float]:
+    """Return the blocks' values before and after both passages, and the two gains.
 
-    Where they have rows, `frames` get the filter and those densities, and `states` the
-    posteriors.
+    Where they have rows, `frames` get the filter and the predictive log densities, and
+    `states` the posteriors. A gain is NaN if the blocks do not join.
     """
     n, block, marks = len(logs), zeros(2 * WIDTH), zeros(4 * len(logs))
     trellis, bounds, size = _windows(logs, block)
@@ -149,7 +160,7 @@ def _add_up(
     if len(states):
         onward, lengths, weights = (
             zeros((dense.SPAN + 1) * n),
-            np.empty(WIDTH),
+            empty(WIDTH),
             zeros(1),
         )
         store(lengths, 0, splat(length))
@@ -161,23 +172,25 @@ def _add_up(
         _mark(onward, marks[3 * n :])
         for j in range(n):
             from_lanes(trellis[first * n + j :], n, states[j], starts, stops, block)
-    return marks.reshape(4, n, WIDTH), lane_sum(gain)
+    ends = reshaped(marks, (4, n, WIDTH))
+    there = lane_sum(gain) + _joined(ends[1], ends[0], _SUMS_AGREE)
+    return ends, there, _joined(ends[2], ends[3], _SUMS_AGREE)
 
 
 @helper
 def _mark(values: Array, shares: Array) -> None:
-    """Write the shares of the first few rows."""
+    """Write the logarithms of the shares of the first few rows."""
     total = splat(0.0)
     for j in range(len(shares)):
         total += load(values, (j, 0))
     for j in range(len(shares)):
-        store(shares, (j, 0), load(values, (j, 0)) / total)
+        store(shares, (j, 0), log(load(values, (j, 0)) / total))
 
 
 @kernel
-def _maximise(incoming: Arcs, logs: Array) -> tuple[Array, Array]:
-    """Return the marks of the passage, and each block's path with its margins."""
-    n, lengths = len(logs), np.empty(WIDTH)
+def _maximise(incoming: Arcs, logs: Array, paths: Array) -> tuple[Array, float]:
+    """Return the same for Viterbi's passage, and write a row of `paths` a block."""
+    n, lengths = len(logs), empty(WIDTH)
     trellis, _, size = _windows(logs, zeros(2 * WIDTH))
     best, marks, length = zeros(2 * n), zeros(2 * n), size + 2 * MARGIN
     store(lengths, 0, splat(length))
@@ -188,14 +201,19 @@ def _maximise(incoming: Arcs, logs: Array) -> tuple[Array, Array]:
         viterbi.extend(incoming, lengths, trellis, best, ends[k], ends[k + 1])
         for j in range(n if k < 2 else 0):
             store(marks, (k * n + j, 0), load(best, (j, 0)))
-    paths, states = np.empty((WIDTH, length), np.int64), np.empty(WIDTH, np.int64)
+    states = empty(WIDTH, np.int64)
     for lane in range(WIDTH):
         states[lane] = 0
         for j in range(n):
             if best[j, lane] > best[states[lane], lane]:
                 states[lane] = j
-    for t in range(length - 1, 0, -1):
+    for t in range(length - 1, MARGIN - 1, -1):
+        place = np.uint64(min(t - MARGIN, size - 1))  # the margin's are overwritten
         for lane in range(WIDTH):
-            paths[np.uint64(lane), np.uint64(t)] = state = states[lane]
+            paths[np.uint64(lane), place] = state = states[lane]
             states[lane] = trellis[np.uint64(t * n + state), np.uint64(lane)]
-    return marks.reshape(2, n, WIDTH), paths
+    gain = _joined(marks[n:], marks[:n], _MAXIMA_AGREE)
+    for lane in range(1, WIDTH):
+        if states[lane] != paths[lane - 1, size - 1]:
+            gain = np.nan
+    return reshaped(marks, (2, n, WIDTH)), gain

@@ -102,10 +102,10 @@ class Sweep:
 
     def takes(self, passage: Passage) -> bool:
         """Jump over the next piece, if it was guessed from the right message."""
-        if self.after.max() == -np.inf or passage.before.max() == -np.inf:
+        if self.log_scale == -np.inf:
             return False
-        steps = self._message - self._send(passage.before)
-        if not steps.max() - steps.min() < passage.tolerance:
+        steps = (self._message - self._send(passage.before)).tolist()
+        if not max(steps) - min(steps) < passage.tolerance:
             return False
         self._cross(passage.after, passage.gain + steps[0])
         return True
