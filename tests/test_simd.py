@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.stats import norm
+from scipy.stats import multivariate_normal, norm
 
 from skdiffusion._core.emissions.components import DiagonalComponents
 from skdiffusion._core.numerics import gaussian, products
@@ -111,6 +111,20 @@ def test_grams_and_gaussian_logs(n_rows, width):
     result = np.empty((3, n_rows))
     products.gaussian_logs(maps, peaks, rows, result)
     assert_allclose(result, peaks[:, None] - ((maps @ rows.T) ** 2).sum(axis=1) / 2)
+
+
+@pytest.mark.parametrize("n", [1, 3, 20])
+def test_whiteners_and_expected_log_densities(n):
+    rng = np.random.default_rng(0)
+    roots, rows = rng.normal(size=(2, 3, n, 2 * n)), rng.normal(size=(7, n))
+    covariances = roots @ roots.swapaxes(-1, -2)
+    whiten, log_peak = gaussian.whitener(covariances)
+    assert_allclose(whiten.swapaxes(-1, -2) @ whiten, np.linalg.inv(covariances))
+    assert_allclose(np.triu(whiten, 1), 0, atol=1e-14)
+    laws = [multivariate_normal(cov=each) for each in covariances.reshape(6, n, n)]
+    assert_allclose(log_peak.ravel(), [law.logpdf(np.zeros(n)) for law in laws])
+    total = gaussian.expected_log_density(covariances, rows.T @ rows, np.array(7.0))
+    assert_allclose(total, sum(law.logpdf(rows).sum() for law in laws))
 
 
 @pytest.mark.parametrize("missing", [0, 0.02, 0.5])

@@ -18,7 +18,7 @@ from skdiffusion._core.runtime.simd import (
     WIDTH,
     Lanes,
     aligned,
-    exp,
+    exp_in_range,
     four_columns,
     if_above,
     lane_sum,
@@ -172,8 +172,7 @@ def add_powers(
     """
     (n_frames, n), (n_gaussians, n_powers, stride) = frames.shape, result.shape
     sums = reshaped(result, (n_gaussians, n_powers * stride))
-    # The last power needs room for whole vectors. More would waste lines of the cache.
-    n_vectors = -(-(sums.shape[1] + stride % WIDTH) // WIDTH)
+    n_vectors = sums.shape[1] // WIDTH + 2
     tile = reshaped(zeros(_BLOCK * n_vectors), (_BLOCK, n_vectors * WIDTH))
     flat = reshaped(frames, frames.size)
     for t in range(0, n_frames, _BLOCK):
@@ -274,14 +273,19 @@ def to_odds(logs: Array, shifts: Array, log_sum: Array, total: Array) -> None:
     """
     n_groups, n_rows, n_frames = logs.shape
     for group in range(n_groups):
+        coming = splat(_LOG_NOTHING)
+        for row in range(n_rows):
+            coming = maximum(load(logs, (group, row, 0)) + shifts[group, row], coming)
         for t in range(0, n_frames, WIDTH):
-            high, both = splat(_LOG_NOTHING), splat(0.0)
+            # The next tile's largest is found while this one's exponentials are busy.
+            high, coming, both = coming, splat(_LOG_NOTHING), splat(0.0)
+            after, ahead = min(t + WIDTH, n_frames - 1), min(t + _AHEAD, n_frames - 1)
             for row in range(n_rows):
-                high = maximum(load(logs, (group, row, t)) + shifts[group, row], high)
-            for row in range(n_rows):
-                prefetch(logs, (group, row, min(t + 2 * WIDTH, n_frames - 1)))
-                exponent = load(logs, (group, row, t)) + shifts[group, row] - high
-                odds = exp(maximum(exponent, _LOG_NEGLIGIBLE))
+                prefetch(logs, (group, row, ahead))
+                shift = shifts[group, row]
+                coming = maximum(load(logs, (group, row, after)) + shift, coming)
+                exponent = load(logs, (group, row, t)) + shift - high
+                odds = exp_in_range(maximum(exponent, _LOG_NEGLIGIBLE))
                 store(logs, (group, row, t), odds)
                 both += odds
             store(log_sum, (group, t), high + log(both))

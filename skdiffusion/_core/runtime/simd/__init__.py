@@ -32,6 +32,7 @@ from skdiffusion._core.runtime.simd.columns import four_columns
 from skdiffusion._core.runtime.simd.functions import (
     binary_scale,
     exp,
+    exp_in_range,
     log,
     maximum,
     sqrt,
@@ -46,6 +47,7 @@ __all__ = [
     "binary_scale",
     "empty",
     "exp",
+    "exp_in_range",
     "four_columns",
     "from_lanes",
     "if_above",

@@ -110,8 +110,14 @@ def maximum(a: Lanes | float, b: Lanes | float) -> Lanes:
 @helper
 def exp(x: Lanes) -> Lanes:
     """Return the exponential: to 14 digits within exp(±700), or 6 within exp(±80)."""
-    limit, rounder = _exp_limit(x), _biased_rounder(x)
-    x = maximum(if_above(x, limit, limit, x), 0.0 - limit)
+    limit = _exp_limit(x)
+    return exp_in_range(maximum(if_above(x, limit, limit, x), 0.0 - limit))
+
+
+@helper
+def exp_in_range(x: Lanes) -> Lanes:
+    """Do the same for numbers that are known to lie within those limits."""
+    rounder = _biased_rounder(x)
     # As in `vector_exp`: exp(x) = 2**power * exp(r). The sum rounds x / ln(2) to the
     # power, and holds it with its bias in the lowest bits; a difference gives it back.
     bits = x * LOG2_E + rounder
