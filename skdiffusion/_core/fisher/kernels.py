@@ -22,11 +22,10 @@ from typing import NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.numerics.products import four_rows, multiply
-from skdiffusion._core.runtime.compiled import helper, kernel, routine
+from skdiffusion._core.numerics.products import four_rows
+from skdiffusion._core.runtime.compiled import kernel, routine
 from skdiffusion._core.runtime.simd import (
     aligned,
-    empty,
     exp,
     lane_sum,
     load,
@@ -49,11 +48,19 @@ _LEAST_POWER = 1e-6  # of a block of scores; less is rounding
 
 
 class Grid(NamedTuple):
-    """Where patches lie: one every `stride` frames, which divides `dilation`."""
+    """Where patches lie: one every `stride` frames, all or half of `dilation`."""
 
     n_taps: int
     dilation: int
     stride: int
+
+    def counts(self, lengths: Array) -> Array:
+        """Return the number of patches in sequences of some lengths."""
+        return -(-lengths // self.stride)
+
+    def origins(self, lengths: Array) -> Array:
+        """Return where their first patches start, so that both ends are alike."""
+        return (lengths - 1) % self.stride // 2 - self.n_taps * self.dilation // 2
 
 
 class Terms(NamedTuple):
@@ -87,7 +94,7 @@ class Terms(NamedTuple):
 @kernel
 def running_sums(frames: Array, offsets: Array) -> Array:
     """Sum each feature of sequence s: from zero, in the column ``offsets[s] + s``."""
-    sums = empty((frames.shape[1], len(frames) + len(offsets) - 1))
+    sums = np.empty((frames.shape[1], len(frames) + len(offsets) - 1))
     for s in range(len(offsets) - 1):
         for i in range(len(sums)):
             total = sums[i, offsets[s] + s] = 0.0
@@ -98,36 +105,9 @@ def running_sums(frames: Array, offsets: Array) -> Array:
 
 
 @kernel
-def write_rows(
-    sums: Array,
-    offsets: Array,
-    grid: Grid,
-    sequences: Array,
-    places: Array,
-    rows: Array,
-) -> None:
-    """Write the rows of chosen patches, with the plain size and a shape not divided."""
-    n_taps, dilation, stride = grid
-    n_shape = len(sums) * n_taps
-    for r in range(len(rows)):
-        s, energy = sequences[r], 0.0
-        first, n = offsets[s] + s, offsets[s + 1] - offsets[s]
-        start = _origin(n, grid) + places[r] * stride
-        for i in range(len(sums)):
-            low = _sum_before(sums[i], first, n, start)
-            total = _sum_before(sums[i], first, n, start + n_taps * dilation) - low
-            mean = rows[r, n_shape + i] = total / (n_taps * dilation)
-            for tap in range(n_taps):
-                high = _sum_before(sums[i], first, n, start + (tap + 1) * dilation)
-                deviation = rows[r, i * n_taps + tap] = (high - low) / dilation - mean
-                low, energy = high, energy + deviation * deviation
-        rows[r, -2], rows[r, -1] = np.sqrt(energy / n_shape), 1.0
-
-
-@kernel
 def write_scores(
     sums: Array,
-    offsets: Array,
+    layout: Array,
     grid: Grid,
     terms: Terms,
     columns: tuple[int, int],
@@ -139,99 +119,92 @@ def write_scores(
 
     They are the signed roots of the mean gradient, less `center`: over the whole
     sequence, and over each slice. Unless `n_blocks` is zero, that many blocks have a
-    length of one together.
+    length of one together. `layout` has a row for each sequence: its first column in
+    `sums`, its length, its grid's origin, and its number of patches.
     """
-    n_lanes, kind, n_sequences = width(table), table.dtype, len(table)
+    n_lanes, kind = width(table), table.dtype
     (n_components, n_powers), n_sums = terms.densities.shape, terms.gradients.shape[1]
     n_scores, n_padded = n_components * n_powers, n_sums // n_components
-
-    # Number the patches of all sequences in one run.
-    bounds, most = empty(n_sequences + 1, np.int64), 0
-    bounds[0] = 0
-    for s in range(n_sequences):
-        n_patches = -((offsets[s] - offsets[s + 1]) // grid.stride)
-        bounds[s + 1], most = bounds[s] + n_patches, max(most, n_patches)
-
+    n_patches = most = 0
+    for s in range(len(layout)):
+        n_patches, most = n_patches + layout[s, 3], max(most, layout[s, 3])
     n_edges = len(sums) * (most + 2 * grid.n_taps)
-    edges, means = empty(n_edges), aligned(2, n_edges + n_lanes, kind)
-    tile = aligned(len(sums) * grid.n_taps + 1, 2 * n_lanes, kind)
-    powers, by_patch = (
-        aligned(n_padded, n_lanes, kind),
-        aligned(n_padded, n_lanes, kind),
-    )
-    posteriors = aligned(n_components, n_lanes, kind)
-    segments = aligned(N_SEGMENTS, n_sums, kind)
-    totals = aligned(1 + N_SLICES, n_sums + n_padded, kind)
-    gradients = aligned(1, len(totals) * n_scores + n_lanes, kind)[0]
-    for scratch in means, tile, powers, totals:
-        _clear(scratch)
-    store(powers, (n_powers - 1, 0), splat(1.0, table))
+    edges, means = np.empty(n_edges), _zeros(2, n_edges + n_lanes, kind)
+    tile = _zeros(len(sums) * grid.n_taps + 1, n_lanes, kind)
+    powers, by_patch = _zeros(n_padded, n_lanes, kind), _zeros(n_padded, n_lanes, kind)
+    posteriors = _zeros(n_components, n_lanes, kind)
+    segments = _zeros(N_SEGMENTS, n_sums, kind)
+    totals = _zeros(N_SLICES, n_sums + n_padded, kind)
+    gradients = _zeros(1 + N_SLICES, n_scores, kind)
+    whole, sliced = gradients[0], gradients[1:].reshape(N_SLICES * n_scores)
 
-    # The sequences from `low` to `high` have patches in the tile.
-    low = high = 0
-    for first in range(0, bounds[-1], n_lanes):
-        while high < n_sequences and bounds[high] < first + n_lanes:
-            high += 1
-        for s in range(low, high):
-            if bounds[s] >= first:
-                n_frames = offsets[s + 1] - offsets[s]
-                _write_means(sums, offsets[s] + s, n_frames, grid, edges, means)
-            _cut(means, bounds[s + 1] - bounds[s], first - bounds[s], grid, tile)
+    # The first patch of sequence `low` would lie in lane `first`, zero or before it.
+    low, first = np.int64(0), np.int64(0)
+    for _ in range(0, n_patches, n_lanes):
+        high, lane = low, first
+        while high < len(layout) and lane < n_lanes:
+            if lane >= 0:
+                _write_means(sums, layout[high], grid, edges, means)
+            _cut(means, layout[high, 3], lane, grid, tile)
+            high, lane = high + 1, lane + layout[high, 3]
         _write_powers(tile, terms, powers)
-        _write_posteriors(terms.densities, powers[:n_powers], posteriors)
+        _write_posteriors(terms.densities, powers, posteriors)
         for row in range(0, n_padded, n_lanes):
             transpose(powers[row:], by_patch[row:])
         for s in range(low, high):
-            n_patches = bounds[s + 1] - bounds[s]
-            _add_up(by_patch, posteriors, bounds[s] - first, n_patches, segments)
-            if bounds[s + 1] <= first + n_lanes:
+            _add_up(by_patch, posteriors, first, layout[s, 3], segments)
+            if first + layout[s, 3] <= n_lanes:
                 _write_gradients(segments, terms, totals, gradients)
-                start = 0
-                for column, stop in zip(columns, (1, len(totals))):  # noqa: B905
-                    block = gradients[start * n_scores : stop * n_scores]
-                    _write_block(block, center[column:], n_blocks, table[s, column:])
-                    start = stop
-                low += 1
+                _write_block(whole, columns[0], center, n_blocks, table[s])
+                _write_block(sliced, columns[1], center, n_blocks, table[s])
+                low, first = low + 1, first + layout[s, 3]
+        first -= n_lanes
+
+
+@kernel
+def _zeros(n_rows: int, n_columns: int, dtype: type) -> Array:
+    result = aligned(n_rows, n_columns, dtype)
+    for i in range(n_rows):
+        for j in range(0, n_columns, width(result)):
+            store(result, (i, j), splat(0.0, result))
+    return result
 
 
 @routine
-def _clear(matrix: Array) -> None:
-    for i in range(len(matrix)):
-        for j in range(0, matrix.shape[1], width(matrix)):
-            store(matrix, (i, j), splat(0.0, matrix))
+def _multiply(left: Array, right: Array, result: Array) -> None:
+    """Write the product with as many rows of `right` as `left` has columns.
 
-
-@helper
-def _origin(n_frames: int, grid: Grid) -> int:
-    """Centre the patches on frames, and as far from one end as from the other."""
-    return (n_frames - 1) % grid.stride // 2 - grid.n_taps * grid.dilation // 2
-
-
-@helper
-def _sum_before(sums: Array, first: int, n_frames: int, t: int) -> float:
-    """Continue the running sums of a sequence whose end frames go on for ever."""
-    if t < 0:
-        return float(t * sums[np.uint64(first + 1)])
-    if t <= n_frames:
-        return float(sums[np.uint64(first + t)])
-    total = sums[np.uint64(first + n_frames)]
-    return float(
-        total + (t - n_frames) * (total - sums[np.uint64(first + n_frames - 1)])
-    )
+    `result` must have room for a multiple of four rows.
+    """
+    zero = np.int64(0)
+    for j in range(0, right.shape[1], width(right)):
+        for i in range(0, len(left), 4):
+            rows = four_rows(left, i, zero, right, j, zero, left.shape[1])
+            for r in range(4):
+                store(result, (i + r, j), rows[r])
 
 
 @routine
 def _write_means(
-    sums: Array, first: int, n_frames: int, grid: Grid, edges: Array, means: Array
+    sums: Array, layout: Array, grid: Grid, edges: Array, means: Array
 ) -> None:
     """Write a row of all taps of a sequence, feature by feature, and one of rises."""
-    n_taps, dilation, stride = grid
-    hop, origin = dilation // stride, _origin(n_frames, grid)
-    n_edges = -(-n_frames // stride) + n_taps * hop
+    first, n_frames, origin = layout[0], layout[1], layout[2]
+    hop, unit = 1 + (grid.dilation > grid.stride), 1 / grid.dilation
+    n_edges = layout[3] + grid.n_taps * hop
     for i in range(len(sums)):
+        # The end frames go on for ever.
+        row = sums[i, first:]
+        before, after = row[1], row[n_frames] - row[n_frames - 1]
         for j in range(n_edges):
-            edge = _sum_before(sums[i], first, n_frames, origin + j * stride)
-            edges[np.uint64(i * n_edges + j)] = edge * (1 / dilation)
+            t = origin + j * grid.stride
+            if t < 0:
+                edge = t * before
+            elif t > n_frames:
+                edge = row[n_frames] + (t - n_frames) * after
+            else:
+                edge = row[t]
+            edges[np.uint64(i * n_edges + j)] = edge * unit
     middle, later = edges[hop:], edges[2 * hop :]
     for j in range(len(sums) * n_edges - 2 * hop):
         means[0, j] = middle[j] - edges[j]
@@ -240,15 +213,15 @@ def _write_means(
 
 @routine
 def _cut(means: Array, n_patches: int, first: int, grid: Grid, tile: Array) -> None:
-    """Write a sequence's patches so that lane 0 has number `first`, if there is one.
+    """Write the patches of a sequence that starts in lane `first`, as far as they fit.
 
     The rows are the later taps less the first, the means, and the mean square shape.
     """
-    n_taps, hop = grid.n_taps, grid.dilation // grid.stride
-    n_features, lane = len(tile) // n_taps, max(-first, 0)
+    n_taps, hop = grid.n_taps, 1 + (grid.dilation > grid.stride)
+    n_features, lane = len(tile) // n_taps, max(first, 0)
     energy = splat(0.0, tile)
     for i in range(n_features):
-        place = i * (n_patches + n_taps * hop) + first + lane
+        place = i * (n_patches + n_taps * hop) + lane - first
         height = total = squares = splat(0.0, tile)
         for tap in range(n_taps - 1):
             height += load(means, (1, place + tap * hop))
@@ -269,7 +242,7 @@ def _write_powers(tile: Array, terms: Terms, powers: Array) -> None:
     size = sqrt(maximum(load(tile, (len(tile) - 1, 0)), 0.0)) + terms.least_size
     store(tile, (len(tile) - 1, 0), log(size))
     inverse = 1 / size
-    multiply(terms.axes, tile[:n_shape], powers)
+    _multiply(terms.axes, tile, powers)
     for i in range(n_dims):
         if i < n_axes:
             x = load(powers, (i, 0)) * inverse
@@ -278,11 +251,12 @@ def _write_powers(tile: Array, terms: Terms, powers: Array) -> None:
         x = x * terms.units[0, i] + terms.units[1, i]
         store(powers, (i, 0), x * x)
         store(powers, (n_dims + i, 0), x)
+    store(powers, (2 * n_dims, 0), splat(1.0, powers))
 
 
 @routine
 def _write_posteriors(densities: Array, powers: Array, result: Array) -> None:
-    multiply(densities, powers, result)
+    _multiply(densities, powers, result)
     top, total = load(result, (0, 0)), splat(0.0, result)
     for k in range(len(result)):
         top = maximum(load(result, (k, 0)), top)
@@ -312,12 +286,6 @@ def _add_up(
         if stop < 0 or start > n_lanes:
             continue
         for k in range(0, len(posteriors), 4):
-            p, q, r, s = (
-                posteriors[k],
-                posteriors[k + 1],
-                posteriors[k + 2],
-                posteriors[k + 3],
-            )
             for row in range(0, n_padded, n_lanes):
                 j = k * n_padded + row
                 a = b = c = d = splat(0.0, segments)
@@ -327,11 +295,12 @@ def _add_up(
                     d = load(segments, (g, j + 3 * n_padded))
                 for lane in range(max(start, 0), min(stop, n_lanes)):
                     x, t = load(by_patch, (row + lane, 0)), np.uint64(lane)
-                    a, b, c, d = a + p[t] * x, b + q[t] * x, c + r[t] * x, d + s[t] * x
-                store(segments, (g, j), a)
-                store(segments, (g, j + n_padded), b)
-                store(segments, (g, j + 2 * n_padded), c)
-                store(segments, (g, j + 3 * n_padded), d)
+                    a += posteriors[k, t] * x
+                    b += posteriors[k + 1, t] * x
+                    c += posteriors[k + 2, t] * x
+                    d += posteriors[k + 3, t] * x
+                for r in range(4):
+                    store(segments, (g, j + r * n_padded), (a, b, c, d)[r])
 
 
 @routine
@@ -340,39 +309,45 @@ def _write_gradients(
 ) -> None:
     """Write the mean gradient of the whole sequence, and then that of each slice."""
     n_components, n_powers = terms.densities.shape
-    n_lanes, n_sums, zero = width(totals), segments.shape[1], np.int64(0)
-    n_padded, weights = n_sums // n_components, terms.gradients
-    for j in range(0, n_sums, n_lanes):
-        parts = four_rows(terms.slices, zero, zero, segments, j, zero, len(segments))
-        store(totals, (0, j), (parts[0] + parts[1]) + (parts[2] + parts[3]))
-        for i in range(N_SLICES):
-            store(totals, (1 + i, j), parts[i])
-    for i in range(len(totals)):
-        n_patches = 0.0
+    n_padded, weights = segments.shape[1] // n_components, terms.gradients
+    _multiply(terms.slices, segments, totals)
+    # The last column is spare, and takes one over the number of patches in each slice.
+    n_patches = 0.0
+    for i in range(N_SLICES):
+        count = 0.0
         for k in range(n_components):
-            n_patches += totals[i, np.uint64(k * n_padded + n_powers - 1)]
-        unit = splat(1 / n_patches, totals)
-        for k in range(n_components):
-            count = totals[i, np.uint64(k * n_padded + n_powers - 1)]
-            # What a vector writes past its component's end, the next overwrites.
-            for power in range(0, n_padded, n_lanes):
-                j = k * n_padded + power
-                total = load(weights, (0, j)) * load(totals, (i, j))
-                total += load(weights, (1, j)) * load(totals, (i, j + n_powers // 2))
-                total += load(weights, (2, j)) * count
-                place = (i * n_components + k) * n_powers + power
-                store(gradients, place, total * unit + load(weights, (3, j)))
+            count += totals[i, np.uint64(k * n_padded + n_powers - 1)]
+        totals[i, -1], n_patches = 1 / count, n_patches + count
+    for k in range(n_components):
+        # What a vector writes past its component's end, the next overwrites.
+        for power in range(0, n_padded, width(totals)):
+            j, place = k * n_padded + power, k * n_powers + power
+            own, further = load(weights, (0, j)), load(weights, (1, j))
+            one, constant = load(weights, (2, j)), load(weights, (3, j))
+            whole = splat(0.0, totals)
+            for i in range(N_SLICES):
+                total = one * totals[i, np.uint64(k * n_padded + n_powers - 1)]
+                total += own * load(totals, (i, j))
+                total += further * load(totals, (i, j + n_powers // 2))
+                store(gradients, (1 + i, place), total * totals[i, -1] + constant)
+                whole += total
+            store(gradients, (0, place), whole * (1 / n_patches) + constant)
 
 
 @routine
-def _write_block(gradients: Array, center: Array, n_blocks: int, row: Array) -> None:
-    n = len(gradients)
-    center, row, power = center[:n], row[:n], splat(0.0, row)
-    for j in range(0, n, width(row)):
-        x = load(gradients, j)
+def _write_block(
+    block: Array, column: int, center: Array, n_blocks: int, row: Array
+) -> None:
+    power = splat(0.0, row)
+    center, row = (
+        center[column : column + len(block)],
+        row[column : column + len(block)],
+    )
+    for j in range(0, len(block), width(row)):
+        x = load(block, j)
         x = x / sqrt(maximum(x, 0.0 - x) + SOFTNESS) - load(center, j)
-        store(gradients, j, x)
+        store(block, j, x)
         power += x * x
     scale = 1 / np.sqrt(n_blocks * lane_sum(power) + _LEAST_POWER) if n_blocks else 1.0
-    for j in range(0, n, width(row)):
-        store(row, j, load(gradients, j) * scale)
+    for j in range(0, len(block), width(row)):
+        store(row, j, load(block, j) * scale)

@@ -64,8 +64,38 @@ class Signal(NamedTuple):
     @classmethod
     def of(cls, data: Sequences) -> Self:
         """Sum the frames, once for all readings and dilations."""
-        data = replace(data, offsets=np.array(data.offsets))
-        return cls(data, kernels.running_sums(plain(data.frames), data.offsets))
+        offsets = np.array(data.offsets)
+        return cls(data, kernels.running_sums(plain(data.frames), offsets))
+
+    def layout(self, grid: Grid) -> Array:
+        """Describe each sequence, as `kernels.write_scores` asks."""
+        lengths, columns = (
+            self.data.lengths,
+            self.data.starts + np.arange(len(self.data)),
+        )
+        return np.array(
+            [columns, lengths, grid.origins(lengths), grid.counts(lengths)]
+        ).T.copy()
+
+    def rows(self, grid: Grid, sequences: Array, places: Array) -> Array:
+        """Return the rows of patches, with the plain size and a shape not divided."""
+        columns, lengths, origins, _ = self.layout(grid)[sequences].T[..., None]
+        edges = (
+            origins
+            + grid.stride * places[:, None]
+            + grid.dilation * np.arange(grid.n_taps + 1)
+        )
+        inside = np.minimum(np.maximum(edges, 0), lengths)
+        # The end frames go on for ever.
+        ends = self.data.starts[sequences, None] + (edges > 0) * (lengths - 1)
+        sums = self.sums.T[columns + inside] + (edges - inside)[
+            ..., None
+        ] * self.data.frames.take(ends, axis=0)
+        taps = np.diff(sums, axis=1) / grid.dilation
+        means = (sums[:, -1] - sums[:, 0]) / (grid.dilation * grid.n_taps)
+        shapes = (taps - means[:, None]).swapaxes(1, 2).reshape(len(taps), -1)
+        sizes = np.sqrt(np.einsum("ij,ij->i", shapes, shapes) / shapes.shape[1])
+        return np.column_stack([shapes, means, sizes, np.ones(len(sizes))])
 
 
 def _levels(values: Sequences, compressed: Array) -> Array:
@@ -168,9 +198,10 @@ class PatchMixture:
         table: Array,
     ) -> None:
         """Write its two blocks, as `kernels.write_scores` describes them."""
-        grid, offsets = _grid(self.n_taps, self.dilation), signal.data.offsets
+        grid = _grid(self.n_taps, self.dilation)
+        layout = signal.layout(grid)
         kernels.write_scores(
-            signal.sums, offsets, grid, self._terms, columns, center, n_blocks, table
+            signal.sums, layout, grid, self._terms, columns, center, n_blocks, table
         )
 
     @cached_property
@@ -362,8 +393,7 @@ def _sample(
     signal: Signal, grid: Grid, rng: np.random.Generator
 ) -> tuple[Array, Array]:
     """Return the rows of all patches or of a stratified sample, and their shares."""
-    data, sums = signal
-    patches = data.with_lengths(-(-data.lengths // grid.stride))
+    patches = signal.data.with_lengths(grid.counts(signal.data.lengths))
     weights = patches.per_frame(patches.weights)
     chosen = np.arange(len(weights))
     if len(chosen) > _N_PATCHES:
@@ -375,9 +405,7 @@ def _sample(
         )
     sequences = np.searchsorted(patches.offsets, chosen, side="right") - 1
     places = chosen - patches.starts[sequences]
-    rows = np.empty((len(places), len(sums) * (grid.n_taps + 1) + 2))
-    kernels.write_rows(sums, data.offsets, grid, sequences, places, rows)
-    return rows, weights / weights.sum()
+    return signal.rows(grid, sequences, places), weights / weights.sum()
 
 
 def _principal_axes(points: Array, shares: Array, most: int) -> Array:
