@@ -68,6 +68,7 @@ benchmark: $(VENV)/.installed-benchmark
 	$(ONE_THREAD) $(RUN) benchmarks/speed.py $(DATA)
 	$(ONE_THREAD) $(RUN) benchmarks/kernels.py $(DATA)
 	$(ONE_THREAD) $(RUN) benchmarks/kalman.py $(DATA)
+	$(ONE_THREAD) $(RUN) benchmarks/classifier_speed.py $(DATA)
 	$(ONE_THREAD) $(RUN) benchmarks/scaling.py $(DATA)
 	$(ONE_THREAD) $(RUN) benchmarks/cluster.py $(DATA)
 

@@ -149,7 +149,23 @@ def held_out(data, *args):
     return result
 
 
-def test_the_ridge_and_its_held_out_predictions_equal_refits():
+def test_the_memory_holds_the_leading_singular_vectors_and_measures_the_rest():
+    rng = np.random.default_rng(0)
+    scores = (rng.normal(size=(300, 200)) / np.arange(1, 201)).astype(np.float32)
+    kernel = (scores @ scores.T).astype(float)
+    rows = ridge.Rows(scores, np.zeros(300))
+    memory = ridge.Memory.of(rows, kernel, np.ones(300), 20, 0.0)
+    left, values, _ = np.linalg.svd(scores)
+    assert_allclose(np.linalg.norm(memory.rows().scores, axis=1), values[19::-1], 2e-3)
+    tail = left[:, 20:200] * values[20:] ** 2 @ left[:, 20:200].T
+    overlap = (tail**2).sum() - (np.diag(tail) ** 2).sum()
+    assert memory.rest == pytest.approx(overlap / np.trace(tail), rel=1e-3)
+
+
+@pytest.mark.parametrize("n_rows", [3, 20])
+def test_the_ridge_and_its_held_out_predictions_equal_refits(n_rows, monkeypatch):
+    monkeypatch.setattr(ridge, "_PANEL_ROWS", n_rows)
+    monkeypatch.setattr(ridge, "_LAPACK_ROWS", n_rows)
     data, new = sample(20), sample(5, 1).scores
     model, predicted = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN).updated(data)
     assert_allclose(model.predict(new), refit(data, ..., new), atol=1e-5)

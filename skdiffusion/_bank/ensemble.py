@@ -143,7 +143,11 @@ class Ensemble:
     def logits(self, batch: Batch, priors: Array, shares: Array) -> Array:
         """Return the log posteriors, up to a constant for each sequence."""
         views: dict[str, View] = {MEMBERS: self.members, **self.views}
-        evidence = {name: view.evidence(batch) for name, view in views.items()}
+        n_jobs = batch.n_jobs if len(batch.data) > 1 else 1
+        scores = workers.each(
+            lambda name: views[name].evidence(batch), [*views], n_jobs
+        )
+        evidence = dict(zip(views, scores, strict=True))
         return self.calibrator.logits(evidence, priors, shares)
 
     def score_novelty(self, batch: Batch) -> Array:

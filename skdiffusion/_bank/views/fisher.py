@@ -59,7 +59,9 @@ class FisherView:
         ridge, n_classes = self.ridge, len(self.ridge.intercepts)
         examples = _Examples.of(batch, codes, n_classes, np.arange(len(codes)))
         for part in examples.parts(self.patches):
-            update = partial(ridge.updated, past_weight=past_weight)
+            update = partial(
+                ridge.updated, past_weight=past_weight, n_jobs=batch.n_jobs
+            )
             [(ridge, _)] = examples.solve(update, [part], self.patches, batch.n_jobs)
             past_weight = 1.0
         return replace(self, ridge=ridge)
@@ -89,20 +91,24 @@ def learn(lesson: Lesson, readings: tuple[Reading, ...] = READINGS) -> Learned:
     patches = PatchScores.learn(batch.cleaned.paths, lesson.seed, n_jobs, readings)
     first, *others = examples.parts(patches)
     held_out = np.empty(examples.targets.shape)
-    begin = partial(_begin, patches.group_sizes, lesson.shares)
+    begin = partial(_begin, patches.group_sizes, lesson.shares, n_jobs)
     [(start, ridge, held_out[first])] = examples.solve(begin, [first], patches, n_jobs)
-    solved = examples.solve(start.updated, others, patches, n_jobs)
+    solved = examples.solve(
+        partial(start.updated, n_jobs=n_jobs), others, patches, n_jobs
+    )
     for index, (new, predicted) in enumerate(solved):
         ridge, held_out[others[index]] = ridge.averaged(new, 1 / (index + 2)), predicted
     return Learned(FisherView(patches, ridge), held_out[examples.ranks])
 
 
-def _begin(sizes: Array, shares: Array, sample: Sample) -> tuple[Ridge, Ridge, Array]:
+def _begin(
+    sizes: Array, shares: Array, n_jobs: int | None, sample: Sample
+) -> tuple[Ridge, Ridge, Array]:
     """Return the ridge that all parts start from, and what the first makes of it."""
     stride = -(-len(sample.scores) // _SEARCH_SEQUENCES)
     some = Sample(*(values[::stride] for values in sample))
-    start = Ridge.start(sizes, *choose(some, sizes), shares)
-    return start, *start.updated(sample)
+    start = Ridge.start(sizes, *choose(some, sizes, n_jobs), shares)
+    return start, *start.updated(sample, n_jobs=n_jobs)
 
 
 @dataclass(frozen=True)

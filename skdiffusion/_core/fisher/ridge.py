@@ -9,21 +9,26 @@ and the dual solution is ``H @ targets``, for ``H = inv(K + diag(ridge / counts)
 residuals of a block b of sequences, had it been left out, are
 ``inv(H[b, b]) @ dual[b]``. So held-out predictions are exact and free, and their
 squared error chooses the weights and the ridge.
+
+SciPy's LAPACK holds the interpreter's lock, which would stop a bank's other threads.
+So the large factorisations are made of NumPy's matrix products.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from itertools import combinations_with_replacement
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import cholesky, eigh, lapack
+from scipy.linalg import cholesky, lapack
 from scipy.optimize import minimize
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.threads import map_threads
 
 RIDGE = 0.03
 """Where the search starts, for group weights that sum to one."""
@@ -35,6 +40,9 @@ _FURTHEST = 5.0  # a log weight goes from its start
 _LEAST_NOISE = 5e-5  # on a Gram matrix's diagonal; above the rounding of float32
 _SPARE_ROWS = 32  # of memory, beside one for each target
 _ENOUGH_ROWS = 50  # of a new target, for `Memory.rest` to hold them back in full
+_N_POWERS = 4  # of a Gram matrix, that bring out its leading vectors
+_PANEL_ROWS = 512  # in one task's piece of a Gram matrix
+_LAPACK_ROWS = 128  # so few hold the lock for a moment only
 
 
 class Sample(NamedTuple):
@@ -87,12 +95,13 @@ class Memory(NamedTuple):
         """Compress rows to at most `n_rows`; `kernel` is their Gram matrix."""
         roots, n = np.sqrt(counts), len(counts)
         kernel = kernel * np.outer(roots, roots)
-        values, vectors = eigh(kernel, subset_by_index=(max(n - n_rows, 0), n - 1))
+        values, vectors = _leading(kernel, n_rows)
         if n > n_rows:
-            # Each row's Rayleigh quotient under the other rows, on average.
-            tail = kernel - (vectors * values) @ vectors.T
-            overlap = (tail**2).sum() - (np.diag(tail) ** 2).sum()
-            rest += float(overlap / max(np.trace(tail), _LEAST_NOISE))
+            # Each row's Rayleigh quotient under the other rows, on average. It comes
+            # from the matrix less these vectors, by its diagonal and its squared norm.
+            diagonal = np.diag(kernel) - vectors**2 @ values
+            overlap = np.vdot(kernel, kernel) - values @ values - diagonal @ diagonal
+            rest += float(max(overlap, 0) / max(diagonal.sum(), _LEAST_NOISE))
         mixes = vectors.T * roots
         scores = mixes.astype(np.float32) @ rows.scores
         units = np.abs(scores).max(axis=1) / 127 + np.finfo(np.float32).tiny
@@ -136,7 +145,9 @@ class Ridge:
         """Return the targets; float64 keeps a row's place in the batch from showing."""
         return scores @ self._transposed + self.intercepts
 
-    def updated(self, sample: Sample, past_weight: float = 1.0) -> tuple[Self, Array]:
+    def updated(
+        self, sample: Sample, past_weight: float = 1.0, n_jobs: int | None = 1
+    ) -> tuple[Self, Array]:
         """Learn from more rows; also predict each with its block held out.
 
         The change of the coefficients is a ridge regression of the new rows' residuals,
@@ -146,21 +157,29 @@ class Ridge:
         n, past = len(sample.scores), self.memory.rows(past_weight)
         rows = _stacked(Rows(sample.scores, np.ones(n)), past)
         counts = np.append(sample.counts, np.ones(len(past.scores)))
-        kernel, rest = self._kernel(rows), past_weight * self.memory.rest
+        kernel, rest = self._kernel(rows, n_jobs), past_weight * self.memory.rest
         restraint = np.append(self._restraint(sample), np.ones(len(past.scores)))
-        inverse = _inverse(kernel, (self.ridge + rest * restraint) / counts)
-        predicted = sample.scores @ self.coefficients.T + self.intercepts
-        dual = inverse[:, :n] @ (sample.targets - predicted)
-        errors = _block_inverse(inverse[:n, :n], sample.blocks) @ dual[:n]
-        change = dual.T.astype(np.float32) @ rows.scores
-        change *= np.repeat(self.weights, self.sizes)
-        result = replace(
-            self,
-            coefficients=self.coefficients + change,
-            intercepts=self.intercepts + rows.constants @ dual,
-            memory=Memory.of(rows, kernel, counts, self._n_rows, rest),
-        )
-        return result, sample.targets - errors
+
+        def solve() -> tuple[Self, Array]:
+            white = _whitener(kernel, (self.ridge + rest * restraint) / counts)
+            predicted = sample.scores @ self.coefficients.T + self.intercepts
+            dual = white.T @ (white[:, :n] @ (sample.targets - predicted))
+            errors = _block_inverse(white, sample.blocks) @ dual[:n]
+            change = dual.T.astype(np.float32) @ rows.scores
+            change *= np.repeat(self.weights, self.sizes)
+            result = replace(
+                self,
+                coefficients=self.coefficients + change,
+                intercepts=self.intercepts + rows.constants @ dual,
+            )
+            return result, sample.targets - errors
+
+        def remember() -> Memory:
+            return Memory.of(rows, kernel, counts, self._n_rows, rest)
+
+        tasks: list[Callable[[], Any]] = [solve, remember]
+        (result, held_out), memory = map_threads(lambda task: task(), tasks, n_jobs)
+        return replace(result, memory=memory), held_out
 
     def averaged(self, other: Self, share: float) -> Self:
         """Join with the map of another part of the data, which has a `share` of it.
@@ -196,18 +215,27 @@ class Ridge:
         relief = is_new * np.maximum(1 - sizes / _ENOUGH_ROWS, 0)
         return 1 - sample.targets @ relief
 
-    def _kernel(self, rows: Rows) -> Array:
-        kernel = np.outer(rows.constants, rows.constants)
-        for weight, gram in zip(
-            self.weights, _grams(rows.scores, self.sizes), strict=True
-        ):
-            kernel += weight * gram
+    def _kernel(self, rows: Rows, n_jobs: int | None = 1) -> Array:
+        n = len(rows.scores)
+        kernel, groups = np.empty((n, n)), _groups(rows.scores, self.sizes)
+        size = -(-n // -(-n // _PANEL_ROWS))
+        panels = [slice(first, first + size) for first in range(0, n, size)]
+
+        def write(pair: tuple[slice, ...]) -> None:
+            i, j = pair
+            piece = np.outer(rows.constants[i], rows.constants[j])
+            for weight, group in zip(self.weights, groups, strict=True):
+                piece += weight * (group[i] @ group[j].T)
+            kernel[i, j], kernel[j, i] = piece, piece.T
+
+        list(map_threads(write, list(combinations_with_replacement(panels, 2)), n_jobs))
         return kernel
 
 
-def choose(sample: Sample, sizes: Array) -> tuple[Array, float]:
+def choose(sample: Sample, sizes: Array, n_jobs: int | None = 1) -> tuple[Array, float]:
     """Return the weights, which sum to one, and the ridge that predict best."""
-    kernels = np.array(list(_grams(sample.scores, sizes)), dtype=np.float64)
+    grams = map_threads(lambda x: x @ x.T, _groups(sample.scores, sizes), n_jobs)
+    kernels = np.array(list(grams), dtype=np.float64)
     start = np.append(np.full(len(sizes), 1 / len(sizes)), RIDGE)
     steps = minimize(
         lambda steps: search_objective(steps, start, kernels, sample),
@@ -230,17 +258,18 @@ def search_objective(
     The groups' weights and then the ridge are ``start * exp(steps)``.
     """
     values, counts = start * np.exp(steps), sample.counts
-    inverse = _inverse(np.tensordot(values[:-1], kernels, 1) + 1, values[-1] / counts)
+    white = _whitener(np.tensordot(values[:-1], kernels, 1) + 1, values[-1] / counts)
+    inverse = white.T @ white
     dual = inverse @ (sample.targets - counts @ sample.targets / counts.sum())
-    solver = _block_inverse(inverse, sample.blocks)
+    solver = _block_inverse(white, sample.blocks)
     errors = solver @ dual
     weighted = counts[:, None] * errors
     total, n = float((weighted * errors).sum()) + 1e-12, len(counts)
     # A change dK of the kernel changes H by -H dK H, in `dual` and in each H[b, b].
     back = solver @ weighted
-    within = sparse.csr_array(
-        (back @ errors.T) * (sample.blocks[:, None] == sample.blocks)
-    )
+    i, j = np.repeat(np.arange(n), np.diff(solver.indptr)), solver.indices
+    products = np.einsum("ij,ij->i", back[i], errors[j])
+    within = sparse.csr_array((products, j, solver.indptr), shape=(n, n))
     slope = inverse @ (within @ inverse - back @ dual.T) * (n / total)
     gradient = np.append(np.tensordot(kernels, slope, 2), np.diag(slope) @ (1 / counts))
     return n / 2 * np.log(
@@ -254,22 +283,44 @@ def _stacked(first: Rows, second: Rows) -> Rows:
     return Rows(*map(np.concatenate, zip(first, second, strict=True)))
 
 
-def _grams(scores: Array, sizes: Array) -> Iterator[Array]:
-    return (
-        group @ group.T for group in np.split(scores, np.cumsum(sizes)[:-1], axis=1)
-    )
+def _groups(scores: Array, sizes: Array) -> list[Array]:
+    return np.split(scores, np.cumsum(sizes)[:-1], axis=1)
 
 
-def _inverse(kernel: Array, noise: Array) -> Array:
-    """Invert a Gram matrix plus a diagonal."""
-    diagonal = np.maximum(noise, _LEAST_NOISE * np.diag(kernel))
-    factor = cholesky(kernel + np.diag(diagonal), lower=True, overwrite_a=True)
-    lower, _ = lapack.dpotri(factor, lower=True, overwrite_c=True)
-    return lower + np.tril(lower, -1).T
+def _leading(matrix: Array, n_vectors: int) -> tuple[Array, Array]:
+    """Return the largest eigenvalues and their vectors, by subspace iteration."""
+    shape = len(matrix), min(n_vectors + _SPARE_ROWS, len(matrix))
+    basis = np.random.default_rng(0).standard_normal(shape)
+    for _ in range(_N_POWERS):
+        basis = np.linalg.qr(matrix @ basis)[0]
+    values, vectors = np.linalg.eigh(basis.T @ matrix @ basis)
+    return values[-n_vectors:], basis @ vectors[:, -n_vectors:]
 
 
-def _block_inverse(matrix: Array, blocks: Array) -> sparse.csr_array:
-    """Invert each block's square of a matrix, and drop all between blocks."""
+def _whitener(kernel: Array, noise: Array) -> Array:
+    """Return the triangle W for which ``W.T @ W`` inverts a kernel plus a diagonal."""
+    matrix = kernel.copy()
+    matrix.flat[:: len(matrix) + 1] += np.maximum(noise, _LEAST_NOISE * np.diag(kernel))
+    _to_whitener(matrix)
+    return matrix
+
+
+def _to_whitener(matrix: Array) -> None:
+    """Replace a matrix by the inverse of its Cholesky factor, half by half."""
+    if len(matrix) <= _LAPACK_ROWS:
+        matrix[:], _ = lapack.dtrtri(cholesky(matrix, lower=True), lower=True)
+        return
+    half = len(matrix) // 2
+    first, second = matrix[:half, :half], matrix[half:, half:]
+    _to_whitener(first)
+    factor = matrix[half:, :half] @ first.T
+    second -= factor @ factor.T
+    _to_whitener(second)
+    matrix[half:, :half], matrix[:half, half:] = -second @ (factor @ first), 0.0
+
+
+def _block_inverse(white: Array, blocks: Array) -> sparse.csr_array:
+    """Invert each block's square of ``white.T @ white``, and drop all between them."""
     _, which, sizes = np.unique(blocks, return_inverse=True, return_counts=True)
     order, rows, columns, values = np.argsort(which, kind="stable"), [], [], []
     for size in np.unique(sizes):
@@ -277,6 +328,7 @@ def _block_inverse(matrix: Array, blocks: Array) -> sparse.csr_array:
         i, j = np.broadcast_arrays(members[:, :, None], members[:, None, :])
         rows.append(i.ravel())
         columns.append(j.ravel())
-        values.append(np.linalg.inv(matrix[i, j]).ravel())
+        vectors = white.T[members]
+        values.append(np.linalg.inv(vectors @ vectors.swapaxes(1, 2)).ravel())
     places = np.concatenate(rows), np.concatenate(columns)
-    return sparse.csr_array((np.concatenate(values), places), shape=matrix.shape)
+    return sparse.csr_array((np.concatenate(values), places), shape=2 * blocks.shape)
