@@ -38,12 +38,13 @@ def roots(mixture, X, dtype):
 
 @pytest.mark.parametrize(("dtype", "atol"), [(np.float64, 1e-6), (np.float32, 3e-5)])
 @pytest.mark.parametrize(
-    ("n_features", "n_taps", "dilation"),
-    [(1, 9, 1), (2, 3, 2), (1, 5, 8), (6, 3, 4), (13, 3, 1)],
+    ("n_features", "n_taps", "dilation", "n_components"),
+    [(1, 9, 1, 16), (2, 3, 2, 16), (1, 5, 8, 16), (6, 3, 4, 16), (13, 3, 1, 6)],
 )
 def test_scores_are_the_gradient_of_the_patches_log_density(
-    n_features, n_taps, dilation, dtype, atol, monkeypatch
+    n_features, n_taps, dilation, n_components, dtype, atol, monkeypatch
 ):
+    monkeypatch.setattr(patches, "_N_COMPONENTS", n_components)
     monkeypatch.setattr(patches, "_PRECISION", dtype)
     rng = np.random.default_rng(0)
     X = [rng.normal(size=(n, n_features)).cumsum(axis=0) for n in (1, 7, 70, 200)]

@@ -25,12 +25,13 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.products import four_rows
 from skdiffusion._core.runtime.compiled import kernel, routine
 from skdiffusion._core.runtime.simd import (
-    aligned,
+    empty,
     exp,
     lane_sum,
     load,
     log,
     maximum,
+    reshaped,
     splat,
     sqrt,
     store,
@@ -64,7 +65,7 @@ class Grid(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """A mixture of patches, as `write_scores` takes it. Components come in fours.
+    """A mixture of patches, as `write_scores` takes it.
 
     Attributes
     ----------
@@ -94,7 +95,7 @@ class Terms(NamedTuple):
 @kernel
 def running_sums(frames: Array, offsets: Array) -> Array:
     """Sum each feature of sequence s: from zero, in the column ``offsets[s] + s``."""
-    sums = np.empty((frames.shape[1], len(frames) + len(offsets) - 1))
+    sums = empty((frames.shape[1], len(frames) + len(offsets) - 1))
     for s in range(len(offsets) - 1):
         for i in range(len(sums)):
             total = sums[i, offsets[s] + s] = 0.0
@@ -129,17 +130,17 @@ def write_scores(
     for s in range(len(layout)):
         n_patches, most = n_patches + layout[s, 3], max(most, layout[s, 3])
     n_edges = len(sums) * (most + 2 * grid.n_taps)
-    edges, means = np.empty(n_edges), _zeros(2, n_edges + n_lanes, kind)
+    edges, means = empty(n_edges), _zeros(2, n_edges + n_lanes, kind)
     tile = _zeros(len(sums) * grid.n_taps + 1, n_lanes, kind)
     powers, by_patch = _zeros(n_padded, n_lanes, kind), _zeros(n_padded, n_lanes, kind)
-    posteriors = _zeros(n_components, n_lanes, kind)
-    segments = _zeros(N_SEGMENTS, n_sums, kind)
-    totals = _zeros(N_SLICES, n_sums + n_padded, kind)
+    posteriors = _zeros(-(-n_components // 4) * 4, n_lanes, kind)
+    segments = _zeros(N_SEGMENTS, len(posteriors) * n_padded, kind)
+    totals = _zeros(N_SLICES, (len(posteriors) + 1) * n_padded, kind)
     gradients = _zeros(1 + N_SLICES, n_scores, kind)
-    whole, sliced = gradients[0], gradients[1:].reshape(N_SLICES * n_scores)
+    whole, sliced = gradients[0], reshaped(gradients[1:], N_SLICES * n_scores)
 
     # The first patch of sequence `low` would lie in lane `first`, zero or before it.
-    low, first = np.int64(0), np.int64(0)
+    low, first = 0, 0
     for _ in range(0, n_patches, n_lanes):
         high, lane = low, first
         while high < len(layout) and lane < n_lanes:
@@ -163,7 +164,7 @@ def write_scores(
 
 @kernel
 def _zeros(n_rows: int, n_columns: int, dtype: type) -> Array:
-    result = aligned(n_rows, n_columns, dtype)
+    result = empty((n_rows, n_columns), dtype)
     for i in range(n_rows):
         for j in range(0, n_columns, width(result)):
             store(result, (i, j), splat(0.0, result))
@@ -176,10 +177,9 @@ def _multiply(left: Array, right: Array, result: Array) -> None:
 
     `result` must have room for a multiple of four rows.
     """
-    zero = np.int64(0)
     for j in range(0, right.shape[1], width(right)):
         for i in range(0, len(left), 4):
-            rows = four_rows(left, i, zero, right, j, zero, left.shape[1])
+            rows = four_rows(left, i, 0, right, j, 0, left.shape[1])
             for r in range(4):
                 store(result, (i + r, j), rows[r])
 
@@ -258,14 +258,14 @@ def _write_powers(tile: Array, terms: Terms, powers: Array) -> None:
 def _write_posteriors(densities: Array, powers: Array, result: Array) -> None:
     _multiply(densities, powers, result)
     top, total = load(result, (0, 0)), splat(0.0, result)
-    for k in range(len(result)):
+    for k in range(len(densities)):
         top = maximum(load(result, (k, 0)), top)
-    for k in range(len(result)):
+    for k in range(len(densities)):
         odds = exp(maximum(load(result, (k, 0)) - top, _LOG_NEGLIGIBLE))
         store(result, (k, 0), odds)
         total += odds
     inverse = 1 / total
-    for k in range(len(result)):
+    for k in range(len(densities)):
         store(result, (k, 0), load(result, (k, 0)) * inverse)
 
 
@@ -309,7 +309,7 @@ def _write_gradients(
 ) -> None:
     """Write the mean gradient of the whole sequence, and then that of each slice."""
     n_components, n_powers = terms.densities.shape
-    n_padded, weights = segments.shape[1] // n_components, terms.gradients
+    weights, n_padded = terms.gradients, terms.gradients.shape[1] // n_components
     _multiply(terms.slices, segments, totals)
     # The last column is spare, and takes one over the number of patches in each slice.
     n_patches = 0.0
