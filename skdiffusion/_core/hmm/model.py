@@ -357,7 +357,7 @@ class HMM(Generic[Params]):
         log_density, accumulate = self._evaluate(params, data, self.hard)
         infer = viterbi.posterior if self.hard else forward_backward.posterior
         scores, states, arcs = infer(chain, log_density, data.offsets, data.weights)
-        first, last = states[:, data.starts], states[:, data.offsets[1:] - 1]
+        first, last = states.take(data.starts, 1), states.take(data.offsets[1:] - 1, 1)
         counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
         return scores, counts, accumulate(chain.collapse(states))
 

@@ -81,13 +81,6 @@ def _transpose(frames: Array, first: int, center: Array, tile: Array) -> None:
 
 
 @helper
-def _fetch(values: Array, start: int, n: int) -> None:
-    """Ask for n entries of a row from `start` on, as far as it has them."""
-    for i in range(start, min(start + n, len(values)), WIDTH):
-        prefetch(values, i)
-
-
-@helper
 def _four_distances(
     slopes: Array, offsets: Array, row: int, tile: Array
 ) -> tuple[Lanes, Lanes, Lanes, Lanes]:
@@ -126,7 +119,8 @@ def diagonal_logs(
         for i in range(n):
             log_peak[k, 0] += peaks[k, i]
     for t in range(0, len(frames), WIDTH):
-        _fetch(flat, (t + _AHEAD) * n, WIDTH * n)
+        for i in range(n):
+            prefetch(flat, min((t + _AHEAD) * n + i * WIDTH, len(flat) - 1))
         _transpose(frames, t, center, tile)
         ahead, is_complete = min(t + _AHEAD, len(frames) - 1), True
         for k in range(0, n_gaussians, 4):
@@ -191,12 +185,9 @@ def add_powers(
                 tile[row, n] = weight
         # Sum over the frames of the tile: shares @ powers.
         for k in range(0, n_gaussians, 4):
-            for row in range(k, min(k + 4, n_gaussians)):
-                _fetch(shares[row], t + _AHEAD, size)
             for column in range(0, sums.shape[1], WIDTH):
-                add_rows(
-                    sums, k, column, four_rows(shares, k, t, tile, column, 0, size)
-                )
+                part = four_rows(shares, k, t, tile, column, 0, size)
+                add_rows(sums, k, column, part)
 
 
 @helper
