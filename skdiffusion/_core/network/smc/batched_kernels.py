@@ -242,7 +242,9 @@ def _inherit(
     """Start each particle of one lane from its parent's mean and log weight."""
     h = len(means) // len(parents)
     for p in range(len(parents)):
-        parent = np.int64(parents[p, lane])
-        fits[p, lane] = log_weights[np.uint64(parent), lane]
-        for j in range(h):
-            values[np.uint64(p * h + j), lane] = means[np.uint64(parent * h + j), lane]
+        fits[p, lane] = log_weights[np.uint64(np.int32(parents[p, lane])), lane]
+    # With the units innermost, the compiler would gather and scatter, which is slow.
+    for j in range(h):
+        for p in range(len(parents)):
+            row = np.int32(parents[p, lane]) * h + j
+            values[np.uint64(p * h + j), lane] = means[np.uint64(row), lane]

@@ -19,6 +19,7 @@ from skdiffusion._core.runtime.simd import (
     Lanes,
     empty,
     exp,
+    from_lanes,
     load,
     reshaped,
     splat,
@@ -52,7 +53,8 @@ def observe(
     there are `rows`, their observed part is written.
     """
     (n_frames, d), (n_results, n_shared) = frames.shape, step.shared.shape
-    row, block, places = zeros(n_shared), zeros(2 * WIDTH), empty(WIDTH, np.int64)
+    row, block = zeros(n_shared), zeros(2 * WIDTH)
+    places, stops = empty(WIDTH, np.int64), empty(WIDTH, np.int64)
     store(row, (n_shared - 1, 0), splat(1.0))
     for t in range(0, n_frames, WIDTH):
         # Transpose into the lanes: each frame, the one before, and the inputs at that.
@@ -83,6 +85,9 @@ def observe(
                     rest += sums[r] * sums[r]
         store(squares, (0, t), coupled)
         store(squares, (1, t), rest)
-        for lane in range(min(WIDTH, len(rows) - t)):
-            for i in range(n_shared):
-                rows[t + lane, i] = row[i, lane]
+        if len(rows):
+            n = min(WIDTH, n_frames - t)
+            for lane in range(n):
+                places[lane] = (t + lane) * rows.shape[1]
+                stops[lane] = places[lane] + n_shared
+            from_lanes(row, 1, reshaped(rows, rows.size), places[:n], stops, block)
