@@ -11,6 +11,7 @@ from sklearn.naive_bayes import GaussianNB
 from skdiffusion import (
     CategoricalDensity,
     DiagonalGMMDensity,
+    GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
 )
@@ -178,3 +179,16 @@ def test_a_sequence_scores_the_same_alone_under_many_classes(member):
     new = [X[0], gappy, X[2][:2], 1000 * X[3]]
     alone = np.vstack([bank.score_classes([x]) for x in new])
     assert_allclose(alone, bank.score_classes(new), rtol=1e-12)
+
+
+@pytest.mark.parametrize("covariance_type", ["full", "tied"])
+@pytest.mark.parametrize("code", [0, 2])
+def test_one_prediction_sees_a_member_that_was_edited(covariance_type, code):
+    emission = GMMDensity(2, covariance_type=covariance_type)
+    member = HMMDensity(2, emission=emission, max_iter=2)
+    bank = LikelihoodBankClassifier(member, random_state=0).fit(X, y)
+    before = bank.score_classes(X[:1])
+    bank.estimators_[code].emissions_[1].means_ += 1
+    after = bank.score_classes(X[:1])
+    assert after[0, code] < before[0, code] - 1
+    assert_allclose(after[0], [m.score_samples(X[:1])[0] for m in bank.estimators_])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -14,7 +15,7 @@ from sklearn.base import BaseEstimator
 from skdiffusion._bank.views import foreign, mmi
 from skdiffusion._bank.views.base import Batch, Lesson, content_ranks, spread_list
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.hmm.model import score_together
+from skdiffusion._core.hmm.together import Together
 from skdiffusion._core.model import add
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
@@ -39,6 +40,11 @@ Steps = list[list[Array]]
 """For each member, the steps of its displacement."""
 Outcome = tuple[BaseEstimator | None, bool]
 """A member, and whether its training ran out of iterations."""
+
+
+Handle = Fitted[Any, Any]
+_TOGETHER: WeakKeyDictionary[Handle, tuple[list[Handle], Together[Any]]]
+_TOGETHER = WeakKeyDictionary()
 
 
 @stored_as("plan")
@@ -102,7 +108,7 @@ class Members:
     exhausted: list[int] = field(default_factory=list)
 
     @property
-    def handles(self) -> list[Fitted[Any, Any]]:
+    def handles(self) -> list[Handle]:
         """Of the members that are this library's densities."""
         return [fitted(d) for d in self.densities if isinstance(d, BaseDensity)]
 
@@ -124,11 +130,10 @@ class Members:
         """Return a column of log densities for each class."""
         data, densities = described.data, self.densities
         if len(data) == 1 and all(isinstance(d, HMMDensity) for d in densities):
-            handles, data = self.handles, data.fetched()
-            if all(handle.model.is_short(data) for handle in handles):
+            (first, *others), data = self.handles, data.fetched()
+            if (together := _together(first, others)).widest.is_short(data):
                 # Members are copies of one template, so their columns' roles agree.
-                hmms = [(handle.model, handle.params) for handle in handles]
-                return score_together(hmms, handles[0].separate(data))[None]
+                return together.score(first.separate(data))[None]
         scores = workers.each(partial(_score, described), densities, described.n_jobs)
         return np.column_stack(list(scores))
 
@@ -361,6 +366,15 @@ def _learn(
     if steps and len(data):
         member = mmi.displaced(fitted(member), steps)
     return member, False
+
+
+def _together(first: Handle, others: list[Handle]) -> Together[Any]:
+    """Join some HMMs. A handle never changes, so the result lasts as long as these."""
+    known = _TOGETHER.get(first)
+    if known is None or known[0] != others:
+        hmms = [(handle.model, handle.params) for handle in (first, *others)]
+        known = _TOGETHER[first] = others, Together(hmms)
+    return known[1]
 
 
 def _score(described: Batch, member: BaseEstimator | None) -> Array:

@@ -39,9 +39,6 @@ from skdiffusion._core.model import (
 )
 from skdiffusion._core.numerics.tables import indicators, log
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.runtime.simd import (
-    WIDTH,
-)
 from skdiffusion._core.runtime.threads import LONG
 from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
@@ -374,7 +371,7 @@ class HMM(Generic[Params]):
     ) -> Evaluation:
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
             log_density, accumulate = self._evaluate(params, data, hard)
-            return Evaluation(_summable(log_density), accumulate)
+            return Evaluation(summable(log_density), accumulate)
 
     def _evaluate(
         self, params: HMMParams[Params], data: Sequences, hard: bool = False
@@ -393,23 +390,7 @@ class HMM(Generic[Params]):
         return log_space.forward(params.chain, log_density, data.offsets)
 
 
-def score_together(
-    hmms: Sequence[tuple[HMM[Params], HMMParams[Params]]], data: Sequences
-) -> Array:
-    """Score one sequence under each HMM. Alone, it would fill only one SIMD lane."""
-    scores = []
-    for first in range(0, len(hmms), WIDTH):
-        group = hmms[first : first + WIDTH]
-        chains = [params.chain for _, params in group]
-        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-            parts = [model._evaluate(params, data)[0] for model, params in group]
-            if not abs(np.concatenate(parts).sum()) < _OVERFLOW:
-                parts = list(map(_summable, parts))
-        scores.append(forward_backward.log_likelihoods(chains, parts))
-    return np.concatenate(scores)
-
-
-def _summable(log_density: Array) -> Array:
+def summable(log_density: Array) -> Array:
     """Put minus infinity for what has overflowed, or would in a sum."""
     if abs(log_density.sum()) < _OVERFLOW:
         return log_density
