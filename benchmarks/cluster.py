@@ -107,19 +107,19 @@ def rows(folder, sizes, client):
     with ProcessPoolExecutor(1, **fresh) as pool:
         pool.submit(compile_loops, folder).result()
         for size in sizes:
-            expected, own_peak = pool.submit(on_one_machine, folder, size).result()
             job = pool.submit(on_cluster, folder, size, client.scheduler.address)
-            if size == max(sizes):
+            if is_struck := size == max(sizes):
                 kill_a_worker(client, job)
             got, peak = job.result()
-            yield (
-                f"{size:,}",
-                f"{100 * np.mean(expected == truth):.1f}",
-                f"{100 * np.mean(got == truth):.1f}",
-                f"{100 * np.mean(got == expected):.1f}",
-                f"{own_peak:.0f}",
-                f"{peak:.0f}",
-            )
+            name = "a bag, and a worker killed" if is_struck else "a bag"
+            yield f"{size:,}", name, agreement(got, truth), "", round(peak)
+            own, peak = pool.submit(on_one_machine, folder, size).result()
+            figures = agreement(own, truth), agreement(own, got), round(peak)
+            yield f"{size:,}", "a list, in one process", *figures
+
+
+def agreement(labels, others):
+    return f"{100 * np.mean(labels == others):.1f}"
 
 
 def main():
@@ -139,8 +139,7 @@ def main():
         ) as cluster,
         Client(cluster) as client,
     ):
-        header = ["Sequences", "Right, list", "Right, bag", "Same answer"]
-        header += ["Peak MB, list", "Peak MB, client"]
+        header = ["Sequences", "Fitted on", "Right", "As the bag's", "Peak MB"]
         print_table(header, rows(args.data.resolve(), args.sizes, client))
 
 
