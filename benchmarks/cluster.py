@@ -1,6 +1,6 @@
 """The default bank on a Dask bag: its accuracy, the client's memory, a lost worker.
 
-The workers cut windows from the recordings of phones, and no other process holds them.
+The workers cut windows from the recordings of phones, and the client holds a sample.
 Each fit has a fresh process, so that its peak of memory is its own.
 """
 
@@ -101,7 +101,7 @@ def compile_loops(folder):
     LikelihoodBankClassifier().fit(X, y).predict(X)
 
 
-def rows(folder, sizes, client):
+def rows(folder, sizes, most_listed, client):
     truth = np.array(bags(folder, N_TEST, is_test=True)[1].compute())
     fresh = {"mp_context": get_context("spawn"), "max_tasks_per_child": 1}
     with ProcessPoolExecutor(1, **fresh) as pool:
@@ -113,6 +113,8 @@ def rows(folder, sizes, client):
             got, peak = job.result()
             name = "a bag, and a worker killed" if is_struck else "a bag"
             yield f"{size:,}", name, agreement(got, truth), "", round(peak)
+            if size > most_listed:
+                continue
             own, peak = pool.submit(on_one_machine, folder, size).result()
             figures = agreement(own, truth), agreement(own, got), round(peak)
             yield f"{size:,}", "a list, in one process", *figures
@@ -125,6 +127,9 @@ def agreement(labels, others):
 def main():
     arguments = parser(__doc__)
     arguments.add_argument("--sizes", type=int, nargs="+", default=[10_000, 100_000])
+    arguments.add_argument(
+        "--most-listed", type=int, default=10_000, help="largest fit in one process"
+    )
     args = arguments.parse_args()
     with (
         # On a busy machine the cluster would give up on a worker that is restarting.
@@ -140,7 +145,8 @@ def main():
         Client(cluster) as client,
     ):
         header = ["Sequences", "Fitted on", "Right", "As the bag's", "Peak MB"]
-        print_table(header, rows(args.data.resolve(), args.sizes, client))
+        table = rows(args.data.resolve(), args.sizes, args.most_listed, client)
+        print_table(header, table)
 
 
 if __name__ == "__main__":

@@ -80,10 +80,8 @@ def on_subsets(
     Results wait on a bag's workers until they are asked for.
     """
     if isinstance(data, Scattered):
-        import dask
-
-        tasks = [data.take(rows).lazily(task(rows)) for rows in subsets]
-        waiting = list(dask.persist(*tasks))
+        # In one graph, the arguments of all tasks would grow with the data.
+        waiting = [data.take(rows).lazily(task(rows)).persist() for rows in subsets]
         while waiting:
             yield waiting.pop(0).compute()
         return
