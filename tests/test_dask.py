@@ -166,7 +166,7 @@ def forbid_here(monkeypatch, *targets):
 
 BRIEF = HMMDensity(2, max_iter=1, random_state=0)
 SCORES = "_core.fisher.patches.PatchScores.transform"
-HEAVY = SCORES, "_core.fisher.ridge._inverse", "_bank.views.mmi.displacements"
+HEAVY = SCORES, "_core.fisher.ridge._block_inverse", "_bank.views.mmi.displacements"
 
 
 @pytest.mark.parametrize(
