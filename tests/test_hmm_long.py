@@ -234,6 +234,7 @@ def test_neither_pieces_nor_threads_change_an_answer(name, has_gaps, monkeypatch
     whole = answers(density, X)
     for constant, value in ("LONG", 50), ("_CHUNK_VALUES", 1), ("_LEAST_CHUNK", 100):
         monkeypatch.setattr(model, constant, value)
+    monkeypatch.setattr(model, "_LONG_CHUNKS_IF_SPARSE", 1)
     cut = answers(density, X)
     assert_allclose(cut, whole, rtol=1e-8, atol=1e-9)
     assert_array_equal(answers(density.set_params(n_jobs=2), X), cut)

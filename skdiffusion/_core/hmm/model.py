@@ -47,6 +47,7 @@ from skdiffusion._core.summary import Summary
 _CHUNK_VALUES = 750_000  # fewer fit the cache better, and cost more calls
 _START_FRAMES = 20_000  # more would not give a better start
 _LEAST_CHUNK = 256  # frames; in fewer, the calls cost more than the arithmetic
+_LONG_CHUNKS, _LONG_CHUNKS_IF_SPARSE = 0.7, 5  # times the frames of a chunk
 _STATE_VALUES = 5  # about how many the recursions keep for each state and frame
 _OVERFLOW = 1e290  # lesser log densities can be summed without overflow
 
@@ -322,14 +323,16 @@ class HMM(Generic[Params]):
 
     @cached_property
     def _long_length(self) -> int:
-        """The length beyond which a sequence goes alone, with its states in the lanes.
+        """The length beyond which a sequence goes alone, and in pieces.
 
-        Where a chain leaves states far behind, that takes logarithms. It then pays
-        only once a chunk holds too few sequences to fill the lanes.
+        Shorter ones may come in such numbers that batches are faster. Where a chain
+        leaves states far behind, pieces take logarithms, and pay only later.
         """
-        waits = self.topology.n_chain_states > self.family.n_states
-        is_sparse = waits or self.topology.is_ordered
-        return max(LONG, self._chunk_frames) if is_sparse else LONG
+        n_states = self.topology.n_chain_states
+        is_ordered = self.topology.is_ordered and n_states > 1
+        is_sparse = is_ordered or n_states > self.family.n_states
+        n_chunks = _LONG_CHUNKS_IF_SPARSE if is_sparse else _LONG_CHUNKS
+        return max(LONG, int(n_chunks * self._chunk_frames))
 
     def _as_long(
         self, params: HMMParams[Params], data: Sequences, hard: bool = False

@@ -314,12 +314,12 @@ class LongSequence:
     ) -> tuple[Attributes, Callable[[slice, Array], None]]:
         """Return room for all frames, and what fills in a piece from its states."""
         frames, n_emitters = self.data.frames, self.chain.n_emitters
-        mean, std = np.empty(frames.shape), np.zeros(frames.shape)
+        mean, std = np.empty(frames.shape), np.empty(frames.shape)
         probabilities = np.empty((n_emitters, len(frames)))
 
         def write(rows: slice, states: Array) -> None:
             probabilities[:, rows] = shares = self.chain.collapse(states)
-            mean[rows] = frames[rows]
+            mean[rows], std[rows] = frames[rows], 0.0
             if np.isnan(frames[rows].min()):
                 piece, n_past = self._with_past(rows)
                 own = describe(piece, _behind(shares, n_past).T)
