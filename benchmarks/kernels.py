@@ -68,7 +68,7 @@ def jobs(X):
         "forward and backward",
         "sum_paths",
         e_step(hmm),
-        6 * 64 + 8 * (EXP + DIVISION),
+        6 * 64 + 8 * (EXP + 8) + EXP + 2 * DIVISION,
     )
     yield "Viterbi", "best_paths", lambda: hmm.decode(X), 2 * 64 + 8
     activation = EXP + DIVISION + 3

@@ -155,7 +155,7 @@ def assert_equals_logarithms(long, log_density):
     ("gap", "n_taken"),
     [
         (slice(0), 6),
-        (slice(2990, 3070), None),
+        (slice(2790, 2870), None),
         (slice(3264 - 80, 3264), None),
         (slice(3264, 3264 + 80), None),
         (slice(3264, 3264 + 800), None),

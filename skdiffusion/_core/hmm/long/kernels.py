@@ -223,7 +223,7 @@ def follow(pointers: Array, state: int, path: Array) -> None:
     """Write the path that ends in a state."""
     for t in range(len(path) - 1, -1, -1):
         path[t] = state
-        state = np.int64(pointers[np.uint64(state), np.uint64(t)])
+        state = int(pointers[np.uint64(state), np.uint64(t)])
 
 
 @kernel

@@ -228,7 +228,9 @@ class LongSequence:
 
         def guess(rows: slice, scored: Evaluation) -> tuple[Passage | None, None]:
             passage, *filtered = blocks.filter_frames(self.chain, scored.log_density)
-            return passage, passage and use(rows, *filtered)
+            if passage is not None:
+                use(rows, *filtered)
+            return passage, None
 
         def work(sweep: Sweep, rows: slice, scored: Evaluation) -> None:
             swept = sweep.add_up(Densities.of(scored.log_density))
