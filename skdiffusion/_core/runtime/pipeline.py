@@ -93,6 +93,11 @@ class Kernel(CPUDispatcher):
                 if was_collecting:
                     gc.enable()
 
+    # CPython keeps its frames in blocks of 16 kB, and maps and unmaps one at each call
+    # that crosses the end of another, as a compiler's deep loops do. A frame of half a
+    # megabyte gets a block of twice that, which has room for all the calls below it.
+    compile.__code__ = compile.__code__.replace(co_stacksize=2**16)
+
     @cached_property
     def _routine(self) -> Routine:
         options = self.targetoptions | {"no_cpython_wrapper": True}
