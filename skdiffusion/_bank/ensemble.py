@@ -110,11 +110,12 @@ class Ensemble:
         lesson = Lesson(batch, codes, len(priors), blocks, draw_seed(seed))
         # The members hold the interpreter's lock for most of their time, and the other
         # views for little of theirs.
-        (judged, evidence), others = workers.both(
+        outcome, others = workers.both(
             lambda: blank._judged(settings, lesson, described),
             lambda: _other_views(settings, lesson),
             batch.n_jobs,
         )
+        judged, evidence = outcome
         return judged._joined(settings, lesson, evidence, others, described)
 
     def with_sharpness(self, sharpness: float | None) -> Self:
@@ -245,7 +246,11 @@ class Ensemble:
         self, settings: Settings, lesson: Lesson, described: Batch
     ) -> tuple[Self, Array]:
         """Finish the members; also return their held-out evidence."""
-        trained = self._trained(settings, lesson.batch, described, lesson.codes)
+        batch = lesson.batch
+        if settings.estimator is None:
+            n_jobs = workers.worthwhile(batch.n_jobs, described.data, lesson.n_classes)
+            batch, described = (replace(b, n_jobs=n_jobs) for b in (batch, described))
+        trained = self._trained(settings, batch, described, lesson.codes)
         members = trained.members
         judge = members.cross_fitted if settings.estimator is None else members.refitted
         members, evidence = judge(

@@ -21,6 +21,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _TASK_SEQUENCES = 256  # fewer are not worth sending a model to another process
+_TASK_VALUES = 100_000  # with fewer, an HMM's time goes to Python, which holds the lock
 
 
 def each(
@@ -51,6 +52,12 @@ def both(
     tasks: list[Callable[[], Any]] = [first, second]
     one, other = each(lambda task: task(), tasks, n_jobs)
     return one, other
+
+
+def worthwhile(n_jobs: int | None, data: Sequences, n_tasks: int) -> int | None:
+    """Return one, if HMMs on equal parts of the data would only slow threads down."""
+    is_light = data.offsets[-1] * data.n_features < n_tasks * _TASK_VALUES
+    return 1 if is_light and _uses_threads() else n_jobs
 
 
 def run(
