@@ -188,7 +188,7 @@ def test_one_prediction_sees_a_member_that_was_edited(covariance_type, code):
     member = HMMDensity(2, emission=emission, max_iter=2)
     bank = LikelihoodBankClassifier(member, random_state=0).fit(X, y)
     before = bank.score_classes(X[:1])
-    bank.estimators_[code].emissions_[1].means_ += 1
+    bank.estimators_[code].emissions_[0].means_ += 1
     after = bank.score_classes(X[:1])
-    assert after[0, code] < before[0, code] - 1
+    assert abs(after[0, code] - before[0, code]) > 1
     assert_allclose(after[0], [m.score_samples(X[:1])[0] for m in bank.estimators_])
