@@ -141,7 +141,7 @@ class Scattered(Sequences):
         """Yield the number of each part that holds some of the sequences, and those."""
         assert (np.diff(self.places) >= 0).all()
         cuts = np.searchsorted(self.places, self.edges)
-        for part in np.flatnonzero(np.diff(cuts)):
+        for part in np.flatnonzero(np.diff(cuts)).tolist():
             yield part, np.arange(cuts[part], cuts[part + 1])
 
     def _each(self, function: Callable[[Sequences], object]) -> list[Delayed]:

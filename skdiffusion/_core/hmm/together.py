@@ -48,7 +48,8 @@ def _as_one_family(
     hmms: Sequence[tuple[HMM[Params], HMMParams[Params]]],
 ) -> tuple[Mixtures, MixtureParams] | None:
     """Join the states of all, if they are Gaussian mixtures of one form."""
-    families = [model.family for model, _ in hmms if isinstance(model.family, Mixtures)]
+    given: list[object] = [model.family for model, _ in hmms]
+    families = [family for family in given if isinstance(family, Mixtures)]
     forms = {(f.n_states, f.n_components, f.covariance_type) for f in families}
     waits = any(params.chain.emitters is not None for _, params in hmms)
     if len(families) < len(hmms) or len(forms) > 1 or waits:

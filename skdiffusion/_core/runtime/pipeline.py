@@ -71,9 +71,7 @@ class Pipeline(Compiler):
 class Routine(CPUDispatcher):
     """A function that only compiled code calls."""
 
-    def get_call_template(
-        self, args: Sequence[types.Type], kws: dict[str, types.Type]
-    ) -> tuple[Any, ...]:
+    def get_call_template(self, args: Sequence[Any], kws: Any) -> Any:
         """Compile for the arguments' types, and not anew for each constant."""
         return super().get_call_template([types.unliteral(arg) for arg in args], kws)
 
@@ -81,7 +79,7 @@ class Routine(CPUDispatcher):
 class Kernel(CPUDispatcher):
     """A function that Python calls. To compiled code it is a `Routine`."""
 
-    def compile(self, sig: Sequence[types.Type]) -> Callable[..., object]:
+    def compile(self, sig: Any) -> Callable[..., object]:
         """Load or compile the code, while Python's collector of cycles waits."""
         # The many objects made here would have it search the whole heap many times.
         with global_compiler_lock:
@@ -104,5 +102,6 @@ class Kernel(CPUDispatcher):
         return Routine(self.py_func, targetoptions=options, pipeline_class=Pipeline)
 
     @property
-    def _numba_type_(self) -> types.Type:
-        return types.Dispatcher(self._routine)
+    def _numba_type_(self) -> Any:
+        routine: Any = self._routine
+        return types.Dispatcher(routine)

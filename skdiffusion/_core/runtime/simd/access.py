@@ -39,8 +39,8 @@ def integers(
 ) -> list[ir.Value]:
     """Unpack an index or a shape: an integer, or a tuple of integers of any kinds."""
     pairs = [(value, kind)]
-    if isinstance(kind, types.BaseTuple):
-        pairs = list(zip(cgutils.unpack_tuple(builder, value), kind, strict=True))
+    if isinstance(kind, types.Tuple | types.UniTuple):
+        pairs = list(zip(cgutils.unpack_tuple(builder, value), kind.types, strict=True))
     return [context.cast(builder, *pair, types.intp) for pair in pairs]
 
 

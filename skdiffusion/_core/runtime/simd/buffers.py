@@ -13,6 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.base import BaseContext
+from numba.core.cpu import CPUContext
 from numba.core.typing import Context, Signature
 from numba.np.arrayobj import populate_array
 
@@ -26,6 +27,10 @@ def _n_axes(shape: types.Type) -> int:
     return len(shape) if isinstance(shape, types.BaseTuple) else 1
 
 
+def _item_size(kind: types.Array) -> ir.Value:
+    return cgutils.intp_t(np.dtype(kind.dtype.name).itemsize)
+
+
 def _contiguous(
     context: BaseContext,
     builder: ir.IRBuilder,
@@ -36,7 +41,7 @@ def _contiguous(
 ) -> ir.Value:
     """Return an array in C's order, whose memory Numba's `owner` keeps alive."""
     array = context.make_array(kind)(context, builder)
-    strides = [cgutils.intp_t(kind.dtype.bitwidth // 8)]
+    strides = [_item_size(kind)]
     for size in shape[:0:-1]:
         strides.insert(0, builder.mul(size, strides[0]))
     data = builder.bitcast(data, array.data.type)
@@ -57,7 +62,7 @@ def empty(
         args: Sequence[ir.Value],
     ) -> ir.Value:
         sizes = integers(context, builder, args[0], shape)
-        n_bytes = reduce(builder.mul, sizes, cgutils.intp_t(kind.dtype.bitwidth // 8))
+        n_bytes = reduce(builder.mul, sizes, _item_size(kind))
         owner = context.nrt.meminfo_alloc_aligned(builder, n_bytes, CACHE_LINE)
         data = context.nrt.meminfo_data(builder, owner)
         return _contiguous(context, builder, kind, sizes, data, owner)
@@ -73,7 +78,7 @@ def reshaped(
     kind = array.copy(ndim=_n_axes(shape))
 
     def generate(
-        context: BaseContext,
+        context: CPUContext,
         builder: ir.IRBuilder,
         signature: Signature,
         args: Sequence[ir.Value],
