@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from copy import deepcopy
 from functools import partial
 
 # JAX sizes its pool of threads from the cores that it may use when it is imported.
@@ -11,7 +12,6 @@ if hasattr(os, "sched_setaffinity"):
 import numpy as np
 from common import best_times, parser, print_table, standard_load
 from rivals import Dynamax, Hmmlearn, JaxFilter, Pomegranate, fit_gaussian_mixture
-from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from skdiffusion import (
@@ -113,22 +113,31 @@ def other_jobs(folder):
     times = per_iteration(ours, [partial(fit_gaussian_mixture, np.vstack(X), 32)])
     yield row("EM iteration, 32-component mixture", times, ["GaussianMixture"])
 
-    plain = DiffusionNetworkDensity(4, n_particles=20, inference="particles", **FIXED)
-    peer, default = (
-        JaxFilter(plain.fit(X), X),
-        clone(plain).set_params(inference="auto"),
-    )
-    networks = {"plain filter": plain, "looking ahead": default.fit(X)}
-    for name, network in networks.items():
-        times = best_times(partial(network.score_samples, X), peer.score, repeats=5)
-        yield row(f"network score, {name}", times, ["JAX"])
+    # Training makes the weights less even, so the filter resamples more often.
+    for n_iter in 5, 30:
+        yield from network_jobs(X, n_iter)
 
-    def gradients(n_iter):
-        for _ in range(n_iter):
+
+def network_jobs(X, n_iter):
+    default = DiffusionNetworkDensity(4, n_particles=20, **FIXED)
+    default.set_params(max_iter=n_iter).fit(X)
+    plain, peer = (
+        deepcopy(default).set_params(inference="particles"),
+        JaxFilter(default, X),
+    )
+    for name, network in {"plain": plain, "default": default}.items():
+        times = best_times(partial(network.score_samples, X), peer.score, repeats=7)
+        yield row(f"network after {n_iter} iterations: {name} score", times, ["JAX"])
+
+    def ours(n_more):
+        refit(deepcopy(plain), X, n_more)
+
+    def gradients(n_more):
+        for _ in range(n_more):
             peer.gradient()
 
-    times = per_iteration(partial(refit, plain, X), [gradients], (4, 1))
-    yield row("network training iteration", times, ["JAX"])
+    times = per_iteration(ours, [gradients], (3, 1), repeats=4)
+    yield row("the same: training iteration", times, ["JAX"])
 
 
 def main():
