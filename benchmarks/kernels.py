@@ -70,7 +70,7 @@ def jobs(X):
         e_step(hmm),
         6 * 64 + 8 * (EXP + 8) + EXP + 2 * DIVISION,
     )
-    yield "Viterbi", "best_paths", lambda: hmm.decode(X), 2 * 64 + 8
+    yield "Viterbi", "_best_paths", lambda: hmm.decode(X), 2 * 64 + 8
     activation = EXP + DIVISION + 3
     particle = 4 * (activation + 5) + 2 * 4 * (4 + 4) + 3 * 4 + EXP
     shared = D * activation + 2 * (D + 4) * (3 * D + 1)
@@ -87,7 +87,8 @@ def main():
     for job, kernel, function, n_operations in jobs(X):
         seconds = np.min([seconds_in(kernel, function) for _ in range(9)])
         rate = n_operations * X[..., 0].size / seconds
-        rows.append([job, f"`{kernel}`", f"{rate / 1e9:.0f}", f"{rate / peak:.0%}"])
+        limit = peak * (2 if kernel == "run_batched" else 1)  # that one is float32
+        rows.append([job, f"`{kernel}`", f"{rate / 1e9:.0f}", f"{rate / limit:.0%}"])
     print_table(("Job", "Kernel", "GFLOP/s", "Of the limit"), rows)
 
 

@@ -86,7 +86,7 @@ def hmm_shapes(folder):
     shapes = {  # X, the states, the peers, the repeats and the iterations
         "1,000 sequences of 100 frames": (X, 8, every, 5, (10, 2)),
         "20 sequences of 100 frames": (X[:20], 8, every, 25, (20, 5)),
-        "one sequence of 300,000 frames": (long, 8, scans, 3, (6, 1)),
+        "one sequence of 300,000 frames": (long, 8, scans, 3, (8, 3)),
         "10,000 sequences of 4 frames": (
             X[:400].reshape(-1, 4, 13),
             8,

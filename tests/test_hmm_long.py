@@ -238,3 +238,13 @@ def test_neither_pieces_nor_threads_change_an_answer(name, has_gaps, monkeypatch
     cut = answers(density, X)
     assert_allclose(cut, whole, rtol=1e-8, atol=1e-9)
     assert_array_equal(answers(density.set_params(n_jobs=2), X), cut)
+
+
+@pytest.mark.parametrize("n_sequences", [1, 2])
+def test_the_start_on_a_very_long_sequence_sees_every_phase_of_a_cycle(n_sequences):
+    levels = np.resize(np.repeat([0.0, 10.0, 20.0], 100), 90_050)
+    noise = np.random.default_rng(0).standard_normal((n_sequences, len(levels)))
+    hmm = HMMDensity(3, topology="ergodic", max_iter=0, random_state=0)
+    hmm.fit((levels + noise)[..., None])
+    means = sorted(state.means_.item() for state in hmm.emissions_)
+    assert_allclose(means, [0, 10, 20], atol=0.3)

@@ -189,9 +189,8 @@ def test_chains_side_by_side_equal_enumeration(same_arcs, spread, n_chains):
             transitions /= transitions.sum(axis=1, keepdims=True)
         tables.append((start, transitions, exits))
     log_densities = spread * rng.normal(size=(n_chains, 3, 6))
-    got = forward_backward.log_likelihoods(
-        [chain_of(*each) for each in tables], log_densities
-    )
+    chains = forward_backward.SideBySide([chain_of(*each) for each in tables])
+    got = chains.log_likelihoods(log_densities)
     truth = [
         paths.enumerated(*each, log_density.T).log_likelihood
         for each, log_density in zip(tables, log_densities, strict=True)

@@ -10,6 +10,13 @@ from numpy.testing import assert_allclose
 from sklearn.exceptions import NotFittedError
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity
+from skdiffusion._core.network.smc import batched
+
+
+@pytest.fixture(autouse=True)
+def double_precision(monkeypatch):
+    """Online particles are float64; `test_network_batched` bounds float32's error."""
+    monkeypatch.setattr(batched, "_MOST_VALUES", 0)
 
 
 def assert_same_as_batch(model, x):

@@ -44,7 +44,7 @@ def test_same_seed_same_numbers_whatever_came_before_and_the_threads(estimator):
 
 
 def test_threads_over_many_chunks_change_nothing():
-    many = strokes(3000)[0]
+    many = strokes(8000)[0]
     for name in ("ergodic", "network"):
         one, two = (
             densities()[name].set_params(max_iter=1, n_jobs=n).fit(many) for n in (1, 2)

@@ -283,8 +283,7 @@ class LikelihoodBankClassifier(
         batch, shares = self._read(X), normalise(self.class_count_)
         logits = partial(Ensemble.logits, priors=self.class_prior_, shares=shares)
         joint = self._ensemble.answers(logits, self._schema, batch)
-        hopeless = np.isneginf(joint).all(axis=1)
-        if hopeless.any():
+        if (hopeless := joint.max(axis=1) == -np.inf).any():
             warnings.warn(
                 f"Every class gives probability zero to {hopeless.sum()} sequences, "
                 f"first to sequence {hopeless.argmax()}; they get the priors.",

@@ -60,6 +60,8 @@ class SequenceList(list[Any]):
 def is_table(X: Any) -> bool:
     """Tell a plain table, whose rows are one-frame sequences, from sequences."""
     if isinstance(X, list | tuple):
+        if X and isinstance(X[0], np.ndarray):
+            return False
         if X and is_flat_list(X[0]) and any(isinstance(cell, str) for cell in X[0]):
             return False  # a sequence of words
         return len(X) > 0 and all(

@@ -150,6 +150,8 @@ class HMM(Generic[Params]):
         """Segment the sequences, and fit each state to its share."""
         if data.states is None:
             data = data.thin(_START_FRAMES)
+            if not self.topology.is_ordered and self.family.n_states > 1:
+                data = starts.stretches(data, self.topology.n_chain_states)
         family = self.family
         setting = starts.Setting(
             self.summary,

@@ -10,6 +10,7 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+from scipy.constants import golden
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm import segmentation
@@ -22,6 +23,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 
 _TRIAL_STEPS = 4  # of EM, before two starts are compared
+_STRETCH, _STRETCHES_FRAMES = 100, 30_000  # frames in one stretch, and in all
 _LEAST_LEAD = 1e-6  # in log-likelihood a frame, so that rounding never picks the start
 
 
@@ -120,6 +122,22 @@ GUESSES: dict[str, Guess] = {
     "kmeans": _clusters,
     "random": _random,
 }
+
+
+def stretches(data: Sequences, n_states: int) -> Sequences:
+    """Stand in for very long sequences by stretches from all over them."""
+    length = max(_STRETCH, 4 * n_states)  # leaves room for any minimum durations
+    share = _STRETCHES_FRAMES / len(data.frames)
+    if share > 0.5:
+        return data
+    # Steps of the golden ratio cover a sequence evenly, and keep time with no cycle.
+    positions = data.positions
+    rows = np.flatnonzero(positions // length * golden % 1 < share)
+    firsts = np.flatnonzero(positions[rows] % length == 0)
+    # A sequence's end may cut its last stretch short; only whole sequences may be so.
+    lengths = np.diff(firsts, append=len(rows))
+    is_kept = (lengths == length) | (positions[rows[firsts]] == 0)
+    return data.gather(rows[np.repeat(is_kept, lengths)], lengths[is_kept])
 
 
 def guess_states(

@@ -11,7 +11,7 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
 from skdiffusion._core.hmm.model import HMM, HMMParams, summable
-from skdiffusion._core.hmm.recursions import forward_backward
+from skdiffusion._core.hmm.recursions.forward_backward import SideBySide
 from skdiffusion._core.model import Params
 from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.sequences import Sequences
@@ -21,19 +21,17 @@ class Together(Generic[Params]):
     """HMMs with their parameters. Their chains take a lane each."""
 
     def __init__(self, hmms: Sequence[tuple[HMM[Params], HMMParams[Params]]]) -> None:
-        self.hmms, self.chains = hmms, [params.chain for _, params in hmms]
+        self.hmms, chains = hmms, [params.chain for _, params in hmms]
+        slices = [slice(first, first + WIDTH) for first in range(0, len(hmms), WIDTH)]
+        self.groups = [(some, SideBySide(chains[some])) for some in slices]
         self.widest = max((model for model, _ in hmms), key=lambda model: model.width)
         self.mixtures = _as_one_family(hmms)
 
     def score(self, data: Sequences) -> Array:
         """Return the sequence's log density under each."""
-        parts, scores = self._log_densities(data), np.empty(len(self.hmms))
-        for first in range(0, len(scores), WIDTH):
-            some = slice(first, first + WIDTH)
-            scores[some] = forward_backward.log_likelihoods(
-                self.chains[some], parts[some]
-            )
-        return scores
+        parts = self._log_densities(data)
+        scores = [group.log_likelihoods(parts[some]) for some, group in self.groups]
+        return np.concatenate(scores)
 
     def _log_densities(self, data: Sequences) -> list[Array]:
         if self.mixtures is None or data.states is not None:

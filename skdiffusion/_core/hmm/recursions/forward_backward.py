@@ -13,7 +13,7 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.batches import longest_first
-from skdiffusion._core.hmm.chain import Arcs, Chain
+from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.hmm.recursions import dense, log_space, scaled
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.runtime.compiled import plain
@@ -46,19 +46,28 @@ def log_likelihood(chain: Chain, log_density: Array, offsets: Array) -> Array:
     return _sum_paths(chain, log_density, offsets, weights, result).log_likelihood
 
 
-def log_likelihoods(chains: Sequence[Chain], log_densities: Sequence[Array]) -> Array:
-    """Score one sequence under up to `WIDTH` chains: at once, if they share arcs."""
-    patterns, columns = zip(*(chain.for_stacking for chain in chains), strict=True)
-    (n, n_frames), scores = log_densities[0].shape, np.full(len(chains), np.nan)
-    if len(set(patterns)) == 1:
-        table, (edges, sources, _) = np.array(columns).T.copy(), chains[0].for_sums[1]
-        incoming = Arcs(edges, sources, table[2 * n :])
-        log_density = np.concatenate(log_densities, axis=1)
-        scaled.sum_chains(table[:n], incoming, table[n : 2 * n], log_density, scores)
-    for index in np.isnan(scores).nonzero()[0]:
-        offsets = np.array([0, n_frames])
-        (scores[index],) = log_likelihood(chains[index], log_densities[index], offsets)
-    return scores
+class SideBySide:
+    """Up to `WIDTH` chains. If they share their arcs, each takes a lane."""
+
+    def __init__(self, chains: Sequence[Chain]) -> None:
+        patterns, columns = zip(*(chain.for_stacking for chain in chains), strict=True)
+        self.chains, self.lanes = chains, None
+        if len(set(patterns)) == 1:
+            table, n = np.array(columns).T.copy(), len(chains[0].end)
+            incoming = chains[0].for_sums[1]._replace(value=table[2 * n :])
+            self.lanes = table[:n], incoming, table[n : 2 * n]
+
+    def log_likelihoods(self, log_densities: Sequence[Array]) -> Array:
+        """Score one sequence, from its log densities in each chain's states."""
+        scores = np.full(len(self.chains), np.nan)
+        if self.lanes is not None:
+            log_density = np.concatenate(log_densities, axis=1)
+            scaled.sum_chains(*self.lanes, log_density, scores)
+        for index in np.isnan(scores).nonzero()[0]:
+            rows = log_densities[index]
+            offsets = np.array([0, rows.shape[1]])
+            (scores[index],) = log_likelihood(self.chains[index], rows, offsets)
+        return scores
 
 
 def posterior(
