@@ -83,8 +83,10 @@ def two_cores(folder):
     X, y = standard_load(folder, 300_000), np.arange(3000) % 10
     hmm = clone(DENSITIES["HMM"]).set_params(topology="ergodic", max_iter=30)
     network = clone(DENSITIES["network"]).set_params(max_iter=5)
+    long = X.reshape(1, -1, X.shape[2])
     jobs = {
-        "one HMM on one long sequence": (hmm, X.reshape(1, -1, X.shape[2]), None),
+        "one HMM on one long sequence": (hmm, long, None),
+        "the same, from a warm start": (clone(hmm).set_params(warm_start=True), long),
         "one HMM, 30 iterations": (hmm, X, None),
         "one network, 5 iterations": (network, X, None),
         "a bank of 10 such HMMs": (LikelihoodBankClassifier(hmm), X, y),
@@ -92,7 +94,7 @@ def two_cores(folder):
     }
     for name, (model, *data) in jobs.items():
         fits = [partial(clone(model).set_params(n_jobs=n).fit, *data) for n in (1, 2)]
-        one, two = best_times(*fits, repeats=2)
+        one, two = best_times(*fits, repeats=3)
         yield name, f"{one:.2f}", f"{two:.2f}", f"{one / two:.2f}x"
 
 
