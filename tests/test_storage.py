@@ -126,8 +126,13 @@ def test_a_model_that_is_mapped_from_its_file_scores(tmp_path):
     assert_array_equal(mapped.predict_proba(X), bank.predict_proba(X))
 
 
+def rounding_of(stored):
+    """Patches are scored in float32, whose last digits differ between processors."""
+    return 1e-4 if b"patch scores" in stored else 1e-6
+
+
 def test_every_earlier_format_has_its_models():
-    for number in {1, *range(1, _persistence.FORMAT)}:
+    for number in {1, 2, *range(1, _persistence.FORMAT)}:
         assert (STORED / f"format{number}.gz").exists()
         assert len(scenarios_in(STORED / f"format{number}.xz")) >= 21
 
@@ -143,7 +148,10 @@ def test_the_models_of_each_format_open(path):
         if times is not None:
             pairs = zip(frames, times, strict=True)
             data = [pd.DataFrame(x, t, ["a", "b"]) for x, t in pairs]
-        assert_allclose(results(model, data), expected, 1e-6, 1e-6, err_msg=name)
+        rounding = rounding_of(pickle.dumps(model))
+        assert_allclose(
+            results(model, data), expected, rounding, rounding, err_msg=name
+        )
         clone(model)
 
 
@@ -176,10 +184,11 @@ def test_stored_work_goes_on_as_it_would_have(file, name, tool):
     expected = pickle.loads(files[f"{name}.answers"])
     model = (pickle.loads if tool == "pickle" else from_skops)(files[f"{name}.{tool}"])
     answers = dict(ask(model, form(frames), labels))
+    rounding = rounding_of(files[f"{name}.pickle"])
     for question, answer in expected.items():
         if answer.dtype.kind == "f":
             assert_allclose(
-                answers[question], answer, rtol=1e-6, atol=1e-6, err_msg=question
+                answers[question], answer, rounding, rounding, err_msg=question
             )
         else:
             assert_array_equal(answers[question], answer, err_msg=question)
