@@ -17,7 +17,7 @@ from skdiffusion._fisher import FisherScores
 from skdiffusion._labeler.labeler import SequenceLabeler
 from skdiffusion._labeler.online import OnlineLabelFilter
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CategoricalDensity",

@@ -105,4 +105,27 @@ def _has_backward_arcs(bank: State) -> bool:
     return any(np.tril(m["transmat_"], -1).any() for m in members if "transmat_" in m)
 
 
-MIGRATIONS: list[Callable[[type, State], State]] = [_from_format_1]
+# For each tag, what turns the fields of such a record in format 2 into today's.
+_RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {}
+
+
+def _from_format_2(cls: type, state: State) -> State:
+    """Give each record the settings that format 2 kept in the code."""
+    return {
+        name: _with_new_records(value) if name.startswith("_") else value
+        for name, value in state.items()
+    }
+
+
+def _with_new_records(value: object) -> object:
+    """Migrate the records in some plain state, the inner ones first."""
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(_with_new_records, value))
+    if type(value) is not dict:
+        return value
+    fields = {key: _with_new_records(entry) for key, entry in value.items()}
+    migrate = _RECORDS_OF_FORMAT_2.get(str(fields.get(TAG)))
+    return migrate(fields) if migrate else fields
+
+
+MIGRATIONS: list[Callable[[type, State], State]] = [_from_format_1, _from_format_2]

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from oracles.lags import autoregression, conditional, joint
 from scipy.stats import multivariate_normal
+from statsmodels.tsa.api import VAR
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity
 
@@ -62,9 +63,8 @@ def fitted(request):
 
 
 def test_a_linear_network_is_statsmodels_autoregression():
-    api = pytest.importorskip("statsmodels.tsa.api")
     (x,) = series([120])
-    ours, theirs = network(alpha=0, max_iter=100).fit([x]), api.VAR(x).fit(3)
+    ours, theirs = network(alpha=0, max_iter=100).fit([x]), VAR(x).fit(3)
     intercept, matrices, noise = autoregression(ours)
     assert_allclose(matrices, theirs.coefs, atol=1e-7)
     assert_allclose(intercept, theirs.intercept, atol=1e-6)
