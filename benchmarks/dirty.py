@@ -22,7 +22,7 @@ def wild(X, every=1):
 
 def padded(X, value):
     length = max(map(len, X))
-    return [np.pad(x, [(0, length - len(x)), (0, 0)], constant_values=value) for x in X]
+    return [np.vstack([x, np.full((length - len(x), x.shape[1]), value)]) for x in X]
 
 
 def held(X, noise=0.0):
@@ -39,6 +39,32 @@ def scaled(X, factor):
     return [x * np.r_[factor, np.ones(x.shape[1] - 1)] for x in X]
 
 
+def silence(X):
+    """Return a row like the cepstrum of digital silence."""
+    return np.r_[-36.04, np.zeros(X[0].shape[1] - 1)]
+
+
+def shifted(X, n_deviations):
+    shift = np.zeros(X[0].shape[1])
+    shift[0] = n_deviations * np.vstack(X)[:, 0].std()
+    return [x + shift for x in X]
+
+
+def ended(X, first, value):
+    X = [x.copy() for x in X]
+    for x in X:
+        x[first:, 0] = value
+    return X
+
+
+def with_clocks(X):
+    elapsed = [0.01 * np.arange(len(x)) for x in X]
+    return [
+        np.column_stack([EPOCH + 60 * index + times, times, x])
+        for index, (times, x) in enumerate(zip(elapsed, X, strict=True))
+    ]
+
+
 # What is done to the training data, if anything, and to the test data.
 FAULTS = {
     "none": (None, list),
@@ -47,11 +73,19 @@ FAULTS = {
     "padded with NaN": (None, lambda X: padded(X, np.nan)),
     "padded with zeros": (None, lambda X: padded(X, 0)),
     "also in training": (lambda X: padded(X, 0),) * 2,
+    "padded with [-36.04, 0, ...]": (None, lambda X: padded(X, silence(X))),
+    "that also in training": (lambda X: padded(X, silence(X)),) * 2,
+    "columns of epoch and elapsed time, also in training": (with_clocks,) * 2,
     "ends held for half the length": (None, held),
     "the same, with 3% of noise": (None, lambda X: held(X, 0.03)),
     "a channel is zero": (None, lambda X: scaled(X, 0)),
     "a channel is NaN": (None, lambda X: scaled(X, np.nan)),
     "a channel is 1,000 times larger": (None, lambda X: scaled(X, 1000)),
+    "a channel is 9.81 times larger": (None, lambda X: scaled(X, 9.81)),
+    "a channel is 1,000 times smaller": (None, lambda X: scaled(X, 0.001)),
+    "a channel is ten deviations higher": (None, lambda X: shifted(X, 10)),
+    "a channel is NaN from the fifth frame": (None, lambda X: ended(X, 4, np.nan)),
+    "a channel is zero from the fifth frame": (None, lambda X: ended(X, 4, 0)),
 }
 
 
@@ -127,15 +161,17 @@ def invariances(folder, names):
 def harm(folder):
     """Clean half of each training part by the other; yield the sets that it changes."""
     for path in sorted([*folder.glob("*.npz"), *folder.glob("archive/*.npz")]):
-        X = first_fold(load(path.parent, path.stem))[0]
+        X, y, _, _ = first_fold(load(path.parent, path.stem))
         data = Sequences.from_lengths(np.vstack(X), list(map(len, X)))
         order = np.random.default_rng(0).permutation(len(X))
-        cleaning, data = Cleaning.learn(data.take(order[::2])), data.take(order[1::2])
+        codes = np.unique(y, return_inverse=True)[1]
+        cleaning = Cleaning.learn(data.take(order[::2]), codes[order[::2]])
+        data = data.take(order[1::2])
         bare = cleaning.padding.removed(data)
         n_glitches = np.isnan(cleaning.readings(data).frames).sum()
         n_glitches -= np.isnan(bare.frames).sum()
         cut = 1 - len(cleaning.apply(data).paths.frames) / len(data.frames)
-        n_warnings = sum(marks.any() for marks in cleaning.faults(data))
+        n_warnings = cleaning.faults(data).any(axis=1).sum()
         if cut or n_glitches or n_warnings or len(cleaning.static):
             yield path.stem, f"{cut:.2%}", n_glitches, len(cleaning.static), n_warnings
 
@@ -157,7 +193,7 @@ def main():
         header = ["Set", "times since 1970", "columns reversed", "another seed"]
         print_table(header, invariances(folder, names))
     if "harm" in options.tables:
-        header = ["Set", "frames cut", "glitches", "static columns", "warnings"]
+        header = ["Set", "frames cut", "glitches", "static columns", "faulty"]
         print_table(header, harm(folder))
 
 

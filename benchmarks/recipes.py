@@ -3,7 +3,6 @@
 import numpy as np
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._core.numerics.tables import normalise
 
 
 class Default(LikelihoodBankClassifier):
@@ -11,8 +10,8 @@ class Default(LikelihoodBankClassifier):
 
     def predict_ablated(self, X):
         """Silence one view at a time; the others keep the weights that they learned."""
-        ensemble, shares = self._ensemble, normalise(self.class_count_)
-        batch = ensemble.cleaned(self._schema, self._read(X))
+        ensemble, shares = self._ensemble, self._class_weights.shares
+        batch = ensemble.cleaned(self._read(X))
         views = {"members": ensemble.members, **ensemble.views}
         evidence = {name: view.evidence(batch) for name, view in views.items()}
         predictions = {}

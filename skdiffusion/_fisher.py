@@ -25,13 +25,13 @@ from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._densities.base.fitting import fit_afresh, measure
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import Seed, check_dt, draw_seed
+from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike, is_table
 from skdiffusion._input.schema import DataSchema, warn_of_table
-from skdiffusion._input.targets import weighted
+from skdiffusion._input.targets import class_codes, weighted
 from skdiffusion._persistence import StoredEstimator, stored_as
 from skdiffusion._training import workers
 from skdiffusion._training.progress import stage
-from skdiffusion.preprocessing._trajectory import learn_cleaning, warn_of_faults
 
 if TYPE_CHECKING:
     from dask.array import Array as DaskArray
@@ -101,7 +101,10 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         self.verbose = verbose
 
     def fit(
-        self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
+        self,
+        X: SequencesLike,
+        y: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
     ) -> Self:
         """Fit the density, and learn how to normalise its gradients.
 
@@ -109,8 +112,9 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         ----------
         X : list of array-like of shape (n_frames, n_features)
             The sequences, or a Dask bag of them. NaN marks a missing entry.
-        y : ignored
-            There for pipelines.
+        y : array-like of shape (n_sequences,), default=None
+            Their classes, if any. The recipe's cleaning spares what marks a class, such
+            as a spike; nothing else depends on them.
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts.
 
@@ -131,10 +135,11 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         )
         if schema.is_table and (blueprint is None or blueprint.is_of_time):
             warn_of_table(data)
-        data = weighted(data, sample_weight)
         if self.estimator is None:
-            self._fit_recipe(schema, data)
+            codes, data = class_codes(y, data), weighted(data, sample_weight)
+            self._fit_recipe(schema, data, codes[data.ids])
         else:
+            data = weighted(data, sample_weight)
             self._fit_density(clone(self.estimator), schema, data)
         self._schema, self._is_timed = schema.describe(self), timed
         return self
@@ -212,11 +217,11 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
             )
         blueprint_of(self.estimator).check()
 
-    def _fit_recipe(self, schema: DataSchema, data: Sequences) -> None:
+    def _fit_recipe(self, schema: DataSchema, data: Sequences, codes: Array) -> None:
         seed = draw_seed(0 if self.random_state is None else self.random_state)
         with stage(self.verbose, "mixtures of patches"):
-            data, _ = bags.sample(data, np.zeros(len(data), dtype=int))
-            cleaning = learn_cleaning(schema, data)
+            data, rows = bags.sample(data, np.zeros(len(data), dtype=int))
+            cleaning = learn_cleaning(schema, data, codes[rows])
             scores = PatchScores.learn(cleaning.apply(data).paths, seed, self.n_jobs)
         self.estimator_, self._cleaning, self._scores = None, cleaning, scores
 

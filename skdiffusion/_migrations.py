@@ -105,12 +105,82 @@ def _has_backward_arcs(bank: State) -> bool:
     return any(np.tril(m["transmat_"], -1).any() for m in members if "transmat_" in m)
 
 
+def _cleaning(old: State) -> State:
+    """Turn the limits at which format 2 warned of a sensor into those of its faults."""
+    old = dict(old)
+    extremes = old.pop("extremes")
+    low, high, dullest = (extremes[name] for name in ("low", "high", "dullest"))
+    unset, margin = np.full(len(low), np.nan), np.where(high > low, high - low, np.nan)
+    sensors = {
+        TAG: "sensors",
+        "low": low - 10 * margin,
+        "high": high + 10 * margin,
+        "patience": unset,
+        "dullest": dullest,
+        "least_span": np.where(dullest > 0, extremes["narrowest"][0] / 30, np.nan),
+        "longest_gap": unset,
+        "length": 100.0,
+    }
+    padding = {"repeats": np.zeros(2, dtype=bool), "fill": unset, "jump": unset}
+    return old | {
+        "clocks": {TAG: "clocks", "columns": np.zeros(0, dtype=int)},
+        "padding": old["padding"] | padding,
+        "sensors": sensors,
+        "overhang": 0.382,
+        "longest_gap": 20.0,
+    }
+
+
+def _patch_mixture(old: State) -> State:
+    old, places = dict(old), np.arange(0.25, 4, 0.5)
+    n_taps, dilation = old.pop("n_taps"), old.pop("dilation")
+    grid = {"n_taps": n_taps, "dilation": dilation, "stride": max(dilation // 2, 1)}
+    bumps = np.exp(-2 * (places - np.arange(4)[:, None] - 0.5) ** 2)
+    return old | {"grid": {TAG: "grid", **grid}, "slices": bumps / bumps.sum(axis=0)}
+
+
+def _static_view(old: State) -> State:
+    """Return the view of facts that keeps no examples, and so is only naive Bayes."""
+    none = np.zeros(0, dtype=int)
+    examples = dict.fromkeys(["points", "codes", "weights", "blocks"], none)
+    neighbours = {"columns": none, "widths": none, "pseudo_count": 1.0}
+    return old | {
+        TAG: "facts",
+        "examples": {TAG: "examples", **examples},
+        "neighbours": {TAG: "neighbours", **neighbours},
+        "capacity": 0,
+    }
+
+
+def _by_new_names(views: State) -> State:
+    return {"facts" if key == "static" else key: view for key, view in views.items()}
+
+
 # For each tag, what turns the fields of such a record in format 2 into today's.
-_RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {}
+_RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
+    "cleaning": _cleaning,
+    "ensemble": lambda old: old | {"views": _by_new_names(old["views"])},
+    "fisher view": lambda old: old | {"abstention": 8},
+    "glitches": lambda old: old | {"highest": np.inf, "fewest_entries": 5},
+    "log-linear": lambda old: old | {"weights": _by_new_names(old["weights"])},
+    "patch mixture": _patch_mixture,
+    "patch scores": lambda old: old | {"least_std": 1e-6},
+    "static": _static_view,
+    "stillness": lambda old: (
+        old | {"longest": 2 * old["longest"], "tolerances": np.array([0.0, 0.2])}
+    ),
+}
 
 
 def _from_format_2(cls: type, state: State) -> State:
-    """Give each record the settings that format 2 kept in the code."""
+    """Add the new arguments, and the settings that format 2 kept in the code."""
+    if "discriminative" in state:  # a bank, fitted or not
+        state["class_weight"] = None
+    if "_views" in state:
+        state["_views"] = _by_new_names(state["_views"])
+        state["_weight_units"] = np.ones(len(state["classes_"]))
+    if "_reader" in state:  # a bank's online filter
+        state["_monitor"] = None
     return {
         name: _with_new_records(value) if name.startswith("_") else value
         for name, value in state.items()

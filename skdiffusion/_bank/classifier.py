@@ -23,8 +23,9 @@ from skdiffusion._bank.live.mixin import LiveMixin
 from skdiffusion._bank.views import mmi
 from skdiffusion._bank.views.base import Batch, check_groups, labelled
 from skdiffusion._bank.views.members import Members
+from skdiffusion._bank.weights import ClassWeight, ClassWeights
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.numerics.tables import log, normalise
+from skdiffusion._core.numerics.tables import log
 from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._input import bags
@@ -33,9 +34,8 @@ from skdiffusion._input.arguments import (
     check_dt,
     check_integer,
     check_number,
-    check_option,
-    check_probabilities,
 )
+from skdiffusion._input.faults import warn_of_faults
 from skdiffusion._input.forms import SequencesLike, computed, is_bag, is_table
 from skdiffusion._input.schema import DataSchema, warn_of_table
 from skdiffusion._persistence import StoredEstimator
@@ -91,6 +91,9 @@ class LikelihoodBankClassifier(
         where training is discriminative, and else None.
     priors : "uniform" or array-like of shape (n_classes,), default=None
         The probabilities of the classes. None means their shares in training.
+    class_weight : "balanced" or dict, default=None
+        Multiplies the probability of each class that a dict names. "balanced" makes
+        all classes equally likely.
     random_state : int, RandomState instance or None, default=None
         Overrides the seed of the members. All get the same one, so that much of their
         Monte Carlo noise cancels when their scores are compared.
@@ -145,6 +148,7 @@ class LikelihoodBankClassifier(
         fisher: bool | str = "auto",
         sharpness: float | str | None = "auto",
         priors: ArrayLike | None = None,
+        class_weight: ClassWeight = None,
         random_state: Seed = None,
         n_jobs: int | None = None,
         verbose: int = 0,
@@ -157,6 +161,7 @@ class LikelihoodBankClassifier(
         self.fisher = fisher
         self.sharpness = sharpness
         self.priors = priors
+        self.class_weight = class_weight
         self.random_state = random_state
         self.n_jobs = n_jobs
         self.verbose = verbose
@@ -178,8 +183,9 @@ class LikelihoodBankClassifier(
         y : array-like of shape (n_sequences,)
             Their labels, which may be a bag too.
         sample_weight : array-like of shape (n_sequences,), default=None
-            How often each sequence counts, also against the prior. A class whose
-            weights are all zero is left out.
+            How much each sequence counts. The total of a class sets its prior, and one
+            whose weights are all zero is left out. Their scale does not matter, except
+            that with an `estimator`, whole numbers count as so many copies.
         groups : array-like of shape (n_sequences,), default=None
             The subject, session or site of each sequence. Whole groups are then held
             out, so that the probabilities are calibrated for new ones. With metadata
@@ -221,7 +227,7 @@ class LikelihoodBankClassifier(
             All labels that will ever come. Needed in the first call, unless the bank
             is already fitted.
         sample_weight : array-like of shape (n_sequences,), default=None
-            How often each sequence counts.
+            How much each sequence counts, on the scale of the earlier weights.
         past_weight : float, default=1.0
             Multiplies the weight of all that was seen before. A small value adapts the
             bank to a new subject. The classes' shares follow too, unless `priors`
@@ -280,7 +286,7 @@ class LikelihoodBankClassifier(
         ndarray of shape (n_sequences, n_classes)
             A sequence that no class can produce gets the priors, with a warning.
         """
-        batch, shares = self._read(X), normalise(self.class_count_)
+        batch, shares = self._read(X), self._class_weights.shares
         logits = partial(Ensemble.logits, priors=self.class_prior_, shares=shares)
         joint = self._ensemble.answers(logits, self._schema, batch)
         if (hopeless := joint.max(axis=1) == -np.inf).any():
@@ -439,6 +445,10 @@ class LikelihoodBankClassifier(
             novelty=self._novelty,
         )
 
+    @property
+    def _class_weights(self) -> ClassWeights:
+        return ClassWeights(self.class_count_, self._weight_units)
+
     def _settings(self, *, has_groups: bool = False) -> Settings:
         """Decide each "auto"."""
         is_recipe = self.estimator is None
@@ -493,13 +503,14 @@ class LikelihoodBankClassifier(
         batch, classes, codes = labelled(batch, y, sample_weight, classes)
         if groups is not None:
             groups = check_groups(groups, data)[batch.data.ids]
-        counts = np.bincount(codes, batch.data.weights, len(classes))
-        priors = self._priors(counts)
+        blank = ClassWeights(*np.zeros((2, len(classes))))
+        weights, batch = blank.counted(batch, codes, is_recipe=density is None)
+        priors = weights.priors(classes, self.priors, self.class_weight)
         ensemble = Ensemble.learn(settings, schema, batch, codes, groups, priors)
         self._warn_if_exhausted(classes[ensemble.members.exhausted])
         self._schema, self.classes_ = schema.describe(self), classes
         self._has_learned_sharpness = settings.learns_sharpness
-        self._keep(ensemble, counts, priors)
+        self._keep(ensemble, weights, priors)
 
     def _go_on(
         self,
@@ -515,25 +526,30 @@ class LikelihoodBankClassifier(
         batch, _, codes = labelled(
             self._read(X, schema), y, sample_weight, self.classes_
         )
-        counts = past_weight * self.class_count_
-        counts += np.bincount(codes, batch.data.weights, len(counts))
-        priors = self._priors(counts)
-        ensemble = ensemble.updated(self._teachable(batch), codes, past_weight)
+        weights, batch = self._class_weights.counted(
+            batch, codes, past_weight, is_recipe=self.front_end_ is not None
+        )
+        priors = weights.priors(self.classes_, self.priors, self.class_weight)
+        ensemble = self._taught(ensemble, batch, codes, past_weight)
         if not (self.sharpness == "auto" and self._has_learned_sharpness):
             ensemble = ensemble.with_sharpness(self._settings().sharpness)
         self._warn_if_exhausted(self.classes_[ensemble.members.exhausted])
         self._schema = schema
-        self._keep(ensemble, counts, priors)
+        self._keep(ensemble, weights, priors)
 
-    def _teachable(self, batch: Batch) -> Batch:
-        """Clean more training data; refuse news in a column that the recipe dropped."""
+    def _taught(
+        self, ensemble: Ensemble, batch: Batch, codes: Array, past_weight: float
+    ) -> Ensemble:
+        """Learn from more data; raise if a column that was constant in `fit` varies."""
         if self.front_end_ is not None:
             has_moved = front_end_of(self.front_end_).has_moved
             moved = np.any(batch.data.map_parts(has_moved), axis=0)
             self._schema.require_constant(moved, range(len(moved)))
-        return self._ensemble.cleaned(self._schema, batch)
+        ensemble = ensemble.allowing(batch, codes)
+        warn_of_faults(self._schema, ensemble.cleaning, batch.data)
+        return ensemble.updated(ensemble.cleaned(batch), codes, past_weight)
 
-    def _keep(self, ensemble: Ensemble, counts: Array, priors: Array) -> None:
+    def _keep(self, ensemble: Ensemble, weights: ClassWeights, priors: Array) -> None:
         members = ensemble.members
         self.front_end_, self.estimators_ = members.front_end, members.densities
         self._plan, self.sharpness_ = members.plan, members.sharpness
@@ -541,7 +557,8 @@ class LikelihoodBankClassifier(
         self._cleaning, self._companions = ensemble.cleaning, ensemble.companions
         self._novelty = ensemble.novelty
         self.n_iter_ = np.array([getattr(d, "n_iter_", 0) for d in members.densities])
-        self.class_count_, self.class_prior_ = counts, priors
+        self.class_count_, self.class_prior_ = weights.totals, priors
+        self._weight_units = weights.units
 
     def _warn_if_exhausted(self, labels: Array, stacklevel: int = 4) -> None:
         if labels.size:
@@ -551,14 +568,6 @@ class LikelihoodBankClassifier(
                 ConvergenceWarning,
                 stacklevel=stacklevel,
             )
-
-    def _priors(self, counts: Array) -> Array:
-        if self.priors is None:
-            return normalise(counts)
-        if isinstance(self.priors, str):
-            check_option(self.priors, "priors", ("uniform",))
-            return normalise(np.ones(len(counts)))
-        return check_probabilities(self.priors, "priors", counts.shape)
 
 
 def _require_reachable(density: object, X: SequencesLike) -> None:

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
+import numpy as np
 from sklearn.base import BaseEstimator, clone
 
 from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
 from skdiffusion._bank.live.companions import Companions
 from skdiffusion._bank.novelty import Novelty
-from skdiffusion._bank.recipe import FISHER, Recipe
+from skdiffusion._bank.recipe import FACTS, FISHER, Recipe
 from skdiffusion._bank.views.base import Batch, Learned, Lesson, Source, View, blocks_of
+from skdiffusion._bank.views.facts import FactsView
 from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
@@ -22,6 +24,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import Seed, draw_seed
+from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
 from skdiffusion._training import workers
@@ -29,8 +32,7 @@ from skdiffusion._training.progress import stage
 from skdiffusion.preprocessing._trajectory import (
     fit_front_end,
     front_end_of,
-    learn_cleaning,
-    warn_of_faults,
+    with_cleaning,
 )
 
 MEMBERS = "members"
@@ -122,10 +124,30 @@ class Ensemble:
         """Return the ensemble whose members have another inverse temperature."""
         return replace(self, members=replace(self.members, sharpness=sharpness))
 
-    def cleaned(self, schema: DataSchema, batch: Batch) -> Batch:
+    def allowing(self, batch: Batch, codes: Array) -> Self:
+        """Believe the sensors in the sequences of classes that have not been seen."""
+        is_new = np.array([density is None for density in self.members.densities])
+        rows = np.flatnonzero(is_new[codes])
+        if self.cleaning is None or not rows.size:
+            return self
+        data, chosen = bags.sample(batch.data.take(rows), codes[rows])
+        cleaning = self.cleaning.allowing(data, codes[rows][chosen])
+        front_end = self.members.front_end
+        members = replace(
+            self.members, front_end=front_end and with_cleaning(front_end, cleaning)
+        )
+        return replace(self, members=members, cleaning=cleaning)
+
+    def cleaned(self, batch: Batch) -> Batch:
         """Return the batch, ready for the views."""
-        warn_of_faults(schema, self.cleaning, batch.data)
-        return self._cleaned(batch)
+        if self.cleaning is None:
+            return batch
+        data = batch.data
+        if self.members.front_end is not None:
+            data = data.transformed(self.cleaning.clocks.removed)
+        return replace(
+            batch, data=data, cleaning_result=bags.clean(self.cleaning, data)
+        )
 
     def answers(
         self, question: Callable[[Self, Batch], Array], schema: DataSchema, batch: Batch
@@ -133,7 +155,7 @@ class Ensemble:
         """Clean the sequences and ask for a row for each, wherever the workers are."""
         warn_of_faults(schema, self.cleaning, batch.data)
         if self.members.are_foreign:
-            return question(self, self._cleaned(batch))
+            return question(self, self.cleaned(batch))
         ask = partial(self._answer, question, batch.n_jobs)
         return workers.by_rows(ask, batch.data, batch.n_jobs)
 
@@ -158,8 +180,11 @@ class Ensemble:
         indicators = (
             self.views[FISHER].evidence(batch) if FISHER in self.views else None
         )
+        facts = self.views.get(FACTS)
         return self.novelty.score(
-            members.log_densities(described) / units[:, None], indicators
+            members.log_densities(described) / units[:, None],
+            indicators,
+            facts.distances(batch) if isinstance(facts, FactsView) else None,
         )
 
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
@@ -186,12 +211,7 @@ class Ensemble:
         n_jobs: int | None,
         data: Sequences,
     ) -> Array:
-        return question(self, self._cleaned(Batch([], data, n_jobs)))
-
-    def _cleaned(self, batch: Batch) -> Batch:
-        if self.cleaning is None:
-            return batch
-        return replace(batch, cleaning_result=bags.clean(self.cleaning, batch.data))
+        return question(self, self.cleaned(Batch([], data, n_jobs)))
 
     @classmethod
     def _blank(
@@ -208,6 +228,8 @@ class Ensemble:
             front_end = clone(settings.recipe.front_end).set_params(dt=settings.dt)
             cleaned = fit_front_end(front_end, schema, data, codes)
             cleaning = front_end_of(front_end).cleaning
+            assert cleaning is not None
+            batch = replace(batch, data=data.transformed(cleaning.clocks.removed))
             data = front_end_of(front_end).apply(data, batch.n_jobs, cleaned)
             template = settings.recipe.sized(data, front_end, settings.n_states)
             blueprint_of(template).check()
@@ -215,7 +237,8 @@ class Ensemble:
         else:
             template = clone(settings.estimator, safe=False)
             if settings.sources:
-                cleaning = learn_cleaning(schema, bags.sample(data, codes)[0])
+                sample, rows = bags.sample(data, codes)
+                cleaning = learn_cleaning(schema, sample, codes[rows])
                 cleaned = bags.clean(cleaning, data)
         if settings.alpha is not None:
             template.alpha = settings.alpha
@@ -271,9 +294,12 @@ class Ensemble:
         defaults: dict[str, float] = {}
         for name, learned in others.items():
             views[name], held_out[name] = learned
-            defaults |= {name: settings.sources[name].weight, SHARES: _SHARES_WEIGHT}
+            if learned.held_out.any():
+                defaults[name] = settings.sources[name].weight
+        if overlaps := bool(views.keys() - {FACTS}):
+            defaults[SHARES] = _SHARES_WEIGHT
         if settings.learns_sharpness:
-            defaults[MEMBERS] = _MEMBERS_WEIGHT if views else 1.0
+            defaults[MEMBERS] = _MEMBERS_WEIGHT if overlaps else 1.0
         pool = LogLinearPool(defaults).fitted(
             held_out, lesson.codes, lesson.batch.data.weights, lesson.shares
         )

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -21,9 +21,10 @@ from scipy.special import logsumexp
 
 from skdiffusion._bank.ensemble import Ensemble
 from skdiffusion._bank.views.base import Batch
+from skdiffusion._bank.weights import ClassWeights
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
-from skdiffusion._core.numerics.tables import normalise
+from skdiffusion._core.features.sensors import Sensors
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.forms import SequencesLike, require_sequences
 from skdiffusion.preprocessing._trajectory import front_end_of
@@ -53,8 +54,9 @@ class ExplanationMixin:
 
     if TYPE_CHECKING:
         class_prior_: Array
-        class_count_: Array
 
+        @property
+        def _class_weights(self) -> ClassWeights: ...
         @property
         def _ensemble(self) -> Ensemble: ...
         def _read(self, X: SequencesLike) -> Batch: ...
@@ -86,7 +88,7 @@ class ExplanationMixin:
                 f"library's densities can, and not {ensemble.members.plan.template!r}."
             )
         codes = self.predict_log_proba(X).argmax(axis=1)
-        shares = normalise(self.class_count_)
+        shares = self._class_weights.shares
         occlusion = _Occlusion(ensemble, batch, self.class_prior_, shares)
         return [
             occlusion.evidence(batch.data.take(np.array([index])), code)
@@ -134,10 +136,16 @@ class _Occlusion:
             windows += _windows(sequence, cleaning.static.tolist(), partitions=(1,))
         return windows, [partial(removal, front_end.mean) for removal in (_mean, _line)]
 
+    @cached_property
+    def _trusting(self) -> Ensemble:
+        """The bank that does not take a window's stand-in for a stuck sensor."""
+        if (cleaning := self.ensemble.cleaning) is None:
+            return self.ensemble
+        cleaning = replace(cleaning, sensors=Sensors.unset(len(cleaning.mean)))
+        return replace(self.ensemble, cleaning=cleaning)
+
     def _log_odds(self, data: Sequences, code: int) -> Array:
-        cleaning = self.ensemble.cleaning
-        cleaned = None if cleaning is None else cleaning.apply(data)
-        batch = replace(self.batch, data=data, cleaning_result=cleaned)
+        batch = self._trusting.cleaned(replace(self.batch, data=data))
         logits = self.ensemble.logits(batch, self.priors, self.shares)
         rivals = np.where(np.arange(len(self.priors)) == code, -np.inf, logits)
         with np.errstate(invalid="ignore"):  # no class may be possible
@@ -146,13 +154,15 @@ class _Occlusion:
 
 
 def _recording(cleaning: Cleaning, sequence: Sequences) -> tuple[Sequences, Array]:
-    """Return a sequence without the ends that the bank ignores, and the rows left."""
+    """Return a sequence without what the bank ignores, and the rows that are left."""
     numbered = replace(sequence, states=np.arange(len(sequence.frames)))
-    kept = cleaning.readings(numbered)
-    standard = replace(kept, frames=(kept.frames - cleaning.mean) / cleaning.scale)
-    moving = cleaning.stillness.removed(standard)
+    moving = cleaning.stillness.removed(
+        cleaning.standardised(cleaning.readings(numbered))
+    )
     assert moving.states is not None
-    frames = sequence.frames[moving.states]
+    # A glitch stays, since the facts may count it.
+    is_faulty = np.isnan(moving.frames) & cleaning.faults(sequence)
+    frames = np.where(is_faulty, np.nan, sequence.frames[moving.states])
     return replace(moving, frames=frames, states=None), moving.states
 
 

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._bank.ensemble import Ensemble
-from skdiffusion._bank.views.base import Batch, labelled, spread
+from skdiffusion._bank.views.base import Batch, labelled
+from skdiffusion._bank.weights import ClassWeight, ClassWeights
 from skdiffusion._core.arrays import Array
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitting import check_further, widened, widened_summary
@@ -28,7 +29,7 @@ class NewClassesMixin:
     if TYPE_CHECKING:
         priors: ArrayLike | None
         classes_: Array
-        class_count_: Array
+        class_weight: ClassWeight
         _schema: DataSchema
 
         @property
@@ -38,13 +39,18 @@ class NewClassesMixin:
             self, X: SequencesLike, schema: DataSchema | None = None
         ) -> Batch: ...
 
-        def _teachable(self, batch: Batch) -> Batch: ...
+        @property
+        def _class_weights(self) -> ClassWeights: ...
 
-        def _priors(self, counts: Array) -> Array: ...
+        def _taught(
+            self, ensemble: Ensemble, batch: Batch, codes: Array, past_weight: float
+        ) -> Ensemble: ...
 
         def _warn_if_exhausted(self, labels: Array, stacklevel: int) -> None: ...
 
-        def _keep(self, ensemble: Ensemble, counts: Array, priors: Array) -> None: ...
+        def _keep(
+            self, ensemble: Ensemble, weights: ClassWeights, priors: Array
+        ) -> None: ...
 
     def score_novelty(self, X: SequencesLike) -> Array:
         """Return how unlike every known class each sequence is.
@@ -81,8 +87,8 @@ class NewClassesMixin:
         y : array-like of shape (n_sequences,)
             Their labels, of the same type as `classes_`.
         sample_weight : array-like of shape (n_sequences,), default=None
-            How often each sequence counts. A class whose weights are all zero is left
-            out.
+            How much each sequence counts, on the scale of the earlier weights. A class
+            whose weights are all zero is left out.
 
         Returns
         -------
@@ -98,22 +104,23 @@ class NewClassesMixin:
         classes = _joined(self.classes_, new)
         is_known = np.isin(classes, self.classes_)
         codes = np.flatnonzero(~is_known)[codes]
-        counts = spread(self.class_count_, is_known)
-        counts += np.bincount(codes, batch.data.weights, len(classes))
+        weights, batch = self._class_weights.widened(is_known).counted(
+            batch, codes, is_recipe=ensemble.members.front_end is not None
+        )
         if np.asarray(self.priors).shape == self.classes_.shape:
             raise ValueError(
                 "priors has no entries for the new classes. First give it one for "
                 f"each of {classes.tolist()}, by set_params(priors=...)."
             )
-        priors = self._priors(counts)
+        priors = weights.priors(classes, self.priors, self.class_weight)
         ensemble = ensemble.widened(is_known)
         members = ensemble.members
         if members.front_end is None and (handles := members.handles):
             check_further(handles[0].blueprint.density, batch.data)
-        ensemble = ensemble.updated(self._teachable(batch), codes, past_weight=1.0)
+        ensemble = self._taught(ensemble, batch, codes, past_weight=1.0)
         self._warn_if_exhausted(classes[ensemble.members.exhausted], stacklevel=3)
         self.classes_, self._schema = classes, schema
-        self._keep(ensemble, counts, priors)
+        self._keep(ensemble, weights, priors)
         return self
 
 

@@ -7,6 +7,9 @@ and ``p`` the indicators that the Fisher view predicts, they are
 
 The first finds what is like nothing at all, and the second a new class among similar
 ones. Each is scaled by its values on held-out sequences, and so is their sum.
+
+Both see the cleaned path. So a sequence is also novel if one of its facts, such as a
+spike that was removed, lies far from those of all training sequences.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ from skdiffusion._persistence import stored_as
 _CONTRAST = 2.0
 _LEAST_SIGN = -1.0  # or a constant sequence's high density would hide the other sign
 _USUAL_SHARE = 0.95  # of held-out sequences have a novelty of at most one
+_FAR = 3.0  # a difference in a fact that gives a novelty of one; see `facts_of`
 _LEAST_SPREAD = 1e-6  # less is rounding: the held-out sequences were all alike
 
 
@@ -49,13 +53,20 @@ class Novelty:
         scales = [_scale(sign, weights) for sign in signs]
         return cls([*scales, _scale(_sum(signs, scales), weights)])
 
-    def score(self, scores: Array, indicators: Array | None) -> Array:
-        """Return the novelty of each sequence."""
+    def score(
+        self, scores: Array, indicators: Array | None, distances: Array | None = None
+    ) -> Array:
+        """Return the novelty of each sequence; `distances` are those of its facts."""
         signs = _signs(scores, indicators)
         if not self.scales:
             return signs[0]
         *scales, (origin, unit) = self.scales
-        return (_sum(signs, scales) - origin) / unit
+        novelty = (_sum(signs, scales) - origin) / unit
+        if distances is None:
+            return novelty
+        return np.where(
+            distances > _FAR, np.maximum(novelty, distances / _FAR), novelty
+        )
 
 
 def _signs(scores: Array, indicators: Array | None) -> list[Array]:

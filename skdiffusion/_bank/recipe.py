@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.base import clone
 
-from skdiffusion._bank.views import fisher, measurements, static
+from skdiffusion._bank.views import facts, fisher, measurements
 from skdiffusion._bank.views.base import Source
 from skdiffusion._core.features.front_end import NARROW
 from skdiffusion._core.sequences import Sequences
@@ -27,9 +27,11 @@ _TOL_PER_FEATURE = 0.002
 FISHER = "fisher"
 """The name of the view that the bank's argument of that name turns on and off."""
 
+FACTS = "facts"
+
 SOURCES: dict[str, Source] = {
     FISHER: Source(fisher.learn, 8.0),
-    "static": Source(static.learn, 1.0),
+    FACTS: Source(facts.learn, 1.0),
     "measurements": Source(measurements.learn, 1.0),
 }
 """The views beside the members. Their names are part of the stored state."""

@@ -25,12 +25,12 @@ from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitting import measure
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
+from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike, is_table
 from skdiffusion._input.schema import DataSchema, warn_of_table
 from skdiffusion._input.targets import weighted
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion._training.progress import stage
-from skdiffusion.preprocessing._trajectory import learn_cleaning, warn_of_faults
 
 
 def _has_density(mixture: SequenceMixture) -> bool:

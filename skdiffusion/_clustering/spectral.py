@@ -180,7 +180,7 @@ def _distinct(cleaned: Cleaned) -> tuple[Cleaned, Array]:
 
 
 def _take(cleaned: Cleaned, rows: Array) -> Cleaned:
-    return Cleaned(cleaned.paths.take(rows), cleaned.static[rows])
+    return cleaned.take(rows)
 
 
 def _spread(n_items: int, most: int) -> Array:

@@ -146,6 +146,12 @@ class Sequences:
         owners = np.searchsorted(self.offsets, rows[offsets[:-1]], side="right") - 1
         return self._select(owners, rows, offsets)
 
+    def without(self, entries: Array) -> Sequences:
+        """Return the sequences with NaN in the entries that a mask marks."""
+        if not entries.any():
+            return self
+        return replace(self, frames=np.where(entries, np.nan, self.frames))
+
     def with_lengths(self, lengths: Array) -> Sequences:
         """Return the same sequences at other lengths, with no features and no times."""
         offsets = _offsets(lengths)

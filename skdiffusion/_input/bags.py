@@ -213,8 +213,9 @@ def clean(cleaning: Cleaning, data: Sequences) -> Cleaned:
     import dask
 
     parts = dask.persist(*data._each(cleaning.apply))
-    static = np.concatenate(dask.compute(*_lazily(attrgetter("static"), parts)))
-    return Cleaned(Scattered.of(_lazily(attrgetter("paths"), parts)), static)
+    tables = dask.compute(*_lazily(attrgetter("static", "facts"), parts))
+    static, facts = map(np.concatenate, zip(*tables, strict=True))
+    return Cleaned(Scattered.of(_lazily(attrgetter("paths"), parts)), static, facts)
 
 
 def sample(data: Sequences, codes: Array) -> tuple[Sequences, Array]:

@@ -72,3 +72,14 @@ def check_labels(y: ArrayLike | None, data: Sequences) -> Array:
     check_classification_targets(labels)
     check_consistent_length(data.ids, labels)
     return np.asarray(labels)
+
+
+def class_codes(y: ArrayLike | None, data: Sequences) -> Array:
+    """Return class numbers for a transformer's y; all zero if it holds no classes."""
+    y = None if y is None else computed(y)
+    if y is None or _is_one_a_frame(y):
+        return np.zeros(len(data), dtype=int)
+    labels = np.asarray(unwrapped(y)).ravel()
+    if labels.dtype.kind == "f" and (labels % 1).any():
+        return np.zeros(len(data), dtype=int)
+    return np.asarray(np.unique(check_labels(y, data), return_inverse=True)[1])

@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import warnings
+from copy import copy
 from dataclasses import fields
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils.multiclass import type_of_target
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaned, Cleaning
-from skdiffusion._core.features.ends import Padding, Stillness
-from skdiffusion._core.features.faults import Extremes, Glitches
 from skdiffusion._core.features.front_end import NARROW, FrontEnd
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import column_moments
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import check_dt
+from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.targets import check_labels, weighted
-from skdiffusion._persistence import stored_as
+from skdiffusion._input.targets import class_codes, weighted
 from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
-
-stored_as("cleaning")(Cleaning)
-stored_as("padding")(Padding)
-stored_as("glitches")(Glitches)
-stored_as("stillness")(Stillness)
-stored_as("extremes")(Extremes)
 
 _PRIVATE = ("speeds", "cleaning")
 _ATTRIBUTES = {
@@ -41,9 +31,10 @@ _ATTRIBUTES = {
 class TrajectoryFeatures(SequenceOutput, TableOutput):
     """Describe each frame by its place on the path and by the motion around it.
 
-    This is the front end of the default bank. It drops padding, glitches and columns
-    that are constant within each sequence, standardises the features, fills in missing
-    entries, shortens long sequences, and appends velocities.
+    This is the front end of the default bank. It drops padding, glitches, clocks, the
+    readings of broken sensors, and columns that are constant within each sequence. It
+    then standardises the features, fills in missing entries, shortens long sequences,
+    and appends velocities.
     Paths of up to three features also get accelerations and longer displacements, and
     sequences that follow a common outline get a clock. The manual gives the rules.
 
@@ -115,11 +106,8 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
         """
         check_dt(self.dt)
         schema, data = DataSchema.learn(self, X, timed=self.dt == "index")
-        is_one = y is None or type_of_target(y).startswith("continuous")
-        labels = np.zeros(len(data)) if is_one else check_labels(y, data)
-        data = weighted(data, sample_weight)
-        codes = np.unique(labels[data.ids], return_inverse=True)[1]
-        fit_front_end(self, schema, data, codes)
+        codes, data = class_codes(y, data), weighted(data, sample_weight)
+        fit_front_end(self, schema, data, codes[data.ids])
         return self
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
@@ -165,7 +153,7 @@ def fit_front_end(
     Returns the data as its cleaning leaves it.
     """
     sample, rows = bags.sample(data, codes)
-    cleaning = learn_cleaning(schema, sample)
+    cleaning = learn_cleaning(schema, sample, codes[rows])
     cleaned = cleaning.apply(sample)
     learned = vars(FrontEnd.learn(cleaning, cleaned, codes[rows]))
     features.__dict__.update(
@@ -175,44 +163,16 @@ def fit_front_end(
     return cleaned if sample is data else bags.clean(cleaning, data)
 
 
-def learn_cleaning(schema: DataSchema, data: Sequences) -> Cleaning:
-    """Learn what is usual in validated data; refuse a feature that is never seen."""
-    schema.require_observed(column_moments(data)[3], range(schema.n_features))
-    return Cleaning.learn(data)
-
-
-def warn_of_faults(
-    schema: DataSchema, cleaning: Cleaning | None, data: Sequences
-) -> None:
-    """Warn of what no cleaning can mend: dead channels, and other units."""
-    if cleaning is None:
-        return
-    dead, off = zip(*data.map_parts(cleaning.faults), strict=True)
-    is_dead, is_off = np.concatenate(dead), np.any(off, axis=0)
-
-    def names(marked: Array) -> str:
-        columns = np.flatnonzero(marked).tolist()
-        return ", ".join(f"feature {schema.name(column)}" for column in columns)
-
-    if is_dead.any():
-        ids = data.ids[is_dead.any(axis=1)]
-        warnings.warn(
-            f"X is constant in {names(is_dead.sum(axis=0))} throughout {len(ids)} of "
-            f"its sequences, first in sequence {ids[0]}, and never was in fit. If the "
-            "sensor was dead or absent, pass NaN there: a constant is a reading.",
-            UserWarning,
-            stacklevel=4,
-        )
-    if is_off.any():
-        warnings.warn(
-            f"The values of {names(is_off)} are far larger or smaller in X than in "
-            "fit. Are they in other units, or have the columns changed places?",
-            UserWarning,
-            stacklevel=4,
-        )
-
-
 def front_end_of(features: TrajectoryFeatures) -> FrontEnd:
     """Return what a fitted transformer computes with, from its attributes."""
     attributes = vars(features)
     return FrontEnd(**{field: attributes[name] for field, name in _ATTRIBUTES.items()})
+
+
+def with_cleaning(
+    features: TrajectoryFeatures, cleaning: Cleaning
+) -> TrajectoryFeatures:
+    """Return a copy of a fitted transformer that cleans by other limits."""
+    features = copy(features)
+    setattr(features, _ATTRIBUTES["cleaning"], cleaning)
+    return features

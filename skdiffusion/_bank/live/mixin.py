@@ -12,8 +12,8 @@ from skdiffusion._bank.live import decoding
 from skdiffusion._bank.live.online import OnlineBankFilter
 from skdiffusion._bank.live.reader import Reader
 from skdiffusion._bank.views.base import Batch
+from skdiffusion._bank.weights import ClassWeights
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._input.forms import SequencesLike, require_sequences
 from skdiffusion._input.schema import DataSchema
 
@@ -23,12 +23,14 @@ class LiveMixin:
 
     if TYPE_CHECKING:
         classes_: Array
-        class_count_: Array
         class_prior_: Array
         _schema: DataSchema
 
         @property
         def _ensemble(self) -> Ensemble: ...
+
+        @property
+        def _class_weights(self) -> ClassWeights: ...
 
         def _read(self, X: SequencesLike) -> Batch: ...
 
@@ -50,12 +52,12 @@ class LiveMixin:
             no segment are pauses.
         """
         require_sequences(X)
-        batch = self._read(X)
+        batch, reader = self._read(X), self._reader()
+        monitor = reader.monitor()
+        data = monitor.checked(self._schema, batch.data) if monitor else batch.data
         return [
             Bunch(labels=self.classes_[codes], starts=starts, stops=stops)
-            for _, codes, starts, stops in decoding.decode(
-                self._reader(), batch.data, batch.n_jobs
-            )
+            for _, codes, starts, stops in decoding.decode(reader, data, batch.n_jobs)
         ]
 
     def online_filter(self) -> OnlineBankFilter:
@@ -70,4 +72,4 @@ class LiveMixin:
         return OnlineBankFilter(self._reader(), self._schema, self.classes_)
 
     def _reader(self) -> Reader:
-        return Reader(self._ensemble, self.class_prior_, normalise(self.class_count_))
+        return Reader(self._ensemble, self.class_prior_, self._class_weights.shares)

@@ -49,11 +49,8 @@ class OnlineBankFilter(Stored):
         self._reader, self._schema = reader, schema
         self._origin: object = None
         self._frames, self._times = np.empty((0, schema.n_features)), np.empty(0)
-        self._states: dict[int, FilterState] = {}
-        self._scores = np.full(len(classes), -np.inf)
-        self._scores[list(reader.handles)] = 0.0
-        self._progress = np.zeros(len(classes))
-        self._n_scored = 0
+        self._monitor = reader.monitor()
+        self._restart()
 
     def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
         """Take in the next frame.
@@ -78,11 +75,12 @@ class OnlineBankFilter(Stored):
         n_kept = int(_BUFFER * reader.summary.length * reader.block_size)
         before = copy.copy(vars(self))
         try:
+            row = self._checked(row)
             self._frames = np.vstack([self._frames, row])[-n_kept:]
             self._times = np.append(self._times, clock)[-n_kept:]
             self._origin, self.n_frames = origin, self.n_frames + 1
             if self.n_frames % reader.block_size == 0:
-                self._advance()
+                self._advance(len(self._frames))
             probabilities = self._probabilities()
         except BaseException:
             vars(self).update(before)
@@ -90,20 +88,43 @@ class OnlineBankFilter(Stored):
         label = self.classes_[probabilities.argmax()]
         return Bunch(label=label, probabilities=probabilities)
 
-    def _latest(self, n_frames: int) -> Sequences:
-        frames, times = self._frames[-n_frames:], self._times[-n_frames:]
+    def _restart(self) -> None:
+        self._states: dict[int, FilterState] = {}
+        self._scores = np.full(len(self.classes_), -np.inf)
+        self._scores[list(self._reader.handles)] = 0.0
+        self._progress = np.zeros(len(self.classes_))
+        self._n_scored = 0
+
+    def _checked(self, row: Array) -> Array:
+        """Blank a frame's faulty readings, and take back what a broken sensor said."""
+        if (before := self._monitor) is None:
+            return row
+        self._monitor, row = before.advanced(self._schema, row)
+        has_failed = self._monitor.is_reported & ~before.is_reported
+        if has_failed.any() and len(self._frames) == self.n_frames:
+            self._frames = np.where(has_failed, np.nan, self._frames)
+            self._restart()
+            size = self._reader.block_size
+            for stop in range(size, self.n_frames + 1, size):
+                self._advance(stop)
+        return row
+
+    def _rows(self, rows: slice) -> Sequences:
+        frames, times = self._frames[rows], self._times[rows]
         return Sequences.from_lengths(
             frames, [len(frames)], times if self._reader.is_timed else None
         )
 
-    def _advance(self) -> None:
-        """Take one step of each causal density's filter."""
+    def _advance(self, stop: int) -> None:
+        """Take each causal density's filter through the block that ends at `stop`."""
         reader = self._reader
         has_companions = reader.ensemble.companions is not None
-        data = reader.described(self._latest(2 * reader.block_size))
+        data = reader.described(
+            self._rows(slice(max(stop - 2 * reader.block_size, 0), stop))
+        )
         data = data.gather(data.offsets[1:] - 1, np.ones(1, dtype=np.int64))
         if not has_companions:
-            data = replace(data, times=self._times[-1:])
+            data = replace(data, times=self._times[stop - 1 : stop])
         states, scores, progress = {}, self._scores.copy(), self._progress.copy()
         for code, handle in reader.handles.items():
             states[code], result = handle.model.advance(
@@ -136,5 +157,5 @@ class OnlineBankFilter(Stored):
             weight = max(weight, progress)
         if weight < _NEGLIGIBLE:
             return early
-        whole = np.exp(reader.verdict(self._latest(len(self._frames)))[0])
+        whole = np.exp(reader.verdict(self._rows(slice(None)), has_ended=False)[0])
         return np.asarray((1 - weight) * early + weight * whole)

@@ -13,11 +13,13 @@ from skdiffusion._bank.ensemble import Ensemble
 from skdiffusion._bank.views.base import Batch
 from skdiffusion._bank.views.members import Members
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.facts import LENGTH
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._input.faults import Monitor
 from skdiffusion._persistence import stored_as
 
 
@@ -84,20 +86,32 @@ class Reader:
             if isinstance(density, BaseDensity) and self.priors[code] > 0
         }
 
+    def monitor(self) -> Monitor | None:
+        """Return what finds broken sensors; members of the user's choice take all."""
+        cleaning = self.ensemble.cleaning
+        if cleaning is None or self.ensemble.companions is None:
+            return None
+        return Monitor.start(cleaning.clocks, cleaning.sensors)
+
     def described(self, data: Sequences) -> Sequences:
         """Return what the causal densities' models take."""
         companions = self.ensemble.companions
         data = data if companions is None else companions.features.apply(data)
         return next(iter(self.handles.values())).separate(data)
 
-    def verdict(self, pieces: Sequences, n_jobs: int | None = None) -> Array:
-        """Return the bank's log posteriors, taking each piece as a whole sequence."""
+    def verdict(
+        self, pieces: Sequences, n_jobs: int | None = None, *, has_ended: bool = True
+    ) -> Array:
+        """Return the bank's log posteriors, taking each piece as a whole sequence.
+
+        The length of one that has not ended is no evidence.
+        """
         if pieces.times is not None:
             origins = pieces.per_frame(pieces.times[pieces.starts])
             pieces = replace(pieces, times=pieces.times - origins)
-        cleaning = self.ensemble.cleaning
-        cleaned = None if cleaning is None else cleaning.apply(pieces)
-        batch = Batch([], pieces, n_jobs, cleaning_result=cleaned)
+        batch = self.ensemble.cleaned(Batch([], pieces, n_jobs))
+        if batch.cleaning_result is not None and not has_ended:
+            batch.cleaned.facts[:, LENGTH] = np.nan
         return self.posterior(self.ensemble.logits(batch, self.priors, self.shares))
 
     def posterior(self, logits: Array) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 from skdiffusion._bank.views.base import Batch, Learned, Lesson, spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.identity import distinct
+from skdiffusion._core.fisher.kernels import Grid
 from skdiffusion._core.fisher.patches import (
     READINGS,
     PatchMixture,
@@ -26,6 +27,7 @@ from skdiffusion._training import workers
 
 Result = TypeVar("Result")
 
+stored_as("grid")(Grid)
 stored_as("patch mixture")(PatchMixture)
 stored_as("patch scores")(PatchScores)
 stored_as("ridge")(Ridge)
@@ -47,6 +49,7 @@ class FisherView:
 
     patches: PatchScores
     ridge: Ridge
+    abstention: float = _ABSTENTION
 
     def evidence(self, batch: Batch) -> Array:
         """Return the predicted indicators, which are about zero or one."""
@@ -81,7 +84,7 @@ class FisherView:
             self.ridge.intercepts,
         )
         present = 1 - np.isnan(paths.frames[paths.starts]).mean(axis=1, keepdims=True)
-        return usual + present**_ABSTENTION * (predicted - usual)
+        return usual + present**self.abstention * (predicted - usual)
 
 
 def learn(lesson: Lesson, readings: tuple[Reading, ...] = READINGS) -> Learned:

@@ -17,7 +17,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from skdiffusion._bank.views.base import Batch, Learned, Lesson, spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.identity import ranks
-from skdiffusion._core.features.measurements import Measurements, missing_share
+from skdiffusion._core.features.measurements import Measurements, is_sparse
 from skdiffusion._core.numerics.logistic import Logistic, log_shares
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input import bags
@@ -26,7 +26,6 @@ from skdiffusion._persistence import stored_as
 stored_as("measurements")(Measurements)
 stored_as("logistic")(Logistic)
 
-_LEAST_MISSING = 0.25  # with fewer gaps, interpolation loses little
 _N_FOLDS = 5
 _GAINS = (0.5, 1.0, 2.0, 4.0, 8.0)  # the scale of the design, so of the logits' prior
 _RELEVANCE_PRIOR = 0.1  # draws a factor to one, as this share of a channel would
@@ -111,7 +110,7 @@ class MeasurementView:
 def learn(lesson: Lesson) -> Learned | None:
     """Fit the view if the data is sparse. Cross-validation chooses the gain."""
     data = lesson.batch.data
-    if not data.has_missing() or missing_share(data) < _LEAST_MISSING:
+    if not is_sparse(data):
         return None
     sample, chosen = bags.sample(data, lesson.codes)
     measurements, codes = Measurements.learn(sample), lesson.codes[chosen]

@@ -1,4 +1,8 @@
-"""From recordings as they come to paths that every view of the data can rely on."""
+"""From recordings as they come to paths that every model of them can rely on.
+
+Clocks, padding, glitches and the readings of broken sensors are removed, in that order.
+Each step learns from the training data what is usual, and spares what marks a class.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,12 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features import trajectories
+from skdiffusion._core.features.clocks import Clocks
 from skdiffusion._core.features.ends import Padding, Stillness, without_empty_ends
-from skdiffusion._core.features.faults import Extremes, Glitches
-from skdiffusion._core.features.profiles import Profile, profile
+from skdiffusion._core.features.facts import facts_of
+from skdiffusion._core.features.glitches import Glitches
+from skdiffusion._core.features.profiles import profile
+from skdiffusion._core.features.sensors import Sensors
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
 
@@ -24,7 +31,7 @@ _OVERHANG = 0.382
 
 @dataclass(frozen=True)
 class Cleaned:
-    """What changes within each sequence, and what does not.
+    """What changes within each sequence, and what holds for all of it.
 
     Attributes
     ----------
@@ -33,10 +40,17 @@ class Cleaned:
         sequence never shows may be NaN.
     static : ndarray of shape (n_sequences, n_static)
         Standardised; NaN where it is unknown.
+    facts : ndarray of shape (n_sequences, n_facts)
+        What the paths no longer show; see `facts_of`.
     """
 
     paths: Sequences
     static: Array
+    facts: Array
+
+    def take(self, rows: Array) -> Cleaned:
+        """Copy the chosen sequences."""
+        return Cleaned(self.paths.take(rows), self.static[rows], self.facts[rows])
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,7 @@ class Cleaning:
     Attributes
     ----------
     mean, scale : ndarray of shape (n_features,)
-        Of the frames, without padding and glitches.
+        Of the `readings`.
     channels, static : ndarray of int
         The columns of X that the paths and the static values come from. Their order
         follows from their values, so that the order in X cannot matter.
@@ -54,29 +68,42 @@ class Cleaning:
         The time between resampled frames, or one if there are no times.
     fills : bool
         Whether a channel that a sequence never shows is set to its mean.
+    overhang, longest_gap : float
+        The arguments of `trajectories.on_grid`.
     """
 
+    clocks: Clocks
     padding: Padding
     bursts: Glitches
     spikes: Glitches
+    sensors: Sensors
     stillness: Stillness
-    extremes: Extremes
     mean: Array
     scale: Array
     channels: Array
     static: Array
     step: float
     fills: bool
+    overhang: float = _OVERHANG
+    longest_gap: float = trajectories.LONGEST_GAP
 
     @classmethod
-    def learn(cls, data: Sequences) -> Self:
-        """Measure the training data, each step on what the one before leaves."""
-        padding = Padding.learn(data)
+    def learn(cls, data: Sequences, codes: Array | None = None) -> Self:
+        """Measure the training data, whose classes `codes` may number."""
+        codes = np.zeros(len(data), dtype=int) if codes is None else codes
+        # Padding hides a clock, and a clock that runs on hides padding.
+        padding = Padding.learn(data, codes)
+        clocks = Clocks.learn(padding.removed(data), codes)
+        if clocks.columns.size:
+            data = clocks.removed(data)
+            padding = Padding.learn(data, codes)
         data = padding.removed(data)
-        bursts = Glitches.learn(data, in_bursts=True)
+        bursts = Glitches.learn(data, codes, in_bursts=True)
         data = bursts.removed(data)
-        spikes = Glitches.learn(data, in_bursts=False)
-        data = without_empty_ends(spikes.removed(data))
+        spikes = Glitches.learn(data, codes, in_bursts=False)
+        data = spikes.removed(data)
+        sensors = Sensors.learn(data, codes)
+        data = without_empty_ends(data.without(sensors.faults(data)))
         mean, scale, varies, _ = column_moments(data)
         seen = profile(data)
         moves = varies & (seen.n_changes > 0).any(axis=0)
@@ -86,11 +113,12 @@ class Cleaning:
         order = _by_shape(data)
         is_partial = (seen.n_entries[:, moves] == 0).any(axis=1)
         return cls(
+            clocks,
             padding,
             bursts,
             spikes,
-            Stillness.learn(data),
-            Extremes.learn(seen, data.weights),
+            sensors,
+            Stillness.learn(data, codes),
             mean,
             scale,
             channels=order[moves[order]],
@@ -104,19 +132,29 @@ class Cleaning:
         parts = list(data.map(self._cleaned))
         if len(parts) == 1:
             return parts[0]
-        paths = Sequences.joined([part.paths for part in parts])
-        return Cleaned(paths, np.concatenate([part.static for part in parts]))
+        return Cleaned(
+            Sequences.joined([part.paths for part in parts]),
+            np.concatenate([part.static for part in parts]),
+            np.concatenate([part.facts for part in parts]),
+        )
 
     def readings(self, data: Sequences) -> Sequences:
-        """Return the data without padding and glitches, in its own units."""
-        data = self.bursts.removed(self.padding.removed(data))
-        return without_empty_ends(self.spikes.removed(data))
+        """Return what is believed of the data, in its own units."""
+        return without_empty_ends(self._believed(self._recorded(data)))
 
-    def faults(self, data: Sequences) -> tuple[Array, Array]:
-        """Mark each sequence's dead features, and the features in other units."""
-        parts = data.map(lambda chunk: profile(self.readings(chunk)))
-        seen = Profile(*np.concatenate(list(parts), axis=1))
-        return self.extremes.dead(seen), self.extremes.in_other_units(seen)
+    def faults(self, data: Sequences) -> Array:
+        """Mark, for each sequence, the features whose sensor is taken to be broken."""
+
+        def of_chunk(chunk: Sequences) -> Array:
+            chunk = self._without_glitches(self._recorded(chunk))
+            return np.logical_or.reduceat(self.sensors.faults(chunk), chunk.starts)
+
+        return np.concatenate(list(data.map(of_chunk)))
+
+    def allowing(self, data: Sequences, codes: Array) -> Self:
+        """Return the cleaning that believes the sensors in sequences of new classes."""
+        data = self._without_glitches(self._recorded(data))
+        return replace(self, sensors=self.sensors.allowing(data, codes))
 
     def in_units(self, paths: Sequences) -> Sequences:
         """Give paths the columns and units of X; other columns are at their mean."""
@@ -124,18 +162,36 @@ class Cleaning:
         frames[:, self.channels] = paths.frames
         return replace(paths, frames=self.mean + self.scale * frames)
 
+    def standardised(self, data: Sequences) -> Sequences:
+        """Return the data in deviations from its mean in training."""
+        return replace(data, frames=(data.frames - self.mean) / self.scale)
+
+    def _recorded(self, data: Sequences) -> Sequences:
+        return self.padding.removed(self.clocks.removed(data))
+
+    def _without_glitches(self, data: Sequences) -> Sequences:
+        return self.spikes.removed(self.bursts.removed(data))
+
+    def _believed(self, data: Sequences) -> Sequences:
+        data = self._without_glitches(data)
+        return data.without(self.sensors.faults(data))
+
     def _cleaned(self, data: Sequences) -> Cleaned:
-        data = self.readings(data)
-        data = replace(data, frames=(data.frames - self.mean) / self.scale)
+        recorded = self._recorded(data)
+        believed = self.standardised(self._believed(recorded))
+        data = without_empty_ends(believed)
         static = np.fmax.reduceat(data.frames[:, self.static], data.starts)
-        data = self.stillness.removed(data)
-        data = replace(data, frames=data.frames.take(self.channels, axis=1))
+        moving = self.stillness.removed(data)
+        data = replace(moving, frames=moving.frames.take(self.channels, axis=1))
         data = trajectories.interpolated(data)
         if self.fills:
             data = replace(data, frames=np.nan_to_num(data.frames))
         if data.times is not None:
-            data = trajectories.on_grid(data, self.step, _OVERHANG)
-        return Cleaned(data, static)
+            data = trajectories.on_grid(
+                data, self.step, self.overhang, self.longest_gap
+            )
+        stages = self.standardised(recorded), believed, moving, data
+        return Cleaned(data, static, facts_of(*stages, self.channels))
 
 
 def _by_shape(data: Sequences) -> Array:

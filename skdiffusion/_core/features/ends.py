@@ -11,13 +11,14 @@ from typing import Self
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.profiles import quantiles
+from skdiffusion._core.features.profiles import marks_a_class, quantiles
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
 
 _RARE = 0.05  # a share of the sequences that says nothing about the rest
 _LOPSIDED = 3  # padding lies at one end, and a baseline of zeros at both
-_STRAY_ZEROS = 0.1  # of the padding; with more zeros elsewhere, zero is a value
+_STRAY = 0.1  # of the padding; with more such rows elsewhere, they are readings
+_JUMP = 1.5  # times the largest step in training
 _TOLERANCES = (0.0, 0.2)  # in deviations: a frame that is held, and a sensor at rest
 _LEEWAY = 2  # times the longest common stillness; only a longer one is cut
 
@@ -28,36 +29,60 @@ class Padding:
 
     Attributes
     ----------
-    zeros : ndarray of bool of shape (2,)
-        Whether rows of zeros are padding at that end.
+    zeros, repeats : ndarray of bool of shape (2,)
+        Whether rows of zeros are padding at that end, and whether any repeated row is.
+    fill : ndarray of shape (n_features,)
+        Another row that the training data is padded with, or NaN.
+    jump : ndarray of shape (n_features,)
+        A repeated row is padding if a step leads to it that is larger than this, and
+        than all others of its sequence.
     """
 
     zeros: Array
+    repeats: Array
+    fill: Array
+    jump: Array
 
     @classmethod
-    def learn(cls, data: Sequences) -> Self:
-        """Take zeros for padding where training has none, or is padded with them."""
+    def learn(cls, data: Sequences, codes: Array) -> Self:
+        """Take zeros for padding where training has none; find any of its own."""
         data = without_empty_ends(data)
         is_zero, weights = _is_zero(data), data.weights
-        runs = _runs(data, is_zero)
-        is_unusual = weights @ (runs > 0) <= _RARE * weights.sum()
-        if not _common_length(data):
-            return cls(is_unusual)
-        at_ends = weights @ runs
-        within = weights @ data.sum(is_zero.astype(np.int64)) - at_ends.sum()
-        is_padded = (
-            ~is_unusual
-            & (np.ptp(runs, axis=0) > 0)
-            & (at_ends > _LOPSIDED * at_ends[::-1])
-            & (within <= _STRAY_ZEROS * at_ends)
-        )
-        # Positions in sequences of one length mean something, so any doubt keeps them.
-        return cls(is_padded | (not is_zero.any()))
+        zeros = _runs(data, is_zero)
+        is_unusual = weights @ (zeros > 0) <= _RARE * weights.sum()
+        is_unusual &= ~marks_a_class(zeros > 0, codes, weights)
+        fill, bare = np.full(data.n_features, np.nan), data
+        are_zeros, are_repeats = is_unusual, np.zeros(2, dtype=bool)
+        if _common_length(data):
+            # Positions then mean something, so any doubt keeps them.
+            are_zeros = ~is_unusual & _pad(data, zeros, is_zero) | (not is_zero.any())
+            repeats = _repeats(data)
+            are_repeats = _pad(data, repeats, _is_repeated(data))
+            are_repeats &= quantiles(repeats, weights, 0.5) > 0
+        for end in np.flatnonzero(are_repeats):
+            fill = _commonest(data.frames[_end_rows(data)[:, end]], weights)
+            bare = _trimmed(data, (repeats + (repeats > 0)) * are_repeats)
+        jump = _JUMP * np.fmax.reduce(_largest_steps(bare))
+        return cls(are_zeros, are_repeats, fill, np.where(jump > 0, jump, np.nan))
 
     def removed(self, data: Sequences) -> Sequences:
         """Return the sequences without padding; one that is all padding stays."""
         data = without_empty_ends(data)
-        return _trimmed(data, _runs(data, _is_zero(data)) * self.zeros)
+        cuts = _runs(data, _is_zero(data)) * self.zeros
+        if self.repeats.any():
+            is_fill = np.all(data.frames == self.fill, axis=1)
+            cuts = np.maximum(cuts, _runs(data, is_fill) * self.repeats)
+        if (repeats := _repeats(data)).any():
+            inward = np.minimum(repeats + 1, data.lengths[:, None] - 1) * [1, -1]
+            ends = _end_rows(data)
+            steps = np.abs(data.frames[ends + inward] - data.frames[ends])
+            own = _largest_steps(_trimmed(data, repeats + (repeats > 0)))
+            jump = np.maximum(self.jump, np.nan_to_num(own))[:, None]
+            is_apart = (repeats > 0) & (steps > jump).any(axis=2)
+            cuts = np.maximum(
+                cuts, np.where(is_apart, repeats + 1, repeats * self.repeats)
+            )
+        return _trimmed(data, cuts)
 
 
 @dataclass(frozen=True)
@@ -66,31 +91,36 @@ class Stillness:
 
     Attributes
     ----------
-    usual, longest : ndarray of shape (n_tolerances, 2)
-        The median, and the most in all but a few sequences.
+    usual, longest : ndarray of shape (2, 2)
+        For each of the `tolerances`: the median run, and the longest that stays.
     length : int
         The length of nearly all training sequences, or zero if they differ.
+    tolerances : ndarray of shape (2,)
+        How near a frame is to the end if it is held, and if the sensor is at rest.
     """
 
     usual: Array
     longest: Array
     length: int
+    tolerances: Array
 
     @classmethod
-    def learn(cls, data: Sequences) -> Self:
-        """Measure standardised sequences."""
-        runs = _still_runs(data).reshape(len(data), -1)
-        usual, longest = (
-            quantiles(runs, data.weights, share).reshape(-1, 2)
-            for share in (0.5, 1 - _RARE)
-        )
-        return cls(usual, longest, _common_length(data))
+    def learn(cls, data: Sequences, codes: Array) -> Self:
+        """Measure standardised sequences; `codes` number their classes."""
+        tolerances, weights = np.array(_TOLERANCES), data.weights
+        runs = _still_runs(data, tolerances).reshape(len(data), -1)
+        usual, common = (quantiles(runs, weights, q) for q in (0.5, 1 - _RARE))
+        is_long = runs > _LEEWAY * common
+        of_class = quantiles(np.where(is_long, runs, np.nan), weights, 1.0)
+        common = np.where(marks_a_class(is_long, codes, weights), of_class, common)
+        longest = _LEEWAY * common.reshape(2, 2)
+        return cls(usual.reshape(2, 2), longest, _common_length(data), tolerances)
 
     def removed(self, data: Sequences) -> Sequences:
         """Cut unusual stillness down to the usual, or to the common length."""
-        runs = _still_runs(data)
+        runs = _still_runs(data, self.tolerances)
         if not self.length:
-            is_long = runs > _LEEWAY * self.longest
+            is_long = runs > self.longest
             held, resting = np.where(is_long, runs - self.usual, 0).swapaxes(0, 1)
             return _trimmed(data, np.where(held > 0, held, resting))
         # Here the excess is known. It comes off the held frames or, if those are too
@@ -115,6 +145,49 @@ def without_empty_ends(data: Sequences) -> Sequences:
 
 def _is_zero(data: Sequences) -> Array:
     return np.all(data.frames == 0, axis=1)
+
+
+def _is_repeated(data: Sequences) -> Array:
+    """Mark the rows that equal the one before them."""
+    is_same = np.append(False, np.all(data.frames[1:] == data.frames[:-1], axis=1))
+    is_same[data.starts] = False
+    return is_same
+
+
+def _repeats(data: Sequences) -> Array:
+    """Count the copies of the row at each end."""
+    return _still_runs(data, np.zeros(1))[:, 0] - 1
+
+
+def _largest_steps(data: Sequences) -> Array:
+    steps = np.abs(np.diff(data.frames, axis=0, prepend=np.nan))
+    steps[data.starts] = np.nan
+    return np.fmax.reduceat(steps, data.starts)
+
+
+def _end_rows(data: Sequences) -> Array:
+    return np.column_stack([data.starts, data.offsets[1:] - 1])
+
+
+def _commonest(rows: Array, weights: Array) -> Array:
+    """Return the row that has most of the weight, or NaN if none has."""
+    median = quantiles(rows, weights, 0.5)
+    has_most = 2 * weights @ np.all(rows == median, axis=1) > weights.sum()
+    return median if has_most else np.nan * median
+
+
+def _pad(data: Sequences, runs: Array, is_marked: Array) -> Array:
+    """Tell at which end some runs of marked rows only fill sequences up.
+
+    Such runs are of unequal length, mostly at one end, and hardly seen elsewhere.
+    """
+    at_ends = data.weights @ runs
+    within = data.weights @ data.sum(is_marked.astype(np.int64)) - at_ends.sum()
+    return np.asarray(
+        (np.ptp(runs, axis=0) > 0)
+        & (at_ends > _LOPSIDED * at_ends[::-1])
+        & (within <= _STRAY * at_ends)
+    )
 
 
 def _common_length(data: Sequences) -> int:
@@ -147,14 +220,16 @@ def _trimmed(data: Sequences, cuts: Array) -> Sequences:
     return replace(data, times=data.times - data.per_frame(data.times[data.starts]))
 
 
-def _still_runs(data: Sequences) -> Array:
-    runs = np.empty((len(data), len(_TOLERANCES), 2), dtype=np.int64)
-    _write_still_runs(plain(data.frames), data.offsets, runs)
+def _still_runs(data: Sequences, tolerances: Array) -> Array:
+    runs = np.empty((len(data), len(tolerances), 2), dtype=np.int64)
+    _write_still_runs(plain(data.frames), data.offsets, plain(tolerances), runs)
     return runs
 
 
 @kernel
-def _write_still_runs(frames: Array, offsets: Array, runs: Array) -> None:
+def _write_still_runs(
+    frames: Array, offsets: Array, tolerances: Array, runs: Array
+) -> None:
     """Count the frames from each end on that are near it, and have its gaps."""
     for s, level, side in np.ndindex(runs.shape):
         end, way = (offsets[s], 1) if side == 0 else (offsets[s + 1] - 1, -1)
@@ -162,7 +237,7 @@ def _write_still_runs(frames: Array, offsets: Array, runs: Array) -> None:
         while is_still and run < offsets[s + 1] - offsets[s]:
             for i in range(frames.shape[1]):
                 x, y = frames[end, i], frames[end + way * run, i]
-                is_near = abs(x - y) <= _TOLERANCES[level]
+                is_near = abs(x - y) <= tolerances[level]
                 is_still &= is_near or (np.isnan(x) and np.isnan(y))
             run += is_still
         runs[s, level, side] = run

@@ -23,6 +23,7 @@ STATISTICS = (
 )
 """Eight of a channel's values, and four of the times at which it was measured."""
 
+_LEAST_MISSING = 0.25  # with fewer gaps, interpolation loses little
 _LEVELS = (np.arange(64) + 0.5) / 64  # the outermost are 2.4 standard deviations out
 _SLICES = np.array([0.0, 0.5, 1.0])  # their centres, as shares of a sequence's duration
 _SLICE_REACH = 1 / 6  # over this share of the duration, a weight falls by a factor of e
@@ -42,6 +43,11 @@ def trimmed(data: Sequences) -> Sequences:
     kept = (data.per_frame(first) <= rows) & (rows <= data.per_frame(last))
     data = data.gather(rows[kept], last - first + 1)
     return replace(data, times=data.clock - data.per_frame(data.clock[data.starts]))
+
+
+def is_sparse(data: Sequences) -> bool:
+    """Tell whether so much is missing that the pattern of the gaps is data itself."""
+    return data.has_missing() and missing_share(data) >= _LEAST_MISSING
 
 
 def missing_share(data: Sequences) -> float:

@@ -1,14 +1,17 @@
-"""The extremes of each feature within each sequence."""
+"""The extremes of each feature within each sequence, and what is usual among them."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import betainc
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
+
+_BY_CHANCE = 0.005  # how often faults that strike at random may seem to mark a class
 
 
 class Profile(NamedTuple):
@@ -47,6 +50,23 @@ def quantiles(values: Array, weights: Array, share: float) -> Array:
     cumulated = np.cumsum(weights[order] * ~np.isnan(values), axis=0)
     rows = (cumulated < share * cumulated[-1]).sum(axis=0)
     return values[rows, np.arange(values.shape[1])]
+
+
+def marks_a_class(is_shown: Array, codes: Array, weights: Array) -> Array:
+    """Tell, for each column of marks, whether most of a class has them, beyond chance.
+
+    A fault strikes all classes alike, so what does not is signal. This is a binomial
+    test of each class against the rate in the others, with Bonferroni's correction.
+    """
+    codes = np.unique(codes, return_inverse=True)[1]
+    sizes = np.bincount(codes, weights)[:, None]
+    counts = np.zeros((len(sizes), is_shown.shape[1]))
+    np.add.at(counts, codes, weights[:, None] * is_shown)
+    rates = (counts.sum(axis=0) - counts + 0.5) / (sizes.sum() - sizes + 1)
+    tails = betainc(np.maximum(counts, 1), sizes - counts + 1, rates)
+    # One sequence proves nothing, and one class has no others to differ from.
+    is_marked = (counts >= np.maximum(sizes / 2, 2)) & (tails * len(sizes) < _BY_CHANCE)
+    return np.asarray(is_marked.any(axis=0) & (len(sizes) > 1))
 
 
 @kernel

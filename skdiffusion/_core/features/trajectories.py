@@ -13,7 +13,7 @@ from skdiffusion._core.summary import gaps, weighted_quantile
 
 _RARE_FRAMES, _RARE_SEQUENCES = 0.005, 0.05  # shares that glitches may take up
 _MARGIN = 0.5  # of the usual range, on each side; about 5 deviations of a Gaussian
-_LONGEST_GAP = 20.0  # in steps; a longer pause would swamp the frames that were seen
+LONGEST_GAP = 20.0  # in steps; a longer pause would swamp the frames that were seen
 _STILL = 0.05  # of the usual speed; the direction of a slower motion is noise
 _SMOOTH = 1e-4  # of the variance; less within a block counts as none
 _BETWEEN_PACKETS = 0.95  # the quantile of the gaps that stands for the long ones
@@ -56,7 +56,7 @@ def grid_step(data: Sequences) -> float:
         alike = np.abs(spans - gap) <= _SAME_GAP * gap
         return gap + float(np.average(spans[alike] - gap, weights=weights[alike]))
 
-    return max(typical(0.5), typical(_BETWEEN_PACKETS) / _LONGEST_GAP)
+    return max(typical(0.5), typical(_BETWEEN_PACKETS) / LONGEST_GAP)
 
 
 def interpolated(data: Sequences) -> Sequences:
@@ -85,12 +85,17 @@ def interpolated(data: Sequences) -> Sequences:
     return replace(data, frames=frames)
 
 
-def on_grid(data: Sequences, step: float, overhang: float = 1e-6) -> Sequences:
+def on_grid(
+    data: Sequences,
+    step: float,
+    overhang: float = 1e-6,
+    longest_gap: float = LONGEST_GAP,
+) -> Sequences:
     """Resample timed sequences at even times, about one `step` apart.
 
     A duration that is over by less than `overhang` steps gets no further frame.
     """
-    elapsed = np.minimum(gaps(data, step), _LONGEST_GAP).cumsum()
+    elapsed = np.minimum(gaps(data, step), longest_gap).cumsum()
     first, last = elapsed[data.starts], elapsed[data.offsets[1:] - 1]
     lengths = np.ceil(last - first - overhang).astype(np.int64) + 1
     grid = data.with_lengths(lengths)

@@ -41,8 +41,7 @@ from skdiffusion._core.runtime.simd import (
 
 SOFTNESS = 1e-6
 """Below this the signed root turns linear, and so does not magnify rounding errors."""
-N_SEGMENTS, N_SLICES = 8, 4
-"""A sequence is summed in equal segments, which the slices then share out."""
+
 
 _LOG_NEGLIGIBLE = -50.0  # lesser odds would underflow in products, which is slow
 _LEAST_POWER = 1e-6  # of a block of scores; less is rounding
@@ -80,8 +79,8 @@ class Terms(NamedTuple):
         The gradient at the place of a power weighs the mean of that power, that of
         the power `n_dims` further on, that of the one, and a constant. Here `n_powers`
         is rounded up to whole vectors.
-    slices : ndarray of shape (N_SLICES, N_SEGMENTS)
-        The share of each segment that goes to each slice.
+    slices : ndarray of shape (n_slices, n_segments)
+        A sequence is summed in equal segments, which the slices then share out.
     """
 
     least_size: float
@@ -126,6 +125,7 @@ def write_scores(
     n_lanes, kind = width(table), table.dtype
     (n_components, n_powers), n_sums = terms.densities.shape, terms.gradients.shape[1]
     n_scores, n_padded = n_components * n_powers, n_sums // n_components
+    n_slices, n_segments = terms.slices.shape
     n_patches = most = 0
     for s in range(len(layout)):
         n_patches, most = n_patches + layout[s, 3], max(most, layout[s, 3])
@@ -134,10 +134,10 @@ def write_scores(
     tile = _zeros(len(sums) * grid.n_taps + 1, n_lanes, kind)
     powers, by_patch = _zeros(n_padded, n_lanes, kind), _zeros(n_padded, n_lanes, kind)
     posteriors = _zeros(-(-n_components // 4) * 4, n_lanes, kind)
-    segments = _zeros(N_SEGMENTS, len(posteriors) * n_padded, kind)
-    totals = _zeros(N_SLICES, (len(posteriors) + 1) * n_padded, kind)
-    gradients = _zeros(1 + N_SLICES, n_scores, kind)
-    whole, sliced = gradients[0], reshaped(gradients[1:], N_SLICES * n_scores)
+    segments = _zeros(n_segments, len(posteriors) * n_padded, kind)
+    totals = _zeros(n_slices, (len(posteriors) + 1) * n_padded, kind)
+    gradients = _zeros(1 + n_slices, n_scores, kind)
+    whole, sliced = gradients[0], reshaped(gradients[1:], n_slices * n_scores)
 
     # The first patch of sequence `low` would lie in lane `first`, zero or before it.
     low, first = 0, 0
@@ -279,10 +279,11 @@ def _add_up(
     tiles divide a sequence changes no digit.
     """
     n_lanes, n_padded, stop = width(segments), len(by_patch), first
-    for g in range(N_SEGMENTS):
+    n_segments = len(segments)
+    for g in range(n_segments):
         # A patch lies in the segment that holds the middle of its share of the time.
         start = stop
-        stop = first + (2 * n_patches * (g + 1) + N_SEGMENTS - 1) // (2 * N_SEGMENTS)
+        stop = first + (2 * n_patches * (g + 1) + n_segments - 1) // (2 * n_segments)
         if stop < 0 or start > n_lanes:
             continue
         for k in range(0, len(posteriors), 4):
@@ -310,10 +311,11 @@ def _write_gradients(
     """Write the mean gradient of the whole sequence, and then that of each slice."""
     n_components, n_powers = terms.densities.shape
     weights, n_padded = terms.gradients, terms.gradients.shape[1] // n_components
+    n_slices = len(terms.slices)
     _multiply(terms.slices, segments, totals)
     # The last column is spare, and takes one over the number of patches in each slice.
     n_patches = 0.0
-    for i in range(N_SLICES):
+    for i in range(n_slices):
         count = 0.0
         for k in range(n_components):
             count += totals[i, np.uint64(k * n_padded + n_powers - 1)]
@@ -325,7 +327,7 @@ def _write_gradients(
             own, further = load(weights, (0, j)), load(weights, (1, j))
             one, constant = load(weights, (2, j)), load(weights, (3, j))
             whole = splat(0.0, totals)
-            for i in range(N_SLICES):
+            for i in range(n_slices):
                 total = one * totals[i, np.uint64(k * n_padded + n_powers - 1)]
                 total += own * load(totals, (i, j))
                 total += further * load(totals, (i, j + n_powers // 2))

@@ -7,8 +7,8 @@ gradient is averaged over the whole sequence, and over soft slices of its durati
 of these two *blocks* then gets a signed square root, is centred, and is scaled to unit
 length (Perronnin, Sánchez and Mensink, 2010).
 
-`doc/accuracy.md` says how the constants were chosen. Stored models depend on those that
-`transform` uses.
+`doc/accuracy.md` says how the constants were chosen. Those that `transform` needs
+are fields of the fitted records, so that stored models outlast a change of them.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import Mixtures
 from skdiffusion._core.features.identity import distinct
 from skdiffusion._core.fisher import kernels
-from skdiffusion._core.fisher.kernels import N_SEGMENTS, N_SLICES, Grid, Terms
+from skdiffusion._core.fisher.kernels import Grid, Terms
 from skdiffusion._core.runtime.compiled import plain
 from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.runtime.threads import map_threads
@@ -35,6 +35,7 @@ _N_SEQUENCES, _N_PATCHES = 256, 2000  # that a mixture is fitted on; more gain n
 _MOST_FEATURES = 24  # more are replaced by their principal components
 _WIDE = 6  # features; from here on a patch gets more dimensions, and fewer components
 _N_COMPONENTS = 16
+_N_SEGMENTS, _N_SLICES = 8, 4  # of the duration of a sequence
 _N_ITERATIONS = 3  # of EM; the broad components of an early stop classify better
 _VARIANCE_FLOOR = 0.05
 _PSEUDO_COUNT = 0.1  # keeps a component alive that gets no patch
@@ -47,8 +48,8 @@ _PRECISION: type = np.float32
 
 def _slices() -> Array:
     """Share equal segments out by Gaussian bumps."""
-    places = (np.arange(N_SEGMENTS) + 0.5) * N_SLICES / N_SEGMENTS
-    bumps = np.exp(-2 * (places - np.arange(N_SLICES)[:, None] - 0.5) ** 2)
+    places = (np.arange(_N_SEGMENTS) + 0.5) * _N_SLICES / _N_SEGMENTS
+    bumps = np.exp(-2 * (places - np.arange(_N_SLICES)[:, None] - 0.5) ** 2)
     return np.asarray(bumps / bumps.sum(axis=0))
 
 
@@ -98,11 +99,11 @@ class Signal(NamedTuple):
         return np.column_stack([shapes, means, sizes, np.ones(len(sizes))])
 
 
-def _levels(values: Sequences, compressed: Array) -> Array:
+def _levels(values: Sequences, compressed: Array, least_std: float) -> Array:
     return compressed
 
 
-def _changes(values: Sequences, compressed: Array) -> Array:
+def _changes(values: Sequences, compressed: Array, least_std: float) -> Array:
     changes = np.diff(compressed, axis=0, prepend=0.0)
     # A first frame has the change of the second, if there is one.
     second = values.starts + (values.lengths > 1)
@@ -110,15 +111,15 @@ def _changes(values: Sequences, compressed: Array) -> Array:
     return changes
 
 
-def _outline(values: Sequences, compressed: Array) -> Array:
+def _outline(values: Sequences, compressed: Array, least_std: float) -> Array:
     """Standardise each sequence on its own, with one scale for all features."""
     lengths = values.lengths[:, None]
     frames = values.frames - values.per_frame(values.sum(values.frames) / lengths)
     power = values.sum(frames**2).mean(axis=1, keepdims=True) / lengths
-    return frames / values.per_frame(np.sqrt(power) + _TINY)
+    return frames / values.per_frame(np.sqrt(power) + least_std)
 
 
-_SIGNALS: dict[str, Callable[[Sequences, Array], Array]] = {
+_SIGNALS: dict[str, Callable[[Sequences, Array, float], Array]] = {
     "levels": _levels,
     "changes": _changes,
     "outline": _outline,
@@ -148,6 +149,10 @@ class PatchMixture:
 
     Attributes
     ----------
+    grid : Grid
+        Where the patches lie.
+    slices : ndarray of shape (n_slices, n_segments)
+        The share of each equal segment of a sequence that goes to each slice.
     least_size : float
         Is added to each patch's size.
     projection : ndarray of shape (n_dims, n_row)
@@ -156,8 +161,8 @@ class PatchMixture:
     means, variances : ndarray of shape (n_components, n_dims)
     """
 
-    n_taps: int
-    dilation: int
+    grid: Grid
+    slices: Array
     least_size: float
     projection: Array
     weights: Array
@@ -174,7 +179,8 @@ class PatchMixture:
     ) -> Self:
         """Fit it to a sample of the signal's patches."""
         is_wide, n_taps = len(signal.sums) >= _WIDE, reading.n_taps
-        rows, weights = _sample(signal, _grid(n_taps, dilation), rng)
+        grid = Grid(n_taps, dilation, stride=max(dilation // 2, 1))
+        rows, weights = _sample(signal, grid, rng)
         n_shape, size = len(signal.sums) * n_taps, rows[:, -2]
         least_size = max(_LEAST_SIZE * float(weights @ size), _TINY)
         rows[:, :n_shape] /= (size + least_size)[:, None]
@@ -182,7 +188,7 @@ class PatchMixture:
         projection = _projection(rows, weights, n_shape, reading.n_dims * (1 + is_wide))
         n_components = _N_COMPONENTS // (1 + is_wide)
         mixture = _mixture(rows @ projection.T, weights, n_components, rng)
-        return cls(n_taps, dilation, least_size, projection, *mixture)
+        return cls(grid, SLICES, least_size, projection, *mixture)
 
     @property
     def n_scores(self) -> int:
@@ -198,8 +204,7 @@ class PatchMixture:
         table: Array,
     ) -> None:
         """Write its two blocks, as `kernels.write_scores` describes them."""
-        grid = _grid(self.n_taps, self.dilation)
-        layout = signal.layout(grid)
+        grid, layout = self.grid, signal.layout(self.grid)
         kernels.write_scores(
             signal.sums, layout, grid, self._terms, columns, center, n_blocks, table
         )
@@ -207,9 +212,14 @@ class PatchMixture:
     @cached_property
     def _terms(self) -> Terms:
         means, variances, projection = self.means, self.variances, self.projection
-        n_features = (projection.shape[1] - 2) // (self.n_taps + 1)
-        n_axes, n_shape = len(projection) - n_features - 1, n_features * self.n_taps
-        axes = projection[:n_axes, :n_shape].reshape(n_axes, n_features, self.n_taps)
+        n_features = (projection.shape[1] - 2) // (self.grid.n_taps + 1)
+        n_axes, n_shape = (
+            len(projection) - n_features - 1,
+            n_features * self.grid.n_taps,
+        )
+        axes = projection[:n_axes, :n_shape].reshape(
+            n_axes, n_features, self.grid.n_taps
+        )
         axes = (axes - axes.mean(axis=2, keepdims=True))[..., 1:]
         scales = np.append(np.ones(n_axes), np.diag(projection[n_axes:, n_shape:]))
         peaks = (
@@ -220,7 +230,7 @@ class PatchMixture:
             [scales, projection[:, -1]],
             np.column_stack([-0.5 / variances, means / variances, peaks]),
             self._gradients(),
-            SLICES,
+            self.slices,
         )
         return Terms(
             self.least_size, *(np.array(a, _PRECISION, order="C") for a in arrays)
@@ -265,6 +275,8 @@ class PatchScores:
         For each reading, its signal and its mixture at each dilation.
     center : ndarray of shape (n_scores,)
         The mean of the signed roots.
+    least_std : float
+        Is added to a sequence's own deviation, where that scales it.
     """
 
     axes: Array | None
@@ -273,6 +285,7 @@ class PatchScores:
     units: dict[str, Array]
     mixtures: list[tuple[str, list[PatchMixture]]]
     center: Array
+    least_std: float = _TINY
 
     @classmethod
     def learn(
@@ -331,7 +344,8 @@ class PatchScores:
     def group_sizes(self) -> Array:
         """How many scores each reading has in whole blocks, and in sliced ones."""
         sizes = [sum(m.n_scores for m in mixtures) for _, mixtures in self.mixtures]
-        return np.outer(sizes, [1, N_SLICES]).ravel()
+        n_slices = [len(mixtures[0].slices) for _, mixtures in self.mixtures]
+        return np.column_stack([sizes, np.multiply(sizes, n_slices)]).ravel()
 
     def signals(self, paths: Sequences) -> dict[str, Signal]:
         """Return what patches are cut from. An absent feature rests at its mean."""
@@ -342,7 +356,10 @@ class PatchScores:
         compressed = np.arcsinh((values.frames - self.median) / self.spread)
         return {
             name: Signal.of(
-                replace(values, frames=_SIGNALS[name](values, compressed) / unit)
+                replace(
+                    values,
+                    frames=_SIGNALS[name](values, compressed, self.least_std) / unit,
+                )
             )
             for name, unit in self.units.items()
         }
@@ -371,17 +388,13 @@ class PatchScores:
             for mixture in mixtures:
                 mixture.write(signals[name], (whole, sliced), center, n_blocks, table)
                 whole += mixture.n_scores
-                sliced += N_SLICES * mixture.n_scores
+                sliced += len(mixture.slices) * mixture.n_scores
             whole = sliced
 
 
 def _chunks(paths: Sequences) -> list[Sequences]:
     mean_length = len(paths.frames) // len(paths)
     return paths.chunks(min(_CHUNK_SEQUENCES * mean_length, _CHUNK_FRAMES))
-
-
-def _grid(n_taps: int, dilation: int) -> Grid:
-    return Grid(n_taps, dilation, max(dilation // 2, 1))
 
 
 def _std(values: Array, weights: Array) -> Array:

@@ -182,14 +182,17 @@ def complete(residuals: Array, missing: Array, covariances: Array) -> Completion
     for size in np.unique(n_missing[n_missing > 0]):
         rows = np.flatnonzero(n_missing == size)
         columns = np.nonzero(missing[rows])[1].reshape(-1, size)
-        block = precision[:, columns[:, :, None], columns[:, None, :]]
-        covariance = np.linalg.inv(block)
+        # A lost sensor leaves the same gap in many rows, which share one inverse.
+        is_new = np.append(True, (columns[1:] != columns[:-1]).any(axis=1))
+        gaps, which = columns[is_new], np.cumsum(is_new) - 1
+        block = precision[:, gaps[:, :, None], gaps[:, None, :]]
+        covariance = np.linalg.inv(block)[:, which]
         # Their conditional mean is -inv(P[m, m]) @ P[m, observed] @ residuals.
         missing_pull = pull[:, rows[:, None], columns]
         mean = -(covariance @ missing_pull[..., None])[..., 0]
         residuals[:, rows[:, None], columns] = mean
         # Integrating them out completes the square, and adds their volume.
-        log_volume = size * LOG_2PI - np.linalg.slogdet(block)[1]
+        log_volume = size * LOG_2PI - np.linalg.slogdet(block)[1][:, which]
         log_density[:, rows] += (log_volume - (mean * missing_pull).sum(axis=-1)) / 2
         groups.append((rows, columns, covariance))
     return Completion(log_density, residuals, groups)

@@ -1,0 +1,108 @@
+"""Telling the user of broken sensors, in a batch, a long recording or a live stream."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.features.clocks import Clocks
+from skdiffusion._core.features.ends import Padding, Stillness
+from skdiffusion._core.features.glitches import Glitches
+from skdiffusion._core.features.sensors import Sensors
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import column_moments
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._persistence import stored_as
+
+stored_as("cleaning")(Cleaning)
+stored_as("clocks")(Clocks)
+stored_as("padding")(Padding)
+stored_as("glitches")(Glitches)
+stored_as("sensors")(Sensors)
+stored_as("stillness")(Stillness)
+
+
+def learn_cleaning(
+    schema: DataSchema, data: Sequences, codes: Array | None = None
+) -> Cleaning:
+    """Learn what is usual in validated data; refuse a feature that is never seen."""
+    schema.require_observed(column_moments(data)[3], range(schema.n_features))
+    cleaning = Cleaning.learn(data, codes)
+    warn_of_faults(schema, cleaning, data)
+    return cleaning
+
+
+def warn_of_faults(
+    schema: DataSchema, cleaning: Cleaning | None, data: Sequences
+) -> None:
+    """Name the features whose readings the cleaning will take as missing."""
+    if cleaning is not None:
+        _warn(schema, np.concatenate(data.map_parts(cleaning.faults)), data.ids)
+
+
+@stored_as("monitor")
+@dataclass(frozen=True, eq=False)
+class Monitor:
+    """Removes the readings of broken sensors from streams, and warns of them.
+
+    Attributes
+    ----------
+    state : ndarray
+        Of the scan of one live stream.
+    is_reported : ndarray of bool of shape (n_features,)
+        The features of that stream that have had their warning.
+    """
+
+    clocks: Clocks
+    sensors: Sensors
+    state: Array
+    is_reported: Array
+
+    @classmethod
+    def start(cls, clocks: Clocks, sensors: Sensors) -> Self:
+        """Return the monitor of a stream that has not begun."""
+        return cls(clocks, sensors, sensors.start(), np.zeros(len(sensors.low), bool))
+
+    def checked(self, schema: DataSchema, data: Sequences) -> Sequences:
+        """Return whole recordings with NaN for what is faulty, and without clocks."""
+        data = self.clocks.removed(data)
+        is_faulty = self.sensors.faults_in_streams(data)
+        _warn(schema, np.logical_or.reduceat(is_faulty, data.starts), data.ids)
+        return data.without(is_faulty)
+
+    def advanced(self, schema: DataSchema, row: Array) -> tuple[Self, Array]:
+        """Do the same for the next frame; also return the monitor that has seen it."""
+        data = self.clocks.removed(Sequences.from_lengths(row.reshape(1, -1), [1]))
+        state = self.state.copy()
+        is_faulty = self.sensors.faults_in_streams(data, state)
+        _warn(schema, is_faulty & ~self.is_reported)
+        monitor = replace(
+            self, state=state, is_reported=self.is_reported | is_faulty[0]
+        )
+        return monitor, data.without(is_faulty).frames.reshape(row.shape)
+
+
+def _warn(schema: DataSchema, is_faulty: Array, ids: Array | None = None) -> None:
+    """Warn of the features that are marked in any sequence, or in a live stream."""
+    if not is_faulty.any():
+        return
+    columns = np.flatnonzero(is_faulty.any(axis=0)).tolist()
+    names, place = (
+        ", ".join(f"feature {schema.name(i)}" for i in columns),
+        "this stream",
+    )
+    if ids is not None:
+        ids = ids[is_faulty.any(axis=1)]
+        place = f"{len(ids)} of the sequences, first in sequence {ids[0]}"
+    warnings.warn(
+        f"Readings of {names} count as missing in {place}. They are constant, lost, or "
+        "far larger or smaller than in the training data. Is the sensor dead, is it in "
+        "other units, or have the columns changed places?",
+        UserWarning,
+        stacklevel=5,
+    )
