@@ -51,13 +51,16 @@ def column_labels(table: Any) -> list[Any]:
 def feature_names(frame: Any) -> list[Any]:
     """Return the labels of the entries of one frame, if it has any."""
     if is_xarray(frame):
-        names = _coordinate(frame, frame.dims[-1], "OSTU") if frame.ndim else None
+        names = _names(frame, frame.dims[-1]) if frame.ndim else None
         return [] if names is None else list(names)
     return list(frame.keys()) if hasattr(frame, "keys") else column_labels(frame)
 
 
 def unwrapped(value: Any) -> Any:
-    """Return a foreign frame or column as an array, and anything else as it is."""
+    """Return a foreign frame or a nullable column as an array; all else as it is."""
+    plain = getattr(getattr(value, "dtype", None), "numpy_dtype", None)
+    if plain is not None and plain.kind in "biu" and not value.isna().any():
+        return value.to_numpy(plain)  # scikit-learn would make floats of these
     frame = foreign_frame(value)
     if frame is None:
         return value
@@ -70,6 +73,14 @@ def unwrapped(value: Any) -> Any:
     if not (are_alike or all(map(_fits_floats, columns))):
         columns = [column.astype(object) for column in columns]
     return np.column_stack(columns)
+
+
+def without_na(array: Array) -> Array:
+    """Put NaN in place of `pandas.NA`, which is neither a number nor true or false."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or array.dtype != object:
+        return array
+    return np.where(pandas.isna(array), np.nan, array)
 
 
 def plain_column(column: Any) -> Any:
@@ -165,8 +176,8 @@ def from_xarray(array: Any) -> Any:
     """Return rows by columns as a pandas object, or as an array if it has no labels."""
     if array.ndim not in (1, 2):
         return array.to_numpy()
-    times = _coordinate(array, array.dims[0], "mM")
-    names = _coordinate(array, array.dims[1], "OSTU") if array.ndim == 2 else None
+    times = _times(array, array.dims[0])
+    names = _names(array, array.dims[1]) if array.ndim == 2 else None
     if times is None and names is None:
         return array.to_numpy()
     import pandas
@@ -176,13 +187,28 @@ def from_xarray(array: Any) -> Any:
     return pandas.DataFrame(array.to_numpy(), times, names)
 
 
-def _coordinate(array: Any, dim: Any, kinds: str) -> Any:
-    """Return the labels along a dimension, by preference those of these kinds."""
+def _coordinates(array: Any, dim: Any) -> tuple[list[Any], list[Any]]:
+    """Return a dimension's own coordinate, if any, and others that could stand in.
+
+    One that repeats, as units or the days of a session do, only describes the entries.
+    """
     along = [each for each in array.coords.values() if each.dims == (dim,)]
-    own = [each for each in along if each.name == dim]
-    fitting = [each for each in own + along if each.dtype.kind in kinds]
-    named = [each for each in along if "M" in kinds and _word(each.name) == "time"]
-    found = fitting + named + own
+    others = [each for each in along if each.name != dim and each.to_index().is_unique]
+    return [each for each in along if each.name == dim], others
+
+
+def _names(array: Any, dim: Any) -> Any:
+    """Return the labels of the features: the dimension's own, or else other text."""
+    own, others = _coordinates(array, dim)
+    found = own + [each for each in others if each.dtype.kind in "OSTU"]
+    return found[0].to_index() if found else None
+
+
+def _times(array: Any, dim: Any) -> Any:
+    """Return the index of the frames: dates, what is called time, or its own labels."""
+    own, others = _coordinates(array, dim)
+    dates = [each for each in own + others if each.dtype.kind in "mM"]
+    found = dates + [each for each in own + others if _word(each.name) == "time"] + own
     return found[0].to_index() if found else None
 
 

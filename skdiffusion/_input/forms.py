@@ -23,6 +23,7 @@ from skdiffusion._input.containers import (
     oriented,
     unnested,
     unwrapped,
+    without_na,
 )
 
 if TYPE_CHECKING:
@@ -65,8 +66,7 @@ def is_table(X: Any) -> bool:
         if X and is_flat_list(X[0]) and any(isinstance(cell, str) for cell in X[0]):
             return False  # a sequence of words
         return len(X) > 0 and all(
-            np.isscalar(row) or (is_flat_list(row) and len(row) == len(X[0]))
-            for row in X
+            _is_cell(row) or (is_flat_list(row) and len(row) == len(X[0])) for row in X
         )
     if is_bag(X):
         return False
@@ -76,7 +76,7 @@ def is_table(X: Any) -> bool:
         return bool(X.ndim <= 2)
     X = np.asarray(X)
     if X.ndim == 1 and X.dtype == object:
-        return len(X) > 0 and np.isscalar(X[0])
+        return len(X) > 0 and _is_cell(X[0])
     return X.ndim <= 2
 
 
@@ -158,7 +158,13 @@ def computed(values: Any) -> Any:
 
 def is_flat_list(row: object) -> bool:
     """Tell whether this is a list or a tuple of numbers."""
-    return isinstance(row, list | tuple) and (not row or np.isscalar(row[0]))
+    return isinstance(row, list | tuple) and (not row or _is_cell(row[0]))
+
+
+def _is_cell(value: object) -> bool:
+    """Tell a single value, which may be missing, from a row or a sequence."""
+    missing = getattr(sys.modules.get("pandas"), "NA", None)
+    return np.isscalar(value) or value is None or value is missing
 
 
 def stack(items: Any, *, symbols: bool = False) -> Sequences:
@@ -216,7 +222,8 @@ def as_numbers(array: Array, name: str) -> Array:
         raise TypeError(
             f"{name} holds text or other values that are not real numbers. Drop or "
             "encode those columns, or model them with a CategoricalDensity; times "
-            "belong in the index."
+            "belong in the index. If the text says which variable a row measures, "
+            "pivot the table to one column a variable."
         )
     return array
 
@@ -232,7 +239,8 @@ def as_cells(item: Any) -> Array:
     elif array.dtype.kind not in "bOSTU":
         return as_numbers(array, "X")
     # NumPy's own choice of a type would turn a NaN among text into "nan".
-    return np.asarray(item.astype(object) if is_pandas(item) else item, dtype=object)
+    cells = np.asarray(item.astype(object) if is_pandas(item) else item, dtype=object)
+    return without_na(cells)
 
 
 def _has_categories(item: Any) -> bool:
@@ -252,11 +260,9 @@ def _as_frames(item: Any, name: str, symbols: bool) -> Array:
     try:
         if isinstance(item, list | tuple) and any(map(np.ma.isMaskedArray, item)):
             item = np.ma.stack(item)
-        array = as_cells(item) if symbols else np.asarray(item)
+        array = as_cells(item) if symbols else without_na(np.asarray(item))
     except ValueError as error:
         raise ValueError(f"{name} has frames of differing sizes.") from error
-    if array.dtype == object and is_pandas(item):
-        array = np.where(np.asarray(item.isna()), np.nan, array)
     if not symbols:
         array = as_numbers(array, name)
     if array.ndim not in (1, 2):
