@@ -1,21 +1,22 @@
 """The layouts of aeon, sktime and the UCR archive."""
 
 import pickle
-import warnings
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 import xarray as xr
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from ragged import ESTIMATORS, TRANSFORMERS, strokes
 from scipy import sparse
 from sklearn import clone, config_context
+from sklearn.ensemble import BaggingClassifier
 from sklearn.model_selection import cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 
+from skdiffusion import DiagonalGMMDensity, LikelihoodBankClassifier, SequenceLabeler
 from skdiffusion.datasets import load_japanese_vowels, load_shoulder_exercises
 from skdiffusion.preprocessing import ChannelsFirst, DeltaFeatures, SequenceScaler
 
@@ -117,38 +118,95 @@ def test_scikit_learns_checks_that_take_no_row_for_a_frame(name):
     getattr(estimator_checks, name)("ChannelsFirst", ChannelsFirst())
 
 
-def warnings_of(estimator, X, y=None):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        clone(estimator).fit(X, y)
-    return sum("ChannelsFirst" in str(each.message) for each in caught)
+RNG = np.random.default_rng(0)
+WALKS = RNG.normal(size=(12, 2, 24)).cumsum(axis=2)
+OF_TIME = ["hmm", "network", "hmm bank", "default bank", "clusters", "hmm mixture"]
+OF_TIME += ["fisher", "hmm fisher", "deltas", "clock", "trajectory"]
 
 
-WALKS = np.random.default_rng(0).normal(size=(12, 2, 24)).cumsum(axis=2)
+def fit(name, X, y=None):
+    return clone((ESTIMATORS | TRANSFORMERS)[name]).fit(X, y)
 
 
-@pytest.mark.parametrize(
-    "name", ["hmm", "hmm bank", "default bank", "hmm mixture", "hmm fisher", "deltas"]
-)
-def test_a_fit_on_the_other_layout_warns_once_or_is_refused(name):
-    estimator = (ESTIMATORS | TRANSFORMERS)[name]
-    assert warnings_of(estimator, WALKS, y) == 1
-    with pytest.raises(ValueError, match="ChannelsFirst"):
-        clone(estimator).fit([x.T for x in RAGGED], y)
+@pytest.mark.parametrize("name", [*OF_TIME, "diagonal", "scaler"])
+def test_a_fit_on_the_other_layout_is_refused(name):
+    noise = RNG.normal(size=(12, 8, 200))
+    electrodes = noise[:, :1].cumsum(axis=2) + noise / 10
+    for X in WALKS, WALKS[:, :1], noise, electrodes, [x.T for x in RAGGED]:
+        with pytest.raises(ValueError, match="ChannelsFirst"):
+            fit(name, X, y)
 
 
 @pytest.mark.parametrize("load", [load_japanese_vowels, load_shoulder_exercises])
-def test_the_warning_tells_the_layouts_of_real_data_apart(load):
+def test_the_layouts_of_real_data_are_told_apart(load):
     X, _ = load(return_X_y=True)
     long = np.array([x[:16] for x in X if len(x) >= 16])
     for wrong in long.transpose(0, 2, 1), [x.T for x in long]:
-        assert warnings_of(SequenceScaler(), wrong) == 1
+        with pytest.raises(ValueError, match="ChannelsFirst"):
+            fit("scaler", wrong)
     for length in 1, 2, 5, 16:  # the vowels then have more features than frames
-        assert warnings_of(SequenceScaler(), long[:, :length]) == 0
+        assert fit("scaler", long[:, :length]).n_features_in_ == long.shape[2]
 
 
-def test_a_pipeline_warns_once_and_never_after_channels_first():
-    steps = SequenceScaler(), DeltaFeatures(), SequenceScaler()
-    assert warnings_of(make_pipeline(*steps), WALKS) == 1
-    wide = WALKS.transpose(0, 2, 1)
-    assert warnings_of(make_pipeline(ChannelsFirst(), *steps), wide) == 0
+def test_wide_frames_pass_if_their_values_or_their_form_show_the_layout():
+    embeddings = RNG.normal(size=(12, 10, 300)).cumsum(axis=1)
+    assert fit("scaler", embeddings).n_features_in_ == 300
+    named = [pd.DataFrame(x).add_prefix("x") for x in WALKS]
+    assert fit("scaler", named).n_features_in_ == 24
+    steps = make_pipeline(ChannelsFirst(), SequenceScaler(), DeltaFeatures())
+    assert steps.fit(WALKS.transpose(0, 2, 1))[-1].n_features_in_ == 24
+
+
+def test_a_labelers_short_windows_of_spectra_pass():
+    labels = np.tile(np.repeat([0, 1], 20), (3, 2))
+    spectra = RNG.normal(size=(3, 80, 30)).cumsum(axis=2) + 50 * labels[..., None]
+    labeler = SequenceLabeler(LikelihoodBankClassifier(DiagonalGMMDensity()))
+    assert labeler.fit(spectra, labels).score(spectra, labels) > 0.9
+
+
+@pytest.mark.parametrize("name", OF_TIME)
+def test_a_table_of_series_is_refused(name):
+    rows = WALKS[:, 0]
+    for X in rows, pd.DataFrame(rows), rows.tolist(), RNG.normal(size=(12, 60)):
+        with pytest.raises(ValueError, match=r"\[:, :, None\].*ChannelsFirst"):
+            fit(name, X, y)
+
+
+@pytest.mark.parametrize("name", OF_TIME)
+def test_one_sequence_without_its_list_is_refused(name):
+    x = RNG.normal(size=(100, 2)).cumsum(axis=0)
+    flat = x[:, 0], x[:, 0].tolist(), pd.Series(x[:, 0]), pl.Series(x[:, 0])
+    for X in *flat, x, pd.DataFrame(x), RNG.normal(size=(400, 1)):
+        with pytest.raises(ValueError, match=r"pass \[x\]"):
+            fit(name, X)
+
+
+@pytest.mark.parametrize("name", ["hmm", "network"])
+def test_a_density_of_time_refuses_one_short_sequence_in_every_method(name):
+    x = RNG.normal(size=(30, 1))
+    with pytest.raises(ValueError, match=r"pass \[x\]"):
+        fit(name, x)
+    model = fit(name, [x])
+    names = "score score_frames bic impute filter smooth forecast decode partial_fit"
+    for method in filter(None, (getattr(model, n, None) for n in names.split())):
+        for X in x, pd.Series(x[:, 0]):
+            with pytest.raises(ValueError, match=r"pass \[x\]"):
+                method(X)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_table_of_frames_suits_a_mixture_of_frames():
+    table = RNG.normal(size=(400, 40)).cumsum(axis=1)
+    model = DiagonalGMMDensity(alpha=0).fit(table)
+    assert_allclose(model.means_[0], table.mean(axis=0))
+
+
+def test_bagging_is_refused_and_its_mend_works():
+    labels = np.arange(24) % 2
+    X = np.sin(np.outer(0.3 + labels, np.arange(40)) + RNG.uniform(0, 6, (24, 1)))
+    bank = LikelihoodBankClassifier(ESTIMATORS["observed"])
+    with pytest.raises(ValueError, match=r"ChannelsFirst.*BaggingClassifier"):
+        BaggingClassifier(bank, 2).fit(list(X), labels)
+    steps = make_pipeline(ChannelsFirst(), bank)
+    bagging = BaggingClassifier(steps, 2, random_state=0).fit(X[:16], labels[:16])
+    assert bagging.score(X[16:], labels[16:]) == 1

@@ -232,7 +232,7 @@ def test_times_in_another_unit_get_a_warning(name):
 
 def test_messages_name_the_cause():
     hmm = HMMDensity(2, max_iter=1)
-    with pytest.warns(UserWarning, match="transpose"):
+    with pytest.raises(ValueError, match="transpose"):
         hmm.fit(np.random.default_rng(0).normal(size=(6, 3, 150)))
     with pytest.raises(ValueError, match="transpose"):
         hmm.fit(X).score([X[0].T])

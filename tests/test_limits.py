@@ -30,7 +30,7 @@ for call in (
     lambda: DiffusionNetworkDensity(10**5).fit(X),
     lambda: DiffusionNetworkDensity(n_particles=1000).fit(long),
     lambda: DiagonalGMMDensity(10**8).fit(X),
-    lambda: GMMDensity().fit(np.arange(2e5).reshape(2, 2, -1)),
+    lambda: GMMDensity().fit(np.arange(2e5).reshape(2, -1)),
     lambda: HMMDensity(10**6).fit(X),
     lambda: HMMDensity(500).fit(long),
     lambda: CategoricalDensity(10**12).fit([np.array([0, 1])]),

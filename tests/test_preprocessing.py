@@ -54,6 +54,7 @@ def assert_same(actual, expected, atol=1e-12):
     assert_allclose(np.vstack(actual), np.vstack(expected), rtol=1e-9, atol=atol)
 
 
+@pytest.mark.filterwarnings("ignore:X is a plain table")
 @parametrize_with_checks(
     [
         SequenceScaler(),

@@ -65,8 +65,13 @@ def test_scoring_changes_no_state(estimator):
     assert pickle.dumps(estimator) == before
 
 
-def test_a_table_for_a_model_of_sequences_warns(estimator):
-    estimator.fit(X, y)
+@pytest.mark.parametrize("name", OF_NUMBERS)
+def test_a_table_after_sequences_is_refused_unless_frames_are_independent(name):
+    estimator = clone(ESTIMATORS[name]).fit(X, y)
+    if name not in ("diagonal", "full", "student"):
+        with pytest.raises(ValueError, match=r"pass \[x\]"):
+            scores(estimator, X[0])
+        return
     with pytest.warns(UserWarning, match=r"for one sequence pass `\[X\]`"):
         assert len(scores(estimator, X[0])) == len(X[0])
 

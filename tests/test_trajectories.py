@@ -37,6 +37,7 @@ def at(new, old, x):
     return np.column_stack([np.interp(new, old, column) for column in x.T])
 
 
+@pytest.mark.filterwarnings("ignore:X is a plain table")
 @parametrize_with_checks([ClockFeatures(), TrajectoryFeatures()])
 def test_scikit_learn_check(estimator, check):
     check(estimator)

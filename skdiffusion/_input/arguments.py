@@ -42,11 +42,16 @@ def check_option(value: object, name: str, options: Collection[str]) -> None:
 
 
 def check_dt(dt: object) -> None:
-    """Refuse anything but a positive time between frames, or "index"."""
+    """Refuse anything but a positive time between frames, "index" or "auto"."""
     if not isinstance(dt, str):
         check_number(dt, "dt", positive=True)
-    elif dt != "index":
-        raise ValueError(f'dt must be a number or "index", got {dt!r}.')
+    elif dt not in ("auto", "index"):
+        raise ValueError(f'dt must be a number or "index" or "auto", got {dt!r}.')
+
+
+def timing(dt: object) -> bool | None:
+    """Tell whether `dt` reads times from the index; None leaves that to the dates."""
+    return None if dt == "auto" else dt == "index"
 
 
 def check_values(

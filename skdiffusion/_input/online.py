@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,11 @@ from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.containers import feature_names, is_xarray
+from skdiffusion._input.containers import feature_names
 from skdiffusion._input.forms import as_cells
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.symbols import encode
+from skdiffusion._input.times import UNEVEN, is_dated, time_between
 
 
 def check_frame(schema: DataSchema, frame: ArrayLike) -> Array:
@@ -46,8 +46,6 @@ def frame_cells(frame: Any, schema: DataSchema) -> Array:
         )
     if isinstance(frame, np.ma.MaskedArray):
         values = np.where(frame.mask, np.nan, values)
-    elif hasattr(frame, "isna"):
-        values = np.where(frame.isna(), np.nan, values)
     row = values.reshape(1, -1)
     if absent := schema.absent(row.size):
         row = row.astype(float if row.dtype.kind in "biuf" else object)
@@ -55,34 +53,23 @@ def frame_cells(frame: Any, schema: DataSchema) -> Array:
     return row
 
 
-def check_time(time: object, origin: object, latest: float, *, timed: bool) -> float:
+def check_time(
+    schema: DataSchema, time: object, origin: object, latest: float, *, timed: bool
+) -> float:
     """Return the time since `origin`, past `latest`; without times, count frames."""
-    if timed == (time is None):
-        raise ValueError('Pass `time` if, and only if, the model has dt="index".')
+    needs_dates = schema.spacing == UNEVEN
+    if (timed or needs_dates) == (time is None):
+        raise ValueError(
+            'Pass `time` if, and only if, the model has dt="index", or was fitted on '
+            "unevenly spaced dates."
+        )
     if time is None:
         return max(latest + 1, 0.0)
-    try:
-        elapsed = _absolute(time) - _absolute(origin)
-    except TypeError as error:
-        raise TypeError(
-            "time must be a number, a datetime or a timedelta, and of the same "
-            f"kind at every frame; got {time!r}."
-        ) from error
-    if isinstance(elapsed, np.timedelta64):
-        elapsed = elapsed / np.timedelta64(1, "s")
-    elif hasattr(elapsed, "total_seconds"):
-        elapsed = elapsed.total_seconds()
+    if needs_dates and not is_dated(time):
+        raise TypeError(f"time must be a date or a timedelta, as in fit; got {time!r}.")
+    elapsed = time_between(origin, time) / (schema.date_gap or 1.0)
     if not latest < elapsed < np.inf:
         raise ValueError(
             f"time {time!r} is not finite, or not later than the last frame's."
         )
-    return float(elapsed)
-
-
-def _absolute(time: Any) -> Any:
-    """Return a time in a form whose differences are the time that has passed."""
-    if is_xarray(time) or isinstance(time, np.ndarray):
-        time = np.asarray(time)[()]
-    if isinstance(time, datetime) and time.tzinfo is not None:
-        return time.astimezone(UTC)  # Within a zone, Python subtracts wall clocks.
-    return int(time) if isinstance(time, np.unsignedinteger) else time  # no wrapping
+    return elapsed

@@ -20,19 +20,21 @@ from skdiffusion._input.containers import (
     column_labels,
     foreign_frame,
     from_xarray,
-    has_cases_in_index,
+    is_pandas,
     is_xarray,
     unwrapped,
+    without_na,
 )
 from skdiffusion._input.forms import (
     TRANSPOSE,
     SequenceList,
     SequencesLike,
     dimensions_of,
-    is_flat_list,
+    is_table,
     sequences_in,
     stack,
 )
+from skdiffusion._input.layout import FramesFirst, refuse_channels_first, refuse_or_warn
 from skdiffusion._input.symbols import (
     Alphabet,
     Findings,
@@ -44,13 +46,17 @@ from skdiffusion._input.symbols import (
     find_symbols,
 )
 from skdiffusion._input.targets import weighted
-from skdiffusion._input.times import with_times
+from skdiffusion._input.times import (
+    EVEN,
+    UNEVEN,
+    date_gaps,
+    spacing_of,
+    with_dates,
+    with_times,
+)
 from skdiffusion._persistence import stored_as
 
 _FEWEST_GAPS = 10  # fewer say little about the unit of time
-_FEWEST_FRAMES = 7  # a time series in the wrong layout has more than this
-_ENOUGH_ENTRIES = 100_000  # to tell along which axis the data is smooth
-_SMOOTHER = 0.75  # the ratio of mean steps that counts as such
 _SUSPICIOUS_RATIO = 8.0  # units of time differ by 24 or more, and most rates by less
 
 
@@ -79,6 +85,10 @@ class DataSchema:
         A column that a later X may lack, and that is then all NaN.
     dimensions : list of str
         The names that xarray had for the frames and the features.
+    spacing : {"even", "uneven", "business"} or None
+        That of the dates in the index, if ``dt="auto"`` found any.
+    date_gap : float or None
+        The usual seconds between those dates, which is then the unit of time.
     """
 
     owner: str
@@ -90,6 +100,8 @@ class DataSchema:
     alphabets: dict[int, Alphabet] = field(default_factory=dict)
     optional: int | None = None
     dimensions: list[str] = field(default_factory=list)
+    spacing: str | None = None
+    date_gap: float | None = None
 
     @classmethod
     def learn(
@@ -97,12 +109,13 @@ class DataSchema:
         estimator: object,
         X: SequencesLike,
         *,
-        timed: bool = False,
+        timed: bool | None = False,
         symbols: SymbolColumns | None = None,
         sample_weight: ArrayLike | None = None,
     ) -> tuple[Self, Sequences]:
         """Validate the X of a fit; with `timed`, read its times from its index.
 
+        With None, any dates in the index decide, for this X and for later ones.
         The columns that `symbols` picks get alphabets, to which a sequence of weight
         zero adds nothing. The frames may be a view of X, and must not be written to.
         Without an `estimator`, X is not being fitted, and its layout goes unquestioned.
@@ -122,18 +135,31 @@ class DataSchema:
             sizes = symbols(schema.column_names)
             found = find_symbols(weighted(cells, sample_weight), sizes)
             schema = schema.with_symbols([found], sizes)
-        data = _checked(encode(cells, schema.alphabets), items, timed=timed)
-        if not (items is None or estimator is None or isinstance(X, SequenceList)):
-            _warn_if_channels_first(data)
-        return replace(schema, usual_gap=_usual_gap(data)), data
+        if timed is None and items is not None:
+            schema = schema.with_spacing(date_gaps(items))
+        data = schema._checked(cells, items, timed=bool(timed))
+        is_in_doubt = names is None and not isinstance(X, SequenceList | FramesFirst)
+        if is_in_doubt and items is not None and estimator is not None:
+            refuse_channels_first(data)
+        return replace(schema, usual_gap=_usual_gap(data) or schema.usual_gap), data
 
-    def read(self, X: SequencesLike, *, timed: bool = False) -> Sequences:
+    def read(self, X: SequencesLike, *, timed: bool | None = False) -> Sequences:
         """Validate a later X as `learn` does, and compare it with the first."""
         items = sequences_in(X)
         cells = self._cells(X, items, symbols=bool(self.alphabets))
-        data = _checked(encode(cells, self.alphabets), items, timed=timed)
+        data = self._checked(cells, items, timed=bool(timed))
         self._compare_unit_of_time(data)
         return data
+
+    def check_form(self, X: SequencesLike, *, of_time: bool) -> None:
+        """Warn of a plain table after a fit on sequences; a model of time raises."""
+        if not self.is_table and is_table(X):
+            refuse_or_warn(refuse=of_time)
+
+    def with_spacing(self, gaps: Array) -> Self:
+        """Take the unit of time from the `date_gaps` of the training sequences."""
+        spacing, gap = spacing_of(gaps)
+        return replace(self, spacing=spacing, date_gap=gap, usual_gap=gap and 1.0)
 
     def cells(self, X: SequencesLike) -> Sequences:
         """Stack X and compare its columns, but leave its symbols as they are."""
@@ -258,25 +284,42 @@ class DataSchema:
                 cells, frames=np.insert(cells.frames, absent, np.nan, axis=1)
             )
         if items is None:
-            self._refuse_flat_lists(X)
+            self._refuse_rows_of_frames(X)
             return _read_table(self._features(), X, reset=False, symbols=symbols)
         dimensions_of(X, self.dimensions)
         cells = stack(items, symbols=symbols)
         self._compare_columns(items, cells)
         return cells
 
+    def _checked(self, cells: Sequences, items: Any, *, timed: bool) -> Sequences:
+        """Encode, refuse infinity, and attach any times; a table has no `items`."""
+        data = encode(cells, self.alphabets)
+        if any(data.map(lambda chunk: np.isinf(chunk.frames).any())):
+            row = int(np.isinf(data.frames).any(axis=1).argmax())
+            raise ValueError(
+                f"Sequence {data.id_of_frame(row)} contains infinity. Replace it, with "
+                "NaN if the value is unknown."
+            )
+        if items is None:
+            return replace(data, times=np.zeros(len(data))) if timed else data
+        if timed:
+            return with_times(data, items)
+        if self.date_gap and self.spacing in (EVEN, UNEVEN):
+            return with_dates(data, items, self.spacing, self.date_gap)
+        return data
+
     def _features(self) -> BaseEstimator:
         features = _stand_in(self.owner)()
         self.describe(features)
         return features
 
-    def _refuse_flat_lists(self, X: object) -> None:
-        row = X[0] if isinstance(X, list | tuple) else ()
-        if is_flat_list(row) and len(row) > 1 and self.n_features == 1:
+    def _refuse_rows_of_frames(self, X: Any) -> None:
+        width = np.prod(_shape(X)[1:], dtype=int)
+        if width > 1 and self.n_features == 1 and not self.is_table:
             raise ValueError(
-                f"X has {len(row)} features, but {self.owner} is expecting 1 features "
-                "as input. Flat lists of equal length are read as a table; for "
-                "sequences of one feature, pass [np.array(x) for x in X]."
+                f"X has {width} features, but {self.owner} is expecting 1 features as "
+                "input. Flat rows of equal length are read as a table; for sequences "
+                "of one feature, pass np.asarray(X)[:, :, None]."
             )
 
     def _compare_columns(self, items: Sequence[object], data: Sequences) -> None:
@@ -298,24 +341,14 @@ class DataSchema:
     def _compare_unit_of_time(self, data: Sequences) -> None:
         gap, known = _usual_gap(data), self.usual_gap
         if gap and known and max(gap / known, known / gap) > _SUSPICIOUS_RATIO:
+            unit = self.date_gap or 1.0
             warnings.warn(
-                f"The frames of X are about {gap:.3g} apart, and those in fit were "
-                f"{known:.3g}. Is the index in another unit, or was it reset? "
-                "Datetimes and timedeltas count in seconds.",
+                f"The frames of X are about {gap * unit:.3g} apart, and those in fit "
+                f"were {known * unit:.3g}. Is the index in another unit, or was it "
+                "reset? Datetimes and timedeltas count in seconds.",
                 UserWarning,
                 stacklevel=3,
             )
-
-
-def warn_of_table(data: Sequences) -> None:
-    """Say how a plain table is read, where it may have been meant as one sequence."""
-    warnings.warn(
-        f"X is a plain table, so its {len(data)} rows are taken as sequences of one "
-        "frame each; for one sequence pass `[X]`. If the rows are sequences, give "
-        "each the shape (n_frames, 1).",
-        UserWarning,
-        stacklevel=4,
-    )
 
 
 @cache
@@ -327,20 +360,22 @@ def _stand_in(owner: str) -> type[BaseEstimator]:
 def _read_table(
     features: BaseEstimator, X: Any, *, reset: bool, symbols: bool
 ) -> Sequences:
-    if has_cases_in_index(X):
-        warnings.warn(
-            "X has a MultiIndex, but each of its rows is taken as a sequence. If the "
-            "levels are cases and times, cut it with preprocessing.split_table, or put "
-            "preprocessing.ChannelsFirst() first in a pipeline.",
-            UserWarning,
-            stacklevel=4,
-        )
     X = from_xarray(X) if is_xarray(X) else X
     if symbols and isinstance(X, list | tuple) and isinstance(X[0], str):
         raise ValueError(
             "X is a flat list of text. Pass [X] for one sequence of words, or "
             "[list(x) for x in X] for sequences of characters."
         )
+    if len(_shape(X)) == 1:
+        raise ValueError(
+            "Expected 2D arrays in a list, and X is one flat array. Reshape your data: "
+            "for one sequence x, pass [x]."
+        )
+    if isinstance(X, list | tuple) or type(X) is np.ndarray:
+        cells = np.asarray(X)
+        X = without_na(cells) if cells.dtype == object else X
+    elif is_pandas(X) and (X.dtypes == np.dtype(object)).any():
+        X = X.mask(X.isna())
     is_foreign = foreign_frame(X) is not None
     array = np.asarray(unwrapped(X) if symbols or is_foreign else ())
     if array.ndim == 2 and array.size and array.dtype.kind != "c":
@@ -356,29 +391,8 @@ def _read_table(
     return Sequences.from_lengths(frames, np.ones(len(frames), np.int64))
 
 
-def _warn_if_channels_first(data: Sequences) -> None:
-    """Warn of sequences of one length whose features look like the course of time."""
-    length, n_features = int(data.offsets[1]), data.frames.shape[1]
-    if n_features <= max(length, _FEWEST_FRAMES) or (data.lengths != length).any():
-        return
-    cases = data.frames.reshape(-1, length, n_features)
-    cases = cases[:: 1 + cases.size // _ENOUGH_ENTRIES]
-    # With one frame, the neighbours to compare with are the other sequences.
-    across = _roughness(cases, axis=1 if length > 1 else 0)
-    is_smooth = _roughness(cases, axis=2) < _SMOOTHER * across
-    if is_smooth or n_features > (max(10 * length, 64) if length > 1 else 20):
-        warnings.warn(
-            f"X has {n_features} features and {length} frames. If it is "
-            f"channels-first, {TRANSPOSE}",
-            UserWarning,
-            stacklevel=4,
-        )
-
-
-def _roughness(cases: Array, axis: int) -> float:
-    steps = np.abs(np.diff(cases / 2, axis=axis))
-    steps = steps[~np.isnan(steps)]
-    return float((steps / steps.size).sum()) if steps.size else np.nan
+def _shape(table: Any) -> tuple[int, ...]:
+    return tuple((table if hasattr(table, "shape") else np.asarray(table)).shape)
 
 
 def _named(items: Sequence[object]) -> list[tuple[int, Any]]:
@@ -405,21 +419,6 @@ def _check_columns(
                 f"{first} has {columns}. The feature names should match, in order."
             )
     return list(map(str, columns))
-
-
-def _checked(
-    data: Sequences, items: Sequence[object] | None, *, timed: bool
-) -> Sequences:
-    """Refuse infinity, and attach any times; a plain table has no `items`."""
-    if any(data.map(lambda chunk: np.isinf(chunk.frames).any())):
-        row = int(np.isinf(data.frames).any(axis=1).argmax())
-        raise ValueError(
-            f"Sequence {data.id_of_frame(row)} contains infinity. Replace it, with NaN "
-            "if the value is unknown."
-        )
-    if timed and items is None:
-        return replace(data, times=np.zeros(len(data)))
-    return with_times(data, items) if timed and items is not None else data
 
 
 def _usual_gap(data: Sequences) -> float | None:

@@ -12,8 +12,9 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.trajectories import progress
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.arguments import check_dt, check_integer
+from skdiffusion._input.arguments import check_dt, check_integer, timing
 from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
 from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
@@ -28,9 +29,9 @@ class ClockFeatures(SequenceOutput, TableOutput):
     ----------
     n_bumps : int, default=10
         The number of new columns. They are Gaussian, evenly spaced, and sum to one.
-    dt : float or "index", default=1.0
-        "index" reads each sequence's times from its index. Any number means that frames
-        are evenly spaced.
+    dt : float, "index" or "auto", default="auto"
+        "index" reads each sequence's times from its index, and "auto" does if that
+        holds unevenly spaced dates. Any number means that frames are evenly spaced.
 
     Attributes
     ----------
@@ -49,7 +50,7 @@ class ClockFeatures(SequenceOutput, TableOutput):
            [7.  , 0.12, 0.88]])
     """
 
-    def __init__(self, n_bumps: int = 10, *, dt: float | str = 1.0) -> None:
+    def __init__(self, n_bumps: int = 10, *, dt: float | str = "auto") -> None:
         self.n_bumps = n_bumps
         self.dt = dt
 
@@ -68,7 +69,8 @@ class ClockFeatures(SequenceOutput, TableOutput):
         self
         """
         self._check_arguments()
-        schema, data = DataSchema.learn(self, X, timed=self.dt == "index")
+        schema, data = DataSchema.learn(self, X, timed=timing(self.dt))
+        check_table(X, data, y)
         self._require_room(data)
         self._schema = schema.describe(self)
         return self
@@ -97,6 +99,7 @@ class ClockFeatures(SequenceOutput, TableOutput):
 
     def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
         self._check_arguments()
+        self._schema.check_form(X, of_time=True)
         data = self._schema.read(X, timed=self.dt == "index")
         self._require_room(data)
         place = progress(data)[:, None] * (self.n_bumps - 1)

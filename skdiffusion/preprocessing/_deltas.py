@@ -14,8 +14,10 @@ from skdiffusion._input.arguments import (
     check_dt,
     check_integer,
     check_option,
+    timing,
 )
 from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
 from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
@@ -37,9 +39,10 @@ class DeltaFeatures(SequenceOutput, TableOutput):
         The backward difference ignores it.
     order : {1, 2}, default=1
         With 2, the deltas of the deltas are appended too.
-    dt : float or "index", default=1.0
+    dt : float, "index" or "auto", default="auto"
         The time between frames, or "index" to read each sequence's times from its
-        index. Datetimes and timedeltas give slopes per second.
+        index, where datetimes and timedeltas give slopes per second. "auto" gives
+        slopes per frame or, for unevenly spaced dates, per usual gap in `fit`.
 
     Attributes
     ----------
@@ -69,7 +72,7 @@ class DeltaFeatures(SequenceOutput, TableOutput):
         *,
         width: int = 1,
         order: int = 1,
-        dt: float | str = 1.0,
+        dt: float | str = "auto",
     ) -> None:
         self.method = method
         self.width = width
@@ -91,7 +94,8 @@ class DeltaFeatures(SequenceOutput, TableOutput):
         self
         """
         self._check_arguments()
-        schema, _ = DataSchema.learn(self, X, timed=self.dt == "index")
+        schema, data = DataSchema.learn(self, X, timed=timing(self.dt))
+        check_table(X, data, y)
         self._schema = schema.describe(self)
         return self
 
@@ -121,8 +125,9 @@ class DeltaFeatures(SequenceOutput, TableOutput):
 
     def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
         self._check_arguments()
+        self._schema.check_form(X, of_time=True)
         data = self._schema.read(X, timed=self.dt == "index")
-        dt = 1.0 if self.dt == "index" else float(self.dt)
+        dt = 1.0 if isinstance(self.dt, str) else float(self.dt)
         return data, append_deltas(
             data, method=self.method, width=self.width, order=self.order, dt=dt
         )

@@ -21,7 +21,9 @@ from skdiffusion._densities.base.online import OnlineFilter
 from skdiffusion._densities.base.paths import add_quantiles, add_samples, check_levels
 from skdiffusion._densities.base.symbols import add_symbols, in_symbols
 from skdiffusion._input.arguments import Seed, check_integer, check_values
+from skdiffusion._input.containers import unwrapped
 from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.times import BUSINESS, is_dated, new_times, steps
 
 
 class TemporalDensity(BaseDensity):
@@ -86,7 +88,8 @@ class TemporalDensity(BaseDensity):
             How many frames to look ahead, at steps of `dt` or of the median training
             gap. Not needed with `times`.
         times : array-like of shape (n_frames,), default=None
-            How long after each sequence's last frame the new frames come.
+            How long after each sequence's last frame the new frames come, as numbers
+            or timedeltas; or their dates, if the sequences are indexed by dates.
         inputs : array-like of shape ([n_sequences,] n_frames, n_columns), default=None
             The values of the `input_columns` at the new frames.
         quantiles : array-like of shape (n_quantiles,), default=None
@@ -117,10 +120,13 @@ class TemporalDensity(BaseDensity):
         if times is None:
             check_integer(n_frames, "n_frames", minimum=1)
         lengths = handle.lengths(len(data), _length(n_frames, times))
-        future, horizon = _blank(handle, lengths, times, inputs), int(lengths[0])
+        future, horizon = _blank(handle, lengths, times, inputs, X), int(lengths[0])
         ahead = future.clock + handle.state.summary.step * (times is None)
         if not (ahead > 0).all():
-            raise ValueError("times count from the last frame, and must be positive.")
+            raise ValueError(
+                "times count from the last frame, and must be positive; dates must be "
+                "later than its own."
+            )
         ends = np.repeat(data.offsets[1:], horizon)
         whole = Sequences.from_lengths(
             np.insert(data.frames, ends, future.frames, axis=0),
@@ -159,8 +165,9 @@ def _blank(
     lengths: Array,
     times: ArrayLike | None,
     inputs: ArrayLike | None,
+    past: SequencesLike | None = None,
 ) -> Sequences:
-    """Return sequences in the columns of X that hold nothing but their inputs."""
+    """Return sequences that hold nothing but their inputs, and may follow a `past`."""
     columns = handle.columns
     require_memory(lengths.sum() * handle.model.width, "This many frames")
     frames = np.full((lengths.sum(), handle.state.schema.n_features), np.nan)
@@ -177,10 +184,28 @@ def _blank(
         frames[:, columns.inputs] = values[np.arange(shape[1]) < lengths[:, None]]
     if times is None:
         return replace(blank, times=blank.positions * handle.state.summary.step)
-    grid = check_values(times, "times", (int(lengths[0]),))
+    grid = _clock(handle, np.asarray(unwrapped(times)), past)
+    grid = check_values(grid, "times", (len(lengths), int(lengths[0])))
     if (np.diff(grid) <= 0).any():
         raise ValueError("times must rise strictly.")
-    return replace(blank, times=np.tile(grid / columns.dt, len(lengths)))
+    return replace(blank, times=grid.ravel() / columns.dt)
+
+
+def _clock(handle: Fitted[Any, Any], times: Array, past: SequencesLike | None) -> Array:
+    """Return times as numbers in the unit of the fit, for all sequences or for each."""
+    if not is_dated(times[0]):
+        return times
+    schema = handle.state.schema
+    if schema.spacing == BUSINESS:
+        raise ValueError(
+            "The model was fitted on business days or hours, and counts frames. Give "
+            "n_frames, or times as numbers of frames."
+        )
+    seconds = new_times(times, past)
+    if schema.date_gap is None:
+        return seconds
+    gaps = np.diff(seconds, prepend=0.0)
+    return steps(gaps, schema.spacing, schema.date_gap).cumsum(axis=-1)
 
 
 def blank_sample(
