@@ -26,6 +26,7 @@ from skdiffusion.preprocessing import (
     DeltaFeatures,
     Framewise,
     SequenceScaler,
+    intervals_to_labels,
     split_frames,
     split_table,
 )
@@ -39,6 +40,9 @@ TIMES = pd.Timestamp("2021-03-28 00:59:57") + pd.to_timedelta(
 )
 FRAMES = [pd.DataFrame(x, TIMES, NAMES) for x in X]
 EVERY = ESTIMATORS | TRANSFORMERS | {"labeler": SequenceLabeler(random_state=0)}
+# Not every container has an index, so these count frames.
+EVERY["default bank"] = clone(EVERY["default bank"]).set_params(dt=1.0)
+EVERY["deltas"] = DeltaFeatures(dt=1.0)
 KINDS = ["hmm", "default bank", "hmm mixture", "hmm fisher", "deltas", "labeler"]
 
 
@@ -192,7 +196,7 @@ def test_columns_that_are_no_numbers_are_refused():
 
 def test_a_multiindex_names_the_mend():
     long = pd.concat(FRAMES, keys=range(len(X)), names=["case", "time"])
-    with pytest.warns(UserWarning, match="MultiIndex.*split_table.*ChannelsFirst"):
+    with pytest.raises(ValueError, match=r"ChannelsFirst.*split_table"):
         DeltaFeatures().fit(long)
     data = split_table(long, id_column="case", time_column="time").data
     assert_array_equal(np.array(data), X)
@@ -269,13 +273,77 @@ def test_unions_that_work_and_numpy_on_a_transformers_list():
 
 
 MASKED = np.ma.array(np.nan_to_num(X, nan=99.0), mask=np.isnan(X))
+WITH_NA = np.where(np.isnan(X), np.array(pd.NA), X)
 
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 @pytest.mark.parametrize("name", KINDS)
-def test_masks_in_a_batch(name):
-    for data in MASKED[:3], list(MASKED[:3]), [list(x) for x in MASKED[:3]]:
+def test_masks_and_na_in_a_batch(name):
+    masked = MASKED[:3], list(MASKED[:3]), [list(x) for x in MASKED[:3]]
+    for data in *masked, WITH_NA[:3], list(WITH_NA[:3]), WITH_NA[:3].tolist():
         assert_array_equal(outputs(plain(name), data), outputs(plain(name), X[:3]))
+
+
+def test_na_in_a_table_and_among_symbols():
+    expected = SequenceScaler().fit_transform(X[1])
+    table = pd.DataFrame(WITH_NA[1])
+    for form in WITH_NA[1], WITH_NA[1].tolist(), table, table.astype("Float64"):
+        assert_array_equal(SequenceScaler().fit_transform(form), expected)
+    words = ["a", pd.NA, "b", "a"]
+    model = CategoricalDensity(alpha=0).fit([np.array(words, object)])
+    assert_allclose(model.score([pd.Series(["a", "b", "a"])]), np.log(4 / 27))
+
+
+@pytest.mark.parametrize("form", [pd.Series, pd.Index, pd.array])
+@pytest.mark.parametrize(
+    "dtype", ["Int64", "UInt8", "boolean", "int64[pyarrow]", "bool[pyarrow]"]
+)
+def test_nullable_labels_come_back_as_they_were_given(form, dtype):
+    labels = pd.array(y > 0).astype(dtype)
+    expected = labels.to_numpy(labels.dtype.numpy_dtype)
+    bank = LikelihoodBankClassifier(ESTIMATORS["diagonal"])
+    for fitted in (
+        clone(bank).fit(X, form(labels)),
+        clone(bank).partial_fit(X, form(labels), classes=form(labels)),
+    ):
+        assert_array_equal(fitted.classes_, np.unique(expected), strict=True)
+        assert fitted.score(X, form(labels)) == np.mean(fitted.predict(X) == expected)
+
+
+@pytest.mark.parametrize("own", [["x", "y", "z"], [0, 1, 2], None])
+def test_a_side_coordinate_that_repeats_is_neither_names_nor_times(own):
+    coords = {
+        "time": [0.0, 1, 3, 4],
+        "day": ("time", pd.to_datetime(["2020-01-01"] * 4)),
+        "unit": ("channel", ["g", "g", "rad"]),
+    }
+    values = np.arange(24.0).reshape(2, 4, 3)
+    array = xr.DataArray(values, coords, ("case", "time", "channel"))
+    array = array if own is None else array.assign_coords(channel=own)
+    result = DeltaFeatures("backward", dt="index").fit_transform(array)[0]
+    assert result.columns[0] == ("x" if own and own[0] else "x0")
+    assert_allclose(result.iloc[:, 3], [0, 3, 1.5, 3])
+
+
+@pytest.mark.parametrize("zone", [None, "Europe/Zurich"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        pl.from_pandas,
+        pa.Table.from_pandas,
+        lambda table: table.to_records(),
+        lambda table: table.to_dict("records"),
+        lambda table: list(table.itertuples()),
+    ],
+)
+def test_intervals_are_read_by_name(form, zone):
+    table = pd.DataFrame({"label": [1, 0], "start": [2, 4], "stop": [3, 6]})
+    assert intervals_to_labels(form(table), 6).tolist() == [-1, -1, 1, -1, 0, 0]
+    times = TIMES.tz_localize(zone)
+    table = table.assign(label=["b", "a"], start=times[[2, 4]], stop=times[[3, 6]])
+    for frames in times[:6], pl.Series(times[:6]):
+        found = intervals_to_labels(form(table), frames)
+        assert found.tolist() == [None, None, "b", None, "a", "a"]
 
 
 def single_frames(x, names):
@@ -291,7 +359,8 @@ def test_online_frames(name):
         return [live.update(frame).probabilities for frame in frames]
 
     expected = run(X[1])
-    for frames in MASKED[1], *single_frames(X[1], NAMES):
+    with_na = WITH_NA[1], WITH_NA[1].tolist(), map(pd.array, WITH_NA[1])
+    for frames in MASKED[1], *with_na, *single_frames(X[1], NAMES):
         assert_array_equal(run(frames), expected)
     for frames in single_frames(X[1], NAMES[::-1]):
         with pytest.raises(ValueError, match="feature names should be"):

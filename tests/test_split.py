@@ -1,6 +1,7 @@
 """From stacked frames and from long tables to sequences."""
 
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -64,6 +65,9 @@ VARIANTS = {
     ),
     "datetimes": lambda t: t.assign(t=START + pd.to_timedelta(t.t, unit="s")),
     "timedeltas": lambda t: t.assign(t=pd.to_timedelta(t.t, unit="s")),
+    "periods": lambda t: t.assign(
+        t=(pd.Timestamp("2020") + pd.to_timedelta(t.t, unit="s")).dt.to_period("ms")
+    ),
     "nullable": lambda t: t.convert_dtypes(),
     "in the index": lambda t: t.set_index(["take", "t"]),
     "one index for all": lambda t: t.set_axis([0] * len(t)),
@@ -117,12 +121,45 @@ def test_ids_that_repeat_across_subjects_and_rows_without_times(table):
         (lambda t: t.assign(t=t.t // 1), "Sequence 0 has two rows at one time"),
         (lambda t: t.assign(take=t["take"].mask(t.index == 7)), "missing in row 7"),
         (lambda t: t.assign(label=t.label.mask(t.index == 7)), "missing in row 7"),
-        (lambda t: t.assign(label=t.t), "'label' changes within sequence 0"),
+        (lambda t: t.assign(subject=t.t), "'subject' changes within sequence 0"),
     ],
 )
 def test_an_ambiguous_table_is_refused(table, change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         split_table(change(table), **ROLES)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "Int64", "string", "category"])
+def test_labels_that_change_within_a_sequence_are_those_of_its_frames(table, dtype):
+    table["label"] = (table.t > 9).astype(int).astype(dtype)
+    expected = np.split(table.label.to_numpy(), np.cumsum(LENGTHS)[:-1])
+    data = split_table(table.sample(frac=1, random_state=0), **ROLES)
+    assert [row.tolist() for row in data.target] == [row.tolist() for row in expected]
+    assert_array_equal(data.groups, groups)
+    table["label"] = table.label.mask(table.index == 2)
+    first = split_table(table, **ROLES).target[0]
+    assert pd.isna(first).nonzero()[0].tolist() == [2]
+
+
+def follow(table, message):
+    """Run the code that an error gives as its mend."""
+    return eval(re.search(r"table\.\w+\(.*?\)\.\w+\(\)", message)[0], {"table": table})
+
+
+@pytest.mark.parametrize("names", [["a", "b"], [0, 1]])
+def test_rows_of_one_variable_each_get_the_mend(table, names):
+    table = table.rename(columns=dict(zip("ab", names, strict=True)))
+    long = table.melt(list(ROLES.values()))
+    with pytest.raises(ValueError, match=f"rows 0 and {len(table)} .*pivot") as error:
+        split_table(long, **ROLES)
+    assert_same_sequences(split_table(follow(long, str(error.value)), **ROLES).data)
+
+
+def test_a_repeated_time_gets_its_rows_and_the_mend(table):
+    twice = pd.concat([table, table[3:4]])
+    with pytest.raises(ValueError, match=f"rows 3 and {len(table)} .*2.25") as error:
+        split_table(twice, **ROLES)
+    assert_same_sequences(split_table(follow(twice, str(error.value)), **ROLES).data)
 
 
 def test_without_a_time_column_the_index_stays(table):

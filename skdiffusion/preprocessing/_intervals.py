@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Mapping
 from numbers import Integral
-from typing import cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._input.arguments import check_integer
+from skdiffusion._input.containers import foreign_frame, unwrapped
 from skdiffusion._input.frame_labels import read_frame_labels
 
 _COLUMNS = ("starts", "stops", "labels")
@@ -26,8 +27,9 @@ def intervals_to_labels(
     Parameters
     ----------
     intervals : DataFrame, mapping, or list of (start, stop, label)
-        A DataFrame or a mapping has the columns "starts", "stops" and "labels", or the
-        same in the singular. An interval includes its start and not its stop.
+        A table of any library, a mapping or each record of a list has the names
+        "starts", "stops" and "labels", or the same in the singular. An interval
+        includes its start and not its stop.
     frames : int or array-like of shape (n_frames,)
         The number of frames, if the intervals count frames. Or else the ascending time
         of each frame, such as a DataFrame's index, in the intervals' unit.
@@ -47,7 +49,7 @@ def intervals_to_labels(
     if isinstance(frames, Integral):
         check_integer(frames, "frames", minimum=0)
         frames = np.arange(int(frames))
-    times = np.asarray(frames)
+    times = _times(frames)
     if times.ndim != 1 or not (times[1:] >= times[:-1]).all():
         raise ValueError("frames must be a number of frames, or their ascending times.")
     classes, codes = read_frame_labels([labels])
@@ -92,15 +94,37 @@ def labels_to_intervals(labels: ArrayLike) -> Bunch:
     return Bunch(starts=starts, stops=stops, labels=classes[codes[starts]])
 
 
-def _columns(intervals: Mapping[str, ArrayLike] | ArrayLike) -> list[Array]:
-    """Return the starts, the stops and the labels."""
-    if hasattr(intervals, "keys"):
-        table = dict(cast("Mapping[str, ArrayLike]", intervals))
-        for names in (_COLUMNS, [name.removesuffix("s") for name in _COLUMNS]):
-            if all(name in table for name in names):
-                return [np.asarray(table[name]) for name in names]
+def _columns(intervals: Any) -> list[Any]:
+    """Return the starts, the stops and the labels: by name, if there are names."""
+    table = _by_name(intervals)
+    for names in (_COLUMNS, [name.removesuffix("s") for name in _COLUMNS]):
+        if all(name in table for name in names):
+            starts, stops, labels = (table[name] for name in names)
+            return [_times(starts), _times(stops), labels]
+    # Named tuples with other names are still tuples.
+    if table and not (isinstance(intervals, list) and isinstance(intervals[0], tuple)):
         raise ValueError(f"intervals needs the columns {_COLUMNS}, not {list(table)}.")
     rows = np.array(intervals, dtype=object)
     if rows.size and rows.shape[1:] != (3,):
         raise ValueError("Each interval must be a (start, stop, label).")
     return list(rows.reshape(-1, 3).T)
+
+
+def _by_name(intervals: Any) -> dict[str, Any]:
+    """Return the columns of a table or of records; plain rows have none."""
+    if hasattr(intervals, "keys"):
+        return dict(intervals)
+    if hasattr(frame := foreign_frame(intervals), "columns"):
+        return {name: frame[name].to_native() for name in frame.columns}
+    if isinstance(intervals, np.ndarray):
+        return {name: intervals[name] for name in intervals.dtype.names or ()}
+    rows = [row._asdict() if hasattr(row, "_asdict") else row for row in intervals]
+    if not (rows and all(isinstance(row, Mapping) for row in rows)):
+        return {}
+    return {name: np.array([row[name] for row in rows], object) for name in rows[0]}
+
+
+def _times(values: Any) -> Array:
+    """Return numbers or dates as an array; NumPy would drop a foreign column's zone."""
+    has_zone = getattr(getattr(foreign_frame(values), "dtype", None), "time_zone", None)
+    return np.asarray(unwrapped(values) if has_zone else values)

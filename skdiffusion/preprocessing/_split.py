@@ -19,7 +19,9 @@ from skdiffusion._input.containers import (
     is_xarray,
     oriented,
     plain_column,
+    without_na,
 )
+from skdiffusion._input.times import is_dated
 
 _ROW_NUMBERS = r"Unnamed: \d+|index|level_\d+"  # from read_csv and reset_index
 
@@ -88,10 +90,13 @@ def split_table(
         which a number within text counts as a number: "s2" is before "s10".
     time_column : column name, default=None
         Numbers, datetimes or timedeltas. They order the frames, and become each
-        sequence's index, where ``dt="index"`` finds them. None keeps the rows' order,
-        and the table's index.
-    target_column, group_column : column name, default=None
-        The label and the subject. Each must be constant within a sequence.
+        sequence's index, where `dt` finds them. None keeps the rows' order, and the
+        table's index.
+    target_column : column name, default=None
+        The label of each sequence or, if it changes within any, of each frame. Only a
+        frame's label may be missing.
+    group_column : column name, default=None
+        The subject, which must be constant within a sequence.
     feature_columns : list of column names, default=None
         None means all other columns. Text counts as symbols, and is refused if it
         is constant within every sequence, as a label is.
@@ -100,7 +105,8 @@ def split_table(
     -------
     Bunch
         ``data`` is a list of pandas DataFrames. ``ids``, ``target`` and ``groups`` have
-        one entry a sequence; the last two are None without their columns.
+        one entry a sequence; the last two are None without their columns. Labels of
+        frames are an array for each sequence, as `SequenceLabeler` takes them.
 
     Examples
     --------
@@ -115,7 +121,10 @@ def split_table(
     keys = _listed(id_column)
     others = time_column, target_column, group_column
     roles = keys + [name for name in others if name is not None]
-    columns = {name: _known(table, name) for name in roles}
+    columns = {name: _column(table, name) for name in roles}
+    for name in (*keys, time_column, group_column):
+        if name is not None:
+            _require_known(columns[name], name)
     if not (keys and len(table)):
         raise ValueError("The table needs at least one row, and one id_column.")
     features = _features(table, feature_columns, roles)
@@ -129,30 +138,65 @@ def split_table(
     ids = parts[0] if len(keys) == 1 else np.fromiter(zip(*parts, strict=True), object)
     owners = is_first.cumsum() - 1
 
-    def one_each(name: Hashable | None) -> Array | None:
-        if name is None:
-            return None
-        values = columns[name].infer_objects().to_numpy()[order]
-        if (differs := values != values[starts][owners]).any():
-            raise ValueError(
-                f"Column {name!r} changes within sequence {ids[owners[differs][0]]}. "
-                "If ids repeat across labels or subjects, pass a list as id_column."
-            )
-        return np.asarray(values[starts])
+    def changes(name: Hashable) -> Array:
+        """Return the sequences in which a column has several known values."""
+        codes = columns[name].factorize()[0][order]
+        highest = np.maximum.reduceat(codes, starts)[owners]
+        return np.asarray(owners[(codes != highest) & (codes >= 0)])
 
-    target, groups = one_each(target_column), one_each(group_column)
+    def values(name: Hashable) -> Array:
+        return np.asarray(columns[name].infer_objects().to_numpy()[order])
+
+    target: Array | list[Array] | None = None
+    groups = None
+    if group_column is not None:
+        if (changing := changes(group_column)).size:
+            raise ValueError(
+                f"Column {group_column!r} changes within sequence {ids[changing[0]]}. "
+                "If ids repeat across subjects, pass a list as id_column."
+            )
+        groups = values(group_column)[starts]
+    if clock and (repeats := (np.diff(clock[0][order]) == 0) & ~is_first[1:]).any():
+        first = int(repeats.argmax())
+        raise ValueError(
+            f"Sequence {ids[owners[first]]} has two rows at one time: rows "
+            f"{order[first]} and {order[first + 1]} of the table, at "
+            f"{columns[time_column][order[first]]}. "
+            + _mend_repeats(features.iloc[order], repeats, roles)
+        )
+    if target_column is not None and changes(target_column).size:
+        target = np.split(without_na(values(target_column)), starts[1:])
+    elif target_column is not None:
+        _require_known(columns[target_column], target_column)
+        target = values(target_column)[starts]
     features = features.iloc[order]
     if feature_columns is None:
         _refuse_notes(features, starts[owners])
     if time_column is not None:
-        if (repeats := (np.diff(clock[0][order]) == 0) & ~is_first[1:]).any():
-            raise ValueError(
-                f"Sequence {ids[owners[1:][repeats][0]]} has two rows at one time. "
-                "Merge them or, if they are of two sequences, pass a list as id_column."
-            )
         features = features.set_axis(columns[time_column][order])
     data = split_frames(features, np.bincount(owners))
     return Bunch(data=data, target=target, groups=groups, ids=ids)
+
+
+def _mend_repeats(features: Any, repeats: Array, roles: list[Hashable]) -> str:
+    """Say how to give each time one row; `repeats` marks those that the next shares."""
+    for name, column in features.items():
+        codes = column.factorize()[0]
+        rest = [other for other in features.columns if other != name]
+        # The name of a variable recurs, and tells the rows of one time apart.
+        is_name = column.dtype.kind != "f" and 2 * (codes.max() + 1) <= len(codes)
+        if is_name and rest and (np.diff(codes)[repeats] != 0).mean() > 0.5:
+            return (
+                f"If {name!r} says what each row measures, give each variable a "
+                f"column: table.pivot_table(index={roles}, columns={name!r}, values="
+                f"{rest[0] if len(rest) == 1 else rest!r}).reset_index(). If not, "
+                "merge such rows, or pass a list as id_column."
+            )
+    return (
+        f"Merge such rows, as by table.groupby({roles}, as_index=False).mean(). If "
+        "they are of two sequences, pass a list as id_column; if the clock is coarser "
+        "than the frames, leave time_column out."
+    )
 
 
 def _as_pandas(table: Any) -> Any:
@@ -185,14 +229,12 @@ def _column(table: Any, name: Hashable) -> Any:
     )
 
 
-def _known(table: Any, name: Hashable) -> Any:
-    column = _column(table, name)
+def _require_known(column: Any, name: Hashable) -> None:
     if column.hasnans:
         raise ValueError(
             f"Column {name!r} is missing in row {column.isna().argmax()} of the table. "
             "Fill it in, or drop such rows."
         )
-    return column
 
 
 def _features(table: Any, chosen: list[Hashable] | None, roles: list[Hashable]) -> Any:
@@ -245,7 +287,7 @@ def _natural(text: str) -> tuple[Any, ...]:
 
 
 def _clock(column: Any) -> Array:
-    if column.dtype.kind not in "fiumM":
+    if column.dtype.kind not in "fiumM" and not is_dated(column[0]):
         raise TypeError(
             f"Column {column.name!r} holds {column.dtype}, not times. Convert it with "
             "pandas.to_datetime, to_timedelta or to_numeric."
