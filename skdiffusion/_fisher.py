@@ -24,10 +24,11 @@ from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._densities.base.fitting import fit_afresh, measure
 from skdiffusion._input import bags
-from skdiffusion._input.arguments import Seed, check_dt, draw_seed
+from skdiffusion._input.arguments import Seed, check_dt, draw_seed, timing
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
-from skdiffusion._input.forms import SequencesLike, is_table
-from skdiffusion._input.schema import DataSchema, warn_of_table
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.layout import check_table
+from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import class_codes, weighted
 from skdiffusion._persistence import StoredEstimator, stored_as
 from skdiffusion._training import workers
@@ -53,9 +54,10 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         None means the recommended recipe, which takes raw sequences: Gaussian mixtures
         of short patches, at several scales of time. Features that never change within
         a sequence follow its scores, standardised.
-    dt : float or "index", default=1.0
-        "index" makes the recipe read each sequence's times from its pandas index. Any
-        number means that frames are evenly spaced.
+    dt : float, "index" or "auto", default="auto"
+        "index" makes the recipe read each sequence's times from its pandas index, and
+        "auto" does if that holds unevenly spaced dates. Any number means that frames
+        are evenly spaced.
     random_state : int, RandomState instance or None, default=None
         Overrides the seed of `estimator`, or that of the recipe, which is fixed.
     n_jobs : int, default=None
@@ -89,7 +91,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         self,
         estimator: BaseDensity | None = None,
         *,
-        dt: float | str = 1.0,
+        dt: float | str = "auto",
         random_state: Seed = None,
         n_jobs: int | None = None,
         verbose: int = 0,
@@ -125,7 +127,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         """
         self._check_params()
         blueprint = None if self.estimator is None else blueprint_of(self.estimator)
-        timed = self.dt == "index" if blueprint is None else blueprint.is_timed
+        timed = timing(self.dt) if blueprint is None else blueprint.timing
         schema, data = bags.learn(
             self,
             X,
@@ -133,15 +135,15 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
             symbols=blueprint.symbol_columns if blueprint else None,
             sample_weight=sample_weight,
         )
-        if schema.is_table and (blueprint is None or blueprint.is_of_time):
-            warn_of_table(data)
+        if blueprint is None or blueprint.is_of_time:
+            check_table(X, data, y)
         if self.estimator is None:
             codes, data = class_codes(y, data), weighted(data, sample_weight)
             self._fit_recipe(schema, data, codes[data.ids])
         else:
             data = weighted(data, sample_weight)
             self._fit_density(clone(self.estimator), schema, data)
-        self._schema, self._is_timed = schema.describe(self), timed
+        self._schema, self._is_timed = schema.describe(self), bool(timed)
         return self
 
     def transform(self, X: SequencesLike) -> Array | DaskArray:
@@ -160,8 +162,8 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         """
         check_is_fitted(self)
         data = bags.read(self._schema, X, timed=self._is_timed)
-        if is_table(X) and not self._schema.is_table:
-            warn_of_table(data)
+        of_time = self.estimator_ is None or blueprint_of(self.estimator_).is_of_time
+        self._schema.check_form(X, of_time=of_time)
         warn_of_faults(self._schema, self._cleaning, data)
         n_scores = self._n_features_out
         dtype = np.dtype(np.float32 if self.estimator_ is None else np.float64)
@@ -211,7 +213,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
                 "estimator must be one of this library's densities, which give their "
                 f"gradients, and {self.estimator!r} is not."
             )
-        if self.dt != 1.0:
+        if self.dt not in ("auto", 1.0):
             raise ValueError(
                 "dt belongs to the default recipe. With an estimator, set it on that."
             )

@@ -1,4 +1,4 @@
-"""Recordings as they come: what is cleaned, what is left alone, and the warnings."""
+"""Recordings as they come: what is cleaned, and what is left alone."""
 
 import warnings
 
@@ -8,11 +8,15 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 from ragged import strokes
+from scipy.stats import binom
+from sklearn.linear_model import RidgeClassifier
+from sklearn.pipeline import make_pipeline
+from waves import recalls, stalled, with_spike
 
-from skdiffusion import LikelihoodBankClassifier
+from skdiffusion import FisherScores, LikelihoodBankClassifier
 from skdiffusion._core.features import trajectories
 from skdiffusion._core.features.cleaning import Cleaning
-from skdiffusion._core.features.profiles import profile, quantiles
+from skdiffusion._core.features.profiles import marks_a_class, profile, quantiles
 from skdiffusion._core.sequences import Sequences
 from skdiffusion.datasets import load_japanese_vowels
 from skdiffusion.preprocessing import TrajectoryFeatures
@@ -153,7 +157,44 @@ def test_spikes_that_training_shows_stay():
 
 
 def test_a_sequence_that_is_large_throughout_has_no_glitches():
-    assert_same(cleaned(X, [1000 * X[0]]), [1000 * X[0]])
+    cleaning, large = Cleaning.learn(pack(X)), pack([1000 * X[0]])
+    for glitches in cleaning.bursts, cleaning.spikes:
+        assert_array_equal(glitches.removed(large).frames, large.frames)
+
+
+def test_a_mark_is_of_a_class_if_the_binomial_tail_is_small():
+    codes = np.repeat([0, 1], [8, 40])
+    for own, other in np.ndindex(9, 20):
+        is_shown = np.r_[np.arange(8) < own, np.arange(40) < other][:, None]
+        tail = binom.sf(own - 1, 8, (other + 0.5) / 41)
+        expected = own >= 4 and 2 * tail < 0.005
+        assert marks_a_class(is_shown, codes, np.ones(48)) == expected
+
+
+@pytest.mark.parametrize(
+    ("mark", "share"),
+    [
+        (with_spike(60), 0.08),
+        (with_spike(40, saturates=True), 0.5),
+        (with_spike(5000), 0.5),
+        (stalled(), 0.04),
+        (stalled(0.0), 0.04),
+    ],
+)
+def test_what_marks_a_class_is_not_cleaned_away(mark, share):
+    assert min(recalls(mark, share)) > 0.95
+
+
+@pytest.mark.parametrize("mark", [with_spike(-1e12), stalled()])
+def test_the_fisher_scores_of_a_pipeline_keep_it_too(mark):
+    model = make_pipeline(FisherScores(), RidgeClassifier(0.1, class_weight="balanced"))
+    assert min(recalls(mark, 0.04, model)) > 0.95
+
+
+def test_glitches_that_strike_at_random_mark_no_class():
+    is_hit = np.random.default_rng(0).random(len(X)) < 0.3
+    dirty = [wild([x])[0] if hit else x for x, hit in zip(X, is_hit, strict=True)]
+    assert np.nanmax(Cleaning.learn(pack(dirty), y).readings(pack(dirty)).frames) < 9
 
 
 @pytest.mark.parametrize("in_front", [False, True])
@@ -163,6 +204,55 @@ def test_padding_changes_nothing(bank, value, in_front):
     assert_allclose(bank.predict_proba(dirty_test), bank.predict_proba(X_TEST))
     expected = TrajectoryFeatures().fit(X, y).transform(X_TEST)
     assert_same(TrajectoryFeatures().fit(dirty, y).transform(dirty_test), expected)
+
+
+def filled(X, row):
+    return [np.vstack([x, np.tile(row(x), (30 - len(x), 1))]) for x in X]
+
+
+def silence(x):
+    """Return the cepstrum of a window of zeros."""
+    return np.r_[-36.04, np.zeros(11)]
+
+
+@pytest.mark.parametrize(
+    "row", [silence, lambda x: 0.3 + 0 * x[0], lambda x: x[-1], lambda x: x[0] - 8]
+)
+def test_training_that_is_padded_with_any_row_is_as_clean_training(row):
+    short = [x for x in X_TEST if len(x) < 29]
+    assert_same(cleaned(filled(X, row), filled(short, row)), short)
+
+
+def test_a_row_that_no_signal_reaches_is_padding_also_after_clean_training():
+    short = [x for x in X_TEST if len(x) < 29]
+    assert_same(cleaned(X, filled(short, silence)), short)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        lambda i, n: [1.7e9 + 60 * i + n / 100, n / 100],
+        lambda i, n: [n + 1],
+        lambda i, n: [np.floor(1.7e9 + 60 * i + n / 5)],
+    ],
+)
+def test_a_column_of_times_changes_nothing(bank, columns):
+    def exported(X):
+        return [
+            np.column_stack([*columns(i, np.arange(len(x))), x])
+            for i, x in enumerate(X)
+        ]
+
+    other = LikelihoodBankClassifier(random_state=0).fit(padded(exported(X), 0), y)
+    got = other.predict_proba(exported(X_TEST))
+    assert_allclose(got, bank.predict_proba(X_TEST), atol=0.01)
+
+
+@pytest.mark.parametrize("ramp", [lambda n, c: n * (1 + c % 2), lambda n, c: n**3])
+def test_a_signal_that_only_rises_is_no_clock(ramp):
+    pairs = zip(X, y, strict=True)
+    rising = [np.column_stack([ramp(np.arange(len(x)), c), x]) for x, c in pairs]
+    assert 0 in Cleaning.learn(pack(rising), y).channels
 
 
 def test_padding_has_no_duration():
@@ -199,29 +289,6 @@ def test_sequences_of_one_length_get_it_back():
 
 def test_stillness_that_training_shows_stays():
     assert_same(cleaned(held(X), held(X_TEST)), held(X_TEST))
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda x: 0 * x, "constant in feature 'c' .* pass NaN"),
-        (lambda x: 1000 * x, "feature 'c' .* other units"),
-        (lambda x: x / 1000, "feature 'c' .* other units"),
-        (lambda x: x + 273, "feature 'c' .* other units"),
-    ],
-)
-@pytest.mark.parametrize("n_sequences", [1, 20])
-def test_a_warning_names_the_faulty_feature(change, message, n_sequences):
-    frames = [pd.DataFrame(x[:, :3], columns=list("abc")) for x in X[:20]]
-    faulty = [frame.assign(c=change(frame["c"])) for frame in frames[:n_sequences]]
-    with pytest.warns(UserWarning, match=message) as caught:
-        TrajectoryFeatures().fit(frames).transform(faulty)
-    assert len(caught) == 1
-
-
-def test_the_bank_warns_too(bank):
-    with pytest.warns(UserWarning, match="constant in feature 0 "):
-        bank.predict([x * np.r_[0, np.ones(11)] for x in X_TEST])
 
 
 def test_what_is_clean_or_can_be_cleaned_gets_no_warning(bank):

@@ -1,22 +1,25 @@
-"""The view of columns that are constant within each sequence."""
+"""The view of static columns, and of the facts that cleaning takes from a path."""
 
 import pickle
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from ragged import strokes
 from scipy import stats
+from waves import fitted, noise, recalls, stalled, with_gaps, with_spike
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._bank.views import static
+from skdiffusion._bank.views import facts
 from skdiffusion._bank.views.base import Batch, Lesson
 from skdiffusion._core.features.cleaning import Cleaned
+from skdiffusion._core.numerics.neighbours import Examples, Neighbours
 from skdiffusion._core.sequences import Sequences
 
 
 def batch_of(values):
     data = Sequences.from_lengths(values, np.ones(len(values), dtype=int))
-    return Batch(values, data, cleaning_result=Cleaned(data, values))
+    return Batch(values, data, cleaning_result=Cleaned(data, values, values[:, :0]))
 
 
 def learned(values, codes, blocks=None):
@@ -24,7 +27,7 @@ def learned(values, codes, blocks=None):
     lesson = Lesson(
         batch=batch_of(values), codes=codes, n_classes=3, blocks=blocks, seed=0
     )
-    return static.learn(lesson)
+    return facts.learn(lesson)
 
 
 def table(n_rows=30):
@@ -46,7 +49,7 @@ def test_with_much_data_the_evidence_is_that_of_students_t():
         own = values[codes == code]
         law = stats.t(4, np.nanmean(own, axis=0), np.nanstd(own, axis=0))
         expected[:, code] = np.nansum(law.logpdf(new), axis=1)
-    got = learned(values, codes).view.evidence(batch_of(new))
+    got = facts._naive_evidence(learned(values, codes).view.moments, new)
     assert_allclose(got, expected - expected.mean(axis=1, keepdims=True), atol=0.01)
 
 
@@ -85,3 +88,73 @@ def test_a_useful_column_tells_apart_what_the_paths_do_not():
     assert bank.score(X[48:], y[48:]) > 0.9
     bank = pickle.loads(pickle.dumps(bank)).partial_fit(X[48:72], y[48:72])
     assert bank.score(X[72:], y[72:]) > 0.9
+
+
+def test_a_ratio_is_of_the_observed_and_the_expected_counts_nearby():
+    rng = np.random.default_rng(0)
+    points, logits = rng.normal(size=(9, 3)), rng.normal(size=(9, 3))
+    codes, weights, blocks = np.arange(9) % 3, rng.uniform(1, 2, 9), np.arange(9) // 2
+    ranks = [[weights @ ((x < v) + (x == v) / 2) for v in x] for x in points.T]
+    spans = (points - points.min(axis=0)) / np.ptp(points, axis=0)
+    places = (np.transpose(ranks) / weights.sum() + spans) / 2
+    observed, expected = np.full((2, 9, 3), 0.5)
+    for i, j in np.argwhere(blocks[:, None] != blocks):
+        steps = (places[i] - places[j])[[0, 2]] / [0.2, 0.3]
+        weight = weights[j] * np.exp(-steps @ steps / 2)
+        observed[i, codes[j]] += weight
+        expected[i] += weight * np.exp(logits[j]) / np.exp(logits[j]).sum()
+    model = Neighbours(np.array([0, 2]), np.array([0.2, 0.3]), 0.5)
+    got = model.log_ratios(
+        Examples(points, codes, weights, blocks), logits, points, blocks
+    )
+    assert_allclose(got, np.log(observed / expected))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_column_of_noise_is_chosen(seed):
+    values = np.random.default_rng(seed).normal(size=(90, 6)).round()
+    assert not learned(values, np.arange(90) % 3).view.neighbours.columns.size
+
+
+def longer(x, is_marked, rng):
+    return noise(rng.integers(55, 65) if is_marked else rng.integers(40, 50), rng)
+
+
+def with_code(x, is_marked, rng):
+    return with_static([x], [[2 * rng.integers(5) + is_marked]])[0]
+
+
+def with_flags(x, is_marked, rng):
+    flag = rng.integers(2)
+    return with_static([x], [[flag, rng.normal(), flag ^ is_marked]])[0]
+
+
+@pytest.mark.parametrize("change", [longer, with_gaps, with_code, with_flags])
+def test_a_fact_tells_the_classes_apart(change):
+    assert min(recalls(change, share=0.5)) > 0.95
+
+
+def test_a_fact_finds_a_rare_class():
+    assert min(recalls(with_gaps, share=0.08)) > 0.95
+
+
+def test_a_class_that_comes_later_is_known_by_what_cleaning_removes():
+    bank, X = fitted()
+    rng = np.random.default_rng(0)
+    spiky = [with_spike(60)(x, True, rng) for x in X]
+    bank.add_classes(spiky[:15], np.full(15, -1))
+    assert np.mean(bank.predict(spiky[15:]) == -1) > 0.95
+    assert np.mean(bank.predict(X[15:]) == -1) < 0.05
+
+
+@pytest.mark.parametrize("change", [with_spike(60), with_spike(-5000), stalled()])
+def test_what_cleaning_removes_is_novel(change):
+    (bank, X), rng = fitted(), np.random.default_rng(0)
+    assert np.mean(bank.score_novelty(X) > 1) < 0.15
+    assert (bank.score_novelty([change(x, True, rng) for x in X]) > 1).all()
+
+
+def test_padding_is_not_novel():
+    bank, X = fitted()
+    padded = [np.pad(x, [(0, 80 - len(x)), (0, 0)]) for x in X]
+    assert_allclose(bank.score_novelty(padded), bank.score_novelty(X))

@@ -34,10 +34,12 @@ from skdiffusion._input.arguments import (
     check_dt,
     check_integer,
     check_number,
+    timing,
 )
 from skdiffusion._input.faults import warn_of_faults
-from skdiffusion._input.forms import SequencesLike, computed, is_bag, is_table
-from skdiffusion._input.schema import DataSchema, warn_of_table
+from skdiffusion._input.forms import SequencesLike, computed, is_bag
+from skdiffusion._input.layout import check_table
+from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion.preprocessing._trajectory import front_end_of
 
@@ -70,9 +72,10 @@ class LikelihoodBankClassifier(
     n_states : int, default=None
         The number of diffusions that a member of the recipe switches between. None
         means up to 10 in a chain, or up to 6 in any order for repeated movements.
-    dt : float or "index", default=1.0
-        "index" makes the recipe read each sequence's times from its pandas index. Any
-        number means that frames are evenly spaced.
+    dt : float, "index" or "auto", default="auto"
+        "index" makes the recipe read each sequence's times from its pandas index, and
+        "auto" does if that holds unevenly spaced dates. Any number means that frames
+        are evenly spaced.
     alpha : float, default=None
         Overrides the `alpha` of the members, which an HMM passes on to emissions that
         set none.
@@ -142,7 +145,7 @@ class LikelihoodBankClassifier(
         estimator: BaseEstimator | None = None,
         *,
         n_states: int | None = None,
-        dt: float | str = 1.0,
+        dt: float | str = "auto",
         alpha: float | None = None,
         discriminative: bool | str = "auto",
         fisher: bool | str = "auto",
@@ -402,7 +405,7 @@ class LikelihoodBankClassifier(
             raise TypeError(
                 f"estimator must have fit and score_samples, and {density!r} does not."
             )
-        if self.n_states is not None or self.dt != 1.0:
+        if self.n_states is not None or self.dt not in ("auto", 1.0):
             raise ValueError(
                 "n_states and dt belong to the default recipe. With an estimator, set "
                 "them on that."
@@ -422,13 +425,12 @@ class LikelihoodBankClassifier(
         if "_schema" not in vars(self):  # the check builds all tags, which takes long
             check_is_fitted(self)
         if self.front_end_ is None:
-            timed = _is_timed(self._plan.template)
+            timed = _timing(self._plan.template)
         else:
             timed = self.front_end_.dt == "index"
         _require_reachable(self._plan.template, X)
-        data = bags.read(schema or self._schema, X, timed=timed)
-        if is_table(X) and not self._schema.is_table:
-            warn_of_table(data)
+        data = bags.read(schema or self._schema, X, timed=bool(timed))
+        self._schema.check_form(X, of_time=_is_of_time(self._plan.template))
         return Batch(X, data, self.n_jobs, self.verbose)
 
     @property
@@ -489,7 +491,7 @@ class LikelihoodBankClassifier(
     ) -> None:
         """Fit afresh."""
         density = self.estimator
-        timed = self.dt == "index" if density is None else _is_timed(density)
+        timed = timing(self.dt) if density is None else _timing(density)
         symbols = None
         if isinstance(density, BaseDensity):
             symbols = blueprint_of(density).symbol_columns
@@ -497,8 +499,8 @@ class LikelihoodBankClassifier(
         schema, data = bags.learn(
             self, X, timed=timed, symbols=symbols, sample_weight=sample_weight
         )
-        if schema.is_table and (density is None or _is_of_time(density)):
-            warn_of_table(data)
+        if density is None or _is_of_time(density):
+            check_table(X, data, y)
         batch = Batch(X, data, self.n_jobs, self.verbose)
         batch, classes, codes = labelled(batch, y, sample_weight, classes)
         if groups is not None:
@@ -578,8 +580,8 @@ def _require_reachable(density: object, X: SequencesLike) -> None:
         )
 
 
-def _is_timed(density: object) -> bool:
-    return isinstance(density, BaseDensity) and blueprint_of(density).is_timed
+def _timing(density: object) -> bool | None:
+    return isinstance(density, BaseDensity) and blueprint_of(density).timing
 
 
 def _is_of_time(density: object) -> bool:

@@ -26,8 +26,9 @@ from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitting import measure
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
-from skdiffusion._input.forms import SequencesLike, is_table
-from skdiffusion._input.schema import DataSchema, warn_of_table
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.layout import check_table
+from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import weighted
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion._training.progress import stage
@@ -125,7 +126,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         """
         self._check_params()
         blueprint = None if self.estimator is None else blueprint_of(self.estimator)
-        timed = blueprint is not None and blueprint.is_timed
+        timed = None if blueprint is None else blueprint.timing
         schema, everything = DataSchema.learn(
             self,
             X,
@@ -133,8 +134,8 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
             symbols=blueprint.symbol_columns if blueprint else None,
             sample_weight=sample_weight,
         )
-        if schema.is_table and (blueprint is None or blueprint.is_of_time):
-            warn_of_table(everything)
+        if blueprint is None or blueprint.is_of_time:
+            check_table(X, everything, y)
         data = weighted(everything, sample_weight)
         if len(data) < self.n_components:
             raise ValueError(
@@ -145,7 +146,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
             self._fit_recipe(schema, data, everything)
         else:
             self._fit_density(clone(self.estimator), schema, data, everything)
-        self._schema, self._is_timed = schema.describe(self), timed
+        self._schema, self._is_timed = schema.describe(self), bool(timed)
         return self
 
     def predict_proba(self, X: SequencesLike) -> Array:
@@ -247,8 +248,8 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def _read(self, X: SequencesLike) -> Sequences:
         check_is_fitted(self)
         data = self._schema.read(X, timed=self._is_timed)
-        if is_table(X) and not self._schema.is_table:
-            warn_of_table(data)
+        of_time = all(blueprint_of(each).is_of_time for each in self.estimators_)
+        self._schema.check_form(X, of_time=of_time)
         return data
 
     def _cluster(

@@ -18,6 +18,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.forms import SequencesLike, is_bag
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.symbols import Findings, Sizes, SymbolColumns, find_symbols
+from skdiffusion._input.times import date_gaps
 
 if TYPE_CHECKING:
     from dask.array import Array as DaskArray
@@ -168,7 +169,7 @@ def learn(
     estimator: object,
     X: SequencesLike,
     *,
-    timed: bool,
+    timed: bool | None,
     symbols: SymbolColumns | None,
     sample_weight: ArrayLike | None,
 ) -> tuple[DataSchema, Sequences]:
@@ -242,7 +243,7 @@ def scatter(
     bag: Bag,
     schema_of: Callable[[list[ArrayLike]], DataSchema],
     *,
-    timed: bool,
+    timed: bool | None,
     symbols: SymbolColumns | None = None,
 ) -> tuple[DataSchema, Scattered]:
     """Validate each partition of a bag on a worker, and keep the result there.
@@ -264,6 +265,8 @@ def scatter(
         task = dask.delayed(partial(_counting, function))
         return [task(partitions[i], firsts[i]) for i in np.flatnonzero(sizes)]
 
+    if timed is None and schema.spacing is not None:
+        schema = schema.with_spacing(np.concatenate(dask.compute(*each(date_gaps))))
     if symbols is not None:
         columns = symbols(schema.column_names)
         findings = dask.compute(*each(partial(_find, schema, columns)))

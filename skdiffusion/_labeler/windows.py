@@ -21,6 +21,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.fisher.patches import PatchScores, Reading
 from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.layout import frames_first
 from skdiffusion._persistence import stored_as
 
 _READINGS = (Reading("levels", 3, 12), Reading("outline", 9, 12))
@@ -210,7 +211,8 @@ class GivenClassifier:
         def fit(rows: Array) -> GivenClassifier:
             codes = examples.codes[rows]
             estimator = clone(template) if np.ptp(codes) else DummyClassifier()
-            return cls(estimator.fit(examples.windows[rows], codes), examples.n_classes)
+            windows = frames_first(examples.windows[rows])
+            return cls(estimator.fit(windows, codes), examples.n_classes)
 
         parts = [fit(rows) for rows in examples.training_sets()]
         return fit(np.arange(len(examples.codes))), lambda x, f: parts[f].scores(x)

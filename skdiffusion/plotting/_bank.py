@@ -16,6 +16,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._input.arguments import check_integer
 from skdiffusion._input.containers import is_pandas
 from skdiffusion._input.forms import stack
+from skdiffusion._input.times import UNEVEN
 from skdiffusion.plotting._base import Display, Drawn, alone, pattern
 
 if TYPE_CHECKING:
@@ -133,7 +134,8 @@ def _filtered(bank: BaseEstimator, sequence: Any) -> Array:
     """Return what the bank's online filter says after each frame."""
     bank.predict_proba([sequence])  # refuses what the bank cannot read
     frames = stack([sequence]).frames
-    times = sequence.index if bank.front_end_.dt == "index" else [None] * len(frames)
+    is_timed = bank.front_end_.dt == "index" or bank._schema.spacing == UNEVEN
+    times = sequence.index if is_timed else [None] * len(frames)
     live = bank.online_filter()
     pairs = zip(frames, times, strict=True)
     return np.array([live.update(x, time=time).probabilities for x, time in pairs])

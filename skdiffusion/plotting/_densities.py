@@ -90,7 +90,7 @@ class SampleDisplay(Display):
         def sample(index: int) -> Array:
             frames = view.frames[index]
             options: dict[str, object] = {}
-            if view.handle.blueprint.is_timed:
+            if view.is_timed:
                 options["times"] = view.times[index]
             if inputs := view.handle.columns.inputs:
                 options["inputs"] = frames[:, inputs]
@@ -353,7 +353,8 @@ class _View:
         if schema.alphabets:
             frames = schema.numbers(schema.cells(X).frames)
         self.frames, self.times = data.split(frames), data.split(data.clock * dt)
-        self.unit = "time" if handle.blueprint.is_timed or dt != 1 else "frame"
+        self.is_timed = data.times is not None
+        self.unit = "time" if self.is_timed or dt != 1 else "frame"
         self.labels = schema.column_names
 
     def column(self, feature: int | str) -> tuple[int, str]:

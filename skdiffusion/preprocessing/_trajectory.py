@@ -14,9 +14,10 @@ from skdiffusion._core.features.cleaning import Cleaned, Cleaning
 from skdiffusion._core.features.front_end import NARROW, FrontEnd
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input import bags
-from skdiffusion._input.arguments import check_dt
+from skdiffusion._input.arguments import check_dt, timing
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import class_codes, weighted
 from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
@@ -43,9 +44,10 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
 
     Parameters
     ----------
-    dt : float or "index", default=1.0
+    dt : float, "index" or "auto", default="auto"
         "index" reads each sequence's times from its index, and resamples it at even
-        times. Any number means that frames are evenly spaced.
+        times. "auto" does if that holds unevenly spaced dates, and counts in their
+        usual gap. Any number means that frames are evenly spaced.
 
     Attributes
     ----------
@@ -56,7 +58,7 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
     support_ : ndarray of bool of shape (n_features,)
         The features that are used: those that vary within a sequence and their limits.
     step_ : float
-        The time between resampled frames, or one unless `dt` is "index".
+        The time between resampled frames, or one if there are no times.
     aligned_ : bool
         Whether the sequences of a class follow a common outline, as words and strokes
         do and repeated movements do not.
@@ -80,7 +82,7 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
     aligned_: bool
     block_size_: int
 
-    def __init__(self, *, dt: float | str = 1.0) -> None:
+    def __init__(self, *, dt: float | str = "auto") -> None:
         self.dt = dt
 
     def fit(
@@ -105,7 +107,8 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
         self
         """
         check_dt(self.dt)
-        schema, data = DataSchema.learn(self, X, timed=self.dt == "index")
+        schema, data = DataSchema.learn(self, X, timed=timing(self.dt))
+        check_table(X, data, y)
         codes, data = class_codes(y, data), weighted(data, sample_weight)
         fit_front_end(self, schema, data, codes[data.ids])
         return self
@@ -134,6 +137,7 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
     def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
         check_dt(self.dt)
         front_end = front_end_of(self)
+        self._schema.check_form(X, of_time=True)
         data = self._schema.read(X, timed=self.dt == "index")
         warn_of_faults(self._schema, front_end.cleaning, data)
         data = front_end.apply(data)

@@ -60,7 +60,8 @@ class OnlineBankFilter(Stored):
         frame : array-like of shape (n_features,)
             With NaN, or a mask, where an entry is missing.
         time : number, datetime or timedelta, default=None
-            Its time. Needed if, and only if, the model has ``dt="index"``.
+            Its time. Needed if, and only if, the model has ``dt="index"``, or was
+            fitted on unevenly spaced dates.
 
         Returns
         -------
@@ -70,7 +71,9 @@ class OnlineBankFilter(Stored):
         """
         origin = time if self.n_frames == 0 else self._origin
         latest = self._times[-1] if self.n_frames else -np.inf
-        clock = check_time(time, origin, latest, timed=self._reader.is_timed)
+        clock = check_time(
+            self._schema, time, origin, latest, timed=self._reader.is_timed
+        )
         row, reader = check_frame(self._schema, frame), self._reader
         n_kept = int(_BUFFER * reader.summary.length * reader.block_size)
         before = copy.copy(vars(self))
@@ -111,8 +114,9 @@ class OnlineBankFilter(Stored):
 
     def _rows(self, rows: slice) -> Sequences:
         frames, times = self._frames[rows], self._times[rows]
+        is_timed = self._origin is not None
         return Sequences.from_lengths(
-            frames, [len(frames)], times if self._reader.is_timed else None
+            frames, [len(frames)], times if is_timed else None
         )
 
     def _advance(self, stop: int) -> None:

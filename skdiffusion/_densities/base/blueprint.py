@@ -133,9 +133,14 @@ class Blueprint(ABC, Generic[Density, Params]):
         return True
 
     @property
-    def is_timed(self) -> bool:
-        """Whether times are read from the sequences' index."""
+    def timing(self) -> bool | None:
+        """Whether times are read from the index; None leaves that to its dates."""
         return False
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether times are read from any index, in its own unit."""
+        return bool(self.timing)
 
     @property
     def is_pooled(self) -> bool:
@@ -164,6 +169,9 @@ class Blueprint(ABC, Generic[Density, Params]):
     def of_columns(self, whole: FitState, columns: list[int], summary: Summary) -> Self:
         """Return a copy that describes some columns of a larger model's data."""
         schema = whole.schema.of_columns(columns)
+        if self.is_of_time:
+            spacing, gap = whole.schema.spacing, whole.schema.date_gap
+            schema = replace(schema, spacing=spacing, date_gap=gap)
         return self.copied(FitState(schema, summary, whole.seed))
 
     def portable(self) -> Self:

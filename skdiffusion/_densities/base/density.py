@@ -29,7 +29,8 @@ from skdiffusion._input.arguments import Seed, check_number
 from skdiffusion._input.bags import require_unweighted, scatter
 from skdiffusion._input.containers import is_pandas
 from skdiffusion._input.forms import SequencesLike, is_bag, is_table, sequences_in
-from skdiffusion._input.schema import DataSchema, warn_of_table
+from skdiffusion._input.layout import check_table
+from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import weighted
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion._training.loop import TrainingSettings
@@ -71,6 +72,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         self._blueprint().check()
         resume = self.warm_start and hasattr(self, "n_iter_")
         schema, data = self._read(X, sample_weight, reset=not resume, training=True)
+        if not resume and self._blueprint().is_of_time:
+            check_table(X, data, y, needs_y=True)
         if resume:
             result, exhausted = fit_further(widened(self, schema), data)
         else:
@@ -119,7 +122,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         """
         check_number(past_weight, "past_weight")
         if not hasattr(self, "n_iter_"):
-            return self.fit(X, sample_weight=sample_weight)
+            return self.fit(X, y, sample_weight)
         self._blueprint().check()
         schema, data = self._read(X, sample_weight, training=True)
         self.__dict__ = update(widened(self, schema), data, past_weight).__dict__
@@ -294,7 +297,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         With `reset` the schema is new; in other `training`, it takes in new symbols.
         """
         blueprint = self._blueprint()
-        timed, symbols = blueprint.is_timed, blueprint.symbol_columns
+        timed = blueprint.timing if reset else blueprint.is_timed
+        symbols = blueprint.symbol_columns
         if not reset:
             check_is_fitted(self)
             if not (training and self._state.schema.alphabets):
@@ -313,8 +317,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
             require_unweighted(sample_weight)
             return scatter(X, lambda x: read(x)[0], timed=timed, symbols=symbols)
         schema, data = read(X)
-        if is_table(X) and (blueprint.is_of_time if reset else not schema.is_table):
-            warn_of_table(data)
+        schema.check_form(X, of_time=blueprint.is_of_time)
         return schema, data if sample_weight is None else weighted(data, sample_weight)
 
 

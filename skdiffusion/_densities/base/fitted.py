@@ -19,8 +19,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import Blueprint, FitState, blueprint_of
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.columns import Columns
-from skdiffusion._input.forms import SequencesLike, is_table
-from skdiffusion._input.schema import warn_of_table
+from skdiffusion._input.forms import SequencesLike
 from skdiffusion._training.solvers import Problem
 
 if TYPE_CHECKING:
@@ -58,8 +57,7 @@ class Fitted(Generic[CoreModel, Params]):
         """Validate X."""
         schema = self.state.schema
         data = schema.read(X, timed=self.blueprint.is_timed)
-        if is_table(X) and not schema.is_table:
-            warn_of_table(data)
+        schema.check_form(X, of_time=self.blueprint.is_of_time)
         return data
 
     def separate(self, data: Sequences) -> Sequences:

@@ -56,7 +56,8 @@ class OnlineFilter:
         frame : array-like of shape (n_features,)
             With NaN, or a mask, where an entry is missing.
         time : number, datetime or timedelta, default=None
-            Its time. Needed if, and only if, the model has ``dt="index"``.
+            Its time. Needed if, and only if, the model has ``dt="index"``, or was
+            fitted on unevenly spaced dates.
 
         Returns
         -------
@@ -66,8 +67,8 @@ class OnlineFilter:
         """
         origin = time if self.n_frames == 0 else self._origin
         handle = self._handle
-        clock = check_time(time, origin, self._clock, timed=handle.blueprint.is_timed)
-        schema = handle.state.schema
+        schema, timed = handle.state.schema, handle.blueprint.is_timed
+        clock = check_time(schema, time, origin, self._clock, timed=timed)
         row = check_frame(schema, frame)
         data = Sequences.from_lengths(row, [1], np.array([clock]))
         self._state, result = handle.model.advance(

@@ -78,9 +78,11 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         return _DEFAULT_N_STATES
 
     @property
-    def is_timed(self) -> bool:
+    def timing(self) -> bool | None:
         is_given = self.density.emission is not None
-        return is_given and any(emission.is_timed for emission in self._emissions)
+        emissions = self._emissions if is_given else []
+        timings = {emission.timing for emission in emissions if emission.is_of_time}
+        return timings.pop() if len(timings) == 1 else True in timings
 
     @property
     def is_pooled(self) -> bool:

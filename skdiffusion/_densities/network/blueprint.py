@@ -20,8 +20,10 @@ from skdiffusion._input.arguments import (
     check_integer,
     check_option,
     check_values,
+    timing,
 )
 from skdiffusion._input.columns import Columns, column_indices
+from skdiffusion._input.times import UNEVEN
 
 if TYPE_CHECKING:
     from skdiffusion._densities.network.estimator import DiffusionNetworkDensity  # noqa: F401
@@ -52,8 +54,15 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
     is_of_time = True
 
     @property
-    def is_timed(self) -> bool:
-        return isinstance(self.density.dt, str)
+    def timing(self) -> bool | None:
+        if self.density.dt == "auto" and self.density.n_lags != 1:
+            return False  # lags count frames
+        return timing(self.density.dt)
+
+    @property
+    def _dt(self) -> float:
+        """The time of one tick of the sequences' clock."""
+        return 1.0 if isinstance(self.density.dt, str) else float(self.density.dt)
 
     @property
     def is_pooled(self) -> bool:
@@ -164,7 +173,7 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
             features=[index for index in range(len(names)) if index not in inputs],
             inputs=inputs,
             input_function=self.density.input_function,
-            dt=1.0 if self.is_timed else float(self.density.dt),
+            dt=self._dt,
         )
 
     def _shapes(
@@ -234,7 +243,7 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
             connections=check_values(connections, "connections", (n, n)) != 0,
             is_correlated=self.density.covariance_type == "full",
             standardise=bool(self.density.standardize),
-            step=summary.step if self.is_timed else float(self.density.dt),
+            step=summary.step * self._dt,
             alpha=alpha,
             share=1 / n_states if self.is_pooled else None,
             given=given,
@@ -245,7 +254,7 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
             forces_particles=self.density.inference == "particles",
             n_lags=n_lags,
             tied=_with_lags(tied),
-            is_timed=self.is_timed,
+            is_timed=self.is_timed or self.state.schema.spacing == UNEVEN,
         )
 
     def family(self, summary: Summary, n_states: int, alpha: float) -> Diffusions:

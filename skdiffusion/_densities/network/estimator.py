@@ -60,9 +60,10 @@ class DiffusionNetworkDensity(TemporalDensity):
         independent draws from the Gaussian of the first frame. More than one cannot be
         combined with ``dt="index"``, ``step="exact"``, `measurement_noise`,
         `state_dispersion` or hidden units without noise.
-    dt : float or "index", default=1.0
+    dt : float, "index" or "auto", default="auto"
         The time between frames. "index" reads each sequence's times from its pandas
-        index: numbers, or datetimes and timedeltas, which count in seconds.
+        index: numbers, or datetimes and timedeltas, which count in seconds. "auto" is
+        one, but steps over unevenly spaced dates in units of their usual gap.
     covariance_type : {"diag", "full"}, default="diag"
         Whether the noise of the observable units is independent or correlated.
     measurement_noise : bool, default=False
@@ -186,7 +187,7 @@ default=None
     _: KW_ONLY
     n_particles: int = 20
     activation: str = "logistic"
-    dt: float | str = 1.0
+    dt: float | str = "auto"
     covariance_type: str = "diag"
     measurement_noise: bool = False
     state_dispersion: bool = False
@@ -270,8 +271,8 @@ default=None
         n_frames : int or array-like of shape (n_samples,), default=None
             Their lengths. None means the mean length of the training sequences.
         times : array-like of shape (n_frames,), default=None
-            Any rising grid of times. None means steps of `dt`, or of the median gap in
-            training.
+            Any rising grid of numbers, timedeltas or dates. None means steps of `dt`,
+            or of the median gap in training.
         inputs : array-like of shape ([n_samples,] n_frames, n_columns), default=None
             The values of the `input_columns`.
         dispersion : float or array-like of shape (n_units,), default=None

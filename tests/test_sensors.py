@@ -1,0 +1,174 @@
+"""Broken sensors count as missing, with a warning, in every estimator that cleans."""
+
+import pickle
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from skdiffusion import FisherScores, LikelihoodBankClassifier, SequenceMixture
+from skdiffusion._core.features.sensors import Sensors
+from skdiffusion._core.sequences import Sequences
+from skdiffusion.preprocessing import TrajectoryFeatures
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+NAMES = list("abcd")
+FAULTS = {
+    "dead": lambda c: 0 * c,
+    "in other units": lambda c: 9.81 * c,
+    "far larger": lambda c: 1000 * c,
+    "far smaller": lambda c: c / 1000,
+    "shifted": lambda c: c + 7.5,
+    "lost": lambda c: c.where(c.index < 4),
+    "stuck": lambda c: c.where(c.index < 4, 0.3),
+}
+
+
+def gestures(n, seed):
+    """Each of the four features tells the three classes apart on its own."""
+    rng, y, X = np.random.default_rng(seed), np.arange(n) % 3, []
+    for label in y:
+        times = np.linspace(0, 2 * np.pi, rng.integers(35, 45))[:, None]
+        x = np.sin((1 + label) * times + np.arange(4))
+        X.append(pd.DataFrame(x + 0.2 * rng.normal(size=x.shape), columns=NAMES))
+    return X, y
+
+
+X, y = gestures(45, 0)
+X_TEST, y_TEST = gestures(9, 1)
+
+
+def broken(change, X=X_TEST, step=1):
+    return [x if i % step else x.assign(c=change(x["c"])) for i, x in enumerate(X)]
+
+
+def absent(c):
+    return np.nan * c
+
+
+def warns():
+    return pytest.warns(UserWarning, match="Readings of feature 'c' count as missing")
+
+
+def pack(X):
+    return Sequences.from_lengths(np.vstack(X), [len(x) for x in X])
+
+
+@pytest.fixture(scope="module")
+def bank():
+    return LikelihoodBankClassifier().fit(X, y)
+
+
+@pytest.fixture(scope="module")
+def methods(bank):
+    front_end = TrajectoryFeatures().fit(X)
+    return [
+        bank.predict_proba,
+        bank.score_classes,
+        FisherScores().fit(X).transform,
+        SequenceMixture(n_components=3).fit(X).predict_proba,
+        lambda X: np.vstack(front_end.transform(X)),
+    ]
+
+
+@pytest.mark.parametrize("step", [1, 4])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_broken_sensor_gives_what_nan_gives(methods, fault, step):
+    for method in methods:
+        with warns() as caught:
+            got = method(broken(FAULTS[fault], step=step))
+        assert len(caught) == 1
+        assert_allclose(got, method(broken(absent, step=step)), atol=1e-6)
+
+
+def test_it_is_novel_and_explains_nothing(bank):
+    with warns():
+        assert (bank.score_novelty(broken(FAULTS["shifted"])) > 1).all()
+    with warns():
+        (evidence,) = bank.explain(broken(FAULTS["shifted"])[:1])
+    assert_array_equal(evidence.any(axis=0), [True, True, False, True])
+
+
+@pytest.mark.parametrize("fault", ["dead", "in other units", "shifted", "lost"])
+def test_decoding_and_the_online_filter_do_without_it(bank, fault):
+    words = broken(FAULTS[fault])[:3]
+    with warns():
+        (found,) = bank.decode([pd.concat(words, ignore_index=True)])
+    assert_array_equal(found.labels, y_TEST[:3])
+    online = bank.online_filter()
+    with warns() as caught:
+        for frame in words[1].to_numpy():
+            result = online.update(frame)
+    assert len(caught) == 1
+    assert result.label == y_TEST[1] and result.probabilities.max() > 0.9
+    assert pickle.loads(pickle.dumps(online)).n_frames == len(words[1])
+
+
+def test_a_stream_in_pieces_has_the_faults_that_end_each_beginning():
+    sensors = Sensors.learn(pack(X), y)
+    parts = [
+        *broken(FAULTS["stuck"])[:2],
+        *X[:3],
+        *broken(FAULTS["shifted"])[:1],
+        *X[:3],
+    ]
+    stream, state = np.vstack(parts), sensors.start()
+    live = [sensors.faults_in_streams(pack([row[None]]), state)[0] for row in stream]
+    ends = range(1, len(stream) + 1)
+    expected = [sensors.faults_in_streams(pack([stream[:n]]))[-1] for n in ends]
+    assert_array_equal(live, expected)
+    assert np.any(live, axis=0).tolist() == [False, False, True, False]
+    assert not np.any(live[-40:])
+
+
+def test_a_pause_is_no_fault():
+    pause = np.tile(X[0].to_numpy()[-1], (500, 1))
+    stream = pack([np.vstack([X[0], pause, X[1]])])
+    assert not Sensors.learn(pack(X), y).faults_in_streams(stream).any()
+
+
+def test_a_burst_in_all_features_costs_only_its_frames():
+    x = X_TEST[0].to_numpy().copy()
+    x[10:15] = np.random.default_rng(0).normal(40, 1, (5, 4))
+    assert_array_equal(Sensors.learn(pack(X), y).faults(pack([x])), x > 20)
+
+
+def test_a_sequence_without_a_working_sensor_gets_the_priors(bank):
+    with pytest.warns(UserWarning, match="feature 'a', feature 'b', feature 'c', f"):
+        got = bank.predict_proba([1000 * X_TEST[0]])
+    assert_allclose(got, [bank.class_prior_], atol=0.05)
+
+
+@pytest.mark.parametrize("fault", ["dead", "far larger"])
+def test_a_broken_sensor_in_training_is_not_learned(fault):
+    with warns():
+        got = FisherScores().fit(broken(FAULTS[fault], X, 30), y).transform(X_TEST)
+    expected = FisherScores().fit(broken(absent, X, 30), y).transform(X_TEST)
+    assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", ["dead", "far larger"])
+def test_what_a_class_always_shows_is_no_fault(bank, fault):
+    odd, labels = broken(FAULTS[fault]), np.full(5, 3)
+    at_once = LikelihoodBankClassifier().fit(X + odd[:5], np.r_[y, labels])
+    later = pickle.loads(pickle.dumps(bank)).add_classes(odd[:5], labels)
+    for model in at_once, later:
+        assert_array_equal(model.predict(odd[5:] + X_TEST), np.r_[[3] * 4, y_TEST])
+
+
+def test_partial_fit_does_not_learn_from_a_broken_sensor(bank):
+    first, second = (pickle.loads(pickle.dumps(bank)) for _ in range(2))
+    with warns():
+        first.partial_fit(broken(FAULTS["shifted"]), y_TEST)
+    second.partial_fit(broken(absent), y_TEST)
+    assert_allclose(first.score_classes(X), second.score_classes(X))
+
+
+def test_sparse_measurements_are_no_fault():
+    rng = np.random.default_rng(0)
+    sparse = [x.where(rng.random(x.shape) < [0.9, 0.5, 0.1, 0.1]) for x in X]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        TrajectoryFeatures().fit(sparse[:20]).transform(sparse[20:])
