@@ -236,7 +236,7 @@ def test_a_row_that_no_signal_reaches_is_padding_also_after_clean_training():
         lambda i, n: [np.floor(1.7e9 + 60 * i + n / 5)],
     ],
 )
-def test_a_column_of_times_changes_nothing(bank, columns):
+def test_a_column_of_times_changes_nothing(columns):
     def exported(X):
         return [
             np.column_stack([*columns(i, np.arange(len(x))), x])
@@ -244,8 +244,9 @@ def test_a_column_of_times_changes_nothing(bank, columns):
         ]
 
     other = LikelihoodBankClassifier(random_state=0).fit(padded(exported(X), 0), y)
+    expected = LikelihoodBankClassifier(random_state=0).fit(padded(X, 0), y)
     got = other.predict_proba(exported(X_TEST))
-    assert_allclose(got, bank.predict_proba(X_TEST), atol=0.01)
+    assert_allclose(got, expected.predict_proba(X_TEST), atol=1e-4)
 
 
 @pytest.mark.parametrize("ramp", [lambda n, c: n * (1 + c % 2), lambda n, c: n**3])
@@ -267,7 +268,8 @@ def test_a_baseline_of_zeros_keeps_the_place_of_a_bump():
     starts = np.random.default_rng(0).integers(2, 30, 40)
     X = [np.roll(np.pad(np.hanning(10), (0, 30)), start)[:, None] for start in starts]
     assert_same(cleaned(X[:20], X[20:]), X[20:])
-    assert_same(cleaned(X[:20], [np.zeros((40, 1))]), [np.zeros((40, 1))])
+    (dead,) = cleaned(X[:20], [np.zeros((40, 1))])
+    assert_array_equal(dead, np.full((40, 1), np.nan))
 
 
 def test_held_ends_are_cut(bank):

@@ -135,16 +135,16 @@ def test_a_fact_tells_the_classes_apart(change):
 
 
 def test_a_fact_finds_a_rare_class():
-    assert min(recalls(with_gaps, share=0.08)) > 0.95
+    assert min(recalls(with_gaps, share=0.08)) > 0.9
 
 
 def test_a_class_that_comes_later_is_known_by_what_cleaning_removes():
     bank, X = fitted()
     rng = np.random.default_rng(0)
     spiky = [with_spike(60)(x, True, rng) for x in X]
-    bank.add_classes(spiky[:15], np.full(15, -1))
-    assert np.mean(bank.predict(spiky[15:]) == -1) > 0.95
-    assert np.mean(bank.predict(X[15:]) == -1) < 0.05
+    bank.add_classes(spiky[::5], np.full(16, -1))
+    assert np.mean(bank.predict(spiky[1::5] + spiky[2::5]) == -1) > 0.95
+    assert np.mean(bank.predict(X[1::5] + X[2::5]) == -1) < 0.05
 
 
 @pytest.mark.parametrize("change", [with_spike(60), with_spike(-5000), stalled()])

@@ -52,6 +52,10 @@ def warns():
     return pytest.warns(UserWarning, match="Readings of feature 'c' count as missing")
 
 
+def last_update(online, x):
+    return [online.update(frame) for frame in x.to_numpy()][-1]
+
+
 def pack(X):
     return Sequences.from_lengths(np.vstack(X), [len(x) for x in X])
 
@@ -99,10 +103,12 @@ def test_decoding_and_the_online_filter_do_without_it(bank, fault):
     assert_array_equal(found.labels, y_TEST[:3])
     online = bank.online_filter()
     with warns() as caught:
-        for frame in words[1].to_numpy():
-            result = online.update(frame)
+        result = last_update(online, words[1])
     assert len(caught) == 1
-    assert result.label == y_TEST[1] and result.probabilities.max() > 0.9
+    with warns():
+        expected = last_update(bank.online_filter(), broken(absent)[1])
+    assert result.label == y_TEST[1]
+    assert_allclose(result.probabilities, expected.probabilities)
     assert pickle.loads(pickle.dumps(online)).n_frames == len(words[1])
 
 

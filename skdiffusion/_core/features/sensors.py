@@ -93,6 +93,8 @@ class Sensors:
         caution = 1 + np.sqrt(_FEW_SEQUENCES / n_judged) + _FEW_SEQUENCES / n_judged
         low, high = least(seen.floor), most(seen.ceiling)
         margin = _MARGIN * caution * _stretched(seen, weights, low, high, 0.1)
+        # A static column is no sensor, and a few subjects do not show its range.
+        margin[~(seen.n_changes > 0).any(axis=0)] = np.nan
         spans = _spans(seen)
         dullest = least(
             seen.n_changes / np.where(spans >= 0, seen.n_entries - 1, np.nan)
