@@ -12,9 +12,11 @@ from sklearn.pipeline import make_pipeline
 from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClassifier
 from skdiffusion.plotting import (
     EvidenceDisplay,
+    ExplanationDisplay,
     ForecastDisplay,
     HistoryDisplay,
     SampleDisplay,
+    SegmentDisplay,
     StateDisplay,
 )
 from skdiffusion.preprocessing import SequenceScaler
@@ -134,3 +136,31 @@ def test_a_bank_with_a_clock_is_drawn_from_its_online_filter(dt):
     ]
     display = EvidenceDisplay.from_estimator(model, frames[0], n_points=5)
     assert_allclose(display.probabilities, np.array(expected)[display.lengths - 1])
+
+
+def test_a_new_legend_has_the_same_entries():
+    bank = LikelihoodBankClassifier(densities()["hmm"]).fit(X, y)
+    hmm = bank.estimators_[0]
+    for display in (
+        SampleDisplay.from_estimator(hmm, X),
+        StateDisplay.from_estimator(hmm, X[0]),
+        ForecastDisplay.from_estimator(hmm, X[0], 3),
+        HistoryDisplay.from_estimator(bank),
+        EvidenceDisplay.from_estimator(bank, X[0]),
+        ExplanationDisplay.from_estimator(bank, X[0]),
+        SegmentDisplay.from_predictions(["a", None, "b"], ["a", "c", "b"]),
+    ):
+        first = legend(display)
+        display.ax_.legend(loc="lower left")
+        assert legend(display) == first != []
+
+
+def test_a_new_legend_draws_names_as_the_first_does():
+    names = [r"$\broken{$", "_hidden", "$5 or $6", r"a \$"]
+    display = HistoryDisplay(histories=dict.fromkeys(names, np.arange(3.0))).plot()
+    canvas, first = display.figure_.canvas, display.ax_.get_legend().get_texts()
+    canvas.draw()
+    widths = [text.get_window_extent().width for text in first]
+    second = display.ax_.legend().get_texts()
+    canvas.draw()
+    assert_allclose([text.get_window_extent().width for text in second], widths, atol=1)

@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._input.arguments import check_integer
 from skdiffusion._input.containers import is_pandas
 from skdiffusion._input.forms import stack
-from skdiffusion.plotting._base import Display, Drawn, alone, pattern
+from skdiffusion.plotting._base import Display, Drawn, alone, pattern, split_steps
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,7 +82,7 @@ class EvidenceDisplay(Display):
             raise ValueError(f"display_labels needs {len(estimator.classes_)} names.")
         (whole,) = alone(sequence)
         stops = np.unique(-(-len(whole) * np.arange(1, n_points + 1) // n_points))
-        steps, final = _split(estimator)
+        steps, final = split_steps(estimator)
         if _needs_filter(final):
             (seen,) = [whole] if steps is None else steps.transform([whole])
             # A transformer may have changed the number of frames.
@@ -102,14 +101,6 @@ class EvidenceDisplay(Display):
         ax.set_ylim(-0.03, 1.03)
         entries = zip(lines, map(str, self.display_labels), strict=True)
         return "frames seen", "probability", list(entries)
-
-
-def _split(estimator: BaseEstimator) -> tuple[Pipeline | None, BaseEstimator]:
-    """Return any transformers, and the classifier behind them."""
-    best = getattr(estimator, "best_estimator_", estimator)
-    if not isinstance(best, Pipeline):
-        return None, best
-    return best[:-1] if len(best) > 1 else None, best[-1]
 
 
 def _needs_filter(bank: BaseEstimator) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.pipeline import Pipeline
 
 from skdiffusion._input.containers import (
     foreign_frame,
@@ -49,6 +51,8 @@ class Display(metaclass=ABCMeta):
         # Names come from the user, and a dollar sign in one is not mathematics.
         ax.set_xlabel(x_label, parse_math=False)
         ax.set_ylabel(y_label, parse_math=False)
+        for artist, name in entries:
+            artist.set_label(_escaped(name))
         # Set afterwards, a name that starts with an underscore is not dropped.
         legend = ax.legend([artist for artist, _ in entries], ["."] * len(entries))
         for text, (_, name) in zip(legend.get_texts(), entries, strict=True):
@@ -58,6 +62,21 @@ class Display(metaclass=ABCMeta):
     @abstractmethod
     def _draw(self, ax: Axes) -> Drawn:
         """Return the axes' labels, and the artists and names of the legend."""
+
+
+def _escaped(name: str) -> str:
+    """Return the label that the user's own ``ax.legend()`` shows as this name."""
+    # It would drop an empty one, or one that starts with an underscore.
+    start = "\N{ZERO WIDTH SPACE}" if name[:1] in "_" else ""
+    return start + name.replace("$", r"\$")
+
+
+def split_steps(estimator: BaseEstimator) -> tuple[Pipeline | None, BaseEstimator]:
+    """Return any transformers of a pipeline or a search, and the last step."""
+    best = getattr(estimator, "best_estimator_", estimator)
+    if not isinstance(best, Pipeline):
+        return None, best
+    return best[:-1] if len(best) > 1 else None, best[-1]
 
 
 def alone(sequence: Any) -> list[Any]:

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.pipeline import Pipeline
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._input.schema import DataSchema
-from skdiffusion.plotting._base import Display, Drawn, alone
+from skdiffusion.plotting._base import Display, Drawn, alone, split_steps
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -71,9 +70,8 @@ class ExplanationDisplay(Display):
         -------
         ExplanationDisplay
         """
-        bank, X = getattr(estimator, "best_estimator_", estimator), alone(sequence)
-        if isinstance(bank, Pipeline):
-            bank, X = bank[-1], bank[:-1].transform(X) if len(bank) > 1 else X
+        steps, bank = split_steps(estimator)
+        X = alone(sequence) if steps is None else steps.transform(alone(sequence))
         if not hasattr(bank, "explain"):
             raise TypeError(f"This needs a bank, got {type(bank).__name__}.")
         (evidence,), n_features = bank.explain(X), bank.n_features_in_
@@ -96,8 +94,6 @@ class ExplanationDisplay(Display):
         return display.plot(ax=ax)
 
     def _draw(self, ax: Axes) -> Drawn:
-        from matplotlib.patches import Patch
-
         limit = _SHADE * (np.abs(self.evidence).max() or 1.0)
         image = ax.imshow(
             self.evidence.T,
@@ -113,8 +109,8 @@ class ExplanationDisplay(Display):
         # An image's vertical axis points down.
         ax.plot(bands - _CURVE_HEIGHT * heights, color="black", linewidth=1)
         ax.set_yticks(bands, self.feature_names, parse_math=False)
-        entries = [
-            (Patch(color=image.cmap(shade)), f"{side} {self.label}")
+        entries = [  # of empty patches, which only the legend shows
+            (ax.fill([], [], color=image.cmap(shade))[0], f"{side} {self.label}")
             for side, shade in (("for", 0.8), ("against", 0.2))
         ]
         return "frame", "", entries
