@@ -103,25 +103,30 @@ def test_the_online_filter_gives_the_same_answers(labeler, recording, delay, len
     assert sizes[-1] <= sizes[length // 2] + 16
 
 
-def test_smoothing_against_every_path():
+@pytest.mark.parametrize("emitters", [[0, 0, 1], [0, 1, 2]], ids=["plain", "hub"])
+def test_smoothing_against_every_path(emitters):
     rng, n_steps = np.random.default_rng(0), 5
     weights, bias = rng.random((2, 2, 2)), rng.normal(size=(2, 2))
-    arcs, emitters = rng.dirichlet(np.ones(3), 3), np.array([0, 0, 1])
-    scores = rng.normal(size=(n_steps, 2, 2))
+    arcs, emitters = rng.dirichlet(np.ones(3), 3), np.array(emitters)
+    scores, factors = rng.normal(size=(n_steps, 2, 2)), rng.random((2, 2))
     start = np.linalg.matrix_power(arcs, 200)[0]
 
     def oracle(step, latest):
         result = np.zeros(2)
         for path in itertools.product(range(3), repeat=n_steps):
             chance = start[path[0]] * arcs[path[:-1], path[1:]].prod()
-            for s in range(latest + 1):
-                j, code = min(latest - s, 1), emitters[path[s]]
-                votes = weights[j, : j + 1] * scores[s : s + j + 1, :, code]
-                chance *= np.exp(bias[j, code] + votes.sum())
-            result[emitters[path[step]]] += chance
+            options = [[0, 1] if emitters[k] == 2 else [emitters[k]] for k in path]
+            choices = list(itertools.product(*options))
+            for codes in choices:
+                total = 0.0
+                for s, code in enumerate(codes[: latest + 1]):
+                    j = min(latest - s, 1)
+                    votes = weights[j, : j + 1] * scores[s : s + j + 1, :, code]
+                    total += factors[j, code] * (bias[j, code] + votes.sum())
+                result[codes[step]] += chance * np.exp(total) / len(choices)
         return result / result.sum()
 
-    smoother = smoothing.Smoother(weights, bias, arcs, emitters)
+    smoother = smoothing.Smoother(weights, bias, factors, arcs, emitters)
     assert_allclose(smoother.smooth(scores), [oracle(s, 4) for s in range(n_steps)])
     steps, latest = np.array([[0, 1, 1, 1, 2, 4], [0, 0, 1, 3, 4, 4]])
     expected = list(map(oracle, steps, latest))
@@ -145,9 +150,16 @@ def test_weights_and_biases_of_a_logistic_model_are_recovered():
     lagged, prior = rng.normal(size=(1, 2, 3, 20_000)), np.log([0.5, 0.3, 0.2])
     logits = 1.5 * lagged[0, 0] + (prior + np.array([0.5, 0, -0.5]))[:, None]
     codes = (logits + rng.gumbel(size=logits.shape)).argmax(axis=0)
-    weights, bias = smoothing.learn_weights(lagged, codes, np.array([1, 1]), prior)
+    scores, steps, ones = (
+        lagged[0].transpose(2, 0, 1),
+        np.arange(20_000),
+        np.ones(2, int),
+    )
+    weights, bias = smoothing.learn_weights(scores, steps, codes, ones, ones)
     assert_allclose(weights[0, 0], [1.5, 0], atol=0.06)
-    assert_allclose(bias[0], [0.5, 0, -0.5], atol=0.06)
+    # The evidence leaves the classes' shares to the chain.
+    offsets = bias[0] + np.log(np.bincount(codes)) - prior
+    assert_allclose(offsets - offsets.mean(), [0.5, 0, -0.5], atol=0.06)
 
 
 def test_held_out_scores_are_those_of_scikit_learn():
@@ -193,7 +205,9 @@ def test_shifts_double_the_covariance_of_each_class_and_keep_its_shapes():
 def test_a_new_arc_is_as_likely_as_those_seen_once():
     # Five arcs, of which one was seen once: (1 + 1) / (5 + 1) goes to any other class.
     found = smoothing.learn_successors([np.array([0, 1, 0, 1, 0, 2])], 3)
-    assert_allclose(18 * found, [[0, 11, 7], [15, 0, 3], [9, 9, 0]])
+    assert_allclose(
+        18 * smoothing.with_unseen(found), [[0, 11, 7], [15, 0, 3], [9, 9, 0]]
+    )
 
 
 def test_classes_that_interleave_in_level_are_told_apart():

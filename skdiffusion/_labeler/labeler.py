@@ -15,9 +15,14 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.forms import SequencesLike, is_table
-from skdiffusion._input.frame_labels import read_frame_labels
+from skdiffusion._input.frame_labels import (
+    Unlabelled,
+    choose_unlabelled,
+    read_frame_labels,
+)
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import check_weights
+from skdiffusion._labeler.model import evenly_spaced
 from skdiffusion._labeler.online import OnlineLabelFilter
 from skdiffusion._labeler.training import Recording, learn
 from skdiffusion._persistence import StoredEstimator
@@ -37,6 +42,10 @@ class SequenceLabeler(StoredEstimator):
         A classifier of sequences, such as a bank. Its clones get windows, as an array
         of shape (n_windows, n_frames, n_features). None means the recommended recipe:
         ridge regression on Fisher scores, and trees on plain levels.
+    unlabelled : "auto", label or None, default="auto"
+        The label that marks a frame as having none, as None and NaN always do. None
+        makes every other label a class. "auto" means -1, but raises an error where that
+        may be a class: beside only 0 and 1, or beside other negative labels.
     random_state : int, RandomState instance or None, default=None
         Overrides the seeds of `estimator`, or that of the recipe, which is fixed.
     n_jobs : int, default=None
@@ -48,6 +57,8 @@ class SequenceLabeler(StoredEstimator):
     ----------
     classes_ : ndarray of shape (n_classes,)
         The labels, sorted.
+    unlabelled_ : label or None
+        The label that meant none in `fit`.
     hop_ : int
         The number of frames from one window to the next.
     windows_ : ndarray of shape (n_windows,)
@@ -76,11 +87,13 @@ class SequenceLabeler(StoredEstimator):
         self,
         estimator: BaseEstimator | None = None,
         *,
+        unlabelled: Unlabelled = "auto",
         random_state: Seed = None,
         n_jobs: int | None = None,
         verbose: int = 0,
     ) -> None:
         self.estimator = estimator
+        self.unlabelled = unlabelled
         self.random_state = random_state
         self.n_jobs = n_jobs
         self.verbose = verbose
@@ -91,10 +104,11 @@ class SequenceLabeler(StoredEstimator):
         Parameters
         ----------
         X : list of array-like of shape (n_frames, n_features)
-            The recordings, with evenly spaced frames. NaN marks a missing entry.
+            The recordings. NaN marks a missing entry. Frames are evenly spaced, unless
+            they have an index of dates, which are then resampled to their usual gap.
         y : list of array-like of shape (n_frames,)
-            A label for each frame: text or whole numbers, and -1, None or NaN where
-            there is none.
+            A label for each frame: text or whole numbers, and None, NaN or `unlabelled`
+            where there is none.
 
         Returns
         -------
@@ -104,19 +118,24 @@ class SequenceLabeler(StoredEstimator):
         seed = 0 if self.random_state is None else draw_seed(self.random_state)
         template = self._template(seed)
         schema, data = DataSchema.learn(self, _refuse_table(X))
-        classes, codes = _encode(y, data)
+        rows = _check_rows(y, data)
+        unlabelled = choose_unlabelled(rows, self.unlabelled)
+        classes, codes = read_frame_labels(rows, unlabelled)
         if len(classes) < 2:
             raise ValueError(
                 f"y needs at least two classes, and has {len(classes)}. Frames without "
-                "a label are no class; if they are a background, give them a label."
+                "a label are no class; if they are a background, give them a label. If "
+                "-1 is a class, pass unlabelled=None."
             )
-        recordings = list(map(Recording, data.split(data.frames), data.split(codes)))
+        pairs = zip(evenly_spaced(data), data.split(codes), strict=True)
+        recordings = [Recording.of(*recording, own) for recording, own in pairs]
         model, successors, durations = learn(
             recordings, len(classes), template, seed, self.n_jobs, self.verbose
         )
         self._schema, self._model = schema.describe(self), model
         self.classes_, self.transmat_, self.durations_ = classes, successors, durations
         self.hop_, self.windows_ = model.hop, np.unique([n for n, _ in model.views])
+        self.unlabelled_ = unlabelled
         return self
 
     def predict_proba(self, X: SequencesLike, delay: int | None = None) -> list[Array]:
@@ -180,12 +199,15 @@ class SequenceLabeler(StoredEstimator):
             The accuracy.
         """
         data = self._read(X)
-        classes, codes = _encode(y, data)
+        rows = _check_rows(y, data)
+        classes, codes = read_frame_labels(rows, self.unlabelled_)
         weights = data.per_frame(check_weights(sample_weight, len(data))) * (codes >= 0)
         if not weights.any():
             raise ValueError("y has no labelled frame to score.")
         if (classes.dtype.kind == "U") != (self.classes_.dtype.kind == "U"):
             raise ValueError(f"y has labels of another type than {self.classes_}.")
+        if self.unlabelled_ is None and not np.isin(classes, self.classes_).all():
+            choose_unlabelled([classes, self.classes_], self.unlabelled)  # on a new -1
         found = np.vstack(self._probabilities(data, delay)).argmax(axis=1)
         return float(
             np.average(self.classes_[found] == classes[codes], weights=weights)
@@ -244,9 +266,9 @@ class SequenceLabeler(StoredEstimator):
     def _probabilities(self, data: Sequences, delay: int | None) -> list[Array]:
         if delay is not None:
             check_integer(delay, "delay", minimum=0)
-        model, recordings = self._model, data.split(data.frames)
+        model, recordings = self._model, evenly_spaced(data)
         return list(
-            each(lambda x: model.probabilities(x, delay), recordings, self.n_jobs)
+            each(lambda x: model.probabilities(*x, delay), recordings, self.n_jobs)
         )
 
 
@@ -259,8 +281,8 @@ def _refuse_table(X: SequencesLike) -> SequencesLike:
     return X
 
 
-def _encode(y: Iterable[ArrayLike] | None, data: Sequences) -> tuple[Array, Array]:
-    """Return the classes, and each frame's index among them or -1."""
+def _check_rows(y: Iterable[ArrayLike] | None, data: Sequences) -> list[ArrayLike]:
+    """Return the labels of each recording, if there is one for each frame."""
     if y is None:
         raise ValueError(
             "SequenceLabeler requires y to be passed, but the target y is None."
@@ -277,6 +299,6 @@ def _encode(y: Iterable[ArrayLike] | None, data: Sequences) -> tuple[Array, Arra
         if np.shape(row) != (length,):
             raise ValueError(
                 f"Recording {index} has {length} frames, but its labels have shape "
-                f"{np.shape(row)}. Give each frame a label, or -1, None or NaN."
+                f"{np.shape(row)}. Give each frame a label, None or NaN."
             )
-    return read_frame_labels(rows)
+    return rows

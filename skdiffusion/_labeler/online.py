@@ -10,12 +10,16 @@ from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import log
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._input.online import check_frame
 from skdiffusion._labeler.model import Labeling
 from skdiffusion._persistence import Stored
 
 if TYPE_CHECKING:
     from skdiffusion._input.schema import DataSchema
+
+_BUNCH_VALUES = 64  # the size of an answer, in float64
 
 
 class OnlineLabelFilter(Stored):
@@ -37,8 +41,11 @@ class OnlineLabelFilter(Stored):
         self._model, self._schema, self._classes = model, schema, classes
         self.delay, self.n_frames = delay, 0
         depth = max(len(model.smoother.weights), delay // model.hop + 2)
+        # Each waiting frame gets a Bunch, and each step goes through forward-backward.
+        per_step = 3 * len(model.views) * len(classes)
+        per_step += 2 * WIDTH * len(model.smoother.emitters)
+        require_memory(_BUNCH_VALUES * delay + per_step * depth, f"delay={delay}")
         self._frames: list[Array] = []
-        self._longest = max(n for n, _ in model.views)
         # The scores of the latest steps, and the filter before them.
         self._scores = np.zeros((depth, len(model.views), len(classes)))
         self._log_filtered = log(model.smoother.chain.start)
@@ -63,7 +70,10 @@ class OnlineLabelFilter(Stored):
         latest, place = divmod(self.n_frames, self._model.hop)
         if place == 0:
             self._log_filtered, self._scores, self._smoothed = self._stepped(frames)
-        self._frames = frames[-self._longest :]
+        # Whole strides are dropped, so the rest count from a multiple of each.
+        period = self._model.hop * max(self._model.strides)
+        longest = max(length for length, _ in self._model.views)
+        self._frames = frames[max((len(frames) - longest) // period - 1, 0) * period :]
         self.n_frames += 1
         index = self.n_frames - 1 - self.delay
         return self._answer(index, latest, self._smoothed) if index >= 0 else None
@@ -85,7 +95,7 @@ class OnlineLabelFilter(Stored):
 
     def _stepped(self, frames: list[Array]) -> tuple[Array, Array, Array]:
         """Return the filter, the scores and their probabilities one step later."""
-        smoother, frames = self._model.smoother, frames[-self._longest :]
+        smoother = self._model.smoother
         new = self._model.scores(np.array(frames), np.array([len(frames) - 1]))
         oldest = smoother.evidence(self._scores)[:1]
         log_filtered = smoother.advance(self._log_filtered, oldest)

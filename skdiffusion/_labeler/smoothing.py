@@ -6,8 +6,12 @@ those at hand, its *evidence*, a log-likelihood up to a constant, is
 
     evidence[s] = bias[j] + sum_{lag <= j, view} weights[j, lag, view] scores[s + lag]
 
+Overlapping windows count the same frames several times, so `factors` temper that sum.
+
 An HMM joins the evidence over time. Each class is a row of states, which gives its
-duration a negative binomial law.
+duration a negative binomial law. An arc between all pairs of classes would cost their
+square at each step. So changes that training has not seen pass through one *hub* state,
+which lasts a step and is of any class with equal chances.
 """
 
 from __future__ import annotations
@@ -18,7 +22,7 @@ from functools import cached_property
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.optimize import minimize
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.chain import Chain
@@ -27,6 +31,7 @@ from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._persistence import stored_as
 
 _MOST_STATES = 8  # of a class; more would make a short segment all but impossible
+_STATE_BUDGET = 1000  # for all classes; the chain's matrix is its square
 _PSEUDO_SEGMENTS = 1.0  # of each class, with the usual duration
 _PULL = 30.0  # the precision of the prior on weights and biases, in labelled steps
 _N_ITERATIONS = 30  # of the search for the weights; further ones change no label
@@ -41,14 +46,15 @@ class Smoother:
     Attributes
     ----------
     weights : ndarray of shape (n_lags, n_lags, n_views)
-    bias : ndarray of shape (n_lags, n_classes)
+    bias, factors : ndarray of shape (n_lags, n_classes)
     transitions : ndarray of shape (n_states, n_states)
     emitters : ndarray of shape (n_states,)
-        The class of each state.
+        The class of each state, ascending; that of the hub is ``n_classes``.
     """
 
     weights: Array
     bias: Array
+    factors: Array
     transitions: Array
     emitters: Array
 
@@ -59,33 +65,32 @@ class Smoother:
         start = np.linalg.solve(np.diag(ones) - self.transitions.T + 1, ones)
         return Chain.from_matrix(start, self.transitions, ones, self.emitters)
 
-    def tempered(self, factor: float) -> Smoother:
-        """Scale the evidence, which overlapping windows count several times.
-
-        That of the latest step stays whole, as no later step has repeated it yet.
-        """
-        factors = np.geomspace(1, factor, len(self.bias))[:, None]
-        weights = factors[:, None] * self.weights
-        return replace(self, weights=weights, bias=factors * self.bias)
+    def tempered(self, factors: Array) -> Smoother:
+        """Set each class's factor; the latest step stays whole, as none repeats it."""
+        return replace(self, factors=np.geomspace(1, factors, len(self.bias)))
 
     def evidence(self, scores: Array) -> Array:
         """Return the evidence of each step, from the windows up to the last step."""
         n_steps, n_lags = scores.shape[-3], len(self.weights)
         n_later = np.minimum(np.arange(n_steps)[::-1], n_lags - 1)
         total = np.zeros((*scores.shape[:-2], scores.shape[-1]))
-        for lag in range(min(n_lags, n_steps)):
+        for lag in np.flatnonzero(self.weights[:, :n_steps].any(axis=(0, 2))):
             weights = self.weights[n_later[: n_steps - lag], lag]
             total[..., : n_steps - lag, :] += np.einsum(
                 "sv,...svc->...sc", weights, scores[..., lag:, :, :]
             )
         # A step without frames, in a gap or before the start, says nothing.
         has_frames = np.asarray(scores.any(axis=(-1, -2)))
-        return np.asarray((total + self.bias[n_later]) * has_frames[..., None])
+        total = (total + self.bias[n_later]) * self.factors[n_later]
+        return np.asarray(total * has_frames[..., None])
 
     def smooth(self, scores: Array) -> Array:
         """Return ``P(class at each step | all steps)``."""
-        log_density = self._log_density(self.evidence(scores))
-        return self._posterior(self.chain, log_density[None])[0]
+        return self.smooth_evidence(self.evidence(scores)[None])[0]
+
+    def smooth_evidence(self, evidence: Array) -> Array:
+        """Smooth several recordings' evidence, of shape (n, n_steps, n_classes)."""
+        return self._posterior(self.chain, self._log_density(evidence), evidence)
 
     def advance(self, log_filtered: Array, evidence: Array) -> Array:
         """Return ``log P(state | steps so far)`` after each of some further steps."""
@@ -99,9 +104,10 @@ class Smoother:
         The shapes are (n_tails, n_states) and (n_tails, depth, n_classes), and that of
         the result is (n_tails, depth + 1, n_classes).
         """
-        before = log_filtered[:, None]
-        parts = [before, self._log_density(evidence), np.zeros(before.shape)]
-        return self._posterior(self._open_chain, np.concatenate(parts, axis=1))[:, 1:]
+        evidence = np.pad(evidence, [(0, 0), (1, 1), (0, 0)])
+        log_density = self._log_density(evidence)
+        log_density[:, 0] = log_filtered
+        return self._posterior(self._open_chain, log_density, evidence)[:, 1:]
 
     def smooth_until(self, scores: Array, steps: Array, latest: Array) -> Array:
         """Return ``P(class at steps[i] | the steps up to latest[i])``; both ascend."""
@@ -127,9 +133,11 @@ class Smoother:
         return replace(self.chain, start=normalise(self.chain.end))
 
     def _log_density(self, evidence: Array) -> Array:
-        return evidence[..., self.emitters]
+        peak = evidence.max(axis=-1, keepdims=True)
+        hub = peak + np.log(np.exp(evidence - peak).mean(axis=-1, keepdims=True))
+        return np.concatenate([evidence, hub], axis=-1)[..., self.emitters]
 
-    def _posterior(self, chain: Chain, log_density: Array) -> Array:
+    def _posterior(self, chain: Chain, log_density: Array, evidence: Array) -> Array:
         n_sequences, length, n_states = log_density.shape
         states = forward_backward.posterior(
             chain,
@@ -137,29 +145,42 @@ class Smoother:
             length * np.arange(n_sequences + 1),
             np.ones(n_sequences),
         ).states
-        return normalise(chain.collapse(states).T).reshape(n_sequences, length, -1)
+        firsts = np.flatnonzero(np.diff(self.emitters, prepend=-1))
+        shares = np.add.reduceat(states, firsts).T.reshape(n_sequences, length, -1)
+        own, hub = np.split(shares, [evidence.shape[-1]], axis=-1)
+        return normalise(own + hub.sum(axis=-1, keepdims=True) * softmax(evidence, -1))
 
 
 def learn_successors(segments: list[Array], n_classes: int) -> Array:
-    """Return ``P(next class | class)`` from each recording's classes, in order."""
+    """Return ``P(next class | class)`` by the arcs seen; the rest is the hub's."""
     counts = np.zeros((n_classes, n_classes))
     for codes in segments:
         np.add.at(counts, (codes[:-1], codes[1:]), 1)
     # After Good and Turing, new arcs are as likely as those that were seen only once.
     novelty = (np.sum(counts == 1) + 1) / (counts.sum() + 1)
-    anywhere = normalise(1 - np.eye(n_classes))
-    seen = normalise(np.where(counts.any(axis=1, keepdims=True), counts, anywhere))
-    return np.asarray((1 - novelty) * seen + novelty * anywhere)
+    return np.asarray(
+        (1 - novelty) * counts / counts.sum(axis=1, keepdims=True).clip(1)
+    )
+
+
+def with_unseen(successors: Array) -> Array:
+    """Return ``P(next class | class)`` with the hub's share given to other classes."""
+    rest = 1 - successors.sum(axis=1, keepdims=True)
+    return np.asarray(successors + rest * normalise(1 - np.eye(len(rest))))
 
 
 def learn_durations(codes: Array, durations: Array) -> tuple[Array, Array]:
     """Return the mean and the variance of each class's duration."""
-    members = indicators(codes, codes.max() + 1)
-    counts, usual = members.sum(axis=1) + _PSEUDO_SEGMENTS, np.median(durations)
-    mean = (members @ durations + _PSEUDO_SEGMENTS * usual) / counts
+    n_segments = np.bincount(codes)
+    counts, own = (
+        n_segments + _PSEUDO_SEGMENTS,
+        np.bincount(codes, durations) / n_segments,
+    )
+    # In logarithms, or one usual segment would outweigh many brief events.
+    mean = own * (np.median(durations) / own) ** (_PSEUDO_SEGMENTS / counts)
     # The prior's law is geometric, whose deviation is about its mean.
-    scatter = members @ (durations - mean[codes]) ** 2 + _PSEUDO_SEGMENTS * mean**2
-    return mean, scatter / counts
+    scatter = np.bincount(codes, (durations - mean[codes]) ** 2)
+    return mean, (scatter + _PSEUDO_SEGMENTS * mean**2) / counts
 
 
 def duration_chain(
@@ -168,31 +189,44 @@ def duration_chain(
     """Return transitions and emitters that match the moments of durations, in steps."""
     mean = np.maximum(mean, 2.0)  # so that every state may last
     # A row of n states that lasts m steps has the variance m (m / n - 1).
-    sizes = np.floor(mean**2 / (variance + mean)).clip(1, _MOST_STATES).astype(np.intp)
+    most = np.clip(_STATE_BUDGET // len(mean), 1, _MOST_STATES)
+    sizes = np.floor(mean**2 / (variance + mean)).clip(1, most).astype(np.intp)
+    # The hub is one more class, of one state that lasts one step.
+    arcs = np.pad(successors, (0, 1))
+    arcs[:-1, -1], arcs[-1, :-1] = 1 - successors.sum(axis=1), 1 / len(mean)
+    sizes, mean = np.append(sizes, 1), np.append(mean, 1.0)
     emitters, lasts = np.repeat(np.arange(len(mean)), sizes), np.cumsum(sizes) - 1
     onward = np.eye(len(emitters), k=1)
     onward[lasts] = 0.0
-    onward[np.ix_(lasts, lasts - sizes + 1)] = successors
+    onward[np.ix_(lasts, lasts - sizes + 1)] = arcs
     leaving = (sizes / mean)[emitters]
     return np.diag(1 - leaving) + leaving[:, None] * onward, emitters
 
 
 def learn_weights(
-    lagged: Array, codes: Array, widths: Array, log_prior: Array
+    scores: Array, steps: Array, codes: Array, widths: Array, strides: Array
 ) -> tuple[Array, Array]:
     """Fit `Smoother`'s weights and bias by logistic regression on held-out scores.
 
-    `lagged` has shape (n_lags, n_views, n_classes, n_steps). A window of `widths`
-    steps speaks only of those, and never against its own scores.
+    The given `steps` have the classes `codes`. A window of `widths` strides speaks only
+    of the steps in it, and never against its own scores.
     """
-    n_lags, n_views, n_classes, _ = lagged.shape
+    _, n_views, n_classes = scores.shape
+    n_lags = (widths * strides).max()
     weights, bias = np.zeros((n_lags, n_lags, n_views)), np.zeros((n_lags, n_classes))
+    log_prior = np.log(normalise(np.bincount(codes, minlength=n_classes) + 1.0))
     lags = np.arange(n_lags)[:, None]
-    for n_later in range(n_lags):
-        used = (lags < widths) & (lags <= n_later)
-        shares = (used / used.sum(axis=0) / n_views)[used]
-        fitted = _regress(lagged[used], codes, shares, log_prior)
-        weights[n_later][used], bias[n_later] = np.split(fitted, [len(shares)])
+    lags, views = np.nonzero((lags % strides == 0) & (lags < widths * strides))
+    design = np.empty((len(lags), n_classes, len(steps)), np.float32)
+    for rows, lag, view in zip(design, lags, views, strict=True):
+        rows[:] = scores[steps + lag, view].T
+    for n_later in np.unique(lags):
+        used = slice(np.sum(lags <= n_later))
+        shares = 1 / np.bincount(views[used])[views[used]] / n_views
+        fitted = _regress(design[used], codes, shares, log_prior)
+        # Repeated scores are no new evidence.
+        weights[n_later:, lags[used], views[used]] = fitted[used] / strides[views[used]]
+        bias[n_later:] = fitted[len(shares) :] / strides.max()
     return weights, bias
 
 
@@ -204,10 +238,12 @@ def _regress(design: Array, codes: Array, shares: Array, log_prior: Array) -> Ar
     start = np.append(shares, np.zeros(n_classes))
 
     def loss(point: Array) -> tuple[float, Array]:
-        logits = (point[:n_weights] @ design).reshape(n_classes, n_steps)
+        logits = point[:n_weights].astype(np.float32) @ design
+        logits = logits.reshape(n_classes, n_steps)
         log_proba = log_softmax(logits + (point[n_weights:] + log_prior)[:, None], 0)
         errors, step = np.exp(log_proba) - targets, point - start
-        slope = np.append(design @ errors.ravel(), errors.sum(axis=1)) + _PULL * step
+        slope = design @ errors.ravel().astype(np.float32)
+        slope = np.append(slope, errors.sum(axis=1)) + _PULL * step
         value = _PULL * step @ step / 2 - log_proba[targets].sum()
         return value / (n_steps + _PULL), slope / (n_steps + _PULL)
 

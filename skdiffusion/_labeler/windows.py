@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
+from scipy.sparse import csr_array, vstack
 from sklearn.base import BaseEstimator, clone
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import ExtraTreesClassifier
@@ -30,10 +32,12 @@ _N_TREES = 24  # for each fold
 _TRIED_SHARE = 0.3  # of the summaries, at each split
 _MOST_LEAVES = 256  # bounds the stored size
 _LEAST_PROBABILITY = 0.02  # no classifier of windows rules a class out
+_LOSS_RATE = 0.15  # the chance of each further feature to be lost with the first
 _MOST_DEVIATIONS = 1e6  # a wilder value would overflow in float32
 
 HeldOut: TypeAlias = Callable[[Array, int], Array]
 """Scores windows by a classifier that has not seen the fold with the given number."""
+Learner: TypeAlias = "Callable[[Examples], tuple[WindowClassifier, HeldOut]]"
 
 
 class WindowClassifier(Protocol):
@@ -73,6 +77,15 @@ class Examples(NamedTuple):
         shifts *= rng.choice([-1, 1], (len(shifts), 1))
         units = np.nan_to_num(self.scale.std, posinf=0.0)
         return self._replace(windows=self.windows + (shifts * units)[:, None])
+
+    def with_lost_features(self) -> Examples:
+        """Blank some of the varying features of each window, but never all or none."""
+        rng, varies = np.random.default_rng(self.seed), np.isfinite(self.scale.std)
+        n_windows, n_varying = len(self.windows), varies.sum()
+        n_lost = 1 + rng.binomial(n_varying - 2, _LOSS_RATE, (n_windows, 1))
+        is_lost = np.zeros((n_windows, len(varies)), dtype=bool)
+        is_lost[:, varies] = rng.permuted(np.arange(n_varying) < n_lost, axis=1)
+        return self._replace(windows=np.where(is_lost[:, None], np.nan, self.windows))
 
 
 @stored_as("window scale")
@@ -117,13 +130,13 @@ class FisherRidge:
         targets = indicators(examples.codes, examples.n_classes).T.astype(np.float32)
 
         def solve(rows: Array) -> FisherRidge:
-            factor = cho_factor(gram[rows][:, rows].T, overwrite_a=True)
+            factor = cho_factor(gram[np.ix_(rows, rows)].T, overwrite_a=True)
             dual = np.zeros_like(targets)
             dual[rows] = _RIDGE_GAIN * cho_solve(factor, targets[rows])
             return cls(examples.scale, patches, design.T @ dual, dual.sum(axis=0))
 
-        parts = [solve(rows) for rows in examples.training_sets()]
-        return solve(np.arange(len(gram))), lambda x, fold: parts[fold].scores(x)
+        part = cache(lambda fold: solve(examples.training_sets()[fold]))
+        return solve(np.arange(len(gram))), lambda x, fold: part(fold).scores(x)
 
     def scores(self, windows: Array) -> Array:
         """Return a score for each window and class."""
@@ -145,7 +158,9 @@ class LevelForest:
     feature, threshold : ndarray of shape (n_nodes,)
     children : ndarray of shape (n_nodes, 2)
         A leaf is its own child.
-    shares : ndarray of shape (n_nodes, n_classes)
+    shares : tuple
+        Those of the classes in each leaf: the `data`, `indices` and `indptr` of a
+        sparse matrix of shape (n_nodes, n_classes).
     """
 
     scale: Scale
@@ -153,13 +168,14 @@ class LevelForest:
     feature: Array
     threshold: Array
     children: Array
-    shares: Array
+    shares: tuple[Array, Array, Array]
+    n_classes: int
 
     @classmethod
     def learn(cls, examples: Examples) -> tuple[WindowClassifier, HeldOut]:
         """Grow trees without each fold in turn; together they are the forest."""
         design = _summaries(examples.scale.standardise(examples.windows))
-        roots, nodes, n_nodes = [], [], 0
+        roots, nodes, leaves, n_nodes = [], [], [], 0
         for fold, rows in enumerate(examples.training_sets()):
             forest = ExtraTreesClassifier(
                 _N_TREES,
@@ -173,11 +189,21 @@ class LevelForest:
                 children = n_nodes + np.where(children < 0, itself, children)
                 shares = np.zeros((tree.node_count, examples.n_classes), np.float32)
                 shares[:, forest.classes_] = tree.value[:, 0]
-                nodes.append((tree.feature.clip(0), tree.threshold, children, shares))
+                leaves.append(csr_array(shares * (tree.children_left < 0)[:, None]))
+                nodes.append((tree.feature.clip(0), tree.threshold, children))
                 roots.append(n_nodes)
                 n_nodes += tree.node_count
-        columns = map(np.concatenate, zip(*nodes, strict=True))
-        whole = cls(examples.scale, np.array(roots), *columns)
+        feature, threshold, children = map(np.concatenate, zip(*nodes, strict=True))
+        table = vstack(leaves, format="csr")
+        whole = cls(
+            examples.scale,
+            np.array(roots),
+            feature,
+            threshold,
+            children,
+            (table.data, table.indices, table.indptr),
+            examples.n_classes,
+        )
         parts = [replace(whole, roots=r) for r in whole.roots.reshape(-1, _N_TREES)]
         return whole, lambda x, fold: parts[fold].scores(x)
 
@@ -190,7 +216,57 @@ class LevelForest:
             is_right = design[rows, self.feature[nodes]] > self.threshold[nodes]
             nodes, parents = self.children[nodes, is_right.astype(np.intp)], nodes
             if np.array_equal(nodes, parents):
-                return np.log(self.shares[nodes].mean(axis=1) + _LEAST_PROBABILITY)
+                break
+        votes = self._table[nodes.ravel()]
+        # The rows of one window's trees become one row, in which entries add up.
+        parts = votes.data, votes.indices, votes.indptr[:: len(self.roots)]
+        shares = csr_array(parts, (len(nodes), self.n_classes)).toarray()
+        return np.log(shares / len(self.roots) + _LEAST_PROBABILITY)
+
+    @cached_property
+    def _table(self) -> csr_array:
+        return csr_array(self.shares, (len(self.feature), self.n_classes))
+
+
+@stored_as("window fallback")
+@dataclass(frozen=True, eq=False)
+class WithFallback:
+    """A classifier of complete windows, and one for windows that have lost a feature.
+
+    The second learns from the same windows with features blanked at random, and so it
+    estimates ``P(class | the other features)``. The first would believe the mean that
+    fills the blank. One classifier for both jobs did each of them worse.
+    """
+
+    scale: Scale
+    complete: WindowClassifier
+    fallback: WindowClassifier
+
+    @classmethod
+    def learn(
+        cls, learner: Learner, examples: Examples
+    ) -> tuple[WindowClassifier, HeldOut]:
+        """Fit both; the fallback on half the windows, which costs it under a point."""
+        complete, held_out = learner(examples)
+        if np.isfinite(examples.scale.std).sum() < 2:
+            return complete, held_out
+        windows, codes = examples.windows[::2], examples.codes[::2]
+        half = examples._replace(
+            windows=windows, codes=codes, folds=0 * codes, n_folds=1
+        )
+        fallback, _ = learner(half.with_lost_features())
+        return cls(examples.scale, complete, fallback), held_out
+
+    def scores(self, windows: Array) -> Array:
+        """Return a score for each window and class."""
+        is_lost = np.isnan(windows).all(axis=1) & np.isfinite(self.scale.std)
+        lacks = is_lost.any(axis=1)
+        parts = [
+            classifier.scores(windows[rows])
+            for classifier, rows in [(self.complete, ~lacks), (self.fallback, lacks)]
+            if rows.any()
+        ]
+        return np.vstack(parts)[lacks.argsort(kind="stable").argsort()]
 
 
 @stored_as("window estimator")

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import Bunch
 
-from skdiffusion.plotting._base import Display, Drawn, alone, pattern
+from skdiffusion._input.frame_labels import Unlabelled, choose_unlabelled
+from skdiffusion.plotting._base import Display, Drawn, alone, pattern, split_steps
 from skdiffusion.preprocessing import labels_to_intervals
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class SegmentDisplay(Display):
         sequence : array-like of shape (n_frames, n_features)
             One recording.
         y : array-like of shape (n_frames,)
-            Its true labels. Frames with -1, None or NaN stay blank.
+            Its true labels, as in ``fit``. Frames without one stay blank.
         ax : matplotlib Axes, default=None
             Where to draw. None makes a new figure.
 
@@ -57,18 +58,27 @@ class SegmentDisplay(Display):
         -------
         SegmentDisplay
         """
-        return cls.from_predictions(y, estimator.predict(alone(sequence))[0], ax=ax)
+        (found,) = estimator.predict(alone(sequence))
+        unlabelled = getattr(split_steps(estimator)[1], "unlabelled_", "auto")
+        return cls.from_predictions(y, found, unlabelled=unlabelled, ax=ax)
 
     @classmethod
     def from_predictions(
-        cls, y_true: ArrayLike, y_pred: ArrayLike, *, ax: Axes | None = None
+        cls,
+        y_true: ArrayLike,
+        y_pred: ArrayLike,
+        *,
+        unlabelled: Unlabelled = "auto",
+        ax: Axes | None = None,
     ) -> Self:
         """Draw two labellings of one recording.
 
         Parameters
         ----------
         y_true, y_pred : array-like of shape (n_frames,)
-            A label for each frame. Frames with -1, None or NaN stay blank.
+            A label for each frame. Frames with None, NaN or `unlabelled` stay blank.
+        unlabelled : "auto", label or None, default="auto"
+            As in `SequenceLabeler`.
         ax : matplotlib Axes, default=None
             Where to draw. None makes a new figure.
 
@@ -81,7 +91,9 @@ class SegmentDisplay(Display):
                 f"The true labels have shape {np.shape(y_true)} and the found ones "
                 f"{np.shape(y_pred)}; both need a label for each frame."
             )
-        true, found = labels_to_intervals(y_true), labels_to_intervals(y_pred)
+        rows = y_true, y_pred
+        unlabelled = choose_unlabelled(rows, unlabelled)
+        true, found = (labels_to_intervals(row, unlabelled=unlabelled) for row in rows)
         return cls(true=true, found=found).plot(ax=ax)
 
     def _draw(self, ax: Axes) -> Drawn:
