@@ -256,9 +256,9 @@ def _stretches(
             for part in np.split(steps, np.flatnonzero(is_edge) + 1)
             if labels[part].max() >= 0
         ]
-    codes = [stretch.codes[stretch.codes >= 0] for stretch in stretches]
-    counts = np.bincount(np.concatenate(codes))
-    rarity = np.array([np.sum(1 / counts[part]) for part in codes])
+    known = [stretch.codes[stretch.codes >= 0] for stretch in stretches]
+    counts = np.bincount(np.concatenate(known))
+    rarity = np.array([np.sum(1 / counts[part]) for part in known])
     # In a random order but a fixed one, where a rare class brings a stretch forward.
     keys = np.random.default_rng(0).exponential(size=len(rarity)) / rarity
     order = np.argsort(keys)

@@ -246,7 +246,7 @@ class WithFallback:
     def learn(
         cls, learner: Learner, examples: Examples
     ) -> tuple[WindowClassifier, HeldOut]:
-        """Fit both; the fallback on half the windows, which costs it under a point."""
+        """Fit both; the fallback on half the windows, which costs about a point."""
         complete, held_out = learner(examples)
         if np.isfinite(examples.scale.std).sum() < 2:
             return complete, held_out
