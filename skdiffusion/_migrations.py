@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 State = dict[str, Any]
 
@@ -156,6 +157,12 @@ def _by_new_names(views: State) -> State:
     return {"facts" if key == "static" else key: view for key, view in views.items()}
 
 
+def _with_sparse_shares(forest: State) -> State:
+    table = csr_array(forest["shares"])
+    shares = table.data, table.indices, table.indptr
+    return forest | {"shares": shares, "n_classes": table.shape[1]}
+
+
 # For each tag, what turns the fields of such a record in format 2 into today's.
 _RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
     "cleaning": _cleaning,
@@ -169,6 +176,9 @@ _RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
     "stillness": lambda old: (
         old | {"longest": 2 * old["longest"], "tolerances": np.array([0.0, 0.2])}
     ),
+    "labeler": lambda fields: fields | {"strides": [1] * len(fields["views"])},
+    "smoother": lambda fields: fields | {"factors": np.ones_like(fields["bias"])},
+    "window forest": _with_sparse_shares,
 }
 
 
@@ -179,8 +189,12 @@ def _from_format_2(cls: type, state: State) -> State:
     if "_views" in state:
         state["_views"] = _by_new_names(state["_views"])
         state["_weight_units"] = np.ones(len(state["classes_"]))
-    if "_reader" in state:  # a bank's online filter
+    if cls.__name__ in ("OnlineBankFilter", "OnlineLabelFilter"):
         state["_monitor"] = None
+    if any(base.__name__ == "SequenceLabeler" for base in cls.__mro__):
+        state.setdefault("unlabelled", -1)
+        if "classes_" in state:
+            state["unlabelled_"], state["_monitor"] = -1, None
     return {
         name: _with_new_records(value) if name.startswith("_") else value
         for name, value in state.items()

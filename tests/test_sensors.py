@@ -8,7 +8,12 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from skdiffusion import FisherScores, LikelihoodBankClassifier, SequenceMixture
+from skdiffusion import (
+    FisherScores,
+    LikelihoodBankClassifier,
+    SequenceLabeler,
+    SequenceMixture,
+)
 from skdiffusion._core.features.sensors import Sensors
 from skdiffusion._core.sequences import Sequences
 from skdiffusion.preprocessing import TrajectoryFeatures
@@ -112,6 +117,38 @@ def test_decoding_and_the_online_filter_do_without_it(bank, fault):
     assert pickle.loads(pickle.dumps(online)).n_frames == len(words[1])
 
 
+def recording(seed):
+    """Every feature shakes with the pace of the class."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.arange(12) % 3).repeat(60)
+    phases = np.cumsum(0.2 * 2.0**labels)[:, None] + np.arange(4)
+    return pd.DataFrame(rng.normal(np.sin(phases), 0.1), columns=NAMES), labels
+
+
+@pytest.fixture(scope="module")
+def labeler():
+    return SequenceLabeler().fit(
+        *map(list, zip(*map(recording, range(6)), strict=True))
+    )
+
+
+@pytest.mark.parametrize(
+    "change", [*map(FAULTS.get, ["dead", "in other units"]), absent]
+)
+def test_the_labeler_does_without_it(labeler, change):
+    x, labels = recording(9)
+    (x,) = broken(change, [x])
+    with warns():
+        assert labeler.score([x], [labels]) > 0.9
+    with warns():
+        (expected,) = labeler.predict_proba([x[:200]], delay=20)
+    online = labeler.online_filter(20)
+    with warns() as caught:
+        answers = [online.update(frame) for frame in x[:200].to_numpy()][20:]
+    assert len(caught) == 1
+    assert_allclose([a.probabilities for a in answers], expected[:180], atol=1e-5)
+
+
 def test_a_stream_in_pieces_has_the_faults_that_end_each_beginning():
     sensors = Sensors.learn(pack(X), y)
     parts = [
@@ -125,6 +162,7 @@ def test_a_stream_in_pieces_has_the_faults_that_end_each_beginning():
     ends = range(1, len(stream) + 1)
     expected = [sensors.faults_in_streams(pack([stream[:n]]))[-1] for n in ends]
     assert_array_equal(live, expected)
+    assert_array_equal(live, sensors.faults_in_streams(pack([stream]), sensors.start()))
     assert np.any(live, axis=0).tolist() == [False, False, True, False]
     assert not np.any(live[-40:])
 

@@ -64,14 +64,32 @@ class Monitor:
     is_reported: Array
 
     @classmethod
+    def learn(cls, data: Sequences, codes: Array) -> Self:
+        """Measure long recordings, whose frames are of the classes `codes`.
+
+        Each segment of one class counts as a sequence of its own.
+        """
+        clocks = Clocks.learn(data, np.zeros(len(data), dtype=int))
+        starts = np.union1d(data.starts, 1 + np.flatnonzero(np.diff(codes)))
+        lengths = np.diff(starts, append=len(codes))
+        segments = Sequences.from_lengths(clocks.removed(data).frames, lengths)
+        sensors = Sensors.learn(segments, codes[starts])
+        return cls.start(
+            clocks, replace(sensors, length=float(np.median(data.lengths)))
+        )
+
+    @classmethod
     def start(cls, clocks: Clocks, sensors: Sensors) -> Self:
         """Return the monitor of a stream that has not begun."""
         return cls(clocks, sensors, sensors.start(), np.zeros(len(sensors.low), bool))
 
-    def checked(self, schema: DataSchema, data: Sequences) -> Sequences:
+    def checked(
+        self, schema: DataSchema, data: Sequences, *, is_causal: bool = False
+    ) -> Sequences:
         """Return whole recordings with NaN for what is faulty, and without clocks."""
         data = self.clocks.removed(data)
-        is_faulty = self.sensors.faults_in_streams(data)
+        state = self.sensors.start(len(data)) if is_causal else None
+        is_faulty = self.sensors.faults_in_streams(data, state)
         _warn(schema, np.logical_or.reduceat(is_faulty, data.starts), data.ids)
         return data.without(is_faulty)
 

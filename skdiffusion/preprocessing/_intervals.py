@@ -14,7 +14,11 @@ from sklearn.utils import Bunch
 from skdiffusion._core.arrays import Array
 from skdiffusion._input.arguments import check_integer
 from skdiffusion._input.containers import foreign_frame, unwrapped
-from skdiffusion._input.frame_labels import read_frame_labels
+from skdiffusion._input.frame_labels import (
+    Unlabelled,
+    choose_unlabelled,
+    read_frame_labels,
+)
 
 _COLUMNS = ("starts", "stops", "labels")
 
@@ -67,13 +71,15 @@ def intervals_to_labels(
     return np.array(names)[found]
 
 
-def labels_to_intervals(labels: ArrayLike) -> Bunch:
+def labels_to_intervals(labels: ArrayLike, *, unlabelled: Unlabelled = "auto") -> Bunch:
     """Find the runs of equal labels in one recording.
 
     Parameters
     ----------
     labels : array-like of shape (n_frames,)
-        With -1, None or NaN where a frame has none. Those are in no interval.
+        With None, NaN or `unlabelled` where a frame has none. Those are in no interval.
+    unlabelled : "auto", label or None, default="auto"
+        As in `SequenceLabeler`.
 
     Returns
     -------
@@ -87,7 +93,8 @@ def labels_to_intervals(labels: ArrayLike) -> Bunch:
     >>> labels_to_intervals([7, 7, -1, 4])
     {'starts': array([0, 3]), 'stops': array([2, 4]), 'labels': array([7, 4])}
     """
-    classes, codes = read_frame_labels([labels])
+    unlabelled = choose_unlabelled([labels], unlabelled)
+    classes, codes = read_frame_labels([labels], unlabelled)
     edges = np.flatnonzero(np.diff(codes, prepend=-1, append=-1))
     is_labelled = codes[edges[:-1]] >= 0
     starts, stops = edges[:-1][is_labelled], edges[1:][is_labelled]

@@ -144,10 +144,12 @@ class Sensors:
     def faults_in_streams(self, data: Sequences, state: Array | None = None) -> Array:
         """Mark what is out of range or stuck, in recordings of any length.
 
-        A `state` from `start` lets the frames come in pieces. It is updated in place.
+        With a `state` from `start`, no mark depends on a later frame, and the frames
+        may come in pieces. It is updated in place.
         """
-        state = self.start(len(data)) if state is None else state
-        return self.scan(data, state, reach=int(self.length))[0]
+        if state is None:
+            return self.scan(data, self.start(len(data)), int(self.length))[0]
+        return self.scan(data, state, int(self.length), looks_back=False)[0]
 
     def start(self, n_sequences: int = 1) -> Array:
         """Return the state of some streams before their first frame."""
@@ -165,13 +167,24 @@ class Sensors:
             limits[name] = np.where(is_tight, wider(old, getattr(new, name)), old)
         return replace(self, **limits)
 
-    def scan(self, data: Sequences, state: Array, reach: int) -> tuple[Array, Array]:
+    def scan(
+        self, data: Sequences, state: Array, reach: int, *, looks_back: bool = True
+    ) -> tuple[Array, Array]:
         """Return the faulty entries, and each sequence's longest silences."""
         limits = np.array([self.low, self.high, self.patience])
         is_faulty = np.zeros(data.frames.shape, dtype=np.bool_)
         longest = np.zeros((len(data), len(self.low)))
         offsets = np.array(data.offsets)
-        _scan(plain(data.frames), offsets, limits, reach, state, is_faulty, longest)
+        _scan(
+            plain(data.frames),
+            offsets,
+            limits,
+            reach,
+            looks_back,
+            state,
+            is_faulty,
+            longest,
+        )
         return is_faulty, longest
 
 
@@ -235,13 +248,14 @@ def _scan(
     offsets: Array,
     limits: Array,
     reach: int,
+    looks_back: bool,
     states: Array,
     is_faulty: Array,
     longest: Array,
 ) -> None:
     """Apply the two rules that follow the frames; also find the longest silences.
 
-    A fault is noticed late, and is then marked back to where it may have begun.
+    A fault is noticed late. It may then be marked back to where it can have begun.
     """
     low, high, patience, n_features = limits[0], limits[1], limits[2], frames.shape[1]
     for s in range(len(states)):
@@ -278,5 +292,6 @@ def _scan(
                 if state[_DISTRUST, i] > 0:
                     state[_DISTRUST, i] -= 1
                     n_marked = max(n_marked, 1.0)
+                n_marked = n_marked if looks_back else min(n_marked, 1.0)
                 for row in range(max(t + 1 - int(n_marked), offsets[s]), t + 1):
                     is_faulty[row, i] = True
