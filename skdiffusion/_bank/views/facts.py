@@ -20,6 +20,7 @@ from scipy.spatial.distance import cdist
 
 from skdiffusion._bank.views.base import Batch, Learned, Lesson, content_ranks, spread
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.facts import is_in_path
 from skdiffusion._core.numerics.neighbours import Examples, Neighbours
 from skdiffusion._core.numerics.tables import indicators, log
 from skdiffusion._persistence import stored_as
@@ -83,12 +84,21 @@ class FactsView:
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Return the view that has also learned from a batch of classes `codes`."""
         blocks = self.examples.blocks.max(initial=-1) + 1 + content_ranks(batch.data)
-        return self.taught(batch, codes, blocks, past_weight)
+        # The views' weights stay, so nothing may join that others have counted already.
+        is_shared = is_in_path(batch.cleaned.facts.shape[1])
+        shared = self.moments.shape[2] + np.flatnonzero(is_shared)
+        barred = np.setdiff1d(shared, self.neighbours.columns)
+        return self.taught(batch, codes, blocks, past_weight, barred)
 
     def taught(
-        self, batch: Batch, codes: Array, blocks: Array, past_weight: float
+        self,
+        batch: Batch,
+        codes: Array,
+        blocks: Array,
+        past_weight: float,
+        barred: Array,
     ) -> Self:
-        """Add to the moments and the examples, and choose the kernel anew."""
+        """Add to the moments and the examples, and choose anew among the columns."""
         weights, (_, n_classes, n_static) = batch.data.weights, self.moments.shape
         new = _moments(batch.cleaned.static, weights, codes, n_classes)
         view = replace(self, moments=past_weight * self.moments + new)
@@ -99,7 +109,10 @@ class FactsView:
             past = self.examples._replace(weights=past_weight * self.examples.weights)
             examples = Examples(*map(np.concatenate, zip(past, examples, strict=True)))
         view = replace(view, examples=_thinned(examples, self.capacity))
-        neighbours = Neighbours.learn(view.examples, view._logits, np.arange(n_static))
+        columns = np.setdiff1d(np.arange(examples.points.shape[1]), barred)
+        neighbours = Neighbours.learn(
+            view.examples, view._logits, columns, columns[:n_static]
+        )
         return replace(view, neighbours=neighbours)
 
     def widened(self, is_known: Array) -> Self:
@@ -132,7 +145,7 @@ def learn(lesson: Lesson) -> Learned:
         Neighbours(none, none, 1.0),
         _N_EXAMPLES,
     )
-    view = blank.taught(batch, codes, lesson.blocks, 1.0)
+    view = blank.taught(batch, codes, lesson.blocks, 1.0, none)
     folds, held_out = lesson.folds(_N_FOLDS), np.zeros((len(codes), n_classes))
     for fold in np.unique(folds) if values.size else ():
         rest = folds != fold

@@ -1,4 +1,4 @@
-"""Facts about a whole sequence that its cleaned path no longer shows.
+"""Facts about a whole sequence that models of its cleaned path hardly see.
 
 Each fact is scaled so that a difference of three is one that anybody would notice.
 """
@@ -18,6 +18,12 @@ _PER_LOG_LENGTH = 3.0  # so three is a factor of 2.7
 _PER_SHARE = 6.0  # half of a channel's entries
 _PER_CUT = 15.0  # a fifth of the frames
 _PER_LOG_HEIGHT = 2.0  # 3.5 deviations
+
+
+def is_in_path(n_facts: int) -> Array:
+    """Mark the facts that a path hints at too: its length, and its repeats."""
+    by_channel = np.repeat([False, True, False], (n_facts - 5) // 3)
+    return np.append([True, False, False, True, False], by_channel)
 
 
 def facts_of(

@@ -24,7 +24,8 @@ from scipy.special import log_softmax
 from skdiffusion._core.arrays import Array
 
 _WIDTHS = (0.25, 0.08, 0.025, 0.002)  # from a trend to the single codes of a category
-_PSEUDO_COUNTS = (0.3, 3.0, 1.0, 0.1, 0.03, 0.01)  # the first serves the search
+_PSEUDO_COUNTS = (0.3, 3.0, 1.0, 0.1, 0.01, 0.001)  # the first serves the search
+_LEAST_COUNT = 0.05  # over the number of examples; few cannot prove a class impossible
 _SIGNIFICANCE = 2.0  # nats, beside the logarithm of the number of candidates
 _MOST_STEPS = 4  # of the search; in more columns, no example has neighbours
 _MOST_PAIRED = 16  # columns; pairs grow as their square
@@ -60,8 +61,10 @@ class Neighbours:
     pseudo_count: float
 
     @classmethod
-    def learn(cls, examples: Examples, logits: Array, paired: Array) -> Self:
-        """Choose greedily, given the simpler model's `logits` for the examples.
+    def learn(
+        cls, examples: Examples, logits: Array, columns: Array, paired: Array
+    ) -> Self:
+        """Choose among some `columns`, given the simpler model's `logits`.
 
         Two of the columns `paired` may say together what neither says alone.
         """
@@ -85,7 +88,7 @@ class Neighbours:
             own = log_proba[np.arange(len(points)), examples.codes]
             return round(float(examples.weights @ own), _DIGITS)
 
-        varying = [i for i, x in enumerate(points.T) if len(np.unique(x)) > 1]
+        varying = [i for i in columns.tolist() if len(np.unique(points[:, i])) > 1]
         pairs = list(
             combinations([i for i in varying if i in paired][:_MOST_PAIRED], 2)
         )
@@ -107,7 +110,8 @@ class Neighbours:
             if (better := next(improvements(widths), None)) is None:
                 break
             widths = better
-        pseudo_count = max(_PSEUDO_COUNTS, key=partial(likelihood, widths))
+        allowed = [a for a in _PSEUDO_COUNTS if a * len(points) >= _LEAST_COUNT]
+        pseudo_count = max(allowed, key=partial(likelihood, widths))
         return cls(np.array([*widths], int), np.array([*widths.values()]), pseudo_count)
 
     def log_ratios(
