@@ -14,15 +14,17 @@ import io
 import lzma
 import pickle
 import pickletools
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
 import skops.io
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from ragged import ESTIMATORS, TRANSFORMERS, densities, outputs, strokes
 from sklearn.base import clone
 from stored.scenarios import SCENARIOS
@@ -131,6 +133,46 @@ def rounding_of(stored):
     return 1e-4 if b"patch scores" in stored else 1e-6
 
 
+@contextmanager
+def other_noise(draw):
+    """Give the models that are opened meanwhile another seed for their particles."""
+    record = _persistence._CLASSES["fit"]
+
+    def reseeded(seed, **fields):
+        return record(seed=seed + draw, **fields)
+
+    with mock.patch.dict(_persistence._CLASSES, fit=reseeded):
+        yield
+
+
+def assert_as_stored(open_and_ask, expected, rounding):
+    """Compare answers up to rounding, and Monte Carlo ones within their error.
+
+    That error is their spread under other noise, and is zero for exact answers.
+    """
+
+    @cache
+    def redrawn(draw):
+        with other_noise(draw):
+            return open_and_ask()
+
+    answers = open_and_ask()
+    for question, stored in expected.items():
+        answer = answers[question]
+        if stored.dtype.kind not in "fi":
+            assert_array_equal(answer, stored, err_msg=question)
+            continue
+        assert answer.shape == stored.shape, question
+        is_close = np.isclose(answer, stored, rounding, rounding, equal_nan=True)
+        if not is_close.all():
+            draws = [redrawn(draw)[question] for draw in range(100, 112)]
+            error = np.std(draws, axis=0, ddof=1)
+            # Twelve draws measure each error roughly, and their mean square well.
+            error = np.maximum(error, np.sqrt(np.mean(error**2))) * (error > 0)
+            is_close |= np.abs(answer - stored) <= 5 * np.sqrt(2) * error
+        assert is_close.all(), f"{question}: {answer} is not {stored}"
+
+
 def test_every_earlier_format_has_its_models():
     for number in {1, 2, *range(1, _persistence.FORMAT)}:
         assert (STORED / f"format{number}.gz").exists()
@@ -148,10 +190,12 @@ def test_the_models_of_each_format_open(path):
         if times is not None:
             pairs = zip(frames, times, strict=True)
             data = [pd.DataFrame(x, t, ["a", "b"]) for x, t in pairs]
-        rounding = rounding_of(pickle.dumps(model))
-        assert_allclose(
-            results(model, data), expected, rounding, rounding, err_msg=name
-        )
+        file = pickle.dumps(model)
+
+        def ask(file=file, data=data, name=name):
+            return {name: np.array(results(pickle.loads(file), data))}
+
+        assert_as_stored(ask, {name: np.array(expected)}, rounding_of(file))
         clone(model)
 
 
@@ -178,20 +222,30 @@ def from_skops(stored):
     [(p.name, name) for p in sorted(STORED.glob("*.xz")) for name in scenarios_in(p)],
 )
 def test_stored_work_goes_on_as_it_would_have(file, name, tool):
-    form, _, ask = SCENARIOS[name]
     files = files_in(STORED / file)
-    frames, labels = pickle.loads(files["data"])
     expected = pickle.loads(files[f"{name}.answers"])
-    model = (pickle.loads if tool == "pickle" else from_skops)(files[f"{name}.{tool}"])
-    answers = dict(ask(model, form(frames), labels))
     rounding = rounding_of(files[f"{name}.pickle"])
-    for question, answer in expected.items():
-        if answer.dtype.kind == "f":
-            assert_allclose(
-                answers[question], answer, rounding, rounding, err_msg=question
-            )
-        else:
-            assert_array_equal(answers[question], answer, err_msg=question)
+    assert_as_stored(lambda: answers_of(files, name, tool), expected, rounding)
+
+
+def answers_of(files, name, tool="pickle"):
+    form, _, ask = SCENARIOS[name]
+    frames, labels = pickle.loads(files["data"])
+    model = (pickle.loads if tool == "pickle" else from_skops)(files[f"{name}.{tool}"])
+    return dict(ask(model, form(frames), labels))
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("network, inputs", 1.5), ("linear, noisy", 1.0001)]
+)
+def test_other_noise_passes_for_the_same_model_and_other_scores_do_not(name, change):
+    ask = partial(answers_of, files_in(STORED / "format2.xz"), name)
+    with other_noise(1):
+        scores = ask()["stored scores"]
+    assert (scores != ask()["stored scores"]).any() == (name == "network, inputs")
+    assert_as_stored(ask, {"stored scores": scores}, 1e-6)
+    with pytest.raises(AssertionError, match="stored scores"):
+        assert_as_stored(ask, {"stored scores": change * scores}, 1e-6)
 
 
 def test_a_newer_format_is_refused(monkeypatch):
