@@ -89,7 +89,7 @@ class Sensors:
         if (is_broken := _broken(seen, codes, weights)).any():
             seen = Profile(*np.where(is_broken, np.nan, seen))
         least, most = np.fmin.reduce, np.fmax.reduce
-        n_judged = np.maximum(weights @ ~np.isnan(seen.floor), 1)
+        n_judged = np.maximum((~np.isnan(seen.floor)).sum(axis=0), 1)
         caution = 1 + np.sqrt(_FEW_SEQUENCES / n_judged) + _FEW_SEQUENCES / n_judged
         low, high = least(seen.floor), most(seen.ceiling)
         margin = _MARGIN * caution * _stretched(seen, weights, low, high, 0.1)
