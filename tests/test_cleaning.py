@@ -167,8 +167,11 @@ def test_a_mark_is_of_a_class_if_the_binomial_tail_is_small():
     for own, other in np.ndindex(9, 20):
         is_shown = np.r_[np.arange(8) < own, np.arange(40) < other][:, None]
         tail = binom.sf(own - 1, 8, (other + 0.5) / 41)
-        expected = own >= 4 and 2 * tail < 0.005
-        assert marks_a_class(is_shown, codes, np.ones(48)) == expected
+        expected = own >= 2 and 2 * tail < 0.005
+        tail = binom.sf(other - 1, 40, (own + 0.5) / 9)
+        assert marks_a_class(is_shown, codes, np.ones(48)) == expected | (
+            2 * tail < 0.005
+        )
 
 
 @pytest.mark.parametrize(

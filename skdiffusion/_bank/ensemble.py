@@ -39,6 +39,7 @@ MEMBERS = "members"
 """The name of the members among the views."""
 
 _MEMBERS_WEIGHT = 0.25  # beside other views, which see much of the same
+_CERTAIN = 20.0  # log odds; no view is believed beyond them
 _SHARES_WEIGHT = 0.5  # a ridge's evidence has the shares in it, and the members' not
 
 
@@ -290,19 +291,25 @@ class Ensemble:
         described: Batch,
     ) -> Self:
         """Add the other views to members that gave some held-out evidence."""
-        views, held_out = {}, {MEMBERS: evidence}
-        defaults: dict[str, float] = {}
-        for name, learned in others.items():
-            views[name], held_out[name] = learned
-            if learned.held_out.any():
-                defaults[name] = settings.sources[name].weight
-        if overlaps := bool(views.keys() - {FACTS}):
+        views = {name: learned.view for name, learned in others.items()}
+        held_out = {MEMBERS: evidence} | {
+            n: each.held_out for n, each in others.items()
+        }
+        defaults = {name: settings.sources[name].weight for name in others}
+        if others:
             defaults[SHARES] = _SHARES_WEIGHT
         if settings.learns_sharpness:
-            defaults[MEMBERS] = _MEMBERS_WEIGHT if overlaps else 1.0
-        pool = LogLinearPool(defaults).fitted(
-            held_out, lesson.codes, lesson.batch.data.weights, lesson.shares
-        )
+            defaults[MEMBERS] = _MEMBERS_WEIGHT if others else 1.0
+        labels = lesson.codes, lesson.batch.data.weights, lesson.shares
+        pool = LogLinearPool(defaults).fitted(held_out, *labels)
+        if last := settings.sources.get(FACTS):
+            lesson = replace(lesson, known=_known(pool, held_out, lesson.shares))
+            if learned := last.learn(lesson):
+                views[FACTS], held_out[FACTS] = learned
+            if learned and learned.held_out.any():
+                pool = LogLinearPool(defaults | {FACTS: last.weight}).fitted(
+                    held_out, *labels
+                )
         # Views that lack a block give weaker evidence than the final ones will.
         caution = 1 - 1 / max(int(lesson.blocks.max()) + 1, 2)
         weights = {name: caution * weight for name, weight in pool.weights.items()}
@@ -317,10 +324,20 @@ class Ensemble:
         return joined.with_sharpness(sharpness)
 
 
+def _known(pool: Calibrator, held_out: dict[str, Array], shares: Array) -> Array:
+    """Return the log-likelihood ratios of some views together, which are finite."""
+    # NaN marks a sequence that a view did not judge.
+    evidence = {name: np.where(np.isnan(x), 0.0, x) for name, x in held_out.items()}
+    logits = np.nan_to_num(pool.logits(evidence, np.ones(len(shares)), shares))
+    return np.maximum(logits - logits.max(axis=1, keepdims=True), -_CERTAIN)
+
+
 def _other_views(settings: Settings, lesson: Lesson) -> dict[str, Learned]:
     """Fit the views beside the members, as far as they have something to say."""
     others = {}
     for name, source in settings.sources.items():
+        if name == FACTS:
+            continue
         with stage(lesson.batch.verbose, f"{name} view"):
             if (learned := source.learn(lesson)) is not None:
                 others[name] = learned

@@ -28,11 +28,12 @@ FISHER = "fisher"
 """The name of the view that the bank's argument of that name turns on and off."""
 
 FACTS = "facts"
+"""The name of the view that is learned last, from what the others leave open."""
 
 SOURCES: dict[str, Source] = {
     FISHER: Source(fisher.learn, 8.0),
-    FACTS: Source(facts.learn, 1.0),
     "measurements": Source(measurements.learn, 1.0),
+    FACTS: Source(facts.learn, 1.0),
 }
 """The views beside the members. Their names are part of the stored state."""
 

@@ -80,6 +80,8 @@ class Lesson:
         Blocks are numbered from zero, whatever the order of the sequences.
     seed : int
         Of any random choice.
+    known : ndarray of shape (n_sequences, n_classes) or None
+        For the view that is learned last, the held-out evidence of the others together.
     """
 
     batch: Batch
@@ -87,6 +89,7 @@ class Lesson:
     n_classes: int
     blocks: Array
     seed: int
+    known: Array | None = None
 
     @property
     def shares(self) -> Array:

@@ -88,30 +88,35 @@ class FactsView:
         is_shared = is_in_path(batch.cleaned.facts.shape[1])
         shared = self.moments.shape[2] + np.flatnonzero(is_shared)
         barred = np.setdiff1d(shared, self.neighbours.columns)
-        return self.taught(batch, codes, blocks, past_weight, barred)
+        new = Examples(_points(batch), codes, batch.data.weights, blocks)
+        return self.taught(batch, new, past_weight, None, barred)
 
     def taught(
         self,
         batch: Batch,
-        codes: Array,
-        blocks: Array,
+        new: Examples,
         past_weight: float,
+        known: Array | None,
         barred: Array,
     ) -> Self:
-        """Add to the moments and the examples, and choose anew among the columns."""
-        weights, (_, n_classes, n_static) = batch.data.weights, self.moments.shape
-        new = _moments(batch.cleaned.static, weights, codes, n_classes)
-        view = replace(self, moments=past_weight * self.moments + new)
+        """Add to the moments and the examples, and choose anew among the columns.
+
+        `known` is that of a `Lesson`, and so only for a view that has no examples yet.
+        """
+        _, n_classes, n_static = self.moments.shape
+        moments = _moments(batch.cleaned.static, new.weights, new.codes, n_classes)
+        view = replace(self, moments=past_weight * self.moments + moments)
         if not self.capacity:
             return view
-        examples = Examples(_points(batch), codes, weights, blocks)
         if past_weight and len(self.examples.codes):
             past = self.examples._replace(weights=past_weight * self.examples.weights)
-            examples = Examples(*map(np.concatenate, zip(past, examples, strict=True)))
-        view = replace(view, examples=_thinned(examples, self.capacity))
+            new = Examples(*map(np.concatenate, zip(past, new, strict=True)))
+        examples, rows = _thinned(new, self.capacity)
+        view = replace(view, examples=examples)
+        others = np.zeros((len(rows), n_classes)) if known is None else known[rows]
         columns = np.setdiff1d(np.arange(examples.points.shape[1]), barred)
         neighbours = Neighbours.learn(
-            view.examples, view._logits, columns, columns[:n_static]
+            examples, view._logits, others, columns, paired=columns[:n_static]
         )
         return replace(view, neighbours=neighbours)
 
@@ -145,7 +150,8 @@ def learn(lesson: Lesson) -> Learned:
         Neighbours(none, none, 1.0),
         _N_EXAMPLES,
     )
-    view = blank.taught(batch, codes, lesson.blocks, 1.0, none)
+    examples = Examples(_points(batch), codes, weights, lesson.blocks)
+    view = blank.taught(batch, examples, 1.0, lesson.known, barred=none)
     folds, held_out = lesson.folds(_N_FOLDS), np.zeros((len(codes), n_classes))
     for fold in np.unique(folds) if values.size else ():
         rest = folds != fold
@@ -160,8 +166,8 @@ def _points(batch: Batch) -> Array:
     return points.clip(-1e30, 1e30).round(5).astype(np.float32)
 
 
-def _thinned(examples: Examples, capacity: int) -> Examples:
-    """Merge copies and sort by content; then thin the classes that are too large."""
+def _thinned(examples: Examples, capacity: int) -> tuple[Examples, Array]:
+    """Merge copies, sort by content and thin the largest classes; also give rows."""
     points, codes, weights, blocks = examples
     keys = np.column_stack([codes, blocks, np.nan_to_num(points, nan=np.inf)])
     _, first, which = np.unique(keys, axis=0, return_index=True, return_inverse=True)
@@ -176,7 +182,7 @@ def _thinned(examples: Examples, capacity: int) -> Examples:
         ]
     )
     rows = first[kept]
-    return Examples(points[rows], codes[rows], weights[kept], blocks[rows])
+    return Examples(points[rows], codes[rows], weights[kept], blocks[rows]), rows
 
 
 def _moments(values: Array, weights: Array, codes: Array, n_classes: int) -> Array:

@@ -112,7 +112,9 @@ class Stillness:
         usual, common = (quantiles(runs, weights, q) for q in (0.5, 1 - _RARE))
         is_long = runs > _LEEWAY * common
         of_class = quantiles(np.where(is_long, runs, np.nan), weights, 1.0)
-        common = np.where(marks_a_class(is_long, codes, weights), of_class, common)
+        # Some writers hesitate before some letters, and that must not make it usual.
+        is_signal = marks_a_class(is_long, codes, weights, least_share=0.5)
+        common = np.where(is_signal, of_class, common)
         longest = _LEEWAY * common.reshape(2, 2)
         return cls(usual.reshape(2, 2), longest, _common_length(data), tolerances)
 

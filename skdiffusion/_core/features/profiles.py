@@ -52,11 +52,14 @@ def quantiles(values: Array, weights: Array, share: float) -> Array:
     return values[rows, np.arange(values.shape[1])]
 
 
-def marks_a_class(is_shown: Array, codes: Array, weights: Array) -> Array:
-    """Tell, for each column of marks, whether most of a class has them, beyond chance.
+def marks_a_class(
+    is_shown: Array, codes: Array, weights: Array, least_share: float = 0.0
+) -> Array:
+    """Tell, for each column of marks, whether they gather in some class beyond chance.
 
     A fault strikes all classes alike, so what does not is signal. This is a binomial
     test of each class against the rate in the others, with Bonferroni's correction.
+    The marks must also be on `least_share` of that class.
     """
     codes = np.unique(codes, return_inverse=True)[1]
     sizes = np.bincount(codes, weights)[:, None]
@@ -65,7 +68,9 @@ def marks_a_class(is_shown: Array, codes: Array, weights: Array) -> Array:
     rates = (counts.sum(axis=0) - counts + 0.5) / (sizes.sum() - sizes + 1)
     tails = betainc(np.maximum(counts, 1), sizes - counts + 1, rates)
     # One sequence proves nothing, and one class has no others to differ from.
-    is_marked = (counts >= np.maximum(sizes / 2, 2)) & (tails * len(sizes) < _BY_CHANCE)
+    is_marked = (counts >= np.maximum(least_share * sizes, 2)) & (
+        tails * len(sizes) < _BY_CHANCE
+    )
     return np.asarray(is_marked.any(axis=0) & (len(sizes) > 1))
 
 

@@ -62,11 +62,23 @@ class Neighbours:
 
     @classmethod
     def learn(
-        cls, examples: Examples, logits: Array, columns: Array, paired: Array
+        cls,
+        examples: Examples,
+        logits: Array,
+        others: Array,
+        columns: Array,
+        paired: Array,
     ) -> Self:
-        """Choose among some `columns`, given the simpler model's `logits`.
+        """Choose the columns and their widths.
 
-        Two of the columns `paired` may say together what neither says alone.
+        Parameters
+        ----------
+        examples : Examples
+        logits, others : ndarray of shape (n_examples, n_classes)
+            Those of the simpler model, and the evidence that other models add to them.
+            A column that only repeats that evidence is of no use.
+        columns, paired : ndarray of int
+            The candidates, and those of which two may say what neither says alone.
         """
         points, counts = examples.points, _counts(examples, logits)
         is_apart = examples.blocks[:, None] != examples.blocks
@@ -84,7 +96,7 @@ class Neighbours:
         ) -> float:
             kernel = reduce(np.multiply, starmap(factor, widths.items()), is_apart)
             ratios = _log_ratios(kernel, counts, pseudo_count) if widths else 0.0
-            log_proba = log_softmax(logits + ratios, axis=1)
+            log_proba = log_softmax(logits + others + ratios, axis=1)
             own = log_proba[np.arange(len(points)), examples.codes]
             return round(float(examples.weights @ own), _DIGITS)
 
