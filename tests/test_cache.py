@@ -121,19 +121,69 @@ def test_unchecked_code_is_not_taken_for_checked(install):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file size")
-@pytest.mark.parametrize("room", [0, 3000], ids=["for nothing", "for the index"])
+@pytest.mark.parametrize("room", [0, 3000], ids=["for nothing", "for a part"])
 def test_a_full_disk_costs_only_the_cache(install, room):
     limit = f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({room}, {room}))"
     assert install.run(f"{limit}\n{ANSWER}") == "5.0 False"
-    assert [file.suffix for file in install.cache.iterdir()] == [".nbi"] * bool(room)
+    assert not list(install.cache.iterdir())
     assert install.run(ANSWER) == "5.0 False"
 
 
-def test_a_file_that_was_cut_short_is_replaced(install):
+def test_files_that_were_emptied_cut_short_or_overwritten_are_replaced(install):
+    code = "for x in 1, 1.0, 1j: second((x, x))\nprint(len(second.stats.cache_hits))"
+    install.run(code)
+    emptied, short, holed = install.cache.iterdir()
+    emptied.write_bytes(b"")
+    short.write_bytes(short.read_bytes()[:100])
+    content = holed.read_bytes()
+    holed.write_bytes(content[:500] + bytes(500) + content[1000:])
+    assert [install.run(code) for _ in range(2)] == ["0", "3"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_two_processes_store_different_signatures_at_once(install):
+    race = """
+import multiprocessing, os
+context = multiprocessing.get_context("fork")
+barrier, replace = context.Barrier(2, timeout=60), os.replace
+os.replace = lambda *paths: (barrier.wait(), replace(*paths))  # both have looked by now
+workers = [context.Process(target=second, args=[x]) for x in [(1, 2), (1.5, 2.5)]]
+[worker.start() for worker in workers], [worker.join() for worker in workers]
+print([worker.exitcode for worker in workers])
+"""
+    assert install.run(race) == "[0, 0]"
+    code = "print(second((1, 2)), second((1.5, 2.5)), len(second.stats.cache_hits))"
+    assert install.run(code) == "2 2.5 2"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's capabilities")
+def test_a_warm_cache_in_a_read_only_install_is_read(install, tmp_path_factory):
+    # Permissions bind root too, once a process has given up its capabilities.
+    as_a_user = f"""
+import ctypes, os
+ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522), (ctypes.c_uint32 * 6)())
+try:
+    open({str(install.cache / "probe")!r}, "w")
+except PermissionError:
+    {ANSWER}
+    print(second((1, 2)), bool(second.stats.cache_hits))
+"""
     install.run(ANSWER)
-    (code,) = install.cache.glob("*.nbc")
-    code.write_bytes(code.read_bytes()[:100])
-    assert [install.run(ANSWER) for _ in range(2)] == ["5.0 False", "5.0 True"]
+    for folder in install.cache, install.core, install.folder:
+        folder.chmod(0o555)
+    nowhere = {"XDG_CACHE_HOME": str(install.folder / "home")}
+    assert install.run(as_a_user, **nowhere) == "5.0 True\n2 False"
+    # What the install lacks goes to the user's cache.
+    home = {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("home"))}
+    results = [install.run(as_a_user, **home) for _ in range(2)]
+    assert results == ["5.0 True\n2 False", "5.0 True\n2 True"]
+
+
+def test_a_folder_that_the_user_chose_takes_the_place_of_the_usual(install):
+    install.run(ANSWER)
+    chosen = {"NUMBA_CACHE_DIR": str(install.folder / "chosen")}
+    results = [install.run(ANSWER, **chosen) for _ in range(2)]
+    assert results == ["5.0 False", "5.0 True"]
 
 
 def test_only_the_newest_keys_are_kept(install):
