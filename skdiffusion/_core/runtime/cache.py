@@ -24,6 +24,7 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import llvmlite
@@ -100,7 +101,7 @@ class _KeyedCache(NullCache):
         _announce_compiling()
         return None
 
-    def save_overload(self, sig: Signature, data: CompileResult) -> None:
+    def save_overload(self, sig: Signature, data: Any) -> None:
         """Store the code in the first folder that takes it."""
         if data.library.has_dynamic_globals:  # addresses within this process
             return
