@@ -28,6 +28,7 @@ from skdiffusion import (
     PoissonDensity,
     StudentTDensity,
 )
+from skdiffusion._core.runtime.threads import n_threads
 from skdiffusion._input.bags import Scattered
 
 X, y, groups = strokes(30)
@@ -277,6 +278,18 @@ def test_a_search_over_parallel_banks(client):
     with joblib.parallel_config(backend="dask"):
         search.set_params(n_jobs=-1).fit(X, y)
     assert_allclose(search.cv_results_["mean_test_score"], expected)
+
+
+def test_threads_keep_to_this_machine_and_a_task_to_its_core(client, monkeypatch):
+    with joblib.parallel_config(backend="dask"):
+        tasks = (joblib.delayed(n_threads)(n_jobs) for n_jobs in (None, -1, 4))
+        assert joblib.Parallel()(tasks) == [1, 1, 1]
+        monkeypatch.setattr(client, "ncores", lambda: {"far away": 1000})
+        monkeypatch.setattr("skdiffusion._core.runtime.threads.cpu_count", lambda: 1)
+        assert joblib.effective_n_jobs(None) == 1000
+        assert [n_threads(n_jobs) for n_jobs in (None, -1, 500)] == [1, 1, 1]
+        monkeypatch.setattr("skdiffusion._core.runtime.threads.cpu_count", lambda: 8)
+        assert [n_threads(n_jobs) for n_jobs in (3, 500)] == [3, 8]
 
 
 def test_what_a_bag_cannot_do_is_refused(client):

@@ -1,5 +1,7 @@
 """Threads: their number within workers, and one fitted model that many share."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,3 +101,24 @@ def test_several_threads_score_with_one_model(name):
         results = list(pool.map(score, batches))
     for batch, result in zip(batches, results, strict=True):
         assert_array_equal(result, score(batch))
+
+
+def test_a_thread_that_outlives_the_main_one_scores_a_long_sequence():
+    code = """
+import threading
+import numpy as np
+from skdiffusion import HMMDensity
+
+X = list(np.random.default_rng(0).normal(size=(3, 6000, 1)))
+hmm = HMMDensity(2, max_iter=1, tol=0).fit(X)
+expected = hmm.score_samples(X)
+
+def serve():
+    threading.main_thread().join()
+    for n_jobs in None, 2:
+        print(np.array_equal(hmm.set_params(n_jobs=n_jobs).score_samples(X), expected))
+
+threading.Thread(target=serve).start()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "True"], done.stderr

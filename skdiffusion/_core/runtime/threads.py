@@ -10,8 +10,14 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Protocol, TypeVar
 
-from joblib import effective_n_jobs
-from joblib.parallel import get_active_backend
+from joblib import cpu_count, effective_n_jobs
+from joblib.parallel import (
+    LokyBackend,
+    MultiprocessingBackend,
+    SequentialBackend,
+    ThreadingBackend,
+    get_active_backend,
+)
 
 from skdiffusion._core.arrays import Array
 
@@ -31,6 +37,12 @@ Result = TypeVar("Result")
 
 LONG = 5000  # frames; a compiled loop over more may be deaf to Ctrl-C for too long
 _worker = threading.local()  # each of our own threads knows its `team`
+_LOCAL_BACKENDS = (
+    LokyBackend,
+    MultiprocessingBackend,
+    SequentialBackend,
+    ThreadingBackend,
+)
 
 
 class _Team:
@@ -44,9 +56,10 @@ class _Team:
         )
 
     def share(
-        self, function: Callable[[Item], Result], items: Sequence[Item], n_helpers: int
+        self, function: Callable[[Item], Result], items: Sequence[Item], n_workers: int
     ) -> Iterator[Result]:
-        """Work through the items, and let any thread that falls idle take some."""
+        """Let any thread that falls idle take items. One of the team takes part."""
+        takes_part = getattr(_worker, "team", None) is self
         futures: deque[Future[Result]] = deque(Future() for _ in items)
         waiting = deque(zip(futures, items, strict=True))
 
@@ -63,11 +76,14 @@ class _Team:
 
         # An offer that nobody takes stays in the pool's queue, and must hold no data.
         offer = [take_one]
-        for _ in range(n_helpers):
-            self.pool.submit(_help, offer)
         try:
+            try:
+                for _ in range(n_workers - takes_part):
+                    self.pool.submit(_help, offer)
+            except RuntimeError:  # no pool takes work once the main thread has ended
+                takes_part = True
             while futures:
-                if futures[0].done() or not take_one():
+                if futures[0].done() or not (takes_part and take_one()):
                     yield futures.popleft().result()
         finally:
             offer.clear()
@@ -89,16 +105,23 @@ def n_threads(n_jobs: int | None) -> int:
     team: _Team | None = getattr(_worker, "team", None)
     if team is not None and n_jobs == team.n_jobs:
         return team.size  # which may come from joblib's settings in another thread
-    wanted = 1 if n_jobs == 1 else effective_n_jobs(n_jobs)
-    if wanted == 1:
+    if n_jobs == 1:
         return 1
+    backend, usual = get_active_backend()
+    is_process = threading.current_thread() is threading.main_thread()
+    if not isinstance(backend, _LOCAL_BACKENDS):
+        # Dask's counts the cores of the whole cluster, whatever `n_jobs` is, and does
+        # not mark its tasks as nested. They run on threads, which have one core each.
+        asked = (usual or -1) if n_jobs is None else n_jobs
+        wanted = ThreadingBackend().effective_n_jobs(asked)
+        return min(wanted, cpu_count()) if is_process else 1
+    wanted = effective_n_jobs(n_jobs)
     if team is not None:
         return min(wanted, team.size)
-    if not get_active_backend()[0].nesting_level:
+    if not backend.nesting_level:
         return wanted
     # This is how joblib tells a worker process its share. A worker thread has one core.
     share = os.environ.get("OMP_NUM_THREADS", "")
-    is_process = threading.current_thread() is threading.main_thread()
     return max(min(wanted, int(share)), 1) if is_process and share.isdigit() else 1
 
 
@@ -117,7 +140,7 @@ def map_threads(
     n_workers = min(n_threads(n_jobs), len(items)) if len(items) > 1 else 1
     team: _Team | None = getattr(_worker, "team", None)
     if team is not None and n_workers > 1:
-        yield from team.share(function, items, n_workers - 1)
+        yield from team.share(function, items, n_workers)
     elif team is not None:
         yield from map(partial(team.call, function), items)
     elif n_workers == 1 and not aside:
@@ -125,7 +148,7 @@ def map_threads(
     else:
         team = _Team(n_jobs)
         try:
-            yield from team.pool.map(function, items)
+            yield from team.share(function, items, n_workers)
         finally:
             team.is_dismissed = True
             team.pool.shutdown(wait=False, cancel_futures=True)
