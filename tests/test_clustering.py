@@ -1,5 +1,7 @@
 """Clusters of sequences. The shared checks are in test_common and test_ragged."""
 
+import pickle
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 from sklearn.model_selection import GridSearchCV
+from sklearn.utils import shuffle
 
 from skdiffusion import (
     CategoricalDensity,
@@ -21,6 +24,7 @@ from skdiffusion import (
     SequenceMixture,
 )
 from skdiffusion._clustering import em, spectral
+from skdiffusion.datasets import load_japanese_vowels
 
 X, y, _ = strokes(45)
 
@@ -30,6 +34,105 @@ def overlapping():
     return [rng.normal(i % 3 == 0, 1, (rng.integers(3, 8), 2)) for i in range(60)]
 
 
+def levels(*sizes):
+    """Groups of noise that are ten deviations apart, one group after the other."""
+    rng, y = np.random.default_rng(0), np.repeat(range(len(sizes)), sizes)
+    return [rng.normal(10 * label, 1, (rng.integers(20, 30), 1)) for label in y], y
+
+
+def waves(*sizes):
+    """Groups of noisy sines that differ in their pace, at any phase."""
+    rng, y = np.random.default_rng(0), np.repeat(range(len(sizes)), sizes)
+    paces = np.array([0.2, 0.5, 0.9, 1.5, 2.4])[y]
+    angles = [rng.uniform(0, 7) + p * np.arange(rng.integers(40, 50)) for p in paces]
+    return [rng.normal(np.sin(angle), 0.2)[:, None] for angle in angles], y
+
+
+def speakers(*sizes):
+    X, y = load_japanese_vowels(return_X_y=True)
+    pairs = zip(np.unique(y)[[2, 0, 5]], sizes, strict=False)
+    rows = np.concatenate([np.flatnonzero(y == one)[:size] for one, size in pairs])
+    assert len(rows) == sum(sizes)
+    return [X[row] for row in rows], y[rows]
+
+
+@pytest.mark.parametrize("density", [None, HMMDensity(2)], ids=["recipe", "hmm"])
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [
+        (levels, (80, 20)),
+        (levels, (270, 30)),
+        (levels, (100, 50, 25, 15, 10)),
+        (speakers, (118, 12)),
+        (speakers, (118, 30, 12)),
+    ],
+)
+def test_groups_of_unequal_sizes_are_found(make, sizes, density):
+    X, y = make(*sizes)
+    labels = SequenceMixture(density, n_components=len(sizes)).fit_predict(X)
+    assert adjusted_rand_score(y, labels) == 1
+
+
+def test_offsets_that_form_no_groups_do_not_hide_those_of_shape():
+    X, y = waves(80, 20)
+    offsets = np.random.default_rng(0).normal(0, 3, len(X))
+    X = [x + offset for x, offset in zip(X, offsets, strict=True)]
+    assert adjusted_rand_score(y, SequenceMixture().fit_predict(X)) == 1
+
+
+def test_an_outlier_does_not_take_the_place_of_a_group():
+    X, y = waves(40, 20)
+    labels = SequenceMixture().fit_predict([*X, X[0] + 100])
+    assert adjusted_rand_score(y, labels[:-1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [
+        (levels, (60,)),
+        (levels, (30, 30)),
+        (waves, (60, 15)),
+        (waves, (20, 20, 20)),
+        (levels, (50, 25, 15)),
+        (levels, (15, 15, 15, 15, 15)),
+        (waves, (40, 25, 20, 15, 15)),
+    ],
+)
+def test_a_search_chooses_the_true_number_of_clusters(make, sizes):
+    X, n_groups = shuffle(make(*sizes)[0], random_state=0), len(sizes)
+    grid = {"n_components": range(max(n_groups - 1, 1), n_groups + 3)}
+    search = GridSearchCV(SequenceMixture(), grid, cv=3, refit=False).fit(X)
+    assert search.best_params_ == {"n_components": n_groups}
+
+
+def test_a_cut_through_a_group_that_is_not_scored_still_lowers_the_score():
+    X, y = levels(60, 15)
+    assert SequenceMixture().fit(X).score(X[60:]) == pytest.approx(2)
+    mixture = SequenceMixture(n_components=3).fit(X)
+    assert len(set(mixture.labels_[y == 1])) == 1
+    assert mixture.score(X[60:]) < 2
+
+
+def test_ten_times_the_clusters_take_less_than_ten_times_as_long():
+    X, seconds = np.random.default_rng(0).normal(size=(1000, 12, 1)), {}
+    for n_clusters in 2, 50, 500:  # the first may have to compile
+        start = time.process_time()
+        labels = SequenceMixture(n_components=n_clusters).fit_predict(X)
+        seconds[n_clusters] = time.process_time() - start
+        assert len(set(labels)) == n_clusters
+    assert seconds[500] < 10 * seconds[50]
+
+
+def test_a_fitted_model_ignores_the_defaults_of_a_later_release(monkeypatch):
+    X = overlapping()
+    mixture = SequenceMixture(n_components=3).fit(X[:40])
+    stored, expected = pickle.dumps(mixture), mixture.predict_proba(X)
+    for name, value in list(vars(spectral).items()):
+        if name.isupper() and isinstance(value, int | float):
+            monkeypatch.setattr(spectral, name, 2 * value)
+    assert_allclose(pickle.loads(stored).predict_proba(X), expected, rtol=1e-9)
+
+
 @pytest.mark.parametrize("name", [None, *densities()])
 def test_the_classes_are_found_and_new_sequences_join_them(name):
     mixture = SequenceMixture(densities().get(name), n_components=3)
@@ -37,8 +140,7 @@ def test_the_classes_are_found_and_new_sequences_join_them(name):
     new, classes, _ = strokes(15, seed=1)
     found = np.r_[labels, mixture.predict(new)]
     index = adjusted_rand_score(np.r_[y, classes], found)
-    # The recipe misplaces two short strokes, and EM puts them right if it is exact.
-    assert index > 0.9 if name in (None, "network") else index == 1
+    assert index > 0.9 if name == "network" else index == 1
     assert_array_equal(mixture.predict(X), labels)
     assert_allclose(mixture.predict_proba(new).sum(axis=1), 1)
     assert_allclose(mixture.weights_, np.bincount(labels) / len(X), atol=0.01)
@@ -54,14 +156,14 @@ def test_samples_of_the_sequences_are_enough(monkeypatch):
 def test_the_diffusion_map_holds_the_eigenvectors_of_the_walk():
     rng = np.random.default_rng(0)
     points, weights = rng.normal(size=(30, 3)), rng.uniform(1, 3, 30)
-    links = spectral._links(points, points)
+    found = spectral.DiffusionMap.learn(points, weights, 2)
+    links = found.links.transform(points)
     walk = links @ np.diag(1 / (weights @ links)) @ links.T @ np.diag(weights)
     values, vectors = map(np.real, np.linalg.eig(walk))
     order = np.argsort(-values)[1:4]
     vectors /= np.sqrt(np.average(vectors**2, axis=0, weights=weights))
     expected = vectors[:, order] * values[order] ** 2
-    found = links @ spectral.DiffusionMap.learn(points, weights, 3).coordinates
-    assert_allclose(np.abs(found), np.abs(expected), atol=1e-8)
+    assert_allclose(np.abs(found.transform(points)), np.abs(expected), atol=1e-8)
 
 
 def test_the_likelihood_and_the_fixed_point_of_em_written_out():

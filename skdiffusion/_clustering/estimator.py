@@ -164,7 +164,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         """
         data = self._read(X)
         if self._clusters is None or self._cleaning is None:
-            return _posteriors(self._mixture, data)
+            return _posteriors(self._mixture(), data)
         warn_of_faults(self._schema, self._cleaning, data)
         return np.exp(self._clusters.log_proba(self._cleaning.apply(data), self.n_jobs))
 
@@ -198,11 +198,10 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
             The log densities.
         """
         data = self._read(X)
-        return np.asarray(logsumexp(self._mixture.log_joint(data), axis=1))
+        return np.asarray(logsumexp(self._mixture().log_joint(data), axis=1))
 
-    @available_if(_has_density)
     def score(self, X: SequencesLike, y: object = None) -> float:
-        """Return the mean log density, by which a search can choose `n_components`.
+        """Return how well the clusters suit X, by which a search can choose how many.
 
         Parameters
         ----------
@@ -214,9 +213,15 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         Returns
         -------
         float
-            The mean of `score_samples`.
+            With an `estimator`, the mean of `score_samples`. With none, the number of
+            clusters if each sequence's nearest training sequences are all in its own
+            cluster, and less the more of them are in others.
         """
-        return float(self.score_samples(X).mean())
+        data = self._read(X)
+        if self._clusters is None or self._cleaning is None:
+            return float(logsumexp(self._mixture().log_joint(data), axis=1).mean())
+        warn_of_faults(self._schema, self._cleaning, data)
+        return self._clusters.score(self._cleaning.apply(data), self.n_jobs)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -225,7 +230,6 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
             tags.input_tags = get_tags(self.estimator).input_tags
         return tags
 
-    @property
     def _mixture(self) -> Mixture:
         if not self.estimators_:
             raise ValueError("This was fitted without an estimator. Fit it again.")

@@ -62,9 +62,14 @@ def _lloyd(
     if n_clusters == 1 or len(points) == 0:
         return np.zeros(len(points), dtype=np.intp)
     centers = _seed(points, weights, n_clusters, _N_CANDIDATES, rng)
+    return refined(points, weights, centers)
+
+
+def refined(points: Array, weights: Array, centers: Array) -> Array:
+    """Return each point's cluster after Lloyd's iterations, which move `centers`."""
     labels = nearest(points, centers)
     for _ in range(_MAX_ITER):
-        members = indicators(labels, n_clusters) * weights
+        members = indicators(labels, len(centers)) * weights
         totals = members.sum(axis=1, keepdims=True)
         np.divide(members @ points, totals, out=centers, where=totals > 0)
         labels, previous = nearest(points, centers), labels
