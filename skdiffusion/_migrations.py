@@ -163,6 +163,21 @@ def _with_sparse_shares(forest: State) -> State:
     return forest | {"shares": shares, "n_classes": table.shape[1]}
 
 
+def _diffusion_map(fields: State) -> State:
+    landmarks = fields.pop("landmarks")
+    links = {
+        TAG: "links",
+        "landmarks": landmarks,
+        "bonuses": np.zeros(len(landmarks)),
+        "n_neighbours": 10,
+        "n_tied": 1,
+        "slack": 1e-5,
+        "far_share": 0.02,
+        "far_decay": 2.0,
+    }
+    return fields | {"links": links, "is_spherical": True}
+
+
 # For each tag, what turns the fields of such a record in format 2 into today's.
 _RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
     "cleaning": _cleaning,
@@ -179,6 +194,8 @@ _RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
     "labeler": lambda fields: fields | {"strides": [1] * len(fields["views"])},
     "smoother": lambda fields: fields | {"factors": np.ones_like(fields["bias"])},
     "window forest": _with_sparse_shares,
+    "diffusion map": _diffusion_map,
+    "principal scores": lambda fields: fields | {"level_scales": None},
 }
 
 
