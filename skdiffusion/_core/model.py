@@ -108,6 +108,9 @@ class Model(Learnable[Params], Protocol[Params]):
     def initialise(self, data: Sequences, rng: np.random.Generator) -> Params:
         """Return parameters to start from."""
 
+    def restart(self, data: Sequences, rng: np.random.Generator) -> Params:
+        """Return another start, drawn so that training may end somewhere else."""
+
     def expect(
         self, params: Params, data: Sequences, draw: int
     ) -> tuple[Array, Statistics]:

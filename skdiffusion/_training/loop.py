@@ -115,7 +115,8 @@ def train(
     for number, stream in enumerate(rng.spawn(n_runs), start=1):
         name = type(settings).__name__ + f", start {number} of {n_runs}" * (n_runs > 1)
         with progress(settings.verbose, name, settings.max_iter) as advance:
-            params = model.initialise(data, stream) if start is None else start
+            begin = model.initialise if number == 1 else model.restart
+            params = begin(data, stream) if start is None else start
             options = Options(stream, settings.learning_rate, settings.batch_size)
             run = Run(problem.visit(params, next(draws)))
             iterates = _solver(settings, problem)(problem, run.kept, draws, options)

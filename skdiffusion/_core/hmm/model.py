@@ -113,6 +113,15 @@ class HMM(Generic[Params]):
         """Whether frames hold nothing but codes."""
         return len(self.symbolic) == len(self.summary.scale)
 
+    @property
+    def setting(self) -> starts.Setting:
+        """What a start may know of this model."""
+        n_states, has_memory = self.family.n_states, self.family.has_memory
+        is_ordered = self.topology.is_ordered
+        return starts.Setting(
+            self.summary, n_states, is_ordered, self.symbolic, has_memory
+        )
+
     @cached_property
     def width(self) -> int:
         """About how many working values one frame takes."""
@@ -148,25 +157,21 @@ class HMM(Generic[Params]):
         self, data: Sequences, rng: np.random.Generator
     ) -> HMMParams[Params]:
         """Segment the sequences, and fit each state to its share."""
-        if data.states is None:
-            data = data.thin(_START_FRAMES)
-            if not self.topology.is_ordered and self.family.n_states > 1:
-                data = starts.stretches(data, self.topology.n_chain_states)
-        family = self.family
-        setting = starts.Setting(
-            self.summary,
-            family.n_states,
-            self.topology.is_ordered,
-            self.symbolic,
-            family.has_memory,
-        )
+        data, family = self._for_start(data), self.family
         candidates = [
             self.assemble(
                 self.topology.start(data, labels), family.initialise(data, labels, rng)
             )
-            for labels in starts.guess_states(self.init, data, setting, rng)
+            for labels in starts.guess_states(self.init, data, self.setting, rng)
         ]
         return starts.most_promising(self, candidates, data)
+
+    def restart(self, data: Sequences, rng: np.random.Generator) -> HMMParams[Params]:
+        """Draw how long the states last, and some frames to fit each one to."""
+        data = self._for_start(data)
+        path, labels = starts.explore(data, self.setting, rng)
+        tables = self.topology.start(data, path)
+        return self.assemble(tables, self.family.initialise(data, labels, rng))
 
     def expect(
         self, params: HMMParams[Params], data: Sequences, draw: int
@@ -318,6 +323,15 @@ class HMM(Generic[Params]):
     ) -> Array:
         """Draw how many frames pass before the exit."""
         return sampling.sample_lengths(params.chain, n_samples, rng)
+
+    def _for_start(self, data: Sequences) -> Sequences:
+        """Return as much of the data as a start needs; known states may be anywhere."""
+        if data.states is not None:
+            return data
+        data = data.thin(_START_FRAMES)
+        if self.topology.is_ordered:
+            return data
+        return starts.stretches(data, self.topology.n_chain_states)
 
     @cached_property
     def _chunk_frames(self) -> int:

@@ -34,7 +34,16 @@ def slices(data: Sequences, n_states: int, rng: np.random.Generator | None) -> A
         cuts = rng.dirichlet(np.full(n_states, _EVENNESS)).cumsum()[:-1]
         labels = np.searchsorted(cuts, (data.positions + 0.5) / spans)
         labels = np.minimum(labels, data.positions)
-    return labels if data.states is None else _overruled(labels, data.states)
+    return overruled(labels, data)
+
+
+def runs(data: Sequences, durations: Array, rng: np.random.Generator) -> Array:
+    """Let the states take turns at random, each for a mean duration of its own."""
+    n_frames, n_states = len(data.frames), len(durations)
+    states = rng.integers(1, n_states, n_frames).cumsum() % n_states
+    stops = rng.geometric(1 / durations[states]).cumsum()
+    labels = states[np.searchsorted(stops, np.arange(n_frames), side="right")]
+    return overruled(labels, data)
 
 
 def clusters(
@@ -56,7 +65,7 @@ def clusters(
     overlap = indicators(labels, n_states) * weights
     overlap = overlap @ indicators(data.states, n_states).T
     _, numbers = linear_sum_assignment(overlap, maximize=True)
-    return _overruled(np.where(seen, numbers[labels], -1), data.states)
+    return overruled(np.where(seen, numbers[labels], -1), data)
 
 
 def levels(data: Sequences, summary: Summary) -> Array:
@@ -119,5 +128,8 @@ def local_average(data: Sequences, points: Array) -> Array:
     return (sums[stop] - sums[first]) / (stop - first)[:, None]
 
 
-def _overruled(labels: Array, known: Array) -> Array:
-    return np.where(known >= 0, known, labels).astype(np.intp)
+def overruled(labels: Array, data: Sequences) -> Array:
+    """Put any known states in place of the guessed ones."""
+    if data.states is None:
+        return labels
+    return np.where(data.states >= 0, data.states, labels).astype(np.intp)

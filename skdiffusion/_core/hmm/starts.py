@@ -1,6 +1,7 @@
 """Where training starts: guesses at the frames' states, and the choice among them.
 
-`GUESSES` has one entry for each value of an HMM's ``init``.
+`GUESSES` has one entry for each value of an HMM's ``init``, which gives the first start.
+The later ones come from `explore`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from scipy.constants import golden
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm import segmentation
+from skdiffusion._core.hmm.change_points import best_segments
 from skdiffusion._core.model import (
     Model,
     Params,
@@ -25,6 +27,9 @@ from skdiffusion._core.summary import Summary
 _TRIAL_STEPS = 4  # of EM, before two starts are compared
 _STRETCH, _STRETCHES_FRAMES = 100, 30_000  # frames in one stretch, and in all
 _LEAST_LEAD = 1e-6  # in log-likelihood a frame, so that rounding never picks the start
+_LEAST_STAY = 15  # frames a state; in less, EM itself can carry a cut from end to end
+_SEGMENTED = 3  # sequences, since any one may be unusual or lack a state
+_LEAST_DRAWN = 5  # frames a state, from which a restart fits its emission
 
 
 class Setting(NamedTuple):
@@ -100,14 +105,61 @@ def _automatic(
 ) -> list[Array]:
     """Slice or cluster; also look for states that overlap, but last a while."""
     if setting.is_ordered:
-        return _equal_slices(data, setting, rng)
-    guesses = _clusters(data, setting, rng)
+        return _equal_slices(data, setting, rng) + _segmentations(data, setting, rng)
+    return _clusters(data, setting, rng) + _local_clusters(data, setting, rng)
+
+
+def _local_clusters(
+    data: Sequences,
+    setting: Setting,
+    rng: np.random.Generator,
+    *,
+    at_random: bool = False,
+) -> list[Array]:
     if setting.is_symbolic:
-        return guesses
-    return guesses + [
-        segmentation.clusters(data, points, setting.n_states, rng, at_random=False)
+        return []
+    return [
+        segmentation.clusters(data, points, setting.n_states, rng, at_random=at_random)
         for points in segmentation.local_moments(data, setting.summary_of(codes=False))
     ]
+
+
+def _segmentations(
+    data: Sequences, setting: Setting, rng: np.random.Generator
+) -> list[Array]:
+    """Cut each of the longest sequences at its change points, and label no other.
+
+    From equal slices, EM cannot give up a cut inside a long segment to place it among
+    several short ones.
+    """
+    # By their contents, so that neither the order of the sequences nor copies matter.
+    keys = np.column_stack([-data.lengths, data.sum(np.nansum(data.frames, axis=1))])
+    distinct, kinds = np.unique(keys, axis=0, return_inverse=True)
+    is_long = -distinct[:_SEGMENTED, 0] >= _LEAST_STAY * setting.n_states
+    guesses = []
+    for kind in np.flatnonzero(is_long):
+        is_own = kinds.ravel() == kind
+        one = data.take(is_own.argmax(keepdims=True))
+        segments = best_segments(terms(one, setting, rng), setting.n_states)
+        labels = np.full(len(data.frames), -1)
+        labels[data.per_frame(is_own)] = np.tile(segments, is_own.sum())
+        guesses.append(segmentation.overruled(labels, data))
+    return guesses
+
+
+def terms(data: Sequences, setting: Setting, rng: np.random.Generator) -> Array:
+    """Return columns whose means and variances tell states apart; NaN if missing."""
+    numbers = setting.summary_of(codes=False)
+    x = ((data.frames - numbers.center) / numbers.scale)[:, numbers.varies]
+    # A correlation shows in the variance of a sum, and feedback in that of a step.
+    columns = [x, x[:, 1:] + x[:, :-1]]
+    if setting.has_memory:
+        columns.append(np.diff(x, axis=0, prepend=np.nan))
+        columns[-1][data.starts] = np.nan
+    if setting.symbolic:
+        points = segmentation.symbol_points(data, setting.summary_of(codes=True), rng)
+        columns.append(np.where(points.any(axis=1, keepdims=True), points, np.nan))
+    return np.hstack(columns)
 
 
 def _random(data: Sequences, setting: Setting, rng: np.random.Generator) -> list[Array]:
@@ -148,6 +200,30 @@ def guess_states(
     return guess(data, setting, rng)
 
 
+def explore(
+    data: Sequences, setting: Setting, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Draw a restart: the labels that fit the transitions, and those for the emission.
+
+    EM seldom turns brief states into lasting ones, or back, so their durations are
+    drawn apart from the frames. And all large samples give much the same emission, so
+    it gets a random share of its frames. Both are drawn evenly on a log scale.
+    """
+    n_states, n_frames = setting.n_states, len(data.frames)
+    if setting.is_ordered:
+        path = labels = segmentation.slices(data, n_states, rng)
+    else:
+        longest = np.sqrt(data.lengths.max()) ** rng.uniform(0, 1.5)
+        path = segmentation.runs(data, 1 + longest ** rng.uniform(0.5, 1, n_states), rng)
+        guess = _local_clusters if rng.random() < 0.5 else _clusters
+        guesses = guess(data, setting, rng, at_random=True) or [path]
+        labels = guesses[rng.integers(len(guesses))]
+    counts = np.bincount(labels + 1, minlength=n_states + 1)[labels + 1]
+    least = _LEAST_DRAWN + data.n_features
+    shares = np.minimum(least / counts, 1) ** rng.random()
+    return path, np.where(rng.random(n_frames) < shares, labels, -1)
+
+
 def most_promising(
     model: Model[Params], candidates: Sequence[Params], data: Sequences
 ) -> Params:
@@ -156,13 +232,13 @@ def most_promising(
         return candidates[0]
     best, record = candidates[0], -np.inf
     for candidate in candidates:
-        promise = _promise(model, candidate, data)
-        if promise > record + _LEAST_LEAD:
-            best, record = candidate, promise
+        score = promise(model, candidate, data)
+        if score > record + _LEAST_LEAD:
+            best, record = candidate, score
     return best
 
 
-def _promise(model: Model[Params], params: Params, data: Sequences) -> float:
+def promise(model: Model[Params], params: Params, data: Sequences) -> float:
     """Return the log-likelihood per frame that a few steps of EM reach."""
     chunks = model.chunks(data)
     for _ in range(_TRIAL_STEPS):

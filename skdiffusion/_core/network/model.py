@@ -111,6 +111,10 @@ class Network:
             return climb(self, start, data.thin(START_FRAMES), rng)
         return start
 
+    def restart(self, data: Sequences, rng: np.random.Generator) -> NetworkParams:
+        """Start again: only hidden units give several optima, and those are drawn."""
+        return self.initialise(data, rng)
+
     def expect(
         self, params: NetworkParams, data: Sequences, draw: int
     ) -> tuple[Array, Statistics]:
