@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 from ragged import ESTIMATORS, outputs, strokes
 from sklearn.base import clone
 
+from skdiffusion._core.hmm import bridging
 from skdiffusion._core.runtime.threads import map_chunks
 from skdiffusion._core.sequences import Sequences
 
@@ -62,3 +63,22 @@ def test_an_interrupt_does_not_wait_for_the_loop_over_a_long_sequence():
         list(map_chunks(long_loop, [long], 1))
     assert not ended
     release.set()
+
+
+def test_the_thread_that_fills_the_gaps_of_a_long_sequence_stops(monkeypatch):
+    model, steps = clone(ESTIMATORS["switching"]).fit(X), []
+    forward, is_interrupted = bridging._Smoother._forward, threading.Event()
+
+    def counted(*args):
+        steps.append(threading.current_thread())
+        if len(steps) == 10:
+            ctrl_c()
+            is_interrupted.wait(timeout=60)
+        return forward(*args)
+
+    monkeypatch.setattr(bridging._Smoother, "_forward", counted)
+    with pytest.raises(KeyboardInterrupt):
+        model.impute([np.tile(X[0], (6000 // len(X[0]), 1))])
+    is_interrupted.set()
+    steps[0].join(timeout=60)
+    assert len(steps) == 10

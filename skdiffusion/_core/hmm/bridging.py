@@ -27,6 +27,7 @@ from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.numerics.tables import log
+from skdiffusion._core.runtime.interrupts import interruptible
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde import lags
 from skdiffusion._core.sequences import Sequences
@@ -151,12 +152,12 @@ class _Smoother:
         later = np.split(order, np.bincount(data.positions).cumsum()[:-1])[1:]
         log_filtered = np.empty(self.log_density.shape)
         log_filtered[data.starts] = self._start(data.starts)
-        for rows in later:
+        for rows in interruptible(later):
             log_filtered[rows] = self._forward(rows, log_filtered[rows - 1])
         shares, last = np.empty(log_filtered.shape), data.offsets[1:] - 1
         log_last = log_filtered[last] + log(self.chain.end)
         shares[last] = np.exp(_normalised(log_last))
-        for rows in reversed(later):
+        for rows in interruptible(later[::-1]):
             shares[rows - 1] = self._backward(
                 rows, log_filtered[rows - 1], shares[rows]
             )

@@ -16,6 +16,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import FilterState, Statistics
 from skdiffusion._core.network.inference import Inference, Moments, Surrogate
 from skdiffusion._core.network.params import NetworkParams
+from skdiffusion._core.runtime.interrupts import interruptible
 from skdiffusion._core.sde import lags
 from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sequences import Sequences
@@ -141,7 +142,9 @@ class LagsAsInputs:
         if first is not None:
             values[blank.starts] = first
         order = np.argsort(positions, kind="stable")
-        for rows in np.split(order, np.bincount(positions).cumsum()[:-1])[1:]:
+        for rows in interruptible(
+            np.split(order, np.bincount(positions).cumsum()[:-1])[1:]
+        ):
             x, earlier = np.hsplit(values[rows - 1], [n])
             values[rows, n:] = np.hstack([form.restore(x)[:, :d], earlier[:, :-d]])
             inputs = None if blank.inputs is None else blank.inputs[rows - 1]
