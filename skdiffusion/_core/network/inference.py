@@ -63,7 +63,7 @@ class Inference(Protocol):
         """Cut the data into pieces of a good size to work on."""
 
     def score_frames(self, params: NetworkParams, data: Sequences) -> Array:
-        """Return ``log p(frame | those before)``."""
+        """Return ``log p(frame | those before)``, or other terms with the same sum."""
 
     def monte_carlo_error(
         self, params: NetworkParams, data: Sequences, n_repeats: int

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -38,6 +38,7 @@ from skdiffusion._core.network.linearised.inference import (
     LinearisedInference,
     NoisyInference,
 )
+from skdiffusion._core.network.linearised.prefixes import score_by_prefixes
 from skdiffusion._core.network.linearised.start import climb
 from skdiffusion._core.network.params import NetworkParams as NetworkParams
 from skdiffusion._core.network.params import NetworkParts
@@ -179,11 +180,15 @@ class Network:
 
     def score(self, params: NetworkParams, data: Sequences) -> Array:
         """Return the log of each sequence's density, or of an unbiased estimate."""
-        return data.sum(self.score_frames(params, data))
+        return data.sum(self.inference(data).score_frames(params, data))
 
     def score_frames(self, params: NetworkParams, data: Sequences) -> Array:
         """Return the predictive log densities."""
-        return self.inference(data).score_frames(params, data)
+        way = self.inference(data)
+        inner = way.inner if isinstance(way, SubSteps | LagsAsInputs) else way
+        if isinstance(inner, LinearisedInference) and inner.looks_ahead(params):
+            return score_by_prefixes(partial(self.score, params), data)
+        return way.score_frames(params, data)
 
     def monte_carlo_error(
         self, params: NetworkParams, data: Sequences, n_repeats: int

@@ -35,7 +35,7 @@ class LinearisedInference(ParticleInference):
         self, params: NetworkParams, data: Sequences, n_repeats: int
     ) -> tuple[Array, Array]:
         """Return the scores' spread over fresh noise, and the least sample sizes."""
-        if not self._looks_ahead(params):
+        if not self.looks_ahead(params):
             return super().monte_carlo_error(params, data, n_repeats)
         errors, sizes = [], []
         for run in _smoothers(params, data):
@@ -57,18 +57,18 @@ class LinearisedInference(ParticleInference):
         return Moments(*moments)
 
     def _score_batched(self, params: NetworkParams, data: Sequences) -> Array:
-        steer = write_twists if self._looks_ahead(params) else None
+        steer = write_twists if self.looks_ahead(params) else None
         return BatchedFilter(params, data, self.monte_carlo, steer).score_frames()
 
     def _score_general(self, params: NetworkParams, data: Sequences) -> Array:
-        if not self._looks_ahead(params):
+        if not self.looks_ahead(params):
             return super()._score_general(params, data)
         runs = _smoothers(params, data)
         return np.concatenate(
             [TwistedFilter(r, self.monte_carlo).run()[0] for r in runs]
         )
 
-    def _looks_ahead(self, params: NetworkParams) -> bool:
+    def looks_ahead(self, params: NetworkParams) -> bool:
         """Tell whether blind particles, which cost far less, would score poorly."""
         is_noisy = self.settings.has_measurement_noise
         return is_noisy or params.hidden_information > _BLIND_INFORMATION
