@@ -406,4 +406,4 @@ def test_refused(params, message):
 def test_known_states_that_no_path_allows_are_refused():
     X = [np.array([[0.0, 0], [1, 1]]), np.array([[0.0, 1], [1, 0]])]
     with pytest.raises(ValueError, match="Sequence 1 has probability zero"):
-        HMMDensity(2, state_column=1).fit(X)
+        HMMDensity(2, topology="left-to-right", state_column=1).fit(X)

@@ -77,6 +77,18 @@ def test_the_limit_can_be_set_and_changes_no_result(n_jobs, monkeypatch):
         bank.score_classes(X)
 
 
+@pytest.mark.parametrize("topology", ["auto", "ergodic"])
+def test_the_limit_counts_short_sequences_that_go_together(topology, monkeypatch):
+    monkeypatch.setenv(LIMIT, "0.25")
+    model = skdiffusion.HMMDensity(2, min_duration=30_000, topology=topology)
+    tracemalloc.start()
+    with pytest.raises(ValueError, match=r"min_duration.*the limit is 0\.25 GiB"):
+        model.fit(np.random.default_rng(0).normal(size=(20, 50, 1)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**28
+
+
 @pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "8GB"])
 def test_a_bad_limit_is_named(text, monkeypatch):
     monkeypatch.setenv(LIMIT, text)

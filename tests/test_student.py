@@ -115,7 +115,7 @@ def test_a_missing_entry_has_the_moments_of_the_conditional_density():
 def test_a_variance_that_does_not_exist_is_infinite():
     states = [StudentTDensity(df_init=df, frozen="df") for df in (1, 5)]
     x = draws(3, 60)
-    model = HMMDensity(emission=states).fit([x])
+    model = HMMDensity(emission=states, topology="left-to-right").fit([x])
     assert np.isposinf(model.forecast([x[:2]], 1)[0].std).all()
     model.startprob_ = np.array([0.0, 1.0])
     assert np.isfinite(model.forecast([x[:2]], 1)[0].std).all()

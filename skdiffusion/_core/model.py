@@ -220,8 +220,11 @@ class Before(NamedTuple):
     elapsed : ndarray of shape (n,)
         Time since that frame; in frames, where there are no times. It is zero where
         there is no frame before.
+    opening : ndarray of shape (n, n_features)
+        The frame from which the path was first simulated.
     """
 
     frames: Array
     inputs: Array
     elapsed: Array
+    opening: Array

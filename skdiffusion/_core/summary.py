@@ -59,6 +59,10 @@ class Summary(NamedTuple):
     reach : ndarray of shape (n_features,) or float
         How many times further than is usual the furthest entry lies from the centre;
         at least one.
+    is_ergodic : bool
+        Whether an HMM whose topology is left to the data gets every arc.
+    limits : ndarray of shape (2, n_features) or None
+        What `emissions.limits.measure_limits` gives, for switching diffusions.
     """
 
     center: Array
@@ -74,6 +78,8 @@ class Summary(NamedTuple):
     pairs: Array | None = None
     within: Array | float = 1.0
     reach: Array | float = 1.0
+    is_ergodic: bool = False
+    limits: Array | None = None
 
     def of_features(self, features: list[int]) -> Summary:
         """Return the summary of frames that hold only some of the features."""

@@ -62,7 +62,7 @@ class FamilyDensity(FrameDensity):
     ) -> Array:
         """Draw frames that nothing precedes."""
         blank = np.full((n_frames, self.blueprint.state.schema.n_features), np.nan)
-        before = Before(blank, blank[:, :0], np.zeros(n_frames))
+        before = Before(blank, blank[:, :0], np.zeros(n_frames), blank)
         states = np.zeros(n_frames, dtype=np.intp)
         return self._family().draw(self._core(params), states, before, rng)
 

@@ -24,6 +24,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.limits import limited
 from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
 from skdiffusion._core.model import (
     Attributes,
@@ -231,14 +232,18 @@ class Diffusions:
         gain, spread = gap_factors(step.rates[states], gaps)
         z, shocks = form.regressors(x, inputs), rng.standard_normal(x.shape)
         drift = np.expm1(-step.rates[states]) * x
+        currents, driven = form.n_units + np.arange(n_currents), np.zeros(x.shape)
         for state in np.unique(states):
-            in_state = states == state
-            drift[in_state] += z[in_state] @ step.drive[state].T
+            in_state, drive = states == state, step.drive[state].T
+            drift[in_state] += z[in_state] @ drive
+            driven[in_state] = z[in_state][:, currents] @ drive[currents]
             shocks[in_state] = (
                 shocks[in_state] @ np.linalg.cholesky(step.noise[state]).T
             )
-        x = x + gaps * gain * drift + np.sqrt(gaps) * spread * shocks
-        return form.restore(x)
+        free = form.restore(x + gaps * gain * (drift - driven))
+        free = limited(self.settings.summary, before.frames, free, gaps, before.opening)
+        forced = gaps * gain * driven + np.sqrt(gaps) * spread * shocks
+        return np.asarray(free + form.scale * forced)
 
     def to_attributes(self, params: DiffusionParams) -> list[Attributes]:
         """Express each state's network in the data's units."""

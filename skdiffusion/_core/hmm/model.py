@@ -129,17 +129,18 @@ class HMM(Generic[Params]):
 
     def chunks(self, data: Sequences) -> list[Sequences]:
         """Cut the data into pieces that fit the cache."""
-        longest = data.lengths.max()
+        is_long = data.lengths > self._long_length
+        runs = data.apart(is_long) if is_long.any() else [data]
+        chunks = [chunk for run in runs for chunk in run.batches(self._chunk_frames)]
+        n_frames = data.lengths.max()
+        if self._chunk_frames == _LEAST_CHUNK:  # such chunks do not shrink to the cache
+            n_frames = max(len(chunk.frames) for chunk in chunks)
         waits = self.topology.n_chain_states > self.family.n_states
         size = "so long a min_duration" if waits else "this many states and components"
         require_memory(
-            float(longest) * self.width,
-            f"A sequence of {longest} frames, under {size},",
+            float(n_frames) * self.width, f"Working on {n_frames} frames, under {size},"
         )
-        if longest <= self._long_length:
-            return data.batches(self._chunk_frames)
-        runs = data.apart(data.lengths > self._long_length)
-        return [chunk for run in runs for chunk in run.batches(self._chunk_frames)]
+        return chunks
 
     def is_short(self, data: Sequences) -> bool:
         """Tell whether the working values of all the data fit the cache."""
@@ -157,13 +158,9 @@ class HMM(Generic[Params]):
         self, data: Sequences, rng: np.random.Generator
     ) -> HMMParams[Params]:
         """Segment the sequences, and fit each state to its share."""
-        data, family = self._for_start(data), self.family
-        candidates = [
-            self.assemble(
-                self.topology.start(data, labels), family.initialise(data, labels, rng)
-            )
-            for labels in starts.guess_states(self.init, data, self.setting, rng)
-        ]
+        data = self._for_start(data)
+        guesses = starts.guess_states(self.init, data, self.setting, rng)
+        candidates = [self.from_labels(data, labels, rng) for labels in guesses]
         return starts.most_promising(self, candidates, data)
 
     def restart(self, data: Sequences, rng: np.random.Generator) -> HMMParams[Params]:
@@ -171,6 +168,16 @@ class HMM(Generic[Params]):
         data = self._for_start(data)
         path, labels = starts.explore(data, self.setting, rng)
         tables = self.topology.start(data, path)
+        params = self.assemble(tables, self.family.initialise(data, labels, rng))
+        # Without a prior, a few frames may leave others with no density in any state.
+        is_possible = starts.promise(self, params, data, 0) > -np.inf
+        return params if is_possible else self.from_labels(data, path, rng)
+
+    def from_labels(
+        self, data: Sequences, labels: Array, rng: np.random.Generator
+    ) -> HMMParams[Params]:
+        """Fit the transitions and the emission to a guess at each frame's state."""
+        tables = self.topology.start(data, labels)
         return self.assemble(tables, self.family.initialise(data, labels, rng))
 
     def expect(

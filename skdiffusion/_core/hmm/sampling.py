@@ -16,6 +16,7 @@ from skdiffusion._core.model import (
     Family,
     Params,
 )
+from skdiffusion._core.runtime.interrupts import interruptible
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
@@ -92,7 +93,10 @@ def emit(
     elapsed = np.diff(blank.clock, prepend=0.0) * (positions > 0)
     order = np.argsort(positions, kind="stable")
     edges = np.bincount(positions).cumsum()[:-1] if family.has_memory else 1
-    for rows in np.split(order, edges):
+    openings = blank.per_frame(blank.starts) + (
+        0 if first is None else first.shape[1] - 1
+    )
+    for rows in interruptible(np.split(order, edges)):
         if first is not None and positions[rows[0]] < first.shape[1]:
             frames[rows] = first[:, positions[rows[0]]]
             continue
@@ -101,7 +105,7 @@ def emit(
             for lag in range(2, n_lags_of(family) + 1)
         )
         known = np.hstack([inputs[rows - 1], *earlier])
-        before = Before(frames[rows - 1], known, elapsed[rows])
+        before = Before(frames[rows - 1], known, elapsed[rows], frames[openings[rows]])
         frames[rows] = family.draw(params, states[rows], before, rng)
     return frames
 

@@ -1,7 +1,7 @@
 """Where training starts: guesses at the frames' states, and the choice among them.
 
-`GUESSES` has one entry for each value of an HMM's ``init``, which gives the first start.
-The later ones come from `explore`.
+`GUESSES` has one entry for each value of an HMM's ``init``, which gives the first
+start. The later ones come from `explore`.
 """
 
 from __future__ import annotations
@@ -24,11 +24,13 @@ from skdiffusion._core.model import (
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 
+LEAST_STAY = 15  # frames a state, from which a sequence counts as long
 _TRIAL_STEPS = 4  # of EM, before two starts are compared
 _STRETCH, _STRETCHES_FRAMES = 100, 30_000  # frames in one stretch, and in all
 _LEAST_LEAD = 1e-6  # in log-likelihood a frame, so that rounding never picks the start
-_LEAST_STAY = 15  # frames a state; in less, EM itself can carry a cut from end to end
-_SEGMENTED = 3  # sequences, since any one may be unusual or lack a state
+_SEGMENTED = 2  # sequences, since any one may be unusual or lack a state
+_LONGEST_STROKE = 128  # frames, on average
+_LEAST_SMOOTHNESS = 0.4  # noise about a level has a third, and a random walk a half
 _LEAST_DRAWN = 5  # frames a state, from which a restart fits its emission
 
 
@@ -130,21 +132,39 @@ def _segmentations(
     """Cut each of the longest sequences at its change points, and label no other.
 
     From equal slices, EM cannot give up a cut inside a long segment to place it among
-    several short ones.
+    several short ones. Strokes have no change points, and classify best from slices.
     """
-    # By their contents, so that neither the order of the sequences nor copies matter.
-    keys = np.column_stack([-data.lengths, data.sum(np.nansum(data.frames, axis=1))])
-    distinct, kinds = np.unique(keys, axis=0, return_inverse=True)
-    is_long = -distinct[:_SEGMENTED, 0] >= _LEAST_STAY * setting.n_states
-    guesses = []
-    for kind in np.flatnonzero(is_long):
-        is_own = kinds.ravel() == kind
+    if data.lengths.max() < LEAST_STAY * setting.n_states or are_strokes(data):
+        return []
+    guesses, ranks = [], kinds(data)
+    for rank in np.unique(ranks)[:_SEGMENTED]:
+        is_own = ranks == rank
         one = data.take(is_own.argmax(keepdims=True))
         segments = best_segments(terms(one, setting, rng), setting.n_states)
         labels = np.full(len(data.frames), -1)
         labels[data.per_frame(is_own)] = np.tile(segments, is_own.sum())
         guesses.append(segmentation.overruled(labels, data))
     return guesses
+
+
+def are_strokes(data: Sequences) -> bool:
+    """Tell whether the sequences are short and smooth, as words and strokes are."""
+    return data.n_frames <= _LONGEST_STROKE * data.weights.sum() and is_smooth(data)
+
+
+def is_smooth(data: Sequences) -> bool:
+    """Tell whether steps keep their direction more often than those of noise do."""
+    directions = np.sign(np.diff(data.frames, axis=0))
+    turns = directions[1:] * directions[:-1]
+    weights = (data.per_frame(data.weights) * (data.positions >= 2))[2:]
+    kept, changed = (weights @ (turns == sign).sum(axis=1) for sign in (1, -1))
+    return bool(kept > _LEAST_SMOOTHNESS * (kept + changed))
+
+
+def kinds(data: Sequences) -> Array:
+    """Rank the sequences, the longest first, whatever their order; copies are level."""
+    keys = np.column_stack([-data.lengths, data.sum(np.nansum(data.frames, axis=1))])
+    return np.unique(keys, axis=0, return_inverse=True)[1].ravel()
 
 
 def terms(data: Sequences, setting: Setting, rng: np.random.Generator) -> Array:
@@ -214,7 +234,9 @@ def explore(
         path = labels = segmentation.slices(data, n_states, rng)
     else:
         longest = np.sqrt(data.lengths.max()) ** rng.uniform(0, 1.5)
-        path = segmentation.runs(data, 1 + longest ** rng.uniform(0.5, 1, n_states), rng)
+        path = segmentation.runs(
+            data, 1 + longest ** rng.uniform(0.5, 1, n_states), rng
+        )
         guess = _local_clusters if rng.random() < 0.5 else _clusters
         guesses = guess(data, setting, rng, at_random=True) or [path]
         labels = guesses[rng.integers(len(guesses))]
@@ -238,10 +260,12 @@ def most_promising(
     return best
 
 
-def promise(model: Model[Params], params: Params, data: Sequences) -> float:
+def promise(
+    model: Model[Params], params: Params, data: Sequences, n_steps: int = _TRIAL_STEPS
+) -> float:
     """Return the log-likelihood per frame that a few steps of EM reach."""
     chunks = model.chunks(data)
-    for _ in range(_TRIAL_STEPS):
+    for _ in range(n_steps):
         parts = (model.expect(params, chunk, 0)[1] for chunk in chunks)
         params = model.maximise(params, reduce(add, parts))
     total = sum(chunk.weights @ model.score(params, chunk) for chunk in chunks)

@@ -16,9 +16,11 @@ from functools import cached_property, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
+from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Model, Params, Statistics
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
+from skdiffusion._densities.base.fit_arguments import Record, record
 from skdiffusion._input.arguments import check_number, check_option
 from skdiffusion._input.bags import Scattered
 from skdiffusion._input.columns import Columns
@@ -57,6 +59,8 @@ class FitState:
     holds_gaps : bool
         Whether switching diffusions smooth by the zero-order hold. Those that release 1
         stored do, so that they answer as they did until they are fitted afresh.
+    arguments : dict
+        The record of the arguments that the parameters were fitted with.
     """
 
     schema: DataSchema
@@ -65,6 +69,7 @@ class FitState:
     statistics: Statistics = field(default_factory=dict)
     parameter_names: list[str] = field(default_factory=list)
     holds_gaps: bool = False
+    arguments: Record = field(default_factory=dict)
 
     @cached_property
     def parameters_of(self) -> Callable[[object], tuple[object, ...]]:
@@ -110,6 +115,12 @@ class Blueprint(ABC, Generic[Density, Params]):
 
     def check_frames(self, data: Sequences, *, training: bool) -> None:
         """Refuse data that this density cannot describe."""
+
+    def measured(
+        self, schema: DataSchema, summary: Summary, data: Sequences, codes: Array | None
+    ) -> Summary:
+        """Add to the summary what is chosen once, for all the classes of the data."""
+        return summary
 
     def columns(self, names: list[str | None]) -> Columns:
         """Give each column of X its role."""
@@ -163,8 +174,8 @@ class Blueprint(ABC, Generic[Density, Params]):
 
     def of_columns(self, whole: FitState, columns: list[int], summary: Summary) -> Self:
         """Return a copy that describes some columns of a larger model's data."""
-        schema = whole.schema.of_columns(columns)
-        return self.copied(FitState(schema, summary, whole.seed))
+        schema, arguments = whole.schema.of_columns(columns), record(self.density)
+        return self.copied(FitState(schema, summary, whole.seed, arguments=arguments))
 
     def portable(self) -> Self:
         """Return a copy without the callback, which may not travel."""

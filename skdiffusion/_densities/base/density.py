@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABCMeta, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -17,6 +17,12 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import Blueprint, FitState
+from skdiffusion._densities.base.fit_arguments import (
+    matter_to_partial_fit,
+    matter_to_warm_start,
+    record,
+    require_unchanged,
+)
 from skdiffusion._densities.base.fitted import Memo, fitted
 from skdiffusion._densities.base.fitting import (
     fit_afresh,
@@ -69,12 +75,13 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
             Fitted; or, if an error is raised, as it was before.
         """
         self._blueprint().check()
-        resume = self.warm_start and hasattr(self, "n_iter_")
+        if resume := self.warm_start and hasattr(self, "n_iter_"):
+            require_unchanged(self, self._state.arguments, matter_to_warm_start)
         schema, data = self._read(X, sample_weight, reset=not resume, training=True)
         if resume:
             result, exhausted = fit_further(widened(self, schema), data)
         else:
-            summary = measure(self, schema, data)
+            summary = measure(self, schema, data, np.zeros(len(data), dtype=np.intp))
             result, exhausted = fit_afresh(self, schema, summary, data)
         if exhausted:
             warnings.warn(
@@ -121,6 +128,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         if not hasattr(self, "n_iter_"):
             return self.fit(X, sample_weight=sample_weight)
         self._blueprint().check()
+        require_unchanged(self, self._state.arguments, matter_to_partial_fit)
         schema, data = self._read(X, sample_weight, training=True)
         self.__dict__ = update(widened(self, schema), data, past_weight).__dict__
         return self
@@ -159,8 +167,9 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         float
             The mean of `score_samples`.
         """
+        handle = fitted(self)
         _, data = self._read(X, sample_weight)
-        return float(np.average(fitted(self).score(data), weights=data.weights))
+        return float(np.average(handle.score(data), weights=data.weights))
 
     def score_frames(self, X: SequencesLike) -> list[Array]:
         """Return the log density of each frame, given the frames before it.
@@ -173,7 +182,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         Returns
         -------
         list of ndarray of shape (n_frames,)
-            One for each sequence, which sums to its score.
+            One for each sequence. It sums to its score, within any Monte Carlo error.
         """
         handle = fitted(self)
         data = handle.read(X)
@@ -270,6 +279,11 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         data = handle.read(X)
         penalty = handle.model.n_parameters(handle.params) * np.log(len(data.frames))
         return float(penalty - 2 * handle.score(data).sum())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_state" in state and not self._state.arguments:  # formats 1 and 2 have none
+            self._state = replace(self._state, arguments=record(self))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -38,7 +38,7 @@ class EmissionBlueprint(Blueprint[Density, Any]):
 
     def check_as_emission(self) -> None:
         """Refuse arguments that an HMM's state cannot have."""
-        self.check_arguments()
+        self.check()
 
     def store_state(self, attributes: Attributes) -> None:
         """Set the fitted attributes from those of one state of the family."""

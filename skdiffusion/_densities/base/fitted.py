@@ -17,6 +17,11 @@ from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import map_chunks
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import Blueprint, FitState, blueprint_of
+from skdiffusion._densities.base.fit_arguments import (
+    editable,
+    fingerprint,
+    require_unchanged,
+)
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.columns import Columns
 from skdiffusion._input.forms import SequencesLike, is_table
@@ -116,7 +121,18 @@ class Memo(NamedTuple):
 
     objects: list[object]
     contents: list[bytes]
+    editable: list[object]
+    fingerprints: object
     handle: Fitted[Any, Any]
+
+    def holds(self, objects: list[object], contents: list[bytes]) -> bool:
+        """Tell whether nothing has been replaced, or edited in place."""
+        return (
+            self.contents == contents
+            and len(self.objects) == len(objects)
+            and all(map(is_, self.objects, objects))
+            and (not self.editable or fingerprint(self.editable) == self.fingerprints)
+        )
 
 
 def fitted(density: BaseDensity) -> Fitted[Any, Any]:
@@ -132,15 +148,12 @@ def fitted(density: BaseDensity) -> Fitted[Any, Any]:
     objects = settings + values
     contents = list(map(np.ndarray.tobytes, map(np.asarray, values)))
     memo: Memo | None = getattr(density, "_memo", None)
-    if memo and memo.contents == contents and _are_same(memo.objects, objects):
+    if memo and memo.holds(objects, contents):
         return memo.handle
-    blueprint = blueprint.copied()
+    require_unchanged(density, blueprint.state.arguments)
+    blueprint, watched = blueprint.copied(), editable(density)
     model = blueprint.model()
     columns = blueprint.columns(blueprint.state.schema.column_names)
     handle = Fitted(model, blueprint.load(model), columns, blueprint)
-    density._memo = Memo(objects, contents, handle)
+    density._memo = Memo(objects, contents, watched, fingerprint(watched), handle)
     return handle
-
-
-def _are_same(left: list[object], right: list[object]) -> bool:
-    return len(left) == len(right) and all(map(is_, left, right))

@@ -18,6 +18,7 @@ from skdiffusion._densities.base.blueprint import (
     FitState,
     blueprint_of,
 )
+from skdiffusion._densities.base.fit_arguments import record
 from skdiffusion._input.arguments import draw_seed
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._training.loop import Run, train
@@ -27,17 +28,20 @@ from skdiffusion._training.solvers import Iterate, Problem
 def measure(
     density: Density, schema: DataSchema, data: Sequences, codes: Array | None = None
 ) -> Summary:
-    """Return the scale of the data; `codes` number the classes of a bank's data."""
+    """Return the scale of the data, and the choices that all its classes share.
+
+    `codes` number those classes; None means that they are not known.
+    """
     blueprint = blueprint_of(density)
     columns = blueprint.columns(schema.column_names)
     data = blueprint.separate(columns, data, training=True)
     # The pooled prior is meant to be as wide as all the data.
     summary = summarise(data) if blueprint.is_pooled else summarise_robustly(data)
     schema.require_observed(summary.maxima, columns.features)
-    if not blueprint.is_pooled:
-        return summary
-    codes = np.zeros(len(data), dtype=np.intp) if codes is None else codes
-    return summary._replace(pairs=pair_covariance(data, summary, codes))
+    if blueprint.is_pooled:
+        classes = np.zeros(len(data), dtype=np.intp) if codes is None else codes
+        summary = summary._replace(pairs=pair_covariance(data, summary, classes))
+    return blueprint.measured(schema, summary, data, codes)
 
 
 def fit_afresh(
@@ -120,7 +124,12 @@ def _train(
     data, model = _training_data(draft, data, resume=resume), draft.model()
 
     def report(run: Run[Params]) -> bool | None:
-        return settings.callback and settings.callback(_result(draft, model, run))
+        if settings.callback is None:
+            return None
+        # As it would be stored, and so without what a pipeline has hung on it for now.
+        checkpoint = object.__new__(type(settings))
+        checkpoint.__setstate__(_result(draft, model, run).__getstate__())
+        return settings.callback(checkpoint)
 
     start = draft.load(model) if resume else None
     run = train(settings, model, data, draft.state.seed, start, report)
@@ -146,7 +155,10 @@ def _training_data(
 def _result(
     draft: Blueprint[Density, Params], model: Model[Params], run: Run[Params]
 ) -> Density:
-    result = draft.copied(replace(draft.state, statistics=run.kept.statistics))
+    statistics, arguments = run.kept.statistics, record(draft.density)
+    result = draft.copied(
+        replace(draft.state, statistics=statistics, arguments=arguments)
+    )
     density = result.density
     density.history_ = np.array(run.history)
     density.validation_history_ = np.array(run.validation_history)

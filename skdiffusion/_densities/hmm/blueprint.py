@@ -14,6 +14,7 @@ from sklearn.base import clone
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.heterogeneous import Heterogeneous
+from skdiffusion._core.emissions.limits import measure_limits
 from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.rules.durations import MinimumDurations
 from skdiffusion._core.hmm.rules.stationary import StationaryStart
@@ -22,9 +23,11 @@ from skdiffusion._core.model import Attributes, Family, Statistics, branch
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.blueprint import Blueprint, blueprint_of
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.base.blueprint import Blueprint, FitState, blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.emission import EmissionBlueprint
+from skdiffusion._densities.hmm.recurrence import states_recur
 from skdiffusion._densities.mixture import DiagonalGMMDensity
 from skdiffusion._input.arguments import (
     check_integer,
@@ -33,6 +36,7 @@ from skdiffusion._input.arguments import (
     check_values,
 )
 from skdiffusion._input.columns import Columns, column_indices
+from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.symbols import Sizes, SymbolColumns
 
 if TYPE_CHECKING:
@@ -121,6 +125,19 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
                 UserWarning,
                 stacklevel=5,
             )
+
+    def measured(
+        self, schema: DataSchema, summary: Summary, data: Sequences, codes: Array | None
+    ) -> Summary:
+        if any(emission.is_of_time for emission in self._emissions):
+            summary = summary._replace(limits=measure_limits(data, summary))
+        if self._given_topology is not None or self._n_states == 1:
+            return summary
+        ordered, ergodic = (
+            self.copied(FitState(schema, summary._replace(is_ergodic=flag), 0)).model()
+            for flag in (False, True)
+        )
+        return summary._replace(is_ergodic=states_recur(ordered, ergodic, data, codes))
 
     def columns(self, names: list[str | None]) -> Columns:
         rest, state = list(range(len(names))), None
@@ -219,6 +236,25 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
     def has_scale(self) -> bool:
         return any(emission.has_scale for emission in self._emissions)
 
+    @property
+    def topology(self) -> Any:
+        """The name or the matrix of the arcs; before a fit, "auto" has the fewest."""
+        if self._given_topology is not None:
+            return self._given_topology
+        is_ergodic = hasattr(self.density, "_state") and self.state.summary.is_ergodic
+        return "ergodic" if is_ergodic else "left-to-right"
+
+    @property
+    def _given_topology(self) -> Any:
+        """What the arguments say or imply; None where they leave it to the data."""
+        hmm, exits = self.density, self.density.exitprob_init
+        if not (isinstance(hmm.topology, str) and hmm.topology == "auto"):
+            return np.empty(0) if hmm.topology is None else hmm.topology
+        if self._is_stationary:
+            return "ergodic"
+        has_an_end = isinstance(exits, str) or not (exits is None or np.all(exits))
+        return "left-to-right" if has_an_end or hmm.init == "linear" else None
+
     def _topology(self) -> Topology:
         n_states, transitions = self._n_states, self._transitions()
         frozen = self.frozen(("startprob", "transmat", "exitprob"))
@@ -233,10 +269,7 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
                 start, "startprob_init", (n_states,)
             )
         tables["transmat"] = transitions
-        is_mask = (
-            isinstance(self.density.topology, str)
-            or _dense(self.density.topology).dtype == bool
-        )
+        is_mask = isinstance(self.topology, str) or _dense(self.topology).dtype == bool
         masks = {"transmat"} if is_mask else set()
         if self.density.exitprob_init is not None:
             leave = self.density.exitprob_init
@@ -281,14 +314,12 @@ class HMMBlueprint(Blueprint["HMMDensity", HMMParams]):
         return chain.collapse(chain.start)
 
     def _transitions(self) -> Array:
-        n = self._n_states
-        if isinstance(self.density.topology, str):
-            check_option(
-                self.density.topology, "topology", ("left-to-right", "ergodic")
-            )
-            ergodic = self.density.topology == "ergodic"
+        n, topology = self._n_states, self.topology
+        if isinstance(topology, str):
+            check_option(topology, "topology", ("auto", "left-to-right", "ergodic"))
+            ergodic = topology == "ergodic"
             return normalise(np.ones((n, n)) if ergodic else np.eye(n) + np.eye(n, k=1))
-        matrix = _dense(self.density.topology)
+        matrix = _dense(topology)
         if matrix.shape != (n, n):
             raise ValueError(f"topology has shape {matrix.shape}, for {n} states.")
         if matrix.dtype != bool:

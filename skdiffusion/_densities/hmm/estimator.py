@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -42,14 +42,16 @@ class HMMDensity(TemporalDensity):
         What every state emits, or what each one does: a density of independent frames,
         such as a mixture, or a `DiffusionNetworkDensity` without hidden units. None
         means one diagonal Gaussian. The HMM runs the training, so an emission's own
-        `solver`, `max_iter` and seed are ignored, and a fitted one is fitted anew; to
-        keep its values, assign it to `emissions_` after `fit`.
-    topology : {"left-to-right", "ergodic"} or array-like of shape (n_states, \
-n_states), default="left-to-right"
+        `solver`, `max_iter` and seed have no effect, and a fitted one is fitted anew;
+        to keep its values, assign it to `emissions_` after `fit`.
+    topology : {"auto", "left-to-right", "ergodic"} or array-like of shape (n_states, \
+n_states), default="auto"
         "left-to-right" stays or moves to the next state, and "ergodic" allows every
-        arc. A boolean matrix says which arcs exist; one of numbers holds start values
-        for `transmat_`, which are otherwise counted in the first segmentation. Zeros
-        stay zero, and the matrix may be sparse.
+        arc. "auto" is ergodic where states recur, as regimes do, and left to right for
+        words, strokes and a series with change points; see `topology_`. A boolean
+        matrix says which arcs exist; one of numbers holds start values for
+        `transmat_`, which are otherwise counted in the first segmentation. Zeros stay
+        zero, and the matrix may be sparse.
     startprob_init : "stationary" or array-like of shape (n_states,), default=None
         Start values; zeros stay zero. None enters a chain without backward arcs at the
         states that no other leads to, and any other chain anywhere. With "stationary"
@@ -65,10 +67,11 @@ n_states), default="left-to-right"
         lasted so long, and one with a stationary start may begin in the middle of it.
     init : {"auto", "linear", "kmeans", "random"}, default="auto"
         How frames are first assigned to states: by equal slices of time, or by
-        clustering. "auto" is "linear" for a chain without backward arcs, and otherwise
-        the most promising of "kmeans" and of clusters by the local level, variance and
-        correlation. "random" takes slices of random lengths for such a chain, and
-        otherwise clusters around random frames.
+        clustering. For a chain without backward arcs, "auto" is the most promising of
+        "linear" and of the change points of long sequences; for any other, of "kmeans"
+        and of clusters by the local level, variance and correlation. "random" takes
+        slices of random lengths for the one, and clusters around random frames for
+        the other. All starts after the first of `n_init` are random.
     state_column : int or str, default=None
         A column of X with the known state of each frame, and NaN or -1 where it is
         unknown. Scores are then joint densities of the frames and those states. An
@@ -89,6 +92,8 @@ n_states), default="left-to-right"
 
     Attributes
     ----------
+    topology_ : str or array-like of shape (n_states, n_states)
+        `topology`, with "auto" replaced by what it chose.
     startprob_ : ndarray of shape (n_states,)
         The probability of each first state.
     transmat_ : ndarray of shape (n_states, n_states)
@@ -112,13 +117,18 @@ n_states), default="left-to-right"
     n_states: int | None = None
     _: KW_ONLY
     emission: BaseDensity | Sequence[BaseDensity] | None = None
-    topology: str | ArrayLike = "left-to-right"
+    topology: str | ArrayLike = "auto"
     startprob_init: str | ArrayLike | None = None
     exitprob_init: str | ArrayLike | None = None
     init: str = "auto"
     state_column: int | str | None = None
     min_duration: int | ArrayLike = 1
     tied: str | Collection[str] = ()
+
+    @property
+    def topology_(self) -> str | ArrayLike:
+        """`topology`, with "auto" replaced by what it chose."""
+        return cast("str | ArrayLike", self._fitted_blueprint().topology)
 
     @property
     def categories_(self) -> list[Array]:
@@ -217,8 +227,7 @@ n_states), default="left-to-right"
             Where `transmat_` has several such distributions, the one that is reached
             from `startprob_`. The frames of a `min_duration` count.
         """
-        check_is_fitted(self)
-        blueprint = self._blueprint()
+        blueprint = self._fitted_blueprint()
         return stationary(
             blueprint.start(), np.asarray(self.transmat_), blueprint.durations
         )
@@ -236,8 +245,7 @@ n_states), default="left-to-right"
         str
             One row for each source, which sums to one. A dot marks an absent arc.
         """
-        check_is_fitted(self)
-        start = self._blueprint().start()
+        start = self._fitted_blueprint().start()
         names = [str(state) for state in range(len(start))]
         table, targets = np.vstack([start, self.transmat_]), names
         if self.exitprob_ is not None:
@@ -252,6 +260,9 @@ n_states), default="left-to-right"
 
     def __sklearn_tags__(self) -> Tags:
         return inherit_tags(super().__sklearn_tags__(), self._blueprint().templates)
+
+    def _fitted_blueprint(self) -> HMMBlueprint:
+        return cast(HMMBlueprint, fitted(self).blueprint)
 
     def _blueprint(self) -> HMMBlueprint:
         return HMMBlueprint(self)

@@ -144,7 +144,7 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
                 raise ValueError(f"{option} cannot be combined with {name}.")
 
     def check_as_emission(self) -> None:
-        self.check_arguments()
+        self.check()
         if self.density.n_hidden:
             raise ValueError(
                 f"An emission cannot have hidden units; set n_hidden=0, not "
@@ -296,8 +296,6 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
                 "measurement_std_ must be positive with measurement_noise=True, and "
                 "zero without it. Set it, or fit afresh."
             )
-        if ("dispersion_knots" in state) != self.density.state_dispersion:
-            raise ValueError("state_dispersion has changed since the fit. Fit afresh.")
         if (np.diff(state.get("dispersion_knots", [])) <= 0).any():
             raise ValueError("Each row of dispersion_knots_ must rise strictly.")
         return model.from_attributes(state)
@@ -306,11 +304,6 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         """Read the attributes, which a user may have set."""
         state, summary = super().load_state(), self.state.summary
         d, n = len(summary.scale), len(summary.scale) + self.density.n_hidden
-        if len(state.get("lag_weights", ())) != self.density.n_lags - 1:
-            raise ValueError(
-                "lag_weights_ must hold n_lags - 1 matrices. If n_lags has changed "
-                "since the fit, fit afresh."
-            )
         shapes = self._shapes(summary) | {
             "dispersion": ((n,), "non-negative"),
             "measurement_std": ((d,), "non-negative"),

@@ -54,7 +54,8 @@ class MinimumDurations(Topology):
         plain, settled, size = super().chain(tables), self.settled, self.n_chain_states
         if size == len(settled):
             return plain
-        entries, waiting = settled - self.durations + 1, np.delete(range(size), settled)
+        entries = settled - self.durations + 1
+        waiting = np.delete(np.arange(size), settled)
         stays = plain.source == plain.target
         arrivals = np.where(stays, settled[plain.target], entries[plain.target])
         start, end = np.zeros(size), np.full(size, float("exitprob" not in tables))

@@ -1,0 +1,140 @@
+"""The arguments that a density was fitted with, and which of them may change.
+
+Fitted attributes are read with the arguments, so most changes would make them another
+model, in silence. A fit therefore records its arguments, those of inner densities as
+``name__argument``, and later calls compare them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from functools import cache
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator
+
+from skdiffusion._training.loop import TrainingSettings
+
+Record = dict[str, object]
+"""For each argument, plain data that is equal only if its values are."""
+
+# These say how to train or to infer, or at what rate data comes, and not what the model
+# is. `frozen` does: it sets the number of parameters and the origin of a network.
+_FREE = {field.name for field in fields(TrainingSettings)} - {"frozen"} | {
+    "dt",
+    "inference",
+    "init",
+    "n_particles",
+    "n_tracking_particles",
+    "resample",
+}
+# Under another value of these, the fitted attributes are not even a start for training.
+_STRUCTURE = {
+    "activation",
+    "activation_gain",
+    "activation_offset",
+    "densities",
+    "emission",
+    "input_columns",
+    "input_function",
+    "n_categories",
+    "n_components",
+    "n_hidden",
+    "n_lags",
+    "n_states",
+    "prior_type",
+    "standardize",
+    "state_column",
+    "state_dispersion",
+}
+_CONSTRAINTS = "frozen", "tied"  # which only restrict the M-step
+_SCALARS = type(None), bool, int, float, str
+
+
+def record(density: object) -> Record:
+    """Return the record of the arguments that define a density."""
+    return {name: fingerprint(value) for name, value in _arguments(density)}
+
+
+def editable(density: object) -> list[object]:
+    """Return those of the arguments that can be changed in place."""
+    values = (value for _, value in _arguments(density))
+    return [v for v in values if isinstance(v, list | set | dict) or _is_array(v)]
+
+
+def matter_to_warm_start(name: str) -> bool:
+    """Tell whether the fitted attributes are no start under another value."""
+    return name in _STRUCTURE
+
+
+def matter_to_partial_fit(name: str) -> bool:
+    """Tell whether another value may change what the stored statistics mean."""
+    return name not in _CONSTRAINTS
+
+
+def require_unchanged(
+    density: object, fitted: Record, matters: Callable[[str], bool] = bool
+) -> None:
+    """Refuse a density whose arguments differ from the record of its fit."""
+    now = record(density)
+    for name, value in fitted.items():
+        is_same = name in now and (now[name] is value or now[name] == value)
+        if not is_same and matters(name.rpartition("__")[2]):
+            raise ValueError(
+                f"{name} has changed since the fit, so the fitted attributes no longer "
+                f"describe this {type(density).__name__}. Set it back, or fit again; "
+                "to fit afresh, warm_start must be False."
+            )
+
+
+def fingerprint(value: Any) -> object:
+    """Reduce a value to plain data; a function, or any other object, stays itself."""
+    if type(value) in _SCALARS:
+        return value if value == value else "nan"
+    if isinstance(value, BaseEstimator):
+        return type(value).__name__
+    if isinstance(value, list | tuple):
+        return list(map(fingerprint, value))
+    if isinstance(value, set | frozenset | dict):
+        entries = value.items() if isinstance(value, dict) else value
+        return sorted(map(fingerprint, entries), key=repr)
+    if not _is_array(value):
+        return value
+    values = np.asarray(value.toarray() if issparse(value) else value)
+    if values.dtype.kind not in "biuf" or values.ndim == 0:
+        return fingerprint(values.tolist())
+    return [*values.shape, zlib.crc32(values.astype("<f8").tobytes())]
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "__array__") or issparse(value)
+
+
+def _arguments(density: object, prefix: str = "") -> Iterator[tuple[str, object]]:
+    kind: type = type(density)
+    for name in _names(kind):
+        value = getattr(density, name, None)
+        yield prefix + name, value
+        if name in _CONSTRAINTS:  # which moves the origin of a network's statistics
+            yield f'{prefix}{name}["biases"]', "biases" in str(value)
+        if type(value) not in _SCALARS:
+            yield from _inner_arguments(value, f"{prefix}{name}__")
+
+
+@cache
+def _names(cls: type) -> list[str]:
+    # `get_params` finds these anew at each call, which takes longer than a prediction.
+    return [name for name in inspect.signature(cls).parameters if name not in _FREE]
+
+
+def _inner_arguments(value: object, prefix: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, BaseEstimator):
+        yield from _arguments(value, prefix)
+    elif isinstance(value, list | tuple):
+        for place, entry in enumerate(value):
+            yield from _inner_arguments(entry, f"{prefix}{place}__")

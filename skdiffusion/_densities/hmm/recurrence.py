@@ -1,0 +1,111 @@
+"""Whether states recur, which decides ``topology="auto"``.
+
+Likelihood alone cannot tell. With arcs that lead back, the states of a word become
+clusters of frames, which fit better and classify worse. So where sequences follow a
+common course, a left-to-right chain is kept unless it misses most of what states can
+explain. Elsewhere the Bayesian information criterion chooses.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.trajectories import alignment
+from skdiffusion._core.hmm import starts
+from skdiffusion._core.hmm.model import HMM
+from skdiffusion._core.sequences import Sequences
+
+# The choice is seldom close, so it is made on a sample.
+_MOST_CLASSES, _MOST_SEQUENCES = 8, 200  # the latter in each class
+_MOST_FRAMES, _FITTED_FRAMES = 50_000, 10_000  # in all classes
+# Of the ergodic chain's gain over one state. Words and strokes keep half or more.
+_LEAST_SHARE = 0.3
+_LEAST_AGREEMENT = 0.04  # half of what the vaguest words have
+
+
+def states_recur(
+    ordered: HMM[Any], ergodic: HMM[Any], data: Sequences, codes: Array | None
+) -> bool:
+    """Tell whether the data needs the `ergodic` model.
+
+    `codes` number the classes, each of which will get a model of its own. None stands
+    for classes that are not known, and may each follow a course of their own.
+    """
+    ergodic.chunks(data)  # an oversized problem is refused before any work
+    if any(data.map(_has_states_out_of_order)):
+        return True
+    classes = _samples(data, np.zeros(len(data), np.intp) if codes is None else codes)
+    sample = Sequences.joined(classes)
+    agreement, error = _agreement(classes, sample, ordered.setting)
+    is_shown = agreement - 3 * error > _LEAST_AGREEMENT
+    are_strokes = starts.are_strokes(sample)
+    # Where few pairs leave it open, smooth paths are taken to have a course.
+    is_bank = len(classes) > 1
+    is_presumed = (
+        starts.is_smooth(sample) if is_bank else are_strokes and error < np.inf
+    )
+    is_presumed &= agreement + 2 * error > _LEAST_AGREEMENT
+    has_course = is_shown or is_presumed or codes is None
+    is_brief = sample.lengths.mean() < starts.LEAST_STAY * ordered.family.n_states
+    if (is_shown and are_strokes) or (has_course and is_brief):
+        return False  # which spares words the trial fits
+    samples = (each.thin(_FITTED_FRAMES // len(classes)) for each in classes)
+    trials = [_log_likelihoods(ordered, ergodic, each) for each in samples]
+    alike, in_order, in_any_order, penalty = np.sum(trials, axis=0)
+    if not in_any_order - penalty > in_order:
+        return False
+    return not has_course or in_order - alike < _LEAST_SHARE * (in_any_order - alike)
+
+
+def _has_states_out_of_order(data: Sequences) -> bool:
+    """Tell whether any known state is beyond the reach of a left-to-right chain."""
+    if data.states is None:
+        return False
+    is_known = data.states >= 0
+    states, positions = data.states[is_known], data.positions[is_known]
+    is_next = np.diff(data.per_frame(data.starts)[is_known]) == 0
+    is_wrong = (np.diff(states) < 0) | (np.diff(states) > np.diff(positions))
+    return bool((is_wrong & is_next).any() or (states > positions).any())
+
+
+def _samples(data: Sequences, codes: Array) -> list[Sequences]:
+    """Return some sequences of each of some classes."""
+    present = np.unique(codes)
+    chosen = present[:: -(-len(present) // _MOST_CLASSES)]
+    size = min(_MOST_SEQUENCES * int(data.lengths.mean()), _MOST_FRAMES // len(chosen))
+    return [data.take(np.flatnonzero(codes == code)).thin(size) for code in chosen]
+
+
+def _agreement(
+    classes: list[Sequences], data: Sequences, setting: starts.Setting
+) -> tuple[float, float]:
+    """Return how the later halves of a class's sequences correlate, and its error.
+
+    Regimes that always begin in the same state agree too, but only at first.
+    """
+    sizes = np.array([starts.kinds(each).max() + 1 for each in classes])
+    n_pairs = sizes @ (sizes - 1) / 2
+    if n_pairs == 0:
+        return 0.0, np.inf
+    terms = starts.terms(data, setting, np.random.default_rng(0))
+    rows = np.flatnonzero(data.positions >= data.per_frame(data.lengths // 2))
+    halves = replace(data, frames=terms).gather(rows, data.lengths - data.lengths // 2)
+    codes = np.repeat(np.arange(len(classes)), [len(each) for each in classes])
+    # By chance a pair's correlation has a deviation of up to a half.
+    return alignment(halves, codes), 0.5 / np.sqrt(n_pairs)
+
+
+def _log_likelihoods(ordered: HMM[Any], ergodic: HMM[Any], data: Sequences) -> Array:
+    """Return those of states that are alike and of both models, and the BIC's term."""
+    rng = np.random.default_rng(0)
+    fits = [(model, model.initialise(data, rng)) for model in (ordered, ergodic)]
+    in_order, in_any_order = (starts.promise(*fit, data) for fit in fits)
+    few, many = (model.n_parameters(params) for model, params in fits)
+    labels = rng.integers(ergodic.family.n_states, size=len(data.frames))
+    alike = starts.promise(ergodic, ergodic.from_labels(data, labels, rng), data, 0)
+    penalty = (many - few) * np.log(max(data.n_frames, 2)) / 2
+    return np.append(data.n_frames * np.array([alike, in_order, in_any_order]), penalty)
