@@ -47,12 +47,11 @@ OTHER_VALUES = {
     "input_function": np.sin,
     "prior_type": "pooled",
     "solver": "gradient",
-    "step": "exact",
     "tied": "means",
     "topology": "ergodic",
 }
 # The manual lets these change the scores of a fitted network.
-LIVE = "dt", "inference", "n_particles", "resample"
+LIVE = "dt", "inference", "n_particles", "resample", "step"
 
 
 def fit(name, **settings):
@@ -120,6 +119,11 @@ def test_the_states_and_the_members_are_guarded_too():
     for density in state, member:
         with pytest.raises(ValueError, match="activation has changed"):
             density.set_params(activation="linear").score(X)
+
+
+def test_the_exact_step_is_another_linear_network():
+    with pytest.raises(ValueError, match="step has changed"):
+        fit("network", activation="linear").set_params(step="exact").score(X)
 
 
 def test_a_new_rate_is_read_at_once():

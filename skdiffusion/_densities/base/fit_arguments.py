@@ -29,6 +29,7 @@ _FREE = {field.name for field in fields(TrainingSettings)} - {"frozen"} | {
     "dt",
     "inference",
     "init",
+    "measurement_noise",  # which `measurement_std_` must agree with, or it is refused
     "n_particles",
     "n_tracking_particles",
     "resample",
@@ -119,6 +120,8 @@ def _arguments(density: object, prefix: str = "") -> Iterator[tuple[str, object]
     kind: type = type(density)
     for name in _names(kind):
         value = getattr(density, name, None)
+        if name == "step" and getattr(density, "activation", None) == "logistic":
+            continue  # it only says how finely such a network crosses long gaps
         yield prefix + name, value
         if name in _CONSTRAINTS:  # which moves the origin of a network's statistics
             yield f'{prefix}{name}["biases"]', "biases" in str(value)

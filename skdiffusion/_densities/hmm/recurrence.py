@@ -77,7 +77,9 @@ def _samples(data: Sequences, codes: Array) -> list[Sequences]:
     present = np.unique(codes)
     chosen = present[:: -(-len(present) // _MOST_CLASSES)]
     size = min(_MOST_SEQUENCES * int(data.lengths.mean()), _MOST_FRAMES // len(chosen))
-    return [data.take(np.flatnonzero(codes == code)).thin(size) for code in chosen]
+    classes = (np.flatnonzero(codes == code) for code in chosen)
+    thinned = (rows[:: max(data.lengths[rows].sum() // size, 1)] for rows in classes)
+    return [data.take(rows).fetched() for rows in thinned]
 
 
 def _agreement(

@@ -294,7 +294,7 @@ class NetworkBlueprint(EmissionBlueprint["DiffusionNetworkDensity"]):
         if ((state["measurement_std"] > 0) != self.density.measurement_noise).any():
             raise ValueError(
                 "measurement_std_ must be positive with measurement_noise=True, and "
-                "zero without it. Set it, or fit afresh."
+                "zero without it. If that has changed since the fit, fit afresh."
             )
         if (np.diff(state.get("dispersion_knots", [])) <= 0).any():
             raise ValueError("Each row of dispersion_knots_ must rise strictly.")
