@@ -34,7 +34,9 @@ def cuts(model, X):
     return [np.flatnonzero(np.diff(path)) + 1 for path in model.decode(X)]
 
 
-@pytest.mark.parametrize("shape", [(1, 3500), (3, 300), (20, 100), (300, 30)])
+@pytest.mark.parametrize(
+    "shape", [(1, 3500), (1, 30_000), (3, 300), (20, 100), (300, 30)]
+)
 def test_regimes_that_recur_are_found(shape):
     X, states = regimes(*shape, rate=0.02 if shape[1] > 50 else 0.05)
     model = HMMDensity(2, random_state=0).fit(X)

@@ -22,6 +22,7 @@ from skdiffusion._core.sequences import Sequences
 # The choice is seldom close, so it is made on a sample.
 _MOST_CLASSES, _MOST_SEQUENCES = 8, 200  # the latter in each class
 _MOST_FRAMES, _FITTED_FRAMES = 50_000, 10_000  # in all classes
+_OPENING = 4000  # frames
 # Of the ergodic chain's gain over one state. Words and strokes keep half or more.
 _LEAST_SHARE = 0.3
 _LEAST_AGREEMENT = 0.04  # half of what the vaguest words have
@@ -53,12 +54,26 @@ def states_recur(
     is_brief = sample.lengths.mean() < starts.LEAST_STAY * ordered.family.n_states
     if (is_shown and are_strokes) or (has_course and is_brief):
         return False  # which spares words the trial fits
-    samples = (each.thin(_FITTED_FRAMES // len(classes)) for each in classes)
-    trials = [_log_likelihoods(ordered, ergodic, each) for each in samples]
-    alike, in_order, in_any_order, penalty = np.sum(trials, axis=0)
-    if not in_any_order - penalty > in_order:
-        return False
-    return not has_course or in_order - alike < _LEAST_SHARE * (in_any_order - alike)
+
+    def needs_all_arcs(samples: list[Sequences]) -> bool:
+        trials = [_log_likelihoods(ordered, ergodic, each) for each in samples]
+        alike, in_order, in_any_order, penalty = np.sum(trials, axis=0)
+        misses_most = in_order - alike < _LEAST_SHARE * (in_any_order - alike)
+        return bool(
+            in_any_order - penalty > in_order and (misses_most or not has_course)
+        )
+
+    samples = [each.thin(_FITTED_FRAMES // len(classes)) for each in classes]
+    # States that recur in the opening of a long series settle it at little cost.
+    is_long = sample.lengths.max() > _FITTED_FRAMES
+    if is_long and needs_all_arcs(list(map(_openings, samples))):
+        return True
+    return needs_all_arcs(samples)
+
+
+def _openings(data: Sequences) -> Sequences:
+    rows = np.flatnonzero(data.positions < _OPENING)
+    return data.gather(rows, np.minimum(data.lengths, _OPENING))
 
 
 def _has_states_out_of_order(data: Sequences) -> bool:
