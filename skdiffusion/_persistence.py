@@ -81,7 +81,8 @@ class Stored:
 
     def __getstate__(self) -> State:
         # The format, not scikit-learn's version, decides whether a model opens.
-        return _of_private(_to_plain, self.__dict__) | {"_format": FORMAT}
+        own = {k: value for k, value in vars(self).items() if not _is_passing(value)}
+        return _of_private(_to_plain, own) | {"_format": FORMAT}
 
     def __setstate__(self, state: State) -> None:
         state = dict(state)
@@ -108,6 +109,13 @@ class StoredEstimator(Stored, BaseEstimator):
                     f"{type(self).__name__} an explicit {name}."
                 )
         return super().set_params(**params)
+
+
+def _is_passing(value: object) -> bool:
+    """Tell whether it is what a meta-estimator hangs on an estimator during its fit."""
+    return (
+        type(value).__name__ == "CallbackContext"
+    )  # older scikit-learns lack the class
 
 
 def _of_private(convert: Callable[[object], object], state: State) -> State:

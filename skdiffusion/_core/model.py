@@ -108,6 +108,9 @@ class Model(Learnable[Params], Protocol[Params]):
     def initialise(self, data: Sequences, rng: np.random.Generator) -> Params:
         """Return parameters to start from."""
 
+    def restart(self, data: Sequences, rng: np.random.Generator) -> Params:
+        """Return another start, drawn so that training may end somewhere else."""
+
     def expect(
         self, params: Params, data: Sequences, draw: int
     ) -> tuple[Array, Statistics]:
@@ -217,8 +220,11 @@ class Before(NamedTuple):
     elapsed : ndarray of shape (n,)
         Time since that frame; in frames, where there are no times. It is zero where
         there is no frame before.
+    opening : ndarray of shape (n, n_features)
+        The frame from which the path was first simulated.
     """
 
     frames: Array
     inputs: Array
     elapsed: Array
+    opening: Array

@@ -113,6 +113,15 @@ class HMM(Generic[Params]):
         """Whether frames hold nothing but codes."""
         return len(self.symbolic) == len(self.summary.scale)
 
+    @property
+    def setting(self) -> starts.Setting:
+        """What a start may know of this model."""
+        n_states, has_memory = self.family.n_states, self.family.has_memory
+        is_ordered = self.topology.is_ordered
+        return starts.Setting(
+            self.summary, n_states, is_ordered, self.symbolic, has_memory
+        )
+
     @cached_property
     def width(self) -> int:
         """About how many working values one frame takes."""
@@ -120,17 +129,18 @@ class HMM(Generic[Params]):
 
     def chunks(self, data: Sequences) -> list[Sequences]:
         """Cut the data into pieces that fit the cache."""
-        longest = data.lengths.max()
+        is_long = data.lengths > self._long_length
+        runs = data.apart(is_long) if is_long.any() else [data]
+        chunks = [chunk for run in runs for chunk in run.batches(self._chunk_frames)]
+        n_frames = data.lengths.max()
+        if self._chunk_frames == _LEAST_CHUNK:  # such chunks do not shrink to the cache
+            n_frames = max(len(chunk.frames) for chunk in chunks)
         waits = self.topology.n_chain_states > self.family.n_states
         size = "so long a min_duration" if waits else "this many states and components"
         require_memory(
-            float(longest) * self.width,
-            f"A sequence of {longest} frames, under {size},",
+            float(n_frames) * self.width, f"Working on {n_frames} frames, under {size},"
         )
-        if longest <= self._long_length:
-            return data.batches(self._chunk_frames)
-        runs = data.apart(data.lengths > self._long_length)
-        return [chunk for run in runs for chunk in run.batches(self._chunk_frames)]
+        return chunks
 
     def is_short(self, data: Sequences) -> bool:
         """Tell whether the working values of all the data fit the cache."""
@@ -148,25 +158,27 @@ class HMM(Generic[Params]):
         self, data: Sequences, rng: np.random.Generator
     ) -> HMMParams[Params]:
         """Segment the sequences, and fit each state to its share."""
-        if data.states is None:
-            data = data.thin(_START_FRAMES)
-            if not self.topology.is_ordered and self.family.n_states > 1:
-                data = starts.stretches(data, self.topology.n_chain_states)
-        family = self.family
-        setting = starts.Setting(
-            self.summary,
-            family.n_states,
-            self.topology.is_ordered,
-            self.symbolic,
-            family.has_memory,
-        )
-        candidates = [
-            self.assemble(
-                self.topology.start(data, labels), family.initialise(data, labels, rng)
-            )
-            for labels in starts.guess_states(self.init, data, setting, rng)
-        ]
+        data = self._for_start(data)
+        guesses = starts.guess_states(self.init, data, self.setting, rng)
+        candidates = [self.from_labels(data, labels, rng) for labels in guesses]
         return starts.most_promising(self, candidates, data)
+
+    def restart(self, data: Sequences, rng: np.random.Generator) -> HMMParams[Params]:
+        """Draw how long the states last, and some frames to fit each one to."""
+        data = self._for_start(data)
+        path, labels = starts.explore(data, self.setting, rng)
+        tables = self.topology.start(data, path)
+        params = self.assemble(tables, self.family.initialise(data, labels, rng))
+        # Without a prior, a few frames may leave others with no density in any state.
+        is_possible = starts.promise(self, params, data, 0) > -np.inf
+        return params if is_possible else self.from_labels(data, path, rng)
+
+    def from_labels(
+        self, data: Sequences, labels: Array, rng: np.random.Generator
+    ) -> HMMParams[Params]:
+        """Fit the transitions and the emission to a guess at each frame's state."""
+        tables = self.topology.start(data, labels)
+        return self.assemble(tables, self.family.initialise(data, labels, rng))
 
     def expect(
         self, params: HMMParams[Params], data: Sequences, draw: int
@@ -318,6 +330,15 @@ class HMM(Generic[Params]):
     ) -> Array:
         """Draw how many frames pass before the exit."""
         return sampling.sample_lengths(params.chain, n_samples, rng)
+
+    def _for_start(self, data: Sequences) -> Sequences:
+        """Return as much of the data as a start needs; known states may be anywhere."""
+        if data.states is not None:
+            return data
+        data = data.thin(_START_FRAMES)
+        if self.topology.is_ordered:
+            return data
+        return starts.stretches(data, self.topology.n_chain_states)
 
     @cached_property
     def _chunk_frames(self) -> int:
