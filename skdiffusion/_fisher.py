@@ -29,7 +29,7 @@ from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.targets import class_codes, weighted
+from skdiffusion._input.targets import class_codes
 from skdiffusion._persistence import StoredEstimator, stored_as
 from skdiffusion._training import workers
 from skdiffusion._training.progress import stage
@@ -138,10 +138,10 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         if blueprint is None or blueprint.is_of_time:
             check_table(X, data, y)
         if self.estimator is None:
-            codes, data = class_codes(y, data), weighted(data, sample_weight)
+            codes, data = class_codes(y, data), schema.counted(data, sample_weight)
             self._fit_recipe(schema, data, codes[data.ids])
         else:
-            data = weighted(data, sample_weight)
+            data = schema.counted(data, sample_weight)
             self._fit_density(clone(self.estimator), schema, data)
         self._schema, self._is_timed = schema.describe(self), bool(timed)
         return self

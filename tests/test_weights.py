@@ -3,11 +3,18 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from ragged import strokes
+from ragged import outputs, strokes
 from sklearn.base import clone
 from sklearn.utils.class_weight import compute_sample_weight
 
-from skdiffusion import HMMDensity, LikelihoodBankClassifier
+from skdiffusion import (
+    DiffusionNetworkDensity,
+    FisherScores,
+    GMMDensity,
+    HMMDensity,
+    LikelihoodBankClassifier,
+    SequenceMixture,
+)
 from skdiffusion.datasets import load_japanese_vowels
 
 X, y, _ = strokes(24)
@@ -26,6 +33,25 @@ def test_equal_weights_are_no_weights(bank, weight):
     got.partial_fit(X[:5], y[:5], sample_weight=np.full(5, 2 * weight))
     expected.partial_fit(X[:5], y[:5], sample_weight=np.full(5, 2))
     assert_allclose(got.predict_log_proba(X), expected.predict_log_proba(X), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        GMMDensity(2),
+        HMMDensity(3),
+        DiffusionNetworkDensity(0),
+        FisherScores(HMMDensity(2)),
+        SequenceMixture(HMMDensity(2)),
+    ],
+)
+def test_weights_that_add_up_to_one_do_not_drown_in_the_prior(model):
+    got, expected = (clone(model).set_params(random_state=0) for _ in range(2))
+    got.fit(X, y, np.full(24, 1 / 24)), expected.fit(X, y)
+    if hasattr(model, "partial_fit"):
+        got.partial_fit(X[:5], sample_weight=np.full(5, 0.5 / 24))
+        expected.partial_fit(X[:5], sample_weight=np.full(5, 0.5))
+    assert_allclose(outputs(got, X), outputs(expected, X), atol=1e-6)
 
 
 @pytest.mark.parametrize("bank", BANKS)

@@ -18,6 +18,7 @@ from skdiffusion._bank.views.base import Batch, content_ranks, spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._input.arguments import check_number, check_option, check_probabilities
+from skdiffusion._input.targets import as_counts
 
 ClassWeight = Mapping[object, float] | str | None
 
@@ -63,9 +64,7 @@ class ClassWeights:
         elif (weights % 1).any():
             sizes = np.bincount(codes, minlength=n_classes)
         units = np.where(self.units > 0, self.units, totals / np.maximum(sizes, 1))
-        # Rounded, equal weights give counts of exactly one.
-        counts = weights / units[codes]
-        counts = np.where(np.abs(counts - 1) < 1e-9, 1.0, counts)
+        counts = as_counts(weights, units[codes])
         return (
             type(self)(past_weight * self.totals + totals, units),
             replace(batch, data=replace(batch.data, weights=counts)),

@@ -29,7 +29,6 @@ from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.targets import weighted
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion._training.progress import stage
 
@@ -136,7 +135,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         )
         if blueprint is None or blueprint.is_of_time:
             check_table(X, everything, y)
-        data = weighted(everything, sample_weight)
+        data = schema.counted(everything, sample_weight)
         if len(data) < self.n_components:
             raise ValueError(
                 f"n_components={self.n_components} needs as many sequences of positive "

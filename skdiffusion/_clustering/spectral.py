@@ -78,7 +78,7 @@ class PrincipalScores:
     def learn(cls, cleaned: Cleaned, seed: int, n_jobs: int | None) -> Self:
         """Fit the mixtures of patches, and the axes of a sample of their scores."""
         patches = PatchScores.learn(cleaned.paths, seed, n_jobs)
-        sample = _take(cleaned, _spread(len(cleaned.paths), _N_SAMPLED))
+        sample = cleaned.take(_spread(len(cleaned.paths), _N_SAMPLED))
         scores = _scores(patches, sample, n_jobs)
         shares = normalise(sample.paths.weights).astype(scores.dtype)
         center = shares @ scores
@@ -98,7 +98,7 @@ class PrincipalScores:
         axes = self.axes.astype(np.float64)
 
         def project(rows: Array) -> Array:
-            scores = _scores(self.patches, _take(cleaned, rows), n_jobs=1)
+            scores = _scores(self.patches, cleaned.take(rows), n_jobs=1)
             return np.asarray((scores - self.center) @ axes)
 
         chunks = _chunks(np.arange(len(cleaned.paths)))
@@ -281,13 +281,9 @@ def _distinct(cleaned: Cleaned) -> tuple[Cleaned, Array]:
     paths = cleaned.paths
     frames = np.hstack([paths.frames, paths.per_frame(cleaned.static)])
     rank = ranks(replace(paths, frames=frames))
-    kept = _take(cleaned, np.unique(rank, return_index=True)[1])
+    kept = cleaned.take(np.unique(rank, return_index=True)[1])
     weights = np.bincount(rank, paths.weights)
     return replace(kept, paths=replace(kept.paths, weights=weights)), rank
-
-
-def _take(cleaned: Cleaned, rows: Array) -> Cleaned:
-    return cleaned.take(rows)
 
 
 def _spread(n_items: int, most: int) -> Array:

@@ -89,6 +89,9 @@ class DataSchema:
         That of the dates in the index, if ``dt="auto"`` found any.
     date_gap : float or None
         The usual seconds between those dates, which is then the unit of time.
+    weight_unit : float
+        The weight that counts as one sequence. Priors are pseudo-counts, which would
+        swamp weights that add up to one; so it is their mean, if that is below one.
     """
 
     owner: str
@@ -102,6 +105,7 @@ class DataSchema:
     dimensions: list[str] = field(default_factory=list)
     spacing: str | None = None
     date_gap: float | None = None
+    weight_unit: float = 1.0
 
     @classmethod
     def learn(
@@ -135,6 +139,9 @@ class DataSchema:
             sizes = symbols(schema.column_names)
             found = find_symbols(weighted(cells, sample_weight), sizes)
             schema = schema.with_symbols([found], sizes)
+        if sample_weight is not None:
+            mean = weighted(cells, sample_weight).weights.mean()
+            schema = replace(schema, weight_unit=min(float(mean), 1.0))
         if timed is None and items is not None:
             schema = schema.with_spacing(date_gaps(items))
         data = schema._checked(cells, items, timed=bool(timed))
@@ -150,6 +157,14 @@ class DataSchema:
         data = self._checked(cells, items, timed=bool(timed))
         self._compare_unit_of_time(data)
         return data
+
+    def counted(self, data: Sequences, sample_weight: ArrayLike | None) -> Sequences:
+        """Attach any weights, as counts; drop the sequences of weight zero."""
+        return (
+            data
+            if sample_weight is None
+            else weighted(data, sample_weight, self.weight_unit)
+        )
 
     def check_form(self, X: SequencesLike, *, of_time: bool) -> None:
         """Warn of a plain table after a fit on sequences; a model of time raises."""

@@ -39,9 +39,19 @@ def check_weights(sample_weight: ArrayLike | None, n_sequences: int) -> Array:
     return weights
 
 
-def weighted(data: Sequences, sample_weight: ArrayLike | None) -> Sequences:
-    """Attach the weights, and drop the sequences that count for nothing."""
-    data = replace(data, weights=check_weights(sample_weight, len(data)))
+def as_counts(weights: Array, units: Array | float) -> Array:
+    """Divide so that equal weights give exactly one, though their mean is rounded."""
+    counts = weights / units
+    return np.where(np.abs(counts - 1) < 1e-9, 1.0, counts)
+
+
+def weighted(
+    data: Sequences, sample_weight: ArrayLike | None, unit: float = 1.0
+) -> Sequences:
+    """Attach the weights in some unit, and drop the sequences that count for nothing."""
+    data = replace(
+        data, weights=as_counts(check_weights(sample_weight, len(data)), unit)
+    )
     return data if data.weights.all() else data.take(np.flatnonzero(data.weights))
 
 

@@ -19,7 +19,7 @@ from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.targets import class_codes, weighted
+from skdiffusion._input.targets import class_codes
 from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
 
 _PRIVATE = ("speeds", "cleaning")
@@ -107,9 +107,11 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
         self
         """
         check_dt(self.dt)
-        schema, data = DataSchema.learn(self, X, timed=timing(self.dt))
+        schema, data = DataSchema.learn(
+            self, X, timed=timing(self.dt), sample_weight=sample_weight
+        )
         check_table(X, data, y)
-        codes, data = class_codes(y, data), weighted(data, sample_weight)
+        codes, data = class_codes(y, data), schema.counted(data, sample_weight)
         fit_front_end(self, schema, data, codes[data.ids])
         return self
 

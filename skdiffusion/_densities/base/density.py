@@ -37,7 +37,6 @@ from skdiffusion._input.containers import is_pandas
 from skdiffusion._input.forms import SequencesLike, is_bag, is_table, sequences_in
 from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.targets import weighted
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion._training.loop import TrainingSettings
 
@@ -68,7 +67,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         y : ignored
             There for pipelines.
         sample_weight : array-like of shape (n_sequences,), default=None
-            How often each sequence counts.
+            How often each sequence counts. Weights whose mean is below one are scaled
+            up to a mean of one, so that the prior does not swamp them.
 
         Returns
         -------
@@ -117,7 +117,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         y : ignored
             There for pipelines.
         sample_weight : array-like of shape (n_sequences,), default=None
-            How often each sequence counts.
+            How often each sequence counts, on the scale of the first call's weights.
         past_weight : float, default=1.0
             Multiplies the weight of all that was seen before. Below one it forgets,
             which follows a drifting stream or adapts to a new subject.
@@ -332,7 +332,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
             return scatter(X, lambda x: read(x)[0], timed=timed, symbols=symbols)
         schema, data = read(X)
         schema.check_form(X, of_time=blueprint.is_of_time)
-        return schema, data if sample_weight is None else weighted(data, sample_weight)
+        return schema, schema.counted(data, sample_weight)
 
 
 def _like(item: Any, frames: Array) -> ArrayLike:
