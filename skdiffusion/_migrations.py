@@ -112,13 +112,14 @@ def _cleaning(old: State) -> State:
     extremes = old.pop("extremes")
     low, high, dullest = (extremes[name] for name in ("low", "high", "dullest"))
     unset, margin = np.full(len(low), np.nan), np.where(high > low, high - low, np.nan)
+    narrowest = extremes["narrowest"][0]
     sensors = {
         TAG: "sensors",
-        "low": low - 10 * margin,
-        "high": high + 10 * margin,
+        "bounds": np.array([low - 10 * margin, high + 10 * margin]),
+        "levels": np.array([unset, unset]),
+        "spreads": np.array([np.where(dullest > 0, narrowest / 100, np.nan), unset]),
         "patience": unset,
         "dullest": dullest,
-        "least_span": np.where(dullest > 0, extremes["narrowest"][0] / 30, np.nan),
         "longest_gap": unset,
         "length": 100.0,
     }
@@ -208,6 +209,8 @@ def _from_format_2(cls: type, state: State) -> State:
         state["_weight_units"] = np.ones(len(state["classes_"]))
     if cls.__name__ in ("OnlineBankFilter", "OnlineLabelFilter"):
         state["_monitor"] = None
+    if cls.__name__ == "OnlineBankFilter":
+        state["_believed"] = state["_frames"]
     if any(base.__name__ == "SequenceLabeler" for base in cls.__mro__):
         state.setdefault("unlabelled", -1)
         if "classes_" in state:

@@ -113,9 +113,8 @@ class StoredEstimator(Stored, BaseEstimator):
 
 def _is_passing(value: object) -> bool:
     """Tell whether it is what a meta-estimator hangs on an estimator during its fit."""
-    return (
-        type(value).__name__ == "CallbackContext"
-    )  # older scikit-learns lack the class
+    # The class is private, and older versions of scikit-learn lack it.
+    return type(value).__name__ == "CallbackContext"
 
 
 def _of_private(convert: Callable[[object], object], state: State) -> State:

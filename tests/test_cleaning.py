@@ -226,6 +226,12 @@ def test_training_that_is_padded_with_any_row_is_as_clean_training(row):
     assert_same(cleaned(filled(X, row), filled(short, row)), short)
 
 
+def test_a_row_that_no_signal_reaches_may_pad_both_ends():
+    centred = [np.roll(x, i % 5 + 2, axis=0) for i, x in enumerate(filled(X, silence))]
+    short = [i for i, x in enumerate(X) if len(x) < 22]
+    assert_same(cleaned([centred[i] for i in short]), [X[i] for i in short])
+
+
 def test_a_row_that_no_signal_reaches_is_padding_also_after_clean_training():
     short = [x for x in X_TEST if len(x) < 29]
     assert_same(cleaned(X, filled(short, silence)), short)
@@ -236,6 +242,9 @@ def test_a_row_that_no_signal_reaches_is_padding_also_after_clean_training():
     [
         lambda i, n: [1.7e9 + 60 * i + n / 100, n / 100],
         lambda i, n: [n + 1],
+        lambda i, n: [1.7e12 + 1e4 * i + 20 * n + 30 * ((n + i) % 40 == 7)],
+        lambda i, n: [1.7e9 + 1e4 * i + 60 * (1 + i % 2) * n],
+        lambda i, n: [5 * i + n / (50 + 50 * (i % 2))],
         lambda i, n: [np.floor(1.7e9 + 60 * i + n / 5)],
     ],
 )

@@ -97,7 +97,9 @@ def fit(name, data):
 
 @cache
 def plain(name):
-    return fit(name, FRAMES)
+    # The labeler has no dt to make it count frames.
+    unindexed = [frame.reset_index(drop=True) for frame in FRAMES]
+    return fit(name, unindexed if name == "labeler" else FRAMES)
 
 
 @pytest.mark.filterwarnings("error:X does not have", "error:X has", "error:X is")

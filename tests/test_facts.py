@@ -19,7 +19,9 @@ from skdiffusion._core.sequences import Sequences
 
 def batch_of(values):
     data = Sequences.from_lengths(values, np.ones(len(values), dtype=int))
-    return Batch(values, data, cleaning_result=Cleaned(data, values, values[:, :0]))
+    return Batch(
+        values, data, cleaning_result=Cleaned(data, values, np.zeros((len(values), 8)))
+    )
 
 
 def learned(values, codes, blocks=None):
@@ -126,7 +128,7 @@ def with_code(x, is_marked, rng):
 
 def with_flags(x, is_marked, rng):
     flag = rng.integers(2)
-    return with_static([x], [[flag, rng.normal(), flag ^ is_marked]])[0]
+    return with_static([x], [[flag, *rng.normal(size=17), flag ^ is_marked]])[0]
 
 
 @pytest.mark.parametrize("change", [longer, with_gaps, with_code, with_flags])
@@ -138,12 +140,13 @@ def test_a_fact_finds_a_rare_class():
     assert min(recalls(with_gaps, share=0.08)) > 0.9
 
 
-def test_a_class_that_comes_later_is_known_by_what_cleaning_removes():
+@pytest.mark.parametrize("mark", [with_spike(60), stalled(), stalled(0.0)])
+def test_a_class_that_comes_later_is_known_by_what_cleaning_removes(mark):
     bank, X = fitted()
     rng = np.random.default_rng(0)
-    spiky = [with_spike(60)(x, True, rng) for x in X]
-    bank.add_classes(spiky[::5], np.full(16, -1))
-    assert np.mean(bank.predict(spiky[1::5] + spiky[2::5]) == -1) > 0.85
+    marked = [mark(x, True, rng) for x in X]
+    bank.add_classes(marked[::5], np.full(16, -1))
+    assert np.mean(bank.predict(marked[1::5] + marked[2::5]) == -1) > 0.85
     assert np.mean(bank.predict(X[1::5] + X[2::5]) == -1) < 0.05
 
 

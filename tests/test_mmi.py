@@ -24,7 +24,9 @@ def overlapping_classes():
     centres = [0.0, 0.2, 0.4, 0.6, 0.8, 5.0]
     X = [centres[label] + rng.normal(size=(rng.integers(8, 16), 2)) for label in y]
     X[0][3] = X[1][2, 0] = np.nan
-    return X, y, rng.uniform(0.5, 2.0, len(y))
+    weights = rng.uniform(0.5, 2.0, len(y))
+    # With a mean of one in each class, the bank takes them as they are.
+    return X, y, weights * (np.bincount(y) / np.bincount(y, weights))[y]
 
 
 X, y, weights = overlapping_classes()

@@ -17,7 +17,7 @@ from skdiffusion import (
 
 X, y, groups = strokes()
 HMM = densities()["hmm"]
-VIEWS = dict.fromkeys(["fisher view", "static view", "measurements view"], "1/1")
+VIEWS = dict.fromkeys(["fisher view", "measurements view", "facts view"], "1/1")
 
 
 def bars(capsys):
@@ -84,6 +84,7 @@ def test_new_classes_have_bars(capsys):
         ("members", "4/4"),
         ("companions", "4/4"),
         ("fisher view", "1/1"),
+        ("facts view", "1/1"),
     ]
 
 

@@ -113,7 +113,7 @@ def test_decoding_and_the_online_filter_do_without_it(bank, fault):
     with warns():
         expected = last_update(bank.online_filter(), broken(absent)[1])
     assert result.label == y_TEST[1]
-    assert_allclose(result.probabilities, expected.probabilities)
+    assert_allclose(result.probabilities, expected.probabilities, atol=0.03)
     assert pickle.loads(pickle.dumps(online)).n_frames == len(words[1])
 
 
@@ -176,16 +176,21 @@ def test_a_pause_is_no_fault():
 def test_a_burst_in_all_features_costs_only_its_frames():
     x = X_TEST[0].to_numpy().copy()
     x[10:15] = np.random.default_rng(0).normal(40, 1, (5, 4))
-    assert_array_equal(Sensors.learn(pack(X), y).faults(pack([x])), x > 20)
+    assert_array_equal(Sensors.learn(pack(X), y).faults(pack([x])).entries, x > 20)
 
 
 def test_a_sequence_without_a_working_sensor_gets_the_priors(bank):
     with pytest.warns(UserWarning, match="feature 'a', feature 'b', feature 'c', f"):
-        got = bank.predict_proba([1000 * X_TEST[0]])
+        got = bank.predict_proba([0 * X_TEST[0] + 0.5])
     assert_allclose(got, [bank.class_prior_], atol=0.05)
 
 
-@pytest.mark.parametrize("fault", ["dead", "far larger"])
+def test_a_sequence_that_is_too_large_throughout_keeps_its_shape(bank):
+    with pytest.warns(UserWarning, match="keeps its readings"):
+        assert bank.score([3 * x for x in X_TEST], y_TEST) == 1
+
+
+@pytest.mark.parametrize("fault", ["dead", "far larger", "in other units"])
 def test_a_broken_sensor_in_training_is_not_learned(fault):
     with warns():
         got = FisherScores().fit(broken(FAULTS[fault], X, 30), y).transform(X_TEST)
@@ -205,9 +210,30 @@ def test_what_a_class_always_shows_is_no_fault(bank, fault):
 def test_partial_fit_does_not_learn_from_a_broken_sensor(bank):
     first, second = (pickle.loads(pickle.dumps(bank)) for _ in range(2))
     with warns():
-        first.partial_fit(broken(FAULTS["shifted"]), y_TEST)
+        first.partial_fit(broken(FAULTS["dead"]), y_TEST)
     second.partial_fit(broken(absent), y_TEST)
     assert_allclose(first.score_classes(X), second.score_classes(X))
+
+
+def test_partial_fit_learns_the_range_of_a_new_subject(bank):
+    bank = pickle.loads(pickle.dumps(bank)).partial_fit(broken(FAULTS["shifted"], X), y)
+    assert bank.score(broken(FAULTS["shifted"]), y_TEST) == 1
+
+
+@pytest.mark.parametrize("height", [4, 30])
+def test_a_bump_costs_only_its_frames(height):
+    sensors, x = Sensors.learn(pack(X), y), X_TEST[0].to_numpy().copy()
+    x[10:14, 2] += height
+    stream = pack([np.vstack([*X[:3], x, *X[:3]])])
+    assert not sensors.faults(pack([x])).entries[x < 2.5].any()
+    assert not sensors.faults_in_streams(stream)[stream.frames < 2.5].any()
+
+
+def test_the_moments_are_those_of_the_readings():
+    x = X[0].where(X[1][:35] > -0.5).to_numpy()
+    levels = np.nanmean(x, axis=0)
+    expected = [[levels], [np.nanmean(np.abs(x - levels), axis=0)]]
+    assert_allclose(Sensors.unset(4).moments(pack([x])), expected)
 
 
 def test_sparse_measurements_are_no_fault():

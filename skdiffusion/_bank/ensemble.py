@@ -126,13 +126,14 @@ class Ensemble:
         return replace(self, members=replace(self.members, sharpness=sharpness))
 
     def allowing(self, batch: Batch, codes: Array) -> Self:
-        """Believe the sensors in the sequences of classes that have not been seen."""
-        is_new = np.array([density is None for density in self.members.densities])
-        rows = np.flatnonzero(is_new[codes])
-        if self.cleaning is None or not rows.size:
+        """Widen the cleaning's limits for more training data."""
+        if (cleaning := self.cleaning) is None:
             return self
-        data, chosen = bags.sample(batch.data.take(rows), codes[rows])
-        cleaning = self.cleaning.allowing(data, codes[rows][chosen])
+        is_new = np.array([density is None for density in self.members.densities])
+        for are_new in True, False:
+            if (rows := np.flatnonzero(is_new[codes] == are_new)).size:
+                data, chosen = bags.sample(batch.data.take(rows), codes[rows])
+                cleaning = cleaning.allowing(data, codes[rows][chosen], are_new=are_new)
         front_end = self.members.front_end
         members = replace(
             self.members, front_end=front_end and with_cleaning(front_end, cleaning)
@@ -304,7 +305,9 @@ class Ensemble:
         pool = LogLinearPool(defaults).fitted(held_out, *labels)
         if last := settings.sources.get(FACTS):
             lesson = replace(lesson, known=_known(pool, held_out, lesson.shares))
-            if learned := last.learn(lesson):
+            with stage(lesson.batch.verbose, f"{FACTS} view"):
+                learned = last.learn(lesson)
+            if learned:
                 views[FACTS], held_out[FACTS] = learned
             if learned and learned.held_out.any():
                 pool = LogLinearPool(defaults | {FACTS: last.weight}).fitted(

@@ -65,7 +65,7 @@ class Novelty:
         if distances is None:
             return novelty
         return np.where(
-            distances > _FAR, np.maximum(novelty, distances / _FAR), novelty
+            distances > _FAR, np.maximum(novelty, 0) + distances / _FAR, novelty
         )
 
 

@@ -81,7 +81,9 @@ class Monitor:
     @classmethod
     def start(cls, clocks: Clocks, sensors: Sensors) -> Self:
         """Return the monitor of a stream that has not begun."""
-        return cls(clocks, sensors, sensors.start(), np.zeros(len(sensors.low), bool))
+        return cls(
+            clocks, sensors, sensors.start(), np.zeros(len(sensors.patience), bool)
+        )
 
     def checked(
         self, schema: DataSchema, data: Sequences, *, is_causal: bool = False
@@ -120,7 +122,8 @@ def _warn(schema: DataSchema, is_faulty: Array, ids: Array | None = None) -> Non
     warnings.warn(
         f"Readings of {names} count as missing in {place}. They are constant, lost, or "
         "far larger or smaller than in the training data. Is the sensor dead, is it in "
-        "other units, or have the columns changed places?",
+        "other units, or have the columns changed places? A sequence in which all "
+        "features are too large or too small keeps its readings.",
         UserWarning,
         stacklevel=5,
     )

@@ -48,7 +48,7 @@ def as_counts(weights: Array, units: Array | float) -> Array:
 def weighted(
     data: Sequences, sample_weight: ArrayLike | None, unit: float = 1.0
 ) -> Sequences:
-    """Attach the weights in some unit, and drop the sequences that count for nothing."""
+    """Attach the weights in some unit, and drop the sequences of weight zero."""
     data = replace(
         data, weights=as_counts(check_weights(sample_weight, len(data)), unit)
     )

@@ -49,7 +49,7 @@ class OnlineBankFilter(Stored):
         self._reader, self._schema = reader, schema
         self._origin: object = None
         self._frames, self._times = np.empty((0, schema.n_features)), np.empty(0)
-        self._monitor = reader.monitor()
+        self._monitor, self._believed = reader.monitor(), self._frames
         self._restart()
 
     def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
@@ -78,10 +78,10 @@ class OnlineBankFilter(Stored):
         n_kept = int(_BUFFER * reader.summary.length * reader.block_size)
         before = copy.copy(vars(self))
         try:
-            row = self._checked(row)
             self._frames = np.vstack([self._frames, row])[-n_kept:]
             self._times = np.append(self._times, clock)[-n_kept:]
             self._origin, self.n_frames = origin, self.n_frames + 1
+            self._believe(row)
             if self.n_frames % reader.block_size == 0:
                 self._advance(len(self._frames))
             probabilities = self._probabilities()
@@ -98,22 +98,24 @@ class OnlineBankFilter(Stored):
         self._progress = np.zeros(len(self.classes_))
         self._n_scored = 0
 
-    def _checked(self, row: Array) -> Array:
-        """Blank a frame's faulty readings, and take back what a broken sensor said."""
+    def _believe(self, row: Array) -> None:
+        """Keep a frame without its faulty readings; take back those of a new fault."""
         if (before := self._monitor) is None:
-            return row
+            self._believed = self._frames
+            return
         self._monitor, row = before.advanced(self._schema, row)
-        has_failed = self._monitor.is_reported & ~before.is_reported
-        if has_failed.any() and len(self._frames) == self.n_frames:
-            self._frames = np.where(has_failed, np.nan, self._frames)
+        self._believed = np.vstack([self._believed, row])[-len(self._frames) :]
+        has_failed = (self._monitor.is_reported != before.is_reported).any()
+        if has_failed and len(self._frames) == self.n_frames:
+            data = before.clocks.removed(self._rows(self._frames, slice(None)))
+            self._believed = data.without(before.sensors.faults_in_streams(data)).frames
             self._restart()
             size = self._reader.block_size
-            for stop in range(size, self.n_frames + 1, size):
+            for stop in range(size, self.n_frames, size):
                 self._advance(stop)
-        return row
 
-    def _rows(self, rows: slice) -> Sequences:
-        frames, times = self._frames[rows], self._times[rows]
+    def _rows(self, frames: Array, rows: slice) -> Sequences:
+        frames, times = frames[rows], self._times[rows]
         is_timed = self._origin is not None
         return Sequences.from_lengths(
             frames, [len(frames)], times if is_timed else None
@@ -124,7 +126,9 @@ class OnlineBankFilter(Stored):
         reader = self._reader
         has_companions = reader.ensemble.companions is not None
         data = reader.described(
-            self._rows(slice(max(stop - 2 * reader.block_size, 0), stop))
+            self._rows(
+                self._believed, slice(max(stop - 2 * reader.block_size, 0), stop)
+            )
         )
         data = data.gather(data.offsets[1:] - 1, np.ones(1, dtype=np.int64))
         if not has_companions:
@@ -161,5 +165,7 @@ class OnlineBankFilter(Stored):
             weight = max(weight, progress)
         if weight < _NEGLIGIBLE:
             return early
-        whole = np.exp(reader.verdict(self._rows(slice(None)), has_ended=False)[0])
+        whole = np.exp(
+            reader.verdict(self._rows(self._frames, slice(None)), has_ended=False)[0]
+        )
         return np.asarray((1 - weight) * early + weight * whole)

@@ -103,7 +103,7 @@ class Cleaning:
         spikes = Glitches.learn(data, codes, in_bursts=False)
         data = spikes.removed(data)
         sensors = Sensors.learn(data, codes)
-        data = without_empty_ends(data.without(sensors.faults(data)))
+        data = without_empty_ends(data.without(sensors.faults(data).entries))
         mean, scale, varies, _ = column_moments(data)
         seen = profile(data)
         moves = varies & (seen.n_changes > 0).any(axis=0)
@@ -147,14 +147,22 @@ class Cleaning:
 
         def of_chunk(chunk: Sequences) -> Array:
             chunk = self._without_glitches(self._recorded(chunk))
-            return np.logical_or.reduceat(self.sensors.faults(chunk), chunk.starts)
+            return self.sensors.faults(chunk).features
 
         return np.concatenate(list(data.map(of_chunk)))
 
-    def allowing(self, data: Sequences, codes: Array) -> Self:
-        """Return the cleaning that believes the sensors in sequences of new classes."""
-        data = self._without_glitches(self._recorded(data))
-        return replace(self, sensors=self.sensors.allowing(data, codes))
+    def allowing(self, data: Sequences, codes: Array, *, are_new: bool) -> Self:
+        """Widen the limits for more training data; see `Sensors.allowing`."""
+        padding = (
+            self.padding.allowing(self.clocks.removed(data))
+            if are_new
+            else self.padding
+        )
+        draft = replace(self, padding=padding)
+        data = draft._without_glitches(draft._recorded(data))
+        return replace(
+            draft, sensors=self.sensors.allowing(data, codes, are_new=are_new)
+        )
 
     def in_units(self, paths: Sequences) -> Sequences:
         """Give paths the columns and units of X; other columns are at their mean."""
@@ -174,7 +182,7 @@ class Cleaning:
 
     def _believed(self, data: Sequences) -> Sequences:
         data = self._without_glitches(data)
-        return data.without(self.sensors.faults(data))
+        return data.without(self.sensors.faults(data).entries)
 
     def _cleaned(self, data: Sequences) -> Cleaned:
         recorded = self._recorded(data)

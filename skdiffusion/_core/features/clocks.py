@@ -16,10 +16,11 @@ from skdiffusion._core.features.profiles import profile, quantiles
 from skdiffusion._core.sequences import Sequences
 
 _FEWEST_FRAMES = 5  # fewer may well rise by chance
-_RESETS = 0.05  # the share of the sequences in which a clock may go back
+_FALLS = 0.05  # the share of the steps at which a clock may go back, as stamps jitter
 _MOST_BEND = 0.08  # of its rise; the mean distance of a clock from a straight line
 _SAME_RATE = 1.5, 1.1  # ratios of the rates: of their quartiles, and among the classes
-_EPOCH = 1e6  # a level so many times the rise has no other use than as a date
+_EPOCH = 1e6  # a level so many times the step has no other use than as a date
+_EXACT = 1e-3  # of its rise; no measurement stays so near a straight line
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,9 @@ class Clocks:
         moves = (seen.n_changes > 0).any(axis=0)
         steps = np.diff(data.frames, axis=0, prepend=np.nan)
         steps[data.starts] = np.nan
-        falls = np.average(data.sum(steps < 0) > 0, axis=0, weights=data.weights)
+        falls = (data.weights @ data.sum(steps < 0)) / (data.weights @ data.lengths)
         is_complete = data.sum(~np.isnan(steps)) > data.lengths[:, None] / 2
-        rising = moves & (falls <= _RESETS) & is_complete.all(axis=0)
+        rising = moves & (falls <= _FALLS) & is_complete.all(axis=0)
         columns = [
             column
             for column in np.flatnonzero(rising)
@@ -62,7 +63,7 @@ class Clocks:
 
 
 def _is_steady(column: Sequences, codes: Array) -> bool:
-    """Tell whether a column that never falls rises as a clock does."""
+    """Tell whether a column that hardly ever falls rises as a clock does."""
     column, weights = trajectories.interpolated(column), column.weights
 
     def quantile(values: Array, share: float = 0.5) -> float:
@@ -72,15 +73,24 @@ def _is_steady(column: Sequences, codes: Array) -> bool:
     values = column.frames[:, 0]
     first, last = values[column.starts], values[column.offsets[1:] - 1]
     rise = last - first
-    if quantile(first) > _EPOCH * quantile(rise, 1.0) > 0:
+    if quantile(first) > _EPOCH * quantile(rise / column.lengths, 0.9) > 0:
         return True
     durations = column.clock[column.offsets[1:] - 1]
     rates = rise / np.where(durations > 0, durations, np.nan)
     lead = values - column.per_frame(first) - column.per_frame(rates) * column.clock
     bends = np.abs(column.sum(lead)) / column.lengths / np.where(rise > 0, rise, np.nan)
-    of_classes = [quantile(np.where(codes == c, rates, np.nan)) for c in set(codes)]
+    slow, quick = quantile(rates, 0.25), quantile(rates, 0.75)
+    if not (slow > 0 and quantile(bends) <= _MOST_BEND):
+        return False
+    # Devices may sample at several rates, as long as those do not follow the classes.
+    lows, highs = np.transpose(
+        [
+            [quantile(np.where(codes == c, rates, np.nan), q) for q in (0.1, 0.9)]
+            for c in set(codes)
+        ]
+    )
+    is_exact = quantile(column.sum(np.abs(lead)) / column.lengths - _EXACT * rise) <= 0
     return bool(
-        quantile(bends) <= _MOST_BEND
-        and 0 < quantile(rates, 0.75) <= _SAME_RATE[0] * quantile(rates, 0.25)
-        and np.fmax.reduce(of_classes) <= _SAME_RATE[1] * np.fmin.reduce(of_classes)
+        np.fmax.reduce(lows) <= _SAME_RATE[1] * np.fmin.reduce(highs)
+        and (quick <= _SAME_RATE[0] * slow or (is_exact and len(lows) > 1))
     )

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.profiles import marks_a_class, quantiles
+from skdiffusion._core.features.profiles import marks_a_class, profile, quantiles
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
 
@@ -58,12 +58,20 @@ class Padding:
             are_zeros = ~is_unusual & _pad(data, zeros, is_zero) | (not is_zero.any())
             repeats = _repeats(data)
             are_repeats = _pad(data, repeats, _is_repeated(data))
+            are_repeats |= _is_foreign(data, repeats) & (np.ptp(repeats, axis=0) > 0)
             are_repeats &= quantiles(repeats, weights, 0.5) > 0
         for end in np.flatnonzero(are_repeats):
             fill = _commonest(data.frames[_end_rows(data)[:, end]], weights)
             bare = _trimmed(data, (repeats + (repeats > 0)) * are_repeats)
         jump = _JUMP * np.fmax.reduce(_largest_steps(bare))
         return cls(are_zeros, are_repeats, fill, np.where(jump > 0, jump, np.nan))
+
+    def allowing(self, data: Sequences) -> Self:
+        """Keep the rows in which new classes end, unless they fill up to one length."""
+        is_cut = self.removed(data).lengths < without_empty_ends(data).lengths
+        if len(data) < 3 or 2 * is_cut.sum() <= len(data) or _common_length(data):
+            return self
+        return replace(self, zeros=np.zeros(2, dtype=bool), jump=np.nan * self.jump)
 
     def removed(self, data: Sequences) -> Sequences:
         """Return the sequences without padding; one that is all padding stays."""
@@ -165,6 +173,18 @@ def _largest_steps(data: Sequences) -> Array:
     steps = np.abs(np.diff(data.frames, axis=0, prepend=np.nan))
     steps[data.starts] = np.nan
     return np.fmax.reduceat(steps, data.starts)
+
+
+def _is_foreign(data: Sequences, repeats: Array) -> Array:
+    """Tell at which end the repeated row mostly lies far outside the rest's range."""
+    rest, ends = (
+        profile(_trimmed(data, repeats + (repeats > 0))),
+        data.frames[_end_rows(data)],
+    )
+    reach = rest.ceiling - rest.floor
+    low, high = (rest.floor - reach)[:, None], (rest.ceiling + reach)[:, None]
+    is_far = (((ends < low) | (ends > high)) & (reach > 0)[:, None]).any(axis=2)
+    return np.asarray(2 * data.weights @ (is_far & (repeats > 0)) > data.weights.sum())
 
 
 def _end_rows(data: Sequences) -> Array:

@@ -2,23 +2,24 @@
 
 Two rules follow the frames, so they serve long recordings and online filters too.
 
-- *Out of range*: three readings in a row lie far outside the range of training. If
-  they vary, and most features are in range, the sensor's gain or offset is wrong, so
-  its readings nearby are wrong too.
+- *Out of range*: three readings in a row lie far outside the range of training. While
+  such runs keep coming, the gain is wrong, and those between them are wrong too.
 - *Stuck*: a feature repeats its value, or has none, far longer than it ever did in
   training, while another one changes.
 
-Three more judge a feature in a whole sequence: it is *flat*, the first two rules took
-much of it, or it is *lost* for so long that interpolation would invent it.
+Two more judge a feature in a whole sequence. Its *level* or its *spread* is far from
+that in every training sequence, or it is *lost* for so long that interpolation would
+invent it.
 
 Everything is in the units of X, and arrays have one entry a feature. NaN in a limit
-means that training could not set it, and then nothing passes it.
+means that training could not set it, and then nothing passes it. The constants leave
+room for the new subjects of the benchmark sets, and little more.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -33,24 +34,44 @@ from skdiffusion._core.features.profiles import (
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
 
+_FEW_SEQUENCES = 80  # with so many, the caution is three
+_FEWEST_ENTRIES = 5  # fewer do not show the spread of a sequence
 _IN_A_ROW = 3  # fewer readings out of range are a spike, which may be the signal
-# In ranges of training, for many sequences with light tails. New subjects of the
-# benchmark sets stay within it, and a shift by ten deviations does not.
-_MARGIN = 0.18
-_FEW_SEQUENCES = 80  # with so many, the margins are three times as wide
+_MARGIN = 0.18  # in ranges of training, for many sequences with light tails
+_MOST_STRETCH = 3.0  # of that margin, for a few sequences that reach far
+_SPARSE_MARGIN = 5.0  # the same in sparse series, where only other units can be told
+# Page's cumulative sum of runs out of range, of which one a sequence is tolerated. So a
+# third run soon after two others tells of a wrong gain, and a bump does not.
+_ALARM = 2.0
+_MANY_OUT = 0.1  # of a whole sequence, and `_SHORTEST_GAP`; so many are no bump either
 _PATIENCE, _LEAST_PATIENCE = 2.0, 8.0  # times the longest run in training, plus steps
+_LEVEL_MARGIN = 2.2  # in standard deviations
+_WIDER, _NARROWER = 1.7, 3.0  # than every spread in training
+_LIGHT_TAIL = 3.0  # the greatest spread, over that of nine sequences in ten
 _MISSED_CHANGES = 4  # of the dullest training sequence; fewer may be chance
-_FEWEST_ENTRIES = 5  # fewer do not show the range of a sequence
-_FAINT = 3.0  # the least range in training, over that of a flat feature
 # As a share of a sequence, and in frames. On handwriting, a line through a longer gap
 # does more harm than the loss of the whole feature.
 _LONGEST_GAP, _SHORTEST_GAP = 0.25, 6
-_MOST_FAULTY = 1 / 3  # of a feature's readings; the rest of more is not believed
-_RARE = 0.05  # the share of the training sequences whose sensor may be broken
-_GROSS = 10.0  # how far out of range one of those is, in ranges of the others
+_DEAD, _WILD = 0.05, 0.15  # the shares of the training sequences that may be so broken
+_GROSS = 5.0  # the spread of a wild one, over that of the others
 
 # The rows of the state of a scan.
-_LAST, _N_SILENT, _AGE, _N_OUT, _DISTRUST = range(5)
+_LAST, _N_SILENT, _AGE, _N_OUT, _EXCESS, _SUSPECTED = range(6)
+
+
+class Faults(NamedTuple):
+    """What is wrong with whole sequences.
+
+    Attributes
+    ----------
+    entries : ndarray of bool of shape (n_frames, n_features)
+        The readings that count as missing.
+    features : ndarray of bool of shape (n_sequences, n_features)
+        What the user should hear of.
+    """
+
+    entries: Array
+    features: Array
 
 
 @dataclass(frozen=True)
@@ -59,87 +80,111 @@ class Sensors:
 
     Attributes
     ----------
-    low, high : ndarray of shape (n_features,)
-        Readings beyond these are out of range.
+    bounds : ndarray of shape (2, n_features)
+        Readings below the first or above the second are out of range.
+    levels, spreads : ndarray of shape (2, n_features)
+        Such limits of a sequence's mean, and of its mean absolute deviation.
     patience : ndarray of shape (n_features,)
         For how many changes of other features it may stand still.
     dullest : ndarray of shape (n_features,)
         The least share of a training sequence's steps at which it changes.
-    least_span : ndarray of shape (n_features,)
-        A sequence of `length` frames in which it spans less is flat.
     longest_gap : ndarray of shape (n_features,)
         The share of a sequence for which it may be missing, and yet be interpolated.
     length : float
-        The median length of the training sequences. In a stream, a wrong gain is
-        taken to last so many frames.
+        The median length of the training sequences. A shorter one may spread less, and
+        a wrong gain is remembered for no longer.
     """
 
-    low: Array
-    high: Array
+    bounds: Array
+    levels: Array
+    spreads: Array
     patience: Array
     dullest: Array
-    least_span: Array
     longest_gap: Array
     length: float
 
     @classmethod
     def learn(cls, data: Sequences, codes: Array) -> Self:
         """Measure sequences without padding or glitches; `codes` number the classes."""
-        seen, weights = profile(data), data.weights
-        if (is_broken := _broken(seen, codes, weights)).any():
-            seen = Profile(*np.where(is_broken, np.nan, seen))
+        unset, weights = cls.unset(data.n_features), data.weights
         least, most = np.fmin.reduce, np.fmax.reduce
+        seen, (levels, spreads) = profile(data), unset.moments(data)
+        if is_sparse(data):  # a few measurements show little, and silence is usual
+            low, high = least(seen.low), most(seen.high)
+            margin = _SPARSE_MARGIN * np.where(high > low, high - low, np.nan)
+            return replace(unset, bounds=np.array([low - margin, high + margin]))
+        # A static column is no sensor, and a few subjects do not show its range.
+        is_unfit = _broken(levels, spreads, codes, weights) | ~(spreads > 0).any(axis=0)
+        silences = unset.scan(data, unset.start(len(data)))[1]
+        seen = Profile(*np.where(is_unfit, np.nan, seen))
+        levels, spreads, silences = np.where(
+            is_unfit, np.nan, [levels, spreads, silences]
+        )
         n_judged = np.maximum((~np.isnan(seen.floor)).sum(axis=0), 1)
         caution = 1 + np.sqrt(_FEW_SEQUENCES / n_judged) + _FEW_SEQUENCES / n_judged
+
+        # Where tails are heavy, new sequences go far beyond the old ones.
         low, high = least(seen.floor), most(seen.ceiling)
-        margin = _MARGIN * caution * _stretched(seen, weights, low, high, 0.1)
-        # A static column is no sensor, and a few subjects do not show its range.
-        margin[~(seen.n_changes > 0).any(axis=0)] = np.nan
-        spans = _spans(seen)
-        dullest = least(
-            seen.n_changes / np.where(spans >= 0, seen.n_entries - 1, np.nan)
+        usual = quantiles(seen.ceiling, weights, 0.9) - quantiles(
+            seen.floor, weights, 0.1
         )
+        tail = _ratio(most(spreads), quantiles(spreads, weights, 0.9))
+        heavy = np.maximum(tail / _LIGHT_TAIL, 1) ** 2
+        stretch = np.minimum(_ratio(high - low, usual) ** 2, _MOST_STRETCH * heavy)
+        margin = _MARGIN * caution * stretch * (high - low)
+        room = np.sqrt(caution) * heavy
+        shift = _LEVEL_MARGIN * room * _deviation(levels, spreads, weights)
+
+        n_steps = np.where(np.isnan(spreads), np.nan, seen.n_entries - 1)
+        dullest = least(seen.n_changes / n_steps)
         is_lively = np.where(dullest > 0, 1.0, np.nan)
-        silences = np.where(is_broken, np.nan, _longest_silences(data))
+        narrowest = is_lively * least(spreads) / (_NARROWER * caution)
         # Where much of a sequence is still, a longer one may be still for longer.
         can_stick = np.where(most(silences / data.lengths[:, None]) < 0.5, 1.0, np.nan)
-        usual_gap = quantiles(_longest_gaps(data), weights, 1 - _RARE)
-        sensors = cls(
-            low - margin,
-            high + margin,
+        usual_gap = quantiles(_longest_gaps(data), weights, 1 - _DEAD)
+        return cls(
+            np.array([low - margin, high + margin]),
+            np.array([least(levels) - shift, most(levels) + shift]),
+            np.array([narrowest, _WIDER * room * most(spreads)]),
             can_stick * (_PATIENCE * caution * most(silences) + _LEAST_PATIENCE),
             dullest,
-            is_lively * least(spans) / (_FAINT * caution),
             is_lively * np.maximum(_PATIENCE * usual_gap, _LONGEST_GAP),
             float(quantiles(data.lengths[:, None], weights, 0.5)[0]),
         )
-        if not is_sparse(data):
-            return sensors
-        # Where each feature is measured now and then, no silence is a fault.
-        return replace(cls.unset(len(low)), low=sensors.low, high=sensors.high)
 
     @classmethod
     def unset(cls, n_features: int) -> Self:
         """Return sensors that have no limits, and so are never faulty."""
-        return cls(**dict.fromkeys(_LIMITS, np.full(n_features, np.nan)), length=1.0)
+        pair, one = np.full((2, n_features), np.nan), np.full(n_features, np.nan)
+        return cls(pair, pair, pair, one, one, one, 1.0)
 
-    def faults(self, data: Sequences) -> Array:
-        """Mark the entries of whole sequences that count as missing."""
-        state = self.start(len(data))
-        is_faulty = self.scan(data, state, reach=len(data.frames))[0]
-        seen = profile(data)
-        spans = _spans(seen)
-        extent = np.minimum(seen.n_entries / self.length, 1)
-        is_dead = self.dullest * (seen.n_entries - 1) >= _MISSED_CHANGES
-        is_lost = np.where(spans == 0, is_dead, spans < extent * self.least_span)
-        if is_faulty.any() or np.isnan(data.frames.min()):
-            is_faulty &= ~np.isnan(data.frames)
-            is_lost |= data.sum(is_faulty) > _MOST_FAULTY * seen.n_entries
-            rest = replace(data, frames=np.where(is_faulty, np.nan, data.frames))
-            is_lost |= _longest_gaps(rest) > self.longest_gap
-        if is_lost.any():
-            is_faulty |= data.per_frame(is_lost) & ~np.isnan(data.frames)
-        return is_faulty
+    def faults(self, data: Sequences) -> Faults:
+        """Judge whole sequences.
+
+        One in which every feature is off keeps its readings: nothing else is left, and
+        their shapes still say something.
+        """
+        is_seen = ~np.isnan(data.frames)
+        entries = self.scan(data, self.start(len(data)))[0] & is_seen
+        n_entries, (levels, spreads) = data.sum(1 * is_seen), self.moments(data)
+        narrowest = self.spreads[0] * np.minimum(n_entries / self.length, 1)
+        is_off = (levels < self.levels[0]) | (levels > self.levels[1])
+        is_off |= (spreads > self.spreads[1]) | ((spreads > 0) & (spreads < narrowest))
+        is_dead = (spreads == 0) & (self.dullest * (n_entries - 1) >= _MISSED_CHANGES)
+        if not (is_off.any() or is_dead.any() or entries.any()) and is_seen.all():
+            return Faults(entries, is_off)
+        is_out = (data.frames < self.bounds[0]) | (data.frames > self.bounds[1])
+        n_out = data.sum(1 * is_out)
+        is_off |= n_out >= np.maximum(_MANY_OUT * n_entries, _SHORTEST_GAP)
+        is_lost = (
+            is_off | is_dead | (_longest_gaps(data.without(entries)) > self.longest_gap)
+        )
+        entries |= data.per_frame(is_lost) & is_seen
+        features = data.sum(1 * entries) > 0
+        moves = profile(data).n_changes > 0
+        is_sound = moves & ~is_off & (n_out == 0)
+        is_kept = moves & (is_off.any(axis=1) & ~is_sound.any(axis=1))[:, None]
+        return Faults(entries & ~data.per_frame(is_kept), features)
 
     def faults_in_streams(self, data: Sequences, state: Array | None = None) -> Array:
         """Mark what is out of range or stuck, in recordings of any length.
@@ -148,82 +193,87 @@ class Sensors:
         may come in pieces. It is updated in place.
         """
         if state is None:
-            return self.scan(data, self.start(len(data)), int(self.length))[0]
-        return self.scan(data, state, int(self.length), looks_back=False)[0]
+            return self.scan(data, self.start(len(data)))[0]
+        return self.scan(data, state, looks_back=False)[0]
 
     def start(self, n_sequences: int = 1) -> Array:
         """Return the state of some streams before their first frame."""
-        state = np.zeros((n_sequences, _DISTRUST + 1, len(self.low)))
+        state = np.zeros((n_sequences, _SUSPECTED + 1, len(self.patience)))
         state[:, _LAST] = np.nan
         return state
 
-    def allowing(self, data: Sequences, codes: Array) -> Self:
-        """Widen the limits of the features in which new classes would be faulty."""
-        is_tight, new = self.faults(data).any(axis=0), self.learn(data, codes)
+    def allowing(self, data: Sequences, codes: Array, *, are_new: bool) -> Self:
+        """Widen the limits of the features in which more training data is faulty.
+
+        New classes may do anything. A new subject of known ones may have another range,
+        if several sequences show it, but no dead sensor.
+        """
+        n_faulty, new = self.faults(data).features.sum(axis=0), self.learn(data, codes)
+        is_tight = n_faulty >= (1 if are_new else _FEWEST_ENTRIES)
         limits = {}
-        for name in _LIMITS:
-            wider = np.minimum if name in _LOWER_LIMITS else np.maximum
-            old = getattr(self, name)
-            limits[name] = np.where(is_tight, wider(old, getattr(new, name)), old)
-        return replace(self, **limits)
+        for name in "bounds", "levels", "spreads":
+            old, other = getattr(self, name), getattr(new, name)
+            wider = np.minimum(old[0], other[0]), np.maximum(old[1], other[1])
+            limits[name] = np.where(is_tight & (are_new | ~np.isnan(wider)), wider, old)
+        if are_new:
+            for name in "patience", "dullest", "longest_gap":
+                limits[name] = np.where(is_tight, np.nan, getattr(self, name))
+        return replace(self, **limits, length=self.length)
+
+    def moments(self, data: Sequences) -> Array:
+        """Return each sequence's levels and spreads; a bump counts up to the bounds."""
+        result = np.empty((2, len(data), len(self.patience)))
+        _write_moments(
+            plain(data.frames), np.array(data.offsets), plain(self.bounds), result
+        )
+        return result
 
     def scan(
-        self, data: Sequences, state: Array, reach: int, *, looks_back: bool = True
+        self, data: Sequences, state: Array, *, looks_back: bool = True
     ) -> tuple[Array, Array]:
         """Return the faulty entries, and each sequence's longest silences."""
-        limits = np.array([self.low, self.high, self.patience])
-        is_faulty = np.zeros(data.frames.shape, dtype=np.bool_)
-        longest = np.zeros((len(data), len(self.low)))
-        offsets = np.array(data.offsets)
-        _scan(
-            plain(data.frames),
-            offsets,
-            limits,
-            reach,
-            looks_back,
-            state,
-            is_faulty,
-            longest,
+        limits, offsets = (
+            np.vstack([self.bounds, self.patience]),
+            np.array(data.offsets),
         )
+        is_faulty = np.zeros(data.frames.shape, dtype=np.bool_)
+        longest = np.zeros((len(data), len(self.patience)))
+        frames, length = plain(data.frames), float(self.length)
+        _scan(frames, offsets, limits, length, looks_back, state, is_faulty, longest)
         return is_faulty, longest
 
 
-_LIMITS = [field.name for field in fields(Sensors) if field.name != "length"]
-_LOWER_LIMITS = "low", "dullest", "least_span"
+def _ratio(first: Array, second: Array) -> Array:
+    return np.asarray(first / np.where(second > 0, second, np.nan))
 
 
-def _spans(seen: Profile) -> Array:
-    return np.where(seen.n_entries >= _FEWEST_ENTRIES, seen.high - seen.low, np.nan)
+def _deviation(levels: Array, spreads: Array, weights: Array) -> Array:
+    """Return about the standard deviation of all frames, within and among sequences."""
+    weights = weights[:, None] * ~np.isnan(levels)
+    shares = _ratio(weights, weights.sum(axis=0))
+    among = levels - np.nansum(shares * levels, axis=0)
+    # For Gaussian values, the variance is pi / 2 times the squared mean deviation.
+    return np.sqrt(np.nansum(shares * (among**2 + np.pi / 2 * spreads**2), axis=0))
 
 
-def _stretched(
-    seen: Profile, weights: Array, low: Array, high: Array, share: float
-) -> Array:
-    """Return a range, times its squared ratio to that of all but a share of sequences.
-
-    With heavy tails that ratio is large, and new sequences go far beyond the old.
-    """
-    usual = quantiles(seen.ceiling, weights, 1 - share)
-    usual = usual - quantiles(seen.floor, weights, share)
-    return (high - low) * ((high - low) / np.where(usual > 0, usual, np.nan)) ** 2
-
-
-def _broken(seen: Profile, codes: Array, weights: Array) -> Array:
+def _broken(levels: Array, spreads: Array, codes: Array, weights: Array) -> Array:
     """Mark the few training sequences in which a feature is dead, or grossly off."""
-    low = quantiles(seen.floor, weights, _RARE)
-    high = quantiles(seen.ceiling, weights, 1 - _RARE)
-    reach = _GROSS * _stretched(seen, weights, low, high, 0.25)
-    is_odd = (seen.floor < low - reach) | (seen.ceiling > high + reach)
-    is_odd |= _spans(seen) == 0
-    is_rare = weights @ is_odd <= _RARE * weights.sum()
-    # A class of one or two sequences cannot prove that this is its habit.
-    is_habit = np.any([is_odd[codes == c].all(axis=0) for c in set(codes)], axis=0)
-    return is_odd & is_rare & ~is_habit & ~marks_a_class(is_odd, codes, weights)
-
-
-def _longest_silences(data: Sequences) -> Array:
-    unset = Sensors.unset(data.n_features)
-    return unset.scan(data, unset.start(len(data)), 0)[1]
+    low, high = (quantiles(levels, weights, q) for q in (_WILD, 1 - _WILD))
+    median, wide = (quantiles(spreads, weights, q) for q in (0.5, 1 - _WILD))
+    factor = np.maximum(_ratio(wide, median) ** 2, _GROSS)
+    shift = factor / 2 * (wide + high - low)
+    is_wild = (
+        (spreads > factor * wide) | (levels < low - shift) | (levels > high + shift)
+    )
+    is_broken = np.zeros(levels.shape, dtype=bool)
+    for is_odd, share in (spreads == 0, _DEAD), (is_wild, _WILD):
+        is_rare = weights @ is_odd <= share * weights.sum()
+        # A class of one or two sequences cannot prove that this is its habit.
+        is_habit = np.any([is_odd[codes == c].all(axis=0) for c in set(codes)], axis=0)
+        is_broken |= (
+            is_odd & is_rare & ~is_habit & ~marks_a_class(is_odd, codes, weights)
+        )
+    return is_broken
 
 
 def _longest_gaps(data: Sequences) -> Array:
@@ -234,7 +284,7 @@ def _longest_gaps(data: Sequences) -> Array:
     is_seen = ~np.isnan(data.frames)
     if is_seen.all():
         return np.zeros((len(data), is_seen.shape[1]))
-    counts = is_seen.any(axis=1, keepdims=True).astype(np.int64)
+    counts = np.where(is_seen.any(axis=1, keepdims=True), 1, 0)
     places = np.cumsum(counts, axis=0)
     origins = data.per_frame((places - counts)[data.starts])
     latest = np.maximum.accumulate(np.where(is_seen, places, origins))
@@ -243,11 +293,32 @@ def _longest_gaps(data: Sequences) -> Array:
 
 
 @kernel
+def _write_moments(frames: Array, offsets: Array, bounds: Array, result: Array) -> None:
+    for s, i in np.ndindex(result.shape[1:]):
+        low = -np.inf if np.isnan(bounds[0, i]) else bounds[0, i]
+        high = np.inf if np.isnan(bounds[1, i]) else bounds[1, i]
+        # Counted from the first reading, equal ones have a spread of exactly zero.
+        first, n_entries, total, distance = np.nan, 0, 0.0, 0.0
+        for t in range(offsets[s], offsets[s + 1]):
+            if not np.isnan(frames[t, i]):
+                x = min(max(frames[t, i], low), high)
+                first = x if n_entries == 0 else first
+                n_entries, total = n_entries + 1, total + (x - first)
+        mean = first + total / n_entries
+        for t in range(offsets[s], offsets[s + 1]):
+            if not np.isnan(frames[t, i]):
+                distance += abs(min(max(frames[t, i], low), high) - mean)
+        is_enough = n_entries >= _FEWEST_ENTRIES
+        result[0, s, i] = mean if is_enough else np.nan
+        result[1, s, i] = distance / n_entries if is_enough else np.nan
+
+
+@kernel
 def _scan(
     frames: Array,
     offsets: Array,
     limits: Array,
-    reach: int,
+    length: float,
     looks_back: bool,
     states: Array,
     is_faulty: Array,
@@ -261,12 +332,12 @@ def _scan(
     for s in range(len(states)):
         state = states[s]
         for t in range(offsets[s], offsets[s + 1]):
-            n_changed = n_out = n_judged = 0
+            n_changed = n_out = 0
             for i in range(n_features):
-                x = frames[t, i]
-                n_changed += not np.isnan(x) and x != state[_LAST, i]
-                n_out += x < low[i] or x > high[i]
-                n_judged += not np.isnan(x + low[i])
+                n_out += frames[t, i] < low[i] or frames[t, i] > high[i]
+                n_changed += (
+                    not np.isnan(frames[t, i]) and frames[t, i] != state[_LAST, i]
+                )
             for i in range(n_features):
                 x, n_marked = frames[t, i], 0.0
                 has_changed = not np.isnan(x) and x != state[_LAST, i]
@@ -278,20 +349,26 @@ def _scan(
                     state[_N_SILENT, i] += n_changed > 0
                     longest[s, i] = max(longest[s, i], state[_N_SILENT, i])
                     if state[_N_SILENT, i] > patience[i]:
-                        n_marked = 1.0 if was_stuck else state[_AGE, i] + 1
-                if x < low[i] or x > high[i]:
-                    state[_N_OUT, i] += 1
-                    if state[_N_OUT, i] >= _IN_A_ROW:
-                        n_marked = max(n_marked, _IN_A_ROW)
-                        if has_changed and 2 * n_out <= n_judged:
-                            if state[_DISTRUST, i] == 0:
-                                n_marked = max(n_marked, reach)
-                            state[_DISTRUST, i] = reach
-                elif not np.isnan(x):
-                    state[_N_OUT, i] = 0
-                if state[_DISTRUST, i] > 0:
-                    state[_DISTRUST, i] -= 1
-                    n_marked = max(n_marked, 1.0)
+                        # A value that stuck was wrong when it first came.
+                        n_run = state[_AGE, i] + (not np.isnan(x))
+                        n_marked = 1.0 if was_stuck else n_run
+
+                is_out = x < low[i] or x > high[i]
+                if not np.isnan(x):
+                    state[_N_OUT, i] = state[_N_OUT, i] + 1 if is_out else 0
+                if state[_N_OUT, i] >= _IN_A_ROW:
+                    n_marked = max(n_marked, _IN_A_ROW)
+
+                # A code that repeats, or a jolt of most features, is no wrong gain.
+                is_new_run = is_out and state[_N_OUT, i] == _IN_A_ROW and has_changed
+                excess = state[_EXCESS, i] - 1 / length
+                excess += is_new_run and 2 * n_out <= n_features
+                state[_EXCESS, i] = min(max(excess, 0), _ALARM + 1)
+                state[_SUSPECTED, i] = state[_SUSPECTED, i] + 1 if excess > 0 else 0
+                if excess > _ALARM:
+                    n_marked = max(n_marked, state[_SUSPECTED, i])
+                    state[_SUSPECTED, i] = 0
+
                 n_marked = n_marked if looks_back else min(n_marked, 1.0)
                 for row in range(max(t + 1 - int(n_marked), offsets[s]), t + 1):
                     is_faulty[row, i] = True

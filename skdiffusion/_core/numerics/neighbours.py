@@ -100,7 +100,11 @@ class Neighbours:
             own = log_proba[np.arange(len(points)), examples.codes]
             return round(float(examples.weights @ own), _DIGITS)
 
-        varying = [i for i in columns.tolist() if len(np.unique(points[:, i])) > 1]
+        n_values = {i: len(np.unique(points[:, i])) for i in columns.tolist()}
+        # Flags and codes come first, which are the likeliest to interact.
+        varying = sorted(
+            (i for i in n_values if n_values[i] > 1), key=n_values.__getitem__
+        )
         pairs = list(
             combinations([i for i in varying if i in paired][:_MOST_PAIRED], 2)
         )
