@@ -41,8 +41,8 @@ _MARGIN = 0.18  # in ranges of training, for many sequences with light tails
 _MOST_STRETCH = 3.0  # of that margin, for a few sequences that reach far
 _SPARSE_MARGIN = 5.0  # the same in sparse series, where only other units can be told
 # Page's cumulative sum of runs out of range, of which one a sequence is tolerated. So a
-# third run soon after two others tells of a wrong gain, and a bump does not.
-_ALARM = 2.0
+# second run soon after another tells of a wrong gain, and a bump does not.
+_ALARM = 1.0
 _MANY_OUT = 0.1  # of a whole sequence, and `_SHORTEST_GAP`; so many are no bump either
 _PATIENCE, _LEAST_PATIENCE = 2.0, 8.0  # times the longest run in training, plus steps
 _LEVEL_MARGIN = 2.2  # in standard deviations
