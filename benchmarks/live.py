@@ -31,9 +31,9 @@ def in_bulk(bank, beginnings):
     """Return the filter's answer after each beginning, in a small part of its time."""
     if not bank.front_end_.aligned_:
         return bank.predict_proba(beginnings)
-    reader = bank._reader()
+    reader = bank._fitted().reader()
     size, companions = reader.block_size, reader.causal
-    batch = bank._read([x[: len(x) // size * size] for x in beginnings])
+    batch = bank._fitted().read([x[: len(x) // size * size] for x in beginnings])
     data = reader.described(batch.data)
     scores = companions.log_densities(replace(batch, data=data))
     scores *= online._SHARPNESS / companions.plan.units(data)[:, None]
@@ -57,7 +57,7 @@ def costs(X, y):
     bank, seconds = timed(LikelihoodBankClassifier(random_state=0).fit, X, y)
     codes = np.searchsorted(bank.classes_, y)
     learned, part = timed(
-        Companions.learn, bank._ensemble.members, bank._read(X), codes
+        Companions.learn, bank._fitted().ensemble.members, bank._fitted().read(X), codes
     )
     return bank, f"{part / seconds:.0%}", f"{len(pickle.dumps(learned)) / 1e6:.1f}"
 

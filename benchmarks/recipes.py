@@ -10,8 +10,9 @@ class Default(LikelihoodBankClassifier):
 
     def predict_ablated(self, X):
         """Silence one view at a time; the others keep the weights that they learned."""
-        ensemble, shares = self._ensemble, self._class_weights.shares
-        batch = ensemble.cleaned(self._read(X))
+        bank = self._fitted()
+        ensemble, shares = bank.ensemble, bank.weights.shares
+        batch = ensemble.cleaned(bank.read(X))
         views = {"members": ensemble.members, **ensemble.views}
         evidence = {name: view.evidence(batch) for name, view in views.items()}
         predictions = {}

@@ -3,59 +3,37 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
+from dataclasses import fields
 from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, get_tags
+from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skdiffusion._bank import recipe
-from skdiffusion._bank.ensemble import Ensemble, Settings
-from skdiffusion._bank.explanation import ExplanationMixin
-from skdiffusion._bank.growing import NewClassesMixin, with_new_symbols
-from skdiffusion._bank.live.mixin import LiveMixin
-from skdiffusion._bank.views import mmi
-from skdiffusion._bank.views.base import Batch, check_groups, labelled
+from skdiffusion._bank import explanation, fitting
+from skdiffusion._bank.ensemble import Ensemble
+from skdiffusion._bank.fitting import FittedBank
+from skdiffusion._bank.live import decoding
+from skdiffusion._bank.live.online import OnlineBankFilter
+from skdiffusion._bank.settings import Settings
 from skdiffusion._bank.views.members import Members
 from skdiffusion._bank.weights import ClassWeight, ClassWeights
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import log
-from skdiffusion._densities.base.blueprint import blueprint_of
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._input import bags
-from skdiffusion._input.arguments import (
-    Seed,
-    check_dt,
-    check_integer,
-    check_number,
-    timing,
-)
-from skdiffusion._input.faults import warn_of_faults
-from skdiffusion._input.forms import SequencesLike, computed, is_bag
-from skdiffusion._input.layout import check_table
-from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.arguments import Seed, check_number
+from skdiffusion._input.forms import SequencesLike, computed, require_sequences
 from skdiffusion._persistence import StoredEstimator
-from skdiffusion.preprocessing._trajectory import front_end_of
 
 
 def _can_go_on(bank: LikelihoodBankClassifier) -> bool:
     return bank.estimator is None or hasattr(bank.estimator, "partial_fit")
 
 
-class LikelihoodBankClassifier(
-    ExplanationMixin,
-    LiveMixin,
-    NewClassesMixin,
-    ClassifierMixin,
-    MetaEstimatorMixin,
-    StoredEstimator,
-):
+class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstimator):
     """Fit one density to each class, and classify by Bayes' rule.
 
     With no arguments this is the recommended recipe, and takes raw sequences: a
@@ -136,7 +114,6 @@ class LikelihoodBankClassifier(
     ['up']
     """
 
-    _recipe: ClassVar[recipe.Recipe] = recipe.DEFAULT
     # Without this, routing `groups` to a splitter would be an error.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": False}
 
@@ -199,9 +176,9 @@ class LikelihoodBankClassifier(
         self : estimator
             Fitted; or, if an error is raised, as it was before.
         """
-        self._check_params()
         settings = self._settings(has_groups=groups is not None)
-        self._start(settings, X, y, None, sample_weight, groups)
+        settings.check()
+        self._keep(fitting.start(self, settings, X, y, sample_weight, groups=groups))
         return self
 
     @available_if(_can_go_on)
@@ -251,12 +228,45 @@ class LikelihoodBankClassifier(
             or np.array_equal(np.unique(classes), self.classes_)
         ):
             raise ValueError(f"classes differs from the first ones, {self.classes_}.")
-        self._check_params()
+        settings = self._settings()
+        settings.check()
         if is_first:
-            settings = replace(self._settings(), discriminative=False)
-            self._start(settings, X, y, classes, sample_weight, None)
+            settings = settings.generative()
+            bank = fitting.start(self, settings, X, y, sample_weight, classes=classes)
         else:
-            self._go_on(X, y, sample_weight, past_weight)
+            bank = fitting.go_on(
+                self._fitted(), settings, X, y, sample_weight, past_weight
+            )
+        self._keep(bank)
+        return self
+
+    def add_classes(
+        self, X: SequencesLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Learn new classes, without the sequences of the known ones.
+
+        Each gets a member, which is fitted generatively, and a place in every view. The
+        known members, the front end and the views' weights stay. `class_prior_` follows
+        `priors`; if that is an array, first set it to one for all classes, sorted.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            Sequences of new classes only. `partial_fit` takes those of known ones.
+        y : array-like of shape (n_sequences,)
+            Their labels, of the same type as `classes_`.
+        sample_weight : array-like of shape (n_sequences,), default=None
+            How much each sequence counts, on the scale of the earlier weights. A class
+            whose weights are all zero is left out.
+
+        Returns
+        -------
+        self : estimator
+            With the new labels sorted into `classes_`; or, if an error is raised, as it
+            was before.
+        """
+        known = self._fitted()
+        self._keep(fitting.add_classes(known, self._settings(), X, y, sample_weight))
         return self
 
     def score_classes(self, X: SequencesLike) -> Array:
@@ -273,8 +283,7 @@ class LikelihoodBankClassifier(
             The members' scores, without the priors. In the recipe they are of the
             front end's output.
         """
-        batch = self._read(X)
-        return self._ensemble.answers(Ensemble.log_densities, self._schema, batch)
+        return self._fitted().answers(Ensemble.log_densities, X, self.n_jobs)
 
     def predict_log_proba(self, X: SequencesLike) -> Array:
         """Return the logarithm of each class's posterior probability.
@@ -289,9 +298,11 @@ class LikelihoodBankClassifier(
         ndarray of shape (n_sequences, n_classes)
             A sequence that no class can produce gets the priors, with a warning.
         """
-        batch, shares = self._read(X), self._class_weights.shares
-        logits = partial(Ensemble.logits, priors=self.class_prior_, shares=shares)
-        joint = self._ensemble.answers(logits, self._schema, batch)
+        bank = self._fitted()
+        logits = partial(
+            Ensemble.logits, priors=bank.priors, shares=bank.weights.shares
+        )
+        joint = bank.answers(logits, X, self.n_jobs)
         if (hopeless := joint.max(axis=1) == -np.inf).any():
             warnings.warn(
                 f"Every class gives probability zero to {hopeless.sum()} sequences, "
@@ -371,6 +382,85 @@ class LikelihoodBankClassifier(
         """
         return float(super().score(X, computed(y), sample_weight))
 
+    def score_novelty(self, X: SequencesLike) -> Array:
+        """Return how unlike every known class each sequence is.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        ndarray of shape (n_sequences,)
+            Higher where a sequence is like no class, and infinite if none can produce
+            it. If `fit` held sequences out, as it does in the recipe, with `fisher` or
+            with `groups`, half of those scored above 0 and one in twenty above 1.
+            Otherwise, take a threshold from sequences of your own.
+        """
+        return self._fitted().answers(Ensemble.score_novelty, X, self.n_jobs)
+
+    def explain(self, X: SequencesLike) -> list[Array]:
+        """Return the evidence for the predicted class in each frame and feature.
+
+        Windows of one feature are removed in turn, and the drop in the log odds of the
+        predicted class is shared among their entries. That takes a few hundred
+        predictions for each sequence.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_features)
+            Log odds: positive for the predicted class, and negative against it. Missing
+            entries, padding, input currents and known states get zero.
+        """
+        require_sequences(X)
+        bank = self._fitted()
+        codes = self.predict_log_proba(X).argmax(axis=1)
+        return explanation.explain(bank, bank.read(X, self.n_jobs), codes)
+
+    def decode(self, X: SequencesLike) -> list[Bunch]:
+        """Cut recordings of several classes in a row into labelled segments.
+
+        This is connected-word decoding. Pauses need not have been seen in training.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The recordings.
+
+        Returns
+        -------
+        list of Bunch
+            For each recording, the arrays ``labels``, ``starts`` and ``stops``:
+            ``labels[i]`` is the class of the frames ``starts[i]:stops[i]``. Frames in
+            no segment are pauses.
+        """
+        require_sequences(X)
+        bank = self._fitted()
+        data, reader = bank.read(X).data, bank.reader()
+        if monitor := reader.monitor():
+            data = monitor.checked(bank.schema, data)
+        return [
+            Bunch(labels=self.classes_[codes], starts=starts, stops=stops)
+            for _, codes, starts, stops in decoding.decode(reader, data, self.n_jobs)
+        ]
+
+    def online_filter(self) -> OnlineBankFilter:
+        """Start to classify a sequence that arrives one frame at a time.
+
+        Returns
+        -------
+        OnlineBankFilter
+            It holds all the state; the bank does not change.
+        """
+        bank = self._fitted()
+        return OnlineBankFilter(bank.reader(), bank.schema, bank.classes)
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.three_d_array = True
@@ -381,208 +471,41 @@ class LikelihoodBankClassifier(
                 setattr(tags.input_tags, name, getattr(inner, name))
         return tags
 
-    @property
-    def _is_discriminative(self) -> bool:
-        auto = self.discriminative == "auto"
-        return self.estimator is None if auto else bool(self.discriminative)
+    def _settings(self, *, has_groups: bool = False) -> Settings:
+        names = {field.name for field in fields(Settings)} - {"has_groups"}
+        arguments = {name: getattr(self, name) for name in names}
+        return Settings(**arguments, has_groups=has_groups)
 
-    def _check_params(self) -> None:
-        check_dt(self.dt)
-        if self.n_states is not None:
-            check_integer(self.n_states, "n_states", minimum=1)
-        if self.alpha is not None:
-            check_number(self.alpha, "alpha")
-        if self.discriminative not in (True, False, "auto"):
-            raise ValueError('discriminative must be True, False or "auto".')
-        if self.fisher not in (True, False, "auto"):
-            raise ValueError('fisher must be True, False or "auto".')
-        if self.sharpness not in (None, "auto"):
-            check_number(self.sharpness, "sharpness", positive=True)
-        density = self.estimator
-        if density is None:
-            return
-        if not (hasattr(density, "fit") and hasattr(density, "score_samples")):
-            raise TypeError(
-                f"estimator must have fit and score_samples, and {density!r} does not."
-            )
-        if self.n_states is not None or self.dt not in ("auto", 1.0):
-            raise ValueError(
-                "n_states and dt belong to the default recipe. With an estimator, set "
-                "them on that."
-            )
-        if self.alpha is not None and not hasattr(density, "alpha"):
-            raise ValueError(f"alpha is set, but {density!r} has none to override.")
-        if isinstance(density, BaseDensity):
-            blueprint_of(density).check()
-        elif self._is_discriminative:
-            raise ValueError(
-                "Discriminative training needs members that are this library's "
-                f"densities, and {density!r} is not."
-            )
-
-    def _read(self, X: SequencesLike, schema: DataSchema | None = None) -> Batch:
-        """Validate X as in `fit`; arguments that have changed since do not count."""
+    def _fitted(self) -> FittedBank:
+        """Gather the fitted attributes, which a user may have changed."""
         if "_schema" not in vars(self):  # the check builds all tags, which takes long
             check_is_fitted(self)
-        if self.front_end_ is None:
-            timed = _timing(self._plan.template)
-        else:
-            timed = self.front_end_.dt == "index"
-        _require_reachable(self._plan.template, X)
-        data = bags.read(schema or self._schema, X, timed=bool(timed))
-        self._schema.check_form(X, of_time=_is_of_time(self._plan.template))
-        return Batch(X, data, self.n_jobs, self.verbose)
-
-    @property
-    def _ensemble(self) -> Ensemble:
-        members = Members(
-            self.front_end_, self.estimators_, self._plan, self.sharpness_
-        )
-        return Ensemble(
-            members,
+        ensemble = Ensemble(
+            Members(self.front_end_, self.estimators_, self._plan, self.sharpness_),
             self._views,
             self._calibrator,
             self._cleaning,
             self._companions,
             novelty=self._novelty,
         )
-
-    @property
-    def _class_weights(self) -> ClassWeights:
-        return ClassWeights(self.class_count_, self._weight_units)
-
-    def _settings(self, *, has_groups: bool = False) -> Settings:
-        """Decide each "auto"."""
-        is_recipe = self.estimator is None
-        fisher = is_recipe if self.fisher == "auto" else bool(self.fisher)
-        is_auto = self.sharpness == "auto"
-        learns_sharpness = is_auto and (is_recipe or fisher or has_groups)
-        if not is_auto:
-            sharpness = None if self.sharpness is None else float(self.sharpness)
-        elif learns_sharpness or self._is_discriminative:
-            sharpness = mmi.SHARPNESS
-        else:
-            sharpness = None
-        return Settings(
-            estimator=self.estimator,
-            recipe=self._recipe,
-            sources={
-                name: source
-                for name, source in self._recipe.sources.items()
-                if (fisher if name == recipe.FISHER else is_recipe)
-            },
-            n_states=self.n_states,
-            dt=self.dt,
-            alpha=self.alpha,
-            discriminative=self._is_discriminative,
-            sharpness=sharpness,
-            learns_sharpness=learns_sharpness,
-            random_state=self.random_state,
+        return FittedBank(
+            self._schema,
+            self.classes_,
+            self.class_prior_,
+            ClassWeights(self.class_count_, self._weight_units),
+            ensemble,
+            self._has_learned_sharpness,
         )
 
-    def _start(
-        self,
-        settings: Settings,
-        X: SequencesLike,
-        y: ArrayLike,
-        classes: ArrayLike | None,
-        sample_weight: ArrayLike | None,
-        groups: ArrayLike | None,
-    ) -> None:
-        """Fit afresh."""
-        density = self.estimator
-        timed = timing(self.dt) if density is None else _timing(density)
-        symbols = None
-        if isinstance(density, BaseDensity):
-            symbols = blueprint_of(density).symbol_columns
-        _require_reachable(density, X)
-        schema, data = bags.learn(
-            self, X, timed=timed, symbols=symbols, sample_weight=sample_weight
-        )
-        if density is None or _is_of_time(density):
-            check_table(X, data, y)
-        batch = Batch(X, data, self.n_jobs, self.verbose)
-        batch, classes, codes = labelled(batch, y, sample_weight, classes)
-        if groups is not None:
-            groups = check_groups(groups, data)[batch.data.ids]
-        blank = ClassWeights(*np.zeros((2, len(classes))))
-        weights, batch = blank.counted(batch, codes, is_recipe=density is None)
-        priors = weights.priors(classes, self.priors, self.class_weight)
-        ensemble = Ensemble.learn(settings, schema, batch, codes, groups, priors)
-        self._warn_if_exhausted(classes[ensemble.members.exhausted])
-        self._schema, self.classes_ = schema.describe(self), classes
-        self._has_learned_sharpness = settings.learns_sharpness
-        self._keep(ensemble, weights, priors)
-
-    def _go_on(
-        self,
-        X: SequencesLike,
-        y: ArrayLike,
-        sample_weight: ArrayLike | None,
-        past_weight: float,
-    ) -> None:
-        """Learn from one more batch."""
-        ensemble, schema = with_new_symbols(
-            self._ensemble, self._schema, X, sample_weight
-        )
-        batch, _, codes = labelled(
-            self._read(X, schema), y, sample_weight, self.classes_
-        )
-        weights, batch = self._class_weights.counted(
-            batch, codes, past_weight, is_recipe=self.front_end_ is not None
-        )
-        priors = weights.priors(self.classes_, self.priors, self.class_weight)
-        ensemble = self._taught(ensemble, batch, codes, past_weight)
-        if not (self.sharpness == "auto" and self._has_learned_sharpness):
-            ensemble = ensemble.with_sharpness(self._settings().sharpness)
-        self._warn_if_exhausted(self.classes_[ensemble.members.exhausted])
-        self._schema = schema
-        self._keep(ensemble, weights, priors)
-
-    def _taught(
-        self, ensemble: Ensemble, batch: Batch, codes: Array, past_weight: float
-    ) -> Ensemble:
-        """Learn from more data; raise if a column that was constant in `fit` varies."""
-        if self.front_end_ is not None:
-            has_moved = front_end_of(self.front_end_).has_moved
-            moved = np.any(batch.data.map_parts(has_moved), axis=0)
-            self._schema.require_constant(moved, range(len(moved)))
-        ensemble = ensemble.allowing(batch, codes)
-        warn_of_faults(self._schema, ensemble.cleaning, batch.data)
-        return ensemble.updated(ensemble.cleaned(batch), codes, past_weight)
-
-    def _keep(self, ensemble: Ensemble, weights: ClassWeights, priors: Array) -> None:
-        members = ensemble.members
+    def _keep(self, bank: FittedBank) -> None:
+        """Set the fitted attributes."""
+        ensemble, members = bank.ensemble, bank.ensemble.members
+        self._schema, self.classes_ = bank.schema.describe(self), bank.classes
+        self.class_count_, self._weight_units = bank.weights.totals, bank.weights.units
+        self.class_prior_, self._novelty = bank.priors, ensemble.novelty
         self.front_end_, self.estimators_ = members.front_end, members.densities
         self._plan, self.sharpness_ = members.plan, members.sharpness
         self._views, self._calibrator = ensemble.views, ensemble.calibrator
         self._cleaning, self._companions = ensemble.cleaning, ensemble.companions
-        self._novelty = ensemble.novelty
+        self._has_learned_sharpness = bank.has_learned_sharpness
         self.n_iter_ = np.array([getattr(d, "n_iter_", 0) for d in members.densities])
-        self.class_count_, self.class_prior_ = weights.totals, priors
-        self._weight_units = weights.units
-
-    def _warn_if_exhausted(self, labels: Array, stacklevel: int = 4) -> None:
-        if labels.size:
-            warnings.warn(
-                f"The densities of the classes {labels.tolist()} did not converge."
-                + " Raise max_iter or tol." * (self.estimator is not None),
-                ConvergenceWarning,
-                stacklevel=stacklevel,
-            )
-
-
-def _require_reachable(density: object, X: SequencesLike) -> None:
-    if is_bag(X) and not isinstance(density, BaseDensity | None):
-        raise TypeError(
-            "A Dask bag needs members that are this library's densities, and "
-            f"{density!r} is not. Pass X.compute()."
-        )
-
-
-def _timing(density: object) -> bool | None:
-    return isinstance(density, BaseDensity) and blueprint_of(density).timing
-
-
-def _is_of_time(density: object) -> bool:
-    return isinstance(density, BaseDensity) and blueprint_of(density).is_of_time

@@ -1,4 +1,4 @@
-"""All that a bank has learned: its members, its other views, and their calibrator."""
+"""The models of a bank: its members, its other views, and their calibrator."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from functools import partial
 from typing import Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import clone
 
 from skdiffusion._bank.calibration import SHARES, Calibrator, LogLinearPool
 from skdiffusion._bank.live.companions import Companions
 from skdiffusion._bank.novelty import Novelty
-from skdiffusion._bank.recipe import FACTS, FISHER, Recipe
-from skdiffusion._bank.views.base import Batch, Learned, Lesson, Source, View, blocks_of
+from skdiffusion._bank.recipe import DEFAULT, FACTS, FISHER
+from skdiffusion._bank.settings import Settings
+from skdiffusion._bank.views.base import Batch, Learned, Lesson, View, blocks_of
 from skdiffusion._bank.views.facts import FactsView
 from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
@@ -23,7 +24,7 @@ from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._input import bags
-from skdiffusion._input.arguments import Seed, draw_seed
+from skdiffusion._input.arguments import draw_seed
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
@@ -41,30 +42,6 @@ MEMBERS = "members"
 _MEMBERS_WEIGHT = 0.25  # beside other views, which see much of the same
 _CERTAIN = 20.0  # log odds; no view is believed beyond them
 _SHARES_WEIGHT = 0.5  # a ridge's evidence has the shares in it, and the members' not
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The arguments of a bank, with each "auto" decided.
-
-    Attributes
-    ----------
-    sources : dict of Source
-        The views to learn beside the members.
-    learns_sharpness : bool
-        If so, `sharpness` is only the centre of its prior.
-    """
-
-    estimator: BaseEstimator | None
-    recipe: Recipe
-    sources: dict[str, Source]
-    n_states: int | None
-    dt: float | str
-    alpha: float | None
-    discriminative: bool
-    sharpness: float | None
-    learns_sharpness: bool
-    random_state: Seed
 
 
 @stored_as("ensemble")
@@ -102,7 +79,7 @@ class Ensemble:
             blank, batch, described = cls._blank(settings, schema, batch, codes, priors)
         if not (settings.sources or settings.learns_sharpness):
             trained = blank._trained(settings, batch, described, codes)
-            if not settings.discriminative:
+            if not settings.is_discriminative:
                 return trained
             members = trained.members.discriminated(described, codes, log(priors))
             return replace(trained, members=members)
@@ -226,14 +203,14 @@ class Ensemble:
     ) -> tuple[Self, Batch, Batch]:
         """Return untrained members, the cleaned batch, and what they will describe."""
         front_end, cleaning, cleaned, data = None, None, None, batch.data
-        if settings.estimator is None:
-            front_end = clone(settings.recipe.front_end).set_params(dt=settings.dt)
+        if settings.is_recipe:
+            front_end = clone(DEFAULT.front_end).set_params(dt=settings.dt)
             cleaned = fit_front_end(front_end, schema, data, codes)
             cleaning = front_end_of(front_end).cleaning
             assert cleaning is not None
             batch = replace(batch, data=data.transformed(cleaning.clocks.removed))
             data = front_end_of(front_end).apply(data, batch.n_jobs, cleaned)
-            template = settings.recipe.sized(data, front_end, settings.n_states)
+            template = DEFAULT.sized(data, front_end, settings.n_states)
             blueprint_of(template).check()
             schema = DataSchema("", data.n_features, None, [], schema.is_table)
         else:
@@ -251,7 +228,9 @@ class Ensemble:
             )
         schema = replace(schema, owner=type(template).__name__)
         plan = Plan.measure(template, schema, data, codes)
-        members = Members(front_end, [None] * len(priors), plan, settings.sharpness)
+        members = Members(
+            front_end, [None] * len(priors), plan, settings.initial_sharpness
+        )
         return (
             cls(members, {}, LogLinearPool({}), cleaning),
             replace(batch, cleaning_result=cleaned),
@@ -263,7 +242,7 @@ class Ensemble:
     ) -> Self:
         """Fit the members and, in the recipe, their companions."""
         members, companions = self.members.trained(described, codes), None
-        if settings.estimator is None:
+        if settings.is_recipe:
             companions = Companions.learn(members, batch, codes)
         return replace(self, members=members, companions=companions)
 
@@ -272,14 +251,14 @@ class Ensemble:
     ) -> tuple[Self, Array]:
         """Finish the members; also return their held-out evidence."""
         batch = lesson.batch
-        if settings.estimator is None:
+        if settings.is_recipe:
             n_jobs = workers.worthwhile(batch.n_jobs, described.data, lesson.n_classes)
             batch, described = (replace(b, n_jobs=n_jobs) for b in (batch, described))
         trained = self._trained(settings, batch, described, lesson.codes)
         members = trained.members
-        judge = members.cross_fitted if settings.estimator is None else members.refitted
+        judge = members.cross_fitted if settings.is_recipe else members.refitted
         members, evidence = judge(
-            replace(lesson, batch=described), discriminative=settings.discriminative
+            replace(lesson, batch=described), discriminative=settings.is_discriminative
         )
         return replace(trained, members=members), evidence
 

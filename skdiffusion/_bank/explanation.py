@@ -14,19 +14,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
 from skdiffusion._bank.ensemble import Ensemble
+from skdiffusion._bank.fitting import FittedBank
 from skdiffusion._bank.views.base import Batch
-from skdiffusion._bank.weights import ClassWeights
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.features.sensors import Sensors
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.forms import SequencesLike, require_sequences
 from skdiffusion.preprocessing._trajectory import front_end_of
 
 # Windows a feature. Neighbours share no divisor, so their edges do not pile up.
@@ -49,51 +48,19 @@ Removal = Callable[[Sequences, Window], Array | float]
 """Gives the values that stand in for a window of one sequence."""
 
 
-class ExplanationMixin:
-    """Gives a bank `explain`."""
-
-    if TYPE_CHECKING:
-        class_prior_: Array
-
-        @property
-        def _class_weights(self) -> ClassWeights: ...
-        @property
-        def _ensemble(self) -> Ensemble: ...
-        def _read(self, X: SequencesLike) -> Batch: ...
-        def predict_log_proba(self, X: SequencesLike) -> Array: ...
-
-    def explain(self, X: SequencesLike) -> list[Array]:
-        """Return the evidence for the predicted class in each frame and feature.
-
-        Windows of one feature are removed in turn, and the drop in the log odds of the
-        predicted class is shared among their entries. That takes a few hundred
-        predictions for each sequence.
-
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
-
-        Returns
-        -------
-        list of ndarray of shape (n_frames, n_features)
-            Log odds: positive for the predicted class, and negative against it. Missing
-            entries, padding, input currents and known states get zero.
-        """
-        require_sequences(X)
-        batch, ensemble = self._read(X), self._ensemble
-        if not ensemble.members.handles:
-            raise TypeError(
-                "explain needs members that can do without some entries, as this "
-                f"library's densities can, and not {ensemble.members.plan.template!r}."
-            )
-        codes = self.predict_log_proba(X).argmax(axis=1)
-        shares = self._class_weights.shares
-        occlusion = _Occlusion(ensemble, batch, self.class_prior_, shares)
-        return [
-            occlusion.evidence(batch.data.take(np.array([index])), code)
-            for index, code in enumerate(codes)
-        ]
+def explain(bank: FittedBank, batch: Batch, codes: Array) -> list[Array]:
+    """Return the evidence in each entry of each sequence, for its class in `codes`."""
+    members = bank.ensemble.members
+    if not members.handles:
+        raise TypeError(
+            "explain needs members that can do without some entries, as this "
+            f"library's densities can, and not {members.plan.template!r}."
+        )
+    occlusion = _Occlusion(bank.ensemble, batch, bank.priors, bank.weights.shares)
+    return [
+        occlusion.evidence(batch.data.take(np.array([index])), code)
+        for index, code in enumerate(codes)
+    ]
 
 
 @dataclass(frozen=True)

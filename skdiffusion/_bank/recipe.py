@@ -51,15 +51,12 @@ class Recipe:
         for narrow paths, the only ones on which dynamics add to the other views.
     correlated, independent : density
         The emissions for other paths: with few features, and with many.
-    sources : dict of Source
-        The other views, by name.
     """
 
     front_end: TrajectoryFeatures
     member: HMMDensity
     correlated: BaseDensity
     independent: BaseDensity
-    sources: dict[str, Source]
 
     def sized(
         self, data: Sequences, front_end: TrajectoryFeatures, n_states: int | None
@@ -95,5 +92,4 @@ DEFAULT = Recipe(
     ),
     GMMDensity(prior_type="pooled"),
     DiagonalGMMDensity(prior_type="pooled"),
-    SOURCES,
 )

@@ -5,9 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, Self
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -43,8 +42,24 @@ Outcome = tuple[BaseEstimator | None, bool]
 
 
 Handle = Fitted[Any, Any]
-_TOGETHER: WeakKeyDictionary[Handle, tuple[list[Handle], Together[Any]]]
-_TOGETHER = WeakKeyDictionary()
+
+
+class _Joined:
+    """Keeps some HMMs joined, which takes longer than to score a short sequence."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[list[Handle], Together[Any]] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Joined, ()  # a worker joins its own
+
+    def of(self, handles: list[Handle]) -> Together[Any]:
+        """Join HMMs. A handle never changes, so the result lasts as long as these."""
+        latest = self._latest
+        if latest is None or latest[0] != handles:
+            hmms = [(handle.model, handle.params) for handle in handles]
+            latest = self._latest = handles, Together(hmms)
+        return latest[1]
 
 
 @stored_as("plan")
@@ -79,6 +94,11 @@ class Plan:
             return cls(template, None, None, _n_varying(summarise(data)))
         summary = measure(template, schema, data, codes)
         return cls(template, schema, summary, _n_varying(summary))
+
+    @cached_property
+    def joined(self) -> _Joined:
+        """The members as one, for scoring a single sequence at twice the speed."""
+        return _Joined()
 
     def units(self, data: Sequences) -> Array:
         """Return the scale of the differences between each sequence's scores."""
@@ -130,10 +150,10 @@ class Members:
         """Return a column of log densities for each class."""
         data, densities = described.data, self.densities
         if len(data) == 1 and all(isinstance(d, HMMDensity) for d in densities):
-            (first, *others), data = self.handles, data.fetched()
-            if (together := _together(first, others)).widest.is_short(data):
+            handles, data = self.handles, data.fetched()
+            if (together := self.plan.joined.of(handles)).widest.is_short(data):
                 # Members are copies of one template, so their columns' roles agree.
-                return together.score(first.separate(data))[None]
+                return together.score(handles[0].separate(data))[None]
         scores = workers.each(partial(_score, described), densities, described.n_jobs)
         return np.column_stack(list(scores))
 
@@ -366,15 +386,6 @@ def _learn(
     if steps and len(data):
         member = mmi.displaced(fitted(member), steps)
     return member, False
-
-
-def _together(first: Handle, others: list[Handle]) -> Together[Any]:
-    """Join some HMMs. A handle never changes, so the result lasts as long as these."""
-    known = _TOGETHER.get(first)
-    if known is None or known[0] != others:
-        hmms = [(handle.model, handle.params) for handle in (first, *others)]
-        known = _TOGETHER[first] = others, Together(hmms)
-    return known[1]
 
 
 def _score(described: Batch, member: BaseEstimator | None) -> Array:
