@@ -133,6 +133,40 @@ def _cleaning(old: State) -> State:
     }
 
 
+def _no_cleaning(front_end: State) -> State:
+    """Return the record that stands for format 1's front end having no cleaning."""
+    unset, none = np.full(len(front_end["mean_"]), np.nan), np.zeros(0, dtype=int)
+    never, pair = np.zeros(2, dtype=bool), np.array([unset, unset])
+    glitches: State = dict.fromkeys(["floor", "ceiling", "height"], unset)
+    glitches |= {TAG: "glitches", "in_bursts": False}
+    padding = {"zeros": never, "repeats": never, "fill": unset, "jump": unset}
+    sensors = dict.fromkeys(["bounds", "levels", "spreads"], pair)
+    sensors |= dict.fromkeys(["patience", "dullest", "longest_gap"], unset)
+    stillness = {"usual": np.ones((2, 2), int), "longest": np.full((2, 2), np.inf)}
+    return {
+        TAG: "cleaning",
+        "clocks": {TAG: "clocks", "columns": none},
+        "padding": {TAG: "padding", **padding},
+        "bursts": glitches,
+        "spikes": glitches,
+        "sensors": {TAG: "sensors", "length": 1.0, **sensors},
+        "stillness": {
+            TAG: "stillness",
+            "length": 0,
+            "tolerances": np.zeros(2),
+            **stillness,
+        },
+        "mean": front_end["mean_"],
+        "scale": np.ones(len(unset)),
+        "channels": np.flatnonzero(front_end["support_"]),
+        "static": none,
+        "step": front_end["step_"],
+        "fills": False,
+        "overhang": 1e-6,
+        "longest_gap": 20.0,
+    }
+
+
 def _patch_mixture(old: State) -> State:
     old, places = dict(old), np.arange(0.25, 4, 0.5)
     n_taps, dilation = old.pop("n_taps"), old.pop("dilation")
@@ -215,10 +249,16 @@ def _from_format_2(cls: type, state: State) -> State:
         state.setdefault("unlabelled", -1)
         if "classes_" in state:
             state["unlabelled_"], state["_monitor"] = -1, None
-    return {
+    state = {
         name: _with_new_records(value) if name.startswith("_") else value
         for name, value in state.items()
     }
+    front_end: State = (
+        dict(vars(state["front_end_"])) if state.get("front_end_") else state
+    )
+    if "_speeds" in front_end and state["_cleaning"] is None:
+        state["_cleaning"] = _no_cleaning(front_end)
+    return state
 
 
 def _with_new_records(value: object) -> object:

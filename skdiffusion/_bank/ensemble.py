@@ -207,7 +207,6 @@ class Ensemble:
             front_end = clone(DEFAULT.front_end).set_params(dt=settings.dt)
             cleaned = fit_front_end(front_end, schema, data, codes)
             cleaning = front_end_of(front_end).cleaning
-            assert cleaning is not None
             batch = replace(batch, data=data.transformed(cleaning.clocks.removed))
             data = front_end_of(front_end).apply(data, batch.n_jobs, cleaned)
             template = DEFAULT.sized(data, front_end, settings.n_states)

@@ -75,9 +75,9 @@ class _Occlusion:
     def evidence(self, sequence: Sequences, code: int) -> Array:
         """Return the evidence for a class in each entry."""
         result = np.zeros(sequence.frames.shape)
-        rows, cleaning = np.arange(len(result)), self.ensemble.cleaning
-        if cleaning is not None and self.ensemble.members.front_end is not None:
-            sequence, rows = _recording(cleaning, sequence)
+        rows, front_end = np.arange(len(result)), self.ensemble.members.front_end
+        if front_end is not None:
+            sequence, rows = _recording(front_end_of(front_end).cleaning, sequence)
         windows, removals = self._plan(sequence)
         whole = self._log_odds(sequence, code)
         size = max(_CHUNK_ENTRIES // sequence.frames.size, 1)
@@ -92,15 +92,13 @@ class _Occlusion:
 
     def _plan(self, sequence: Sequences) -> tuple[list[Window], list[Removal]]:
         """Return what to remove, and the ways to remove it."""
-        members, cleaning = self.ensemble.members, self.ensemble.cleaning
+        members = self.ensemble.members
         if members.front_end is None:
             return _windows(sequence, members.handles[0].columns.features), [_missing]
         front_end = front_end_of(members.front_end)
-        if cleaning is None:  # stored in format 1
-            windows = _windows(sequence, np.flatnonzero(front_end.support).tolist())
-        else:
-            windows = _windows(sequence, cleaning.channels.tolist())
-            windows += _windows(sequence, cleaning.static.tolist(), partitions=(1,))
+        cleaning = front_end.cleaning
+        windows = _windows(sequence, cleaning.channels.tolist())
+        windows += _windows(sequence, cleaning.static.tolist(), partitions=(1,))
         return windows, [partial(removal, front_end.mean) for removal in (_mean, _line)]
 
     @cached_property

@@ -164,5 +164,4 @@ def _sample(
     weights = data.weights * totals[codes] / np.bincount(codes, data.weights)[codes]
     assert members.front_end is not None
     cleaning = front_end_of(members.front_end).cleaning
-    assert cleaning is not None
     return features.apply(cleaning.readings(replace(data, weights=weights))), codes

@@ -31,8 +31,8 @@ class FrontEnd:
     ----------
     speeds : list of ndarray of shape (n_features,)
         The usual size of each kind of motion.
-    cleaning : Cleaning or None
-        What comes first. Models of format 1 have none.
+    cleaning : Cleaning
+        What comes first.
     """
 
     limits: Array
@@ -43,7 +43,7 @@ class FrontEnd:
     aligned: bool
     block_size: int
     speeds: list[Array]
-    cleaning: Cleaning | None
+    cleaning: Cleaning
 
     @classmethod
     def learn(cls, cleaning: Cleaning, cleaned: Cleaned, codes: Array) -> Self:
@@ -53,7 +53,7 @@ class FrontEnd:
         mean, scale, varies, _ = column_moments(data, lambda c: c.frames.clip(*limits))
         support, step = varies | (not varies.any()), cleaning.step
         draft = cls(limits, mean, scale, support, step, False, 1, [], cleaning)
-        data = draft.regular(data)
+        data = draft.standardised(data)
         aligned = trajectories.alignment(data, codes) >= _LEAST_ALIGNMENT
         length = weighted_quantile(data.lengths, data.weights)
         longest = _ALIGNED_LENGTH if aligned else _UNALIGNED_LENGTH
@@ -68,26 +68,22 @@ class FrontEnd:
         self, data: Sequences, n_jobs: int | None = 1, cleaned: Cleaned | None = None
     ) -> Sequences:
         """Return the new sequences; `cleaned` saves cleaning the data again."""
-        if self.cleaning is not None:
-            data = (cleaned or self.cleaning.apply(data)).paths
-        return data.rebuilt(self._describe, n_jobs)
+        paths = (cleaned or self.cleaning.apply(data)).paths
+        return paths.rebuilt(self._describe, n_jobs)
 
     def has_moved(self, data: Sequences) -> Array:
         """Mark the features that were left out as constant, and vary in this data."""
         is_constant = ~self.support | (self.limits[0] == self.limits[1])
-        size = np.abs(self.mean)
-        if self.cleaning is not None:
-            is_constant[self.cleaning.static] = False
-            data, size = self.cleaning.readings(data), size + np.abs(self.cleaning.mean)
-        moved = np.abs(trajectories.limits(data) - self.mean) > 1e-12 * size
+        is_constant[self.cleaning.static] = False
+        limits = trajectories.limits(self.cleaning.readings(data))
+        size = np.abs(self.mean) + np.abs(self.cleaning.mean)
+        moved = np.abs(limits - self.mean) > 1e-12 * size
         return moved.any(axis=0) & is_constant
 
-    def regular(self, data: Sequences) -> Sequences:
-        """Return standardised, complete sequences at even times."""
-        frames = data.frames.clip(*self.limits)
-        frames = ((frames - self.mean) / self.scale)[:, self.support]
-        data = trajectories.interpolated(replace(data, frames=frames))
-        return data if data.times is None else trajectories.on_grid(data, self.step)
+    def standardised(self, paths: Sequences) -> Sequences:
+        """Clip cleaned paths that are in the units of X, and standardise them."""
+        frames = (paths.frames.clip(*self.limits) - self.mean) / self.scale
+        return replace(paths, frames=frames[:, self.support])
 
     def shortened(self, data: Sequences) -> tuple[Sequences, list[Array]]:
         """Return the means of blocks of frames, and what those hide."""
@@ -109,9 +105,7 @@ class FrontEnd:
         return motions
 
     def _describe(self, data: Sequences) -> Sequences:
-        if self.cleaning is not None:
-            data = self.cleaning.in_units(data)
-        data, extras = self.shortened(self.regular(data))
+        data, extras = self.shortened(self.standardised(self.cleaning.in_units(data)))
         motions = [
             trajectories.compressed(motion / size)
             for motion, size in zip(self.motions(data), self.speeds, strict=True)
