@@ -14,6 +14,7 @@ from skdiffusion import (
     SequenceLabeler,
     SequenceMixture,
 )
+from skdiffusion._core.features.profiles import moments
 from skdiffusion._core.features.sensors import Sensors
 from skdiffusion._core.sequences import Sequences
 from skdiffusion.preprocessing import TrajectoryFeatures
@@ -233,7 +234,7 @@ def test_the_moments_are_those_of_the_readings():
     x = X[0].where(X[1][:35] > -0.5).to_numpy()
     levels = np.nanmean(x, axis=0)
     expected = [[levels], [np.nanmean(np.abs(x - levels), axis=0)]]
-    assert_allclose(Sensors.unset(4).moments(pack([x])), expected)
+    assert_allclose(moments(pack([x])), expected)
 
 
 def test_sparse_measurements_are_no_fault():

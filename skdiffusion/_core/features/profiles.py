@@ -11,6 +11,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
 
+_FEWEST_ENTRIES = 5  # fewer do not show the spread of a sequence
 _BY_CHANCE = 0.005  # how often faults that strike at random may seem to mark a class
 
 
@@ -41,6 +42,17 @@ def profile(data: Sequences, skips_repeats: bool = False) -> Profile:
     _write_profile(plain(data.frames), data.offsets, skips_repeats, result)
     result[np.isinf(result)] = np.nan
     return Profile(*result)
+
+
+def moments(data: Sequences) -> Array:
+    """Return each sequence's means, and its mean absolute deviations from them.
+
+    The result has the shape (2, n_sequences, n_features), and is NaN for a feature with
+    only a few entries.
+    """
+    result = np.empty((2, len(data), data.frames.shape[1]))
+    _write_moments(plain(data.frames), np.array(data.offsets), result)
+    return result
 
 
 def quantiles(values: Array, weights: Array, share: float) -> Array:
@@ -96,3 +108,21 @@ def _write_profile(
         result[0, s, i], result[1, s, i] = low, high
         result[2, s, i], result[3, s, i] = floor, ceiling
         result[4, s, i], result[5, s, i] = n_entries, n_changes
+
+
+@kernel
+def _write_moments(frames: Array, offsets: Array, result: Array) -> None:
+    for s, i in np.ndindex(result.shape[1:]):
+        # Counted from the first entry, equal ones have a deviation of exactly zero.
+        first, n_entries, total, distance = np.nan, 0, 0.0, 0.0
+        for t in range(offsets[s], offsets[s + 1]):
+            if not np.isnan(frames[t, i]):
+                first = frames[t, i] if n_entries == 0 else first
+                n_entries, total = n_entries + 1, total + (frames[t, i] - first)
+        mean = first + total / n_entries
+        for t in range(offsets[s], offsets[s + 1]):
+            if not np.isnan(frames[t, i]):
+                distance += abs(frames[t, i] - mean)
+        is_enough = n_entries >= _FEWEST_ENTRIES
+        result[0, s, i] = mean if is_enough else np.nan
+        result[1, s, i] = distance / n_entries if is_enough else np.nan

@@ -28,6 +28,7 @@ from skdiffusion._core.features.measurements import is_sparse
 from skdiffusion._core.features.profiles import (
     Profile,
     marks_a_class,
+    moments,
     profile,
     quantiles,
 )
@@ -35,7 +36,7 @@ from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
 
 _FEW_SEQUENCES = 80  # with so many, the caution is three
-_FEWEST_ENTRIES = 5  # fewer do not show the spread of a sequence
+_NEW_RANGE = 5  # sequences of a batch; fewer may have a broken sensor
 _IN_A_ROW = 3  # fewer readings out of range are a spike, which may be the signal
 _MARGIN = 0.18  # in ranges of training, for many sequences with light tails
 _MOST_STRETCH = 3.0  # of that margin, for a few sequences that reach far
@@ -47,6 +48,7 @@ _MANY_OUT = 0.1  # of a whole sequence, and `_SHORTEST_GAP`; so many are no bump
 _PATIENCE, _LEAST_PATIENCE = 2.0, 8.0  # times the longest run in training, plus steps
 _LEVEL_MARGIN = 2.2  # in standard deviations
 _WIDER, _NARROWER = 1.7, 3.0  # than every spread in training
+_SUSPECT = 2.2  # divides the widest spread, if a reading is out of range
 _LIGHT_TAIL = 3.0  # the greatest spread, over that of nine sequences in ten
 _MISSED_CHANGES = 4  # of the dullest training sequence; fewer may be chance
 # As a share of a sequence, and in frames. On handwriting, a line through a longer gap
@@ -108,7 +110,7 @@ class Sensors:
         """Measure sequences without padding or glitches; `codes` number the classes."""
         unset, weights = cls.unset(data.n_features), data.weights
         least, most = np.fmin.reduce, np.fmax.reduce
-        seen, (levels, spreads) = profile(data), unset.moments(data)
+        seen, (levels, spreads) = profile(data), moments(data)
         if is_sparse(data):  # a few measurements show little, and silence is usual
             low, high = least(seen.low), most(seen.high)
             margin = _SPARSE_MARGIN * np.where(high > low, high - low, np.nan)
@@ -166,16 +168,18 @@ class Sensors:
         """
         is_seen = ~np.isnan(data.frames)
         entries = self.scan(data, self.start(len(data)))[0] & is_seen
-        n_entries, (levels, spreads) = data.sum(1 * is_seen), self.moments(data)
+        is_out = (data.frames < self.bounds[0]) | (data.frames > self.bounds[1])
+        n_entries, n_out = data.sum(1 * is_seen), data.sum(1 * is_out)
+        levels, spreads = moments(data.without(is_out))
         narrowest = self.spreads[0] * np.minimum(n_entries / self.length, 1)
+        # Beside a bump the rest is as usual, and under a wrong gain it is wide too.
+        widest = self.spreads[1] / np.where(n_out > 0, _SUSPECT, 1)
         is_off = (levels < self.levels[0]) | (levels > self.levels[1])
-        is_off |= (spreads > self.spreads[1]) | ((spreads > 0) & (spreads < narrowest))
+        is_off |= (spreads > widest) | ((spreads > 0) & (spreads < narrowest))
+        is_off |= n_out >= np.maximum(_MANY_OUT * n_entries, _SHORTEST_GAP)
         is_dead = (spreads == 0) & (self.dullest * (n_entries - 1) >= _MISSED_CHANGES)
         if not (is_off.any() or is_dead.any() or entries.any()) and is_seen.all():
             return Faults(entries, is_off)
-        is_out = (data.frames < self.bounds[0]) | (data.frames > self.bounds[1])
-        n_out = data.sum(1 * is_out)
-        is_off |= n_out >= np.maximum(_MANY_OUT * n_entries, _SHORTEST_GAP)
         is_lost = (
             is_off | is_dead | (_longest_gaps(data.without(entries)) > self.longest_gap)
         )
@@ -209,7 +213,7 @@ class Sensors:
         if several sequences show it, but no dead sensor.
         """
         n_faulty, new = self.faults(data).features.sum(axis=0), self.learn(data, codes)
-        is_tight = n_faulty >= (1 if are_new else _FEWEST_ENTRIES)
+        is_tight = n_faulty >= (1 if are_new else _NEW_RANGE)
         limits = {}
         for name in "bounds", "levels", "spreads":
             old, other = getattr(self, name), getattr(new, name)
@@ -219,14 +223,6 @@ class Sensors:
             for name in "patience", "dullest", "longest_gap":
                 limits[name] = np.where(is_tight, np.nan, getattr(self, name))
         return replace(self, **limits, length=self.length)
-
-    def moments(self, data: Sequences) -> Array:
-        """Return each sequence's levels and spreads; a bump counts up to the bounds."""
-        result = np.empty((2, len(data), len(self.patience)))
-        _write_moments(
-            plain(data.frames), np.array(data.offsets), plain(self.bounds), result
-        )
-        return result
 
     def scan(
         self, data: Sequences, state: Array, *, looks_back: bool = True
@@ -290,27 +286,6 @@ def _longest_gaps(data: Sequences) -> Array:
     latest = np.maximum.accumulate(np.where(is_seen, places, origins))
     longest = np.maximum.reduceat(places - latest, data.starts)
     return longest * (longest >= _SHORTEST_GAP) / np.maximum(data.sum(counts), 1)
-
-
-@kernel
-def _write_moments(frames: Array, offsets: Array, bounds: Array, result: Array) -> None:
-    for s, i in np.ndindex(result.shape[1:]):
-        low = -np.inf if np.isnan(bounds[0, i]) else bounds[0, i]
-        high = np.inf if np.isnan(bounds[1, i]) else bounds[1, i]
-        # Counted from the first reading, equal ones have a spread of exactly zero.
-        first, n_entries, total, distance = np.nan, 0, 0.0, 0.0
-        for t in range(offsets[s], offsets[s + 1]):
-            if not np.isnan(frames[t, i]):
-                x = min(max(frames[t, i], low), high)
-                first = x if n_entries == 0 else first
-                n_entries, total = n_entries + 1, total + (x - first)
-        mean = first + total / n_entries
-        for t in range(offsets[s], offsets[s + 1]):
-            if not np.isnan(frames[t, i]):
-                distance += abs(min(max(frames[t, i], low), high) - mean)
-        is_enough = n_entries >= _FEWEST_ENTRIES
-        result[0, s, i] = mean if is_enough else np.nan
-        result[1, s, i] = distance / n_entries if is_enough else np.nan
 
 
 @kernel
