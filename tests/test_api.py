@@ -9,6 +9,7 @@ import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from ragged import ESTIMATORS, TRANSFORMERS, strokes
 from sklearn.base import clone
@@ -56,7 +57,9 @@ def public_api():
         module = importlib.import_module(f"skdiffusion{suffix}")
         for name in module.__all__:
             public = getattr(module, name)
-            yield f"{module.__name__}.{name}{arguments(public)}"
+            # An online filter is made by an estimator's method, and not directly.
+            signature = "" if name.startswith("Online") else arguments(public)
+            yield f"{module.__name__}.{name}{signature}"
             members = inspect.getmembers(public) if inspect.isclass(public) else []
             for key, member in members:
                 home = getattr(member, "__module__", None) or ""
@@ -67,8 +70,9 @@ def public_api():
                 ):
                     yield f"    {name}.{key}{arguments(member)}"
     X, y, _ = strokes(6)
-    for estimator in (ESTIMATORS | TRANSFORMERS).values():
-        fitted = clone(estimator).fit([abs(x) // 1 for x in X], y)
+    X, labels = [abs(x) // 1 for x in X], [np.arange(len(x)) // 6 for x in X]
+    models = [clone(each).fit(X, y) for each in (ESTIMATORS | TRANSFORMERS).values()]
+    for fitted in *models, skdiffusion.SequenceLabeler().fit(X, labels):
         names = sorted(key for key in vars(fitted) if key[-1] == "_" != key[0])
         yield f"{type(fitted).__name__}: {' '.join(names)}"
 
