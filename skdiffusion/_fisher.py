@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from copy import copy
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -19,10 +19,11 @@ from skdiffusion._core.features.gradients import GradientScores
 from skdiffusion._core.fisher.patches import PatchScores
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.emission import is_of_frames
 from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._densities.base.fitting import fit_afresh, measure
+from skdiffusion._densities.base.hooks import check, traits_of
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import Seed, check_dt, draw_seed, timing
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
@@ -126,16 +127,16 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
             Fitted; or, if an error is raised, as it was before.
         """
         self._check_params()
-        blueprint = None if self.estimator is None else blueprint_of(self.estimator)
-        timed = timing(self.dt) if blueprint is None else blueprint.timing
+        traits = None if self.estimator is None else traits_of(self.estimator)
+        timed = timing(self.dt) if traits is None else traits.timing
         schema, data = bags.learn(
             self,
             X,
             timed=timed,
-            symbols=blueprint.symbol_columns if blueprint else None,
+            symbols=traits.symbol_columns if traits else None,
             sample_weight=sample_weight,
         )
-        if blueprint is None or blueprint.is_of_time:
+        if traits is None or traits.is_of_time:
             check_table(X, data, y)
         if self.estimator is None:
             codes, data = class_codes(y, data), schema.counted(data, sample_weight)
@@ -162,20 +163,23 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         """
         check_is_fitted(self)
         data = bags.read(self._schema, X, timed=self._is_timed)
-        of_time = self.estimator_ is None or blueprint_of(self.estimator_).is_of_time
+        of_time = not is_of_frames(self.estimator_)
         self._schema.check_form(X, of_time=of_time)
         warn_of_faults(self._schema, self._cleaning, data)
         n_scores = self._n_features_out
         dtype = np.dtype(np.float32 if self.estimator_ is None else np.float64)
+        # Without `self`, so that a later fit does not reach a lazy table.
+        table = partial(
+            _table, self._scores, self._cleaning, self.estimator_, self.n_jobs
+        )
         if isinstance(data, bags.Scattered):
-            # The copy keeps a later fit from reaching the table.
-            return data.table(copy(self)._table, n_scores, dtype)
+            return data.table(table, n_scores, dtype)
         require_memory(
             len(data) * n_scores * dtype.itemsize / 8,
             f"The {n_scores} scores of {len(data)} sequences at once",
         )
         with stage(self.verbose, "scores"):
-            return workers.by_rows(self._table, data, self.n_jobs)
+            return workers.by_rows(table, data, self.n_jobs)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -191,19 +195,6 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         n_static = 0 if self._cleaning is None else len(self._cleaning.static)
         return self._scores.n_scores + n_static
 
-    def _table(self, data: Sequences) -> Array:
-        scores = self._scores
-        if isinstance(scores, PatchScores):
-            assert self._cleaning is not None
-            cleaned = self._cleaning.apply(data)
-            table = scores.transform(cleaned.paths, self.n_jobs)
-            static = np.nan_to_num(cleaned.static).astype(table.dtype)
-            return np.hstack([table, static]) if static.size else table
-        assert self.estimator_ is not None
-        handle = fitted(self.estimator_)
-        data = handle.separate(data)
-        return scores.transform(handle.model, handle.params, data, self.n_jobs)
-
     def _check_params(self) -> None:
         check_dt(self.dt)
         if self.estimator is None:
@@ -217,7 +208,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
             raise ValueError(
                 "dt belongs to the default recipe. With an estimator, set it on that."
             )
-        blueprint_of(self.estimator).check()
+        check(self.estimator)
 
     def _fit_recipe(self, schema: DataSchema, data: Sequences, codes: Array) -> None:
         seed = draw_seed(0 if self.random_state is None else self.random_state)
@@ -248,3 +239,22 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         with stage(self.verbose, "scale of the scores"):
             scores = GradientScores.learn(model, params, data, self.n_jobs)
         self.estimator_, self._cleaning, self._scores = density, None, scores
+
+
+def _table(
+    scores: GradientScores | PatchScores,
+    cleaning: Cleaning | None,
+    density: BaseDensity | None,
+    n_jobs: int | None,
+    data: Sequences,
+) -> Array:
+    """Return the row of scores of each sequence."""
+    if isinstance(scores, PatchScores):
+        assert cleaning is not None
+        cleaned = cleaning.apply(data)
+        table = scores.transform(cleaned.paths, n_jobs)
+        static = np.nan_to_num(cleaned.static).astype(table.dtype)
+        return np.hstack([table, static]) if static.size else table
+    assert density is not None
+    handle = fitted(density)
+    return scores.transform(handle.model, handle.params, handle.separate(data), n_jobs)

@@ -17,14 +17,19 @@ from sklearn.utils import get_tags
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes
-from skdiffusion._densities.base.blueprint import FitState, blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.emission import FrameBlueprint
+from skdiffusion._densities.base.emission import Emission, is_of_frames
 from skdiffusion._densities.base.fitting import measure
-from skdiffusion._densities.columns import ColumnBlueprint
-from skdiffusion._densities.custom import FrameDensity
-from skdiffusion._densities.family import FamilyDensity
-from skdiffusion._densities.hmm.estimator import HMMDensity
+from skdiffusion._densities.base.hooks import (
+    FitState,
+    check,
+    copied,
+    state_of,
+    traits_of,
+)
+from skdiffusion._densities.columns import ColumnDensity, placed_parts
+from skdiffusion._densities.custom import FamilyDensity, FrameDensity
+from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._input.arguments import Seed, draw_seed
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
@@ -62,19 +67,16 @@ def check_density(
     AssertionError
         At the first broken promise. The message names the method.
     """
-    if not (
-        isinstance(density, BaseDensity)
-        and isinstance(blueprint_of(density), FrameBlueprint)
-    ):
+    if not is_of_frames(density):
         raise TypeError(
             "density must be an instance of a FrameDensity subclass, or another "
             f"density of independent frames; got {density!r}."
         )
     with _blamed("__init__", "must store its arguments unchanged, so that clone works"):
         density = clone(density)
-    blueprint = blueprint_of(density)
-    blueprint.check()
-    schema, data = DataSchema.learn(density, X, symbols=blueprint.symbol_columns)
+    check(density)
+    symbols = traits_of(density).symbol_columns
+    schema, data = DataSchema.learn(density, X, symbols=symbols)
     state = FitState(schema, measure(density, schema, data), 0)
     frames = data.frames[~np.isnan(data.frames).all(axis=1)]
     if len(frames) < 20:
@@ -86,21 +88,18 @@ def check_density(
 
 
 def _check_methods(
-    density: BaseDensity, state: FitState, frames: Array, rng: np.random.Generator
+    density: Emission, state: FitState, frames: Array, rng: np.random.Generator
 ) -> None:
-    blueprint = blueprint_of(density).copied(state)
-    if isinstance(blueprint, ColumnBlueprint):
-        for name, part, columns in blueprint.placed(state.summary):
+    if isinstance(density, ColumnDensity):
+        for name, part, columns in placed_parts(copied(density, state)):
             own = frames[:, columns]
             try:
-                _check_methods(
-                    part.density, part.state, own[~np.isnan(own).all(1)], rng
-                )
+                _check_methods(part, state_of(part), own[~np.isnan(own).all(1)], rng)
             except AssertionError as error:
                 raise AssertionError(f"In part {name!r}: {error}") from error
         return
     if not isinstance(density, FrameDensity):
-        density = FamilyDensity(cast(FrameBlueprint[BaseDensity], blueprint))
+        density = FamilyDensity(copied(density, state))
     checks = _Checks(density, frames, rng)
     # Each check relies on those before it, so the first failure names the culprit.
     start = checks.initialize()

@@ -91,14 +91,10 @@ def test_each_public_name_shows_its_source_and_is_stored_by_its_public_path(suff
             assert pickle.loads(stored) is public
 
 
-def imports_of(path, *, for_annotations=True):
+def imports_of(path):
     """Yield the full name of each thing that a file imports."""
     package = ["skdiffusion", *path.relative_to(PACKAGE).parent.parts]
     tree = ast.parse(path.read_text(encoding="utf-8"))
-    if not for_annotations:
-        tree.body = [
-            n for n in tree.body if "if TYPE_CHECKING:" not in ast.unparse(n)[:20]
-        ]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
@@ -121,7 +117,7 @@ def test_imports_run_one_way_and_to_public_scikit_learn(path):
             assert not any(part.startswith("_") for part in rest)
 
 
-def import_graph(**options):
+def import_graph():
     """Return, for each module of the package, those of them that it imports."""
     files = {}
     for path in PACKAGE.rglob("*.py"):
@@ -130,7 +126,7 @@ def import_graph(**options):
     return {
         module: {
             tuple(name) if tuple(name) in files else tuple(name[:-1])
-            for name in imports_of(path, **options)
+            for name in imports_of(path)
             if name[0] == "skdiffusion"
         }
         for module, path in files.items()
@@ -149,7 +145,7 @@ def test_imports_run_one_way_inside_the_core():
 
 
 def test_no_modules_import_each_other_in_a_cycle():
-    graph = import_graph(for_annotations=False)
+    graph = import_graph()
     assert set(TopologicalSorter(graph).static_order()) == set(graph)
 
 

@@ -21,9 +21,10 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitting import measure
+from skdiffusion._densities.base.hooks import check, traits_of
+from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike
@@ -124,16 +125,16 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
             Fitted; or, if an error is raised, as it was before.
         """
         self._check_params()
-        blueprint = None if self.estimator is None else blueprint_of(self.estimator)
-        timed = None if blueprint is None else blueprint.timing
+        traits = None if self.estimator is None else traits_of(self.estimator)
+        timed = None if traits is None else traits.timing
         schema, everything = DataSchema.learn(
             self,
             X,
             timed=timed,
-            symbols=blueprint.symbol_columns if blueprint else None,
+            symbols=traits.symbol_columns if traits else None,
             sample_weight=sample_weight,
         )
-        if blueprint is None or blueprint.is_of_time:
+        if traits is None or traits.is_of_time:
             check_table(X, everything, y)
         data = schema.counted(everything, sample_weight)
         if len(data) < self.n_components:
@@ -244,14 +245,14 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
                 "estimator must be one of this library's densities, which give their "
                 f"sufficient statistics, and {self.estimator!r} is not."
             )
-        blueprint_of(self.estimator).check()
+        check(self.estimator)
         if self.estimator.criterion is not None:
             raise ValueError("A mixture is trained by EM, which follows no criterion.")
 
     def _read(self, X: SequencesLike) -> Sequences:
         check_is_fitted(self)
         data = self._schema.read(X, timed=self._is_timed)
-        of_time = all(blueprint_of(each).is_of_time for each in self.estimators_)
+        of_time = all(isinstance(each, TemporalDensity) for each in self.estimators_)
         self._schema.check_form(X, of_time=of_time)
         return data
 
@@ -299,7 +300,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
             template.n_jobs = self.n_jobs
         schema = replace(schema, owner=type(template).__name__)
         summary = measure(template, schema, data)
-        columns = blueprint_of(template).columns(schema.column_names)
+        columns = traits_of(template).columns(schema.column_names)
         features = replace(data, frames=data.frames.take(columns.features, axis=1))
         _, labels = self._cluster(Cleaning.learn(features), features)
         members = indicators(labels, self.n_components)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,18 +19,18 @@ from skdiffusion._core.numerics.tables import Table, normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint, check_tied
+from skdiffusion._densities.base.density import with_training_docs
+from skdiffusion._densities.base.emission import Emission, attributes_of, check_tied
+from skdiffusion._densities.base.hooks import Traits, frozen_of, state_of
 from skdiffusion._input.arguments import check_integer, check_probabilities
-from skdiffusion._input.symbols import Alphabet, SymbolColumns
+from skdiffusion._input.symbols import Alphabet, Sizes
 
 _LARGEST_INDEX = 2**21  # covers Unicode; a table that long takes 16 MB a state
 
 
 @with_training_docs
 @dataclass(repr=False, eq=False)
-class CategoricalDensity(BaseDensity):
+class CategoricalDensity(Emission):
     """Independent frames of symbols: whole numbers, booleans or text.
 
     A symbol is a name, so the size of a code has no effect. Several columns are
@@ -80,7 +82,7 @@ class CategoricalDensity(BaseDensity):
     def categories_(self) -> list[Array]:
         """The symbols of each column, sorted."""
         check_is_fitted(self)
-        return self._blueprint().categories()
+        return self._categories()
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -88,85 +90,62 @@ class CategoricalDensity(BaseDensity):
         tags.input_tags.positive_only = True
         return tags
 
-    def _blueprint(self) -> _Blueprint:
-        return _Blueprint(self)
-
-
-class _Blueprint(FrameBlueprint[CategoricalDensity]):
-    """Sizes the alphabet, and checks the codes."""
-
     @property
-    def fixed_size(self) -> int | None:
+    def _fixed_size(self) -> int | None:
         """The size of the alphabet, if an argument gives it."""
-        if (
-            self.density.n_categories is None
-            and self.density.probabilities_init is not None
-        ):
-            return np.atleast_1d(self.density.probabilities_init).shape[-1]
-        return self.density.n_categories
+        if self.n_categories is None and self.probabilities_init is not None:
+            return np.atleast_1d(self.probabilities_init).shape[-1]
+        return self.n_categories
 
-    def check_arguments(self) -> None:
-        if self.density.n_categories is not None:
-            check_integer(self.density.n_categories, "n_categories", minimum=1)
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        if self.n_categories is not None:
+            check_integer(self.n_categories, "n_categories", minimum=1)
 
-    @property
-    def symbol_columns(self) -> SymbolColumns:
-        return lambda names: dict.fromkeys(range(len(names)), self.fixed_size)
+    def _get_traits(self) -> Traits:
+        return Traits(
+            has_scale=False,
+            symbol_columns=partial(_all_symbols, self._fixed_size),
+            check_frames=partial(_check_frames, self._fixed_size),
+        )
 
-    def check_frames(self, data: Sequences, *, training: bool) -> None:
-        list(data.map(self._check_codes))
-
-    def _check_codes(self, data: Sequences) -> None:
-        codes, size = data.frames, self.fixed_size or np.inf
-        for wrong, problem in (
-            (codes < 0, "Negative values in data"),
-            (codes > np.floor(codes), "Fractional values in data"),
-            (codes >= size, f"Codes beyond the {size} categories"),
-        ):
-            if wrong.any():
-                sequence = data.id_of_frame(int(wrong.any(axis=1).argmax()))
-                raise ValueError(
-                    f"{problem}: sequence {sequence} holds {codes[wrong][0]:g}. Code "
-                    "the symbols as 0, 1, 2 and so on, and a missing one as NaN."
-                )
-
-    def family(self, summary: Summary, n_states: int, alpha: float) -> Categoricals:
+    def _build_family(
+        self, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Categoricals | Repeated[Array]:
+        if tied:
+            check_tied(tied, ("probabilities",))
+            return Repeated(self._build_family(1, alpha, frozenset()), n_states)
+        summary = self._state.summary
         shape = len(summary.scale), self._n_symbols(summary)
         require_memory(
             8.0 * n_states * shape[0] * shape[1], f"An alphabet of {shape[1]} symbols"
         )
         allowed, given = np.ones((n_states, *shape), dtype=bool), None
-        if self.density.probabilities_init is not None:
+        if self.probabilities_init is not None:
             given = check_probabilities(
-                self.density.probabilities_init, "probabilities_init", shape
+                self.probabilities_init, "probabilities_init", shape
             )
             allowed &= given > 0
             self._require_complete()
         named, numbers = self._names(shape)
         if self._is_open:
             allowed &= np.arange(shape[1]) <= self._sizes[:, None]
-        table = Table(allowed, alpha, bool(self.frozen(("probabilities",))))
-        return Categoricals(table, self.fixed_size is None, given, named, numbers)
+        table = Table(allowed, alpha, bool(frozen_of(self, ("probabilities",))))
+        return Categoricals(table, self._fixed_size is None, given, named, numbers)
 
-    def store_state(self, attributes: Attributes) -> None:
+    def _set_parameters(self, attributes: Attributes) -> None:
         table = attributes["probabilities"]
         if width := self._width_by_code:
             rows, table = table, np.zeros((len(table), width))
             for column, alphabet in self._alphabets.items():
                 places = np.append(alphabet.symbols.astype(np.intp), -1)
                 table[column, places] = rows[column, : len(places)]
-        super().store_state({"probabilities": table})
+        super()._set_parameters({"probabilities": table})
 
-    def tied_family(
-        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> Repeated[Array]:
-        check_tied(tied, ("probabilities",))
-        return Repeated(self.family(summary, 1, alpha), n_states)
-
-    def load_state(self) -> Attributes:
-        shape = self.density.n_features_in_, self._n_symbols(self.state.summary)
+    def _get_parameters(self) -> Attributes:
+        shape = self.n_features_in_, self._n_symbols(self._state.summary)
         width = self._width_by_code
-        table = super().load_state()["probabilities"]
+        table = super()._get_parameters()["probabilities"]
         table = check_probabilities(
             table, "probabilities_", (shape[0], width or shape[1])
         )
@@ -178,50 +157,48 @@ class _Blueprint(FrameBlueprint[CategoricalDensity]):
                 table[column, : len(codes) + 1] = *rows[column, codes], unseen
         return {"probabilities": table}
 
-    def widen_state(self, before: _Blueprint, statistics: Statistics) -> Statistics:
+    def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
         """Keep what is known; a new symbol starts as likely as an unseen one."""
-        old, n_symbols = (
-            before.load_state()["probabilities"],
-            self._n_symbols(self.state.summary),
-        )
+        old = attributes_of(before)["probabilities"]
+        n_symbols = self._n_symbols(self._state.summary)
         table = np.zeros((len(old), n_symbols))
         past = leaf(statistics, "count") if statistics else old[None]
         counts = np.zeros((len(past), *table.shape))
         for column, row in enumerate(old):
             places, size = np.arange(len(row)), n_symbols
             if alphabet := self._alphabets.get(column):
-                places = before._alphabets[column].places_in(alphabet)
-                size = self.fixed_size or len(alphabet) + 1
+                places = state_of(before).schema.alphabets[column].places_in(alphabet)
+                size = self._fixed_size or len(alphabet) + 1
             known = len(places)
             table[column, :size] = row[known : known + 1].sum()
             table[column, places] = row[:known]
             counts[:, column, places] = past[:, column, :known]
-        self.store_state({"probabilities": normalise(table)})
+        self._set_parameters({"probabilities": normalise(table)})
         return {"count": counts} if statistics else {}
 
-    def categories(self) -> list[Array]:
+    def _categories(self) -> list[Array]:
         """Return each column's symbols; codes stand for themselves."""
-        n_codes = self._n_symbols(self.state.summary) - (self.fixed_size is None)
+        n_codes = self._n_symbols(self._state.summary) - (self._fixed_size is None)
         return [
             self._alphabets[column].symbols.copy()
             if column in self._alphabets
             else np.arange(n_codes)
-            for column in range(self.state.schema.n_features)
+            for column in range(self._state.schema.n_features)
         ]
 
     @property
     def _alphabets(self) -> dict[int, Alphabet]:
-        return self.state.schema.alphabets
+        return self._state.schema.alphabets
 
     @property
     def _is_open(self) -> bool:
         """Whether each column has its own alphabet, and a category for the unseen."""
-        is_named = len(self._alphabets) == self.state.schema.n_features
-        return is_named and self.fixed_size is None
+        is_named = len(self._alphabets) == self._state.schema.n_features
+        return is_named and self._fixed_size is None
 
     @property
     def _sizes(self) -> Array:
-        return np.array([len(symbols) for symbols in self.categories()])
+        return np.array([len(symbols) for symbols in self._categories()])
 
     @property
     def _width_by_code(self) -> int | None:
@@ -246,18 +223,38 @@ class _Blueprint(FrameBlueprint[CategoricalDensity]):
 
     def _require_complete(self) -> None:
         for column, alphabet in self._alphabets.items():
-            if len(alphabet) != self.fixed_size:
+            if len(alphabet) != self._fixed_size:
+                name = self._state.schema.name(column)
                 raise ValueError(
-                    f"probabilities_init is for {self.fixed_size} symbols, but column "
-                    f"{self.state.schema.name(column)} holds {len(alphabet)}, so it is "
-                    "not clear which are meant. Code the symbols as 0, 1, 2 and so on."
+                    f"probabilities_init is for {self._fixed_size} symbols, but column "
+                    f"{name} holds {len(alphabet)}, so it is not clear which are "
+                    "meant. Code the symbols as 0, 1, 2 and so on."
                 )
 
     def _n_symbols(self, summary: Summary) -> int:
         if self._is_open:
             return max(map(len, self._alphabets.values())) + 1
-        return self.fixed_size or int(summary.maxima.max()) + 2
+        return self._fixed_size or int(summary.maxima.max()) + 2
 
-    @property
-    def has_scale(self) -> bool:
-        return False
+
+def _all_symbols(fixed_size: int | None, names: list[str | None]) -> Sizes:
+    return dict.fromkeys(range(len(names)), fixed_size)
+
+
+def _check_frames(fixed_size: int | None, data: Sequences, training: bool) -> None:
+    list(data.map(partial(_check_codes, fixed_size)))
+
+
+def _check_codes(fixed_size: int | None, data: Sequences) -> None:
+    codes, size = data.frames, fixed_size or np.inf
+    for wrong, problem in (
+        (codes < 0, "Negative values in data"),
+        (codes > np.floor(codes), "Fractional values in data"),
+        (codes >= size, f"Codes beyond the {size} categories"),
+    ):
+        if wrong.any():
+            sequence = data.id_of_frame(int(wrong.any(axis=1).argmax()))
+            raise ValueError(
+                f"{problem}: sequence {sequence} holds {codes[wrong][0]:g}. Code "
+                "the symbols as 0, 1, 2 and so on, and a missing one as NaN."
+            )

@@ -22,18 +22,31 @@ from skdiffusion._core.emissions.columns import (
 )
 from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.blueprint import blueprint_of
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint, inherit_tags
+from skdiffusion._densities.base.density import BaseDensity, with_training_docs
+from skdiffusion._densities.base.emission import (
+    Emission,
+    as_fitted_part,
+    attributes_of,
+    family_of,
+    inherit_tags,
+    is_of_frames,
+    of_columns,
+)
+from skdiffusion._densities.base.hooks import (
+    Traits,
+    alpha_of,
+    check,
+    in_schema,
+    state_of,
+    traits_of,
+)
 from skdiffusion._input.columns import Columns, ColumnsLike, column_indices
-from skdiffusion._input.symbols import Sizes, SymbolColumns
+from skdiffusion._input.symbols import Sizes
 
 
 @with_training_docs
 @dataclass(repr=False, eq=False)
-class ColumnDensity(BaseDensity):
+class ColumnDensity(Emission):
     """Independent frames, as the product of densities of some columns each.
 
     It lets counts, symbols and real values share a frame. As an HMM's emission, the
@@ -85,7 +98,12 @@ class ColumnDensity(BaseDensity):
     def categories_(self) -> list[Array]:
         """The sorted symbols of each column that holds some, in the order of X."""
         check_is_fitted(self)
-        found = self._blueprint().categories()
+        found: dict[int, Array] = {}
+        for _, part, columns in self.densities_:
+            if pick := traits_of(_as_part(part)).symbol_columns:
+                own = sorted(pick(state_of(part).schema.column_names))
+                places = (columns[i] for i in own)
+                found |= dict(zip(places, part.categories_, strict=True))
         return [found[column] for column in sorted(found)]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -129,80 +147,56 @@ class ColumnDensity(BaseDensity):
             if isinstance(part[1], BaseEstimator)
         }
 
-    def _blueprint(self) -> ColumnBlueprint:
-        return ColumnBlueprint(self)
-
-
-class _Part(NamedTuple):
-    """One density of the product, with the positions of its columns."""
-
-    name: str
-    blueprint: FrameBlueprint[BaseDensity]
-    columns: list[int]
-
-    def names(self, whole: list[str | None]) -> list[str | None]:
-        """Pick its own from the names of all columns."""
-        return [whole[column] for column in self.columns]
-
-
-class ColumnBlueprint(FrameBlueprint[ColumnDensity]):
-    """Deals out the columns, and leaves the rest to the blueprints of the parts."""
-
-    def check_arguments(self) -> None:
-        arguments = self.density.get_params(deep=False)
-        for name, count in Counter(name for name, *_ in self._triples).items():
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        arguments = self.get_params(deep=False)
+        for name, count in Counter(name for name, *_ in _triples(self)).items():
             if count > 1 or "__" in name or name in arguments:
                 raise ValueError(
                     f"{name!r} cannot name a part. The names must differ from each "
                     "other and from ColumnDensity's arguments, and hold no '__'."
                 )
-        if self.density.frozen:
+        if self.frozen:
             raise ValueError(
                 "A ColumnDensity has no parameters of its own. Set a part's frozen."
             )
-        for (name, *_), template in zip(self._triples, self._templates, strict=True):
+        for (name, *_), template in zip(_triples(self), _templates(self), strict=True):
             with _blaming(name):
-                template.check_as_emission()
+                check(template)
 
-    def columns(self, names: list[str | None]) -> Columns:
+    def _get_traits(self) -> Traits:
+        inner = [traits_of(template) for template in _templates(self)]
+        has_symbols = any(each.symbol_columns for each in inner)
+        return Traits(
+            has_scale=any(each.has_scale for each in inner),
+            is_pooled=any(each.is_pooled for each in inner),
+            columns=self._columns,
+            symbol_columns=self._symbol_columns if has_symbols else None,
+        )
+
+    def _columns(self, names: list[str | None]) -> Columns:
         checks, scale_free = [], []
-        for part in self._parts(names):
-            own = part.blueprint.columns(part.names(names))
-            checks.append(partial(_check_frames, part, own))
-            free = own.scale_free if part.blueprint.has_scale else own.features
+        for part in _parts(self, names):
+            traits = traits_of(part.density)
+            own = traits.columns(part.names(names))
+            checks.append(partial(_check_frames, part, traits, own))
+            free = own.scale_free if traits.has_scale else own.features
             scale_free += [part.columns[i] for i in free]
         features = list(range(len(names)))
         return Columns(features, [], checks=checks, scale_free=scale_free)
 
-    @property
-    def symbol_columns(self) -> SymbolColumns | None:
-        def gathered(names: list[str | None]) -> Sizes:
-            return {
-                part.columns[i]: size
-                for part in self._parts(names)
-                if (pick := part.blueprint.symbol_columns)
-                for i, size in pick(part.names(names)).items()
-            }
+    def _symbol_columns(self, names: list[str | None]) -> Sizes:
+        return {
+            part.columns[i]: size
+            for part in _parts(self, names)
+            if (pick := traits_of(part.density).symbol_columns)
+            for i, size in pick(part.names(names)).items()
+        }
 
-        return gathered if any(t.symbol_columns for t in self._templates) else None
-
-    @property
-    def has_scale(self) -> bool:
-        return any(template.has_scale for template in self._templates)
-
-    @property
-    def is_pooled(self) -> bool:
-        return any(template.is_pooled for template in self._templates)
-
-    def family(
-        self, summary: Summary, n_states: int, alpha: float
+    def _build_family(
+        self, n_states: int, alpha: float, tied: frozenset[str]
     ) -> ColumnProduct[Any]:
-        return self.tied_family(summary, n_states, alpha, frozenset())
-
-    def tied_family(
-        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> ColumnProduct[Any]:
-        parts, families = self.placed(summary), []
+        parts, families = placed_parts(self), []
         shared: dict[str, set[str]] = {part.name: set() for part in parts}
         for entry in sorted(tied):
             name, _, parameter = entry.partition("__")
@@ -214,107 +208,103 @@ class ColumnBlueprint(FrameBlueprint[ColumnDensity]):
             shared[name].add(parameter)
         for name, part, _ in parts:
             with _blaming(name):
-                settings = part.state.summary, n_states, part.alpha(alpha)
-                families.append(
-                    part.tied_family(*settings, frozenset(shared[name]))
-                    if shared[name]
-                    else part.family(*settings)
-                )
+                own = alpha_of(part, alpha), frozenset(shared[name])
+                families.append(family_of(part, n_states, *own))
         return ColumnProduct(families, [part.columns for part in parts])
 
-    def store_state(self, attributes: Attributes) -> None:
-        parts = self.placed(self.state.summary)
-        for k, (_, part, _) in enumerate(parts):
-            for name in "n_iter_", "converged_", "history_", "validation_history_":
-                setattr(part.density, name, getattr(self.density, name))
-            part.store_state(part_of(attributes, k))
-        self.density.densities_ = [(n, part.density, own) for n, part, own in parts]
+    def _get_parameters(self) -> Attributes:
+        return join_parts([attributes_of(_as_part(d)) for _, d, _ in self.densities_])
 
-    def load_state(self) -> Attributes:
-        return join_parts([part.load_state() for part in self._fitted_parts])
+    def _set_parameters(self, attributes: Attributes) -> None:
+        self.densities_ = [
+            (name, as_fitted_part(part, self, part_of(attributes, k)), columns)
+            for k, (name, part, columns) in enumerate(placed_parts(self))
+        ]
 
-    def widen_state(
-        self, before: ColumnBlueprint, statistics: Statistics
-    ) -> Statistics:
+    def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
         densities, widened = [], Statistics()
-        for k, (name, part, columns) in enumerate(before.density.densities_):
-            density, widened[k] = _as_part(part).widened_part(
-                self.state.schema.of_columns(columns),
-                branch(statistics, k) if statistics else {},
-            )
+        for k, (name, part, columns) in enumerate(before.densities_):
+            schema = self._state.schema.of_columns(columns)
+            own = branch(statistics, k) if statistics else {}
+            density, widened[k] = in_schema(_as_part(part), schema, own)
             densities.append((name, density, columns))
-        self.density.densities_ = densities
+        self.densities_ = densities
         return widened if statistics else {}
 
-    def categories(self) -> dict[int, Array]:
-        """Return the symbols of each column that holds some."""
-        found: dict[int, Array] = {}
-        for _, part, columns in self.density.densities_:
-            if pick := _as_part(part).symbol_columns:
-                own = sorted(pick(_as_part(part).state.schema.column_names))
-                found |= dict(
-                    zip((columns[i] for i in own), part.categories_, strict=True)
-                )
-        return found
+    def _get_sources(self) -> tuple[list[object], list[object]]:
+        return settings_of(self), parameters_of(self)
 
-    def settings(self) -> list[object]:
-        inner = [value for part in self._templates for value in part.settings()]
-        return super().settings() + inner
 
-    def parameters(self) -> list[object]:
-        return [value for part in self._fitted_parts for value in part.parameters()]
+class _Part(NamedTuple):
+    """One density of the product, with the positions of its columns."""
 
-    @property
-    def _triples(self) -> Sequence[tuple[str, BaseDensity, ColumnsLike]]:
-        parts = self.density.densities
-        if not (
-            isinstance(parts, list | tuple) and parts and all(map(_is_triple, parts))
-        ):
+    name: str
+    density: Emission
+    columns: list[int]
+
+    def names(self, whole: list[str | None]) -> list[str | None]:
+        """Pick its own from the names of all columns."""
+        return [whole[column] for column in self.columns]
+
+
+def settings_of(emission: Emission) -> list[object]:
+    """Return all that the family of an emission is built from, and of any parts."""
+    values: list[object] = [*vars(emission).values()]
+    if isinstance(emission, ColumnDensity):
+        for template in _templates(emission):
+            values += settings_of(template)
+    return values
+
+
+def parameters_of(emission: Emission) -> list[object]:
+    """Return the arrays that are the parameters of an emission, or of its parts."""
+    if not isinstance(emission, ColumnDensity):
+        return [*state_of(emission).parameters_of(emission)]
+    parts = (_as_part(part) for _, part, _ in emission.densities_)
+    return [values for part in parts for values in parameters_of(part)]
+
+
+def placed_parts(whole: ColumnDensity) -> list[_Part]:
+    """Return copies of the parts with the schema and scale of their columns."""
+    state, placed = state_of(whole), []
+    for name, part, columns in _parts(whole, state.schema.column_names):
+        summary = state.summary.of_features(columns)
+        part = of_columns(clone(part), state, columns, summary)
+        placed.append(_Part(name, part, columns))
+    return placed
+
+
+def _parts(whole: ColumnDensity, names: list[str | None]) -> list[_Part]:
+    """Find each part's columns; refuse one that no part, or two parts, claim."""
+    parts = [
+        _Part(name, _as_part(density), column_indices(own, f"Part {name!r}", names))
+        for name, density, own in _triples(whole)
+    ]
+    for part in parts:
+        if not part.columns:
+            raise ValueError(f"Part {part.name!r} has no columns.")
+    for column, label in enumerate(names):
+        owners = [part.name for part in parts if column in part.columns]
+        if len(owners) != 1:
+            whose = f"the parts {owners}" if owners else "no part"
             raise ValueError(
-                f"densities must be a list of (name, density, columns), got {parts!r}."
+                f"Column {label or column!r} of X belongs to {whose}. Give each "
+                "column to exactly one part of the ColumnDensity, or drop it."
             )
-        return parts
+    return parts
 
-    @property
-    def _templates(self) -> list[FrameBlueprint[BaseDensity]]:
-        return [_as_part(density) for _, density, _ in self._triples]
 
-    @property
-    def _fitted_parts(self) -> list[FrameBlueprint[BaseDensity]]:
-        return [_as_part(density) for _, density, _ in self.density.densities_]
+def _triples(whole: ColumnDensity) -> Sequence[tuple[str, BaseDensity, ColumnsLike]]:
+    parts = whole.densities
+    if not (isinstance(parts, list | tuple) and parts and all(map(_is_triple, parts))):
+        raise ValueError(
+            f"densities must be a list of (name, density, columns), got {parts!r}."
+        )
+    return parts
 
-    def _parts(self, names: list[str | None]) -> list[_Part]:
-        """Find each part's columns; refuse one that no part, or two parts, claim."""
-        parts = [
-            _Part(name, _as_part(density), column_indices(own, f"Part {name!r}", names))
-            for name, density, own in self._triples
-        ]
-        for part in parts:
-            if not part.columns:
-                raise ValueError(f"Part {part.name!r} has no columns.")
-        for column, label in enumerate(names):
-            owners = [part.name for part in parts if column in part.columns]
-            if len(owners) != 1:
-                whose = f"the parts {owners}" if owners else "no part"
-                raise ValueError(
-                    f"Column {label or column!r} of X belongs to {whose}. Give each "
-                    "column to exactly one part of the ColumnDensity, or drop it."
-                )
-        return parts
 
-    def placed(self, summary: Summary) -> list[_Part]:
-        """Return copies of the parts with the schema and scale of their columns."""
-        state = self.state
-        return [
-            _Part(
-                name,
-                _as_part(clone(part.density)).of_columns(
-                    state, columns, summary.of_features(columns)
-                ),
-                columns,
-            )
-            for name, part, columns in self._parts(state.schema.column_names)
-        ]
+def _templates(whole: ColumnDensity) -> list[Emission]:
+    return [_as_part(density) for _, density, _ in _triples(whole)]
 
 
 def _is_triple(part: object) -> bool:
@@ -323,19 +313,20 @@ def _is_triple(part: object) -> bool:
     )
 
 
-def _as_part(density: object) -> FrameBlueprint[BaseDensity]:
-    blueprint = blueprint_of(density) if isinstance(density, BaseDensity) else None
-    if not isinstance(blueprint, FrameBlueprint):
+def _as_part(density: object) -> Emission:
+    if not is_of_frames(density):
         raise TypeError(
             f"{density!r} cannot be part of a ColumnDensity, which takes densities of "
             "independent frames. For frames in time, make it an HMM's emission."
         )
-    return blueprint
+    return density
 
 
-def _check_frames(part: _Part, columns: Columns, data: Sequences) -> None:
+def _check_frames(
+    part: _Part, traits: Traits, columns: Columns, data: Sequences
+) -> None:
     with _blaming(part.name):
-        part.blueprint.separate(columns, select(data, part.columns))
+        traits.separate(columns, select(data, part.columns))
 
 
 @contextmanager

@@ -1,10 +1,11 @@
-"""The base class of a user's own frame density."""
+"""The base class of a user's own frame density, and its adapters to a `Family`."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -14,14 +15,13 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.heterogeneous import Heterogeneous
 from skdiffusion._core.model import Attributes, Before, Evaluation, Family, Statistics
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint
+from skdiffusion._densities.base.density import with_training_docs
+from skdiffusion._densities.base.emission import Emission, family_of
+from skdiffusion._densities.base.hooks import DEFAULT_ALPHA, Traits, frozen_of, state_of
 
 
 @with_training_docs
-class FrameDensity(BaseDensity):
+class FrameDensity(Emission):
     """Base class for a density of independent frames that a user defines.
 
     A subclass writes four pure functions: `initialize`, `log_density`, `statistics`
@@ -136,29 +136,32 @@ class FrameDensity(BaseDensity):
             f"This needs {type(self).__name__}.{method}, which is not defined."
         )
 
-    def _blueprint(self) -> _Blueprint:
-        return _Blueprint(self)
+    def _get_traits(self) -> Traits:
+        if get_tags(self).input_tags.allow_nan:
+            return Traits(has_scale=False)
+        check_frames = partial(_check_complete, type(self).__name__)
+        return Traits(has_scale=False, check_frames=check_frames)
 
-
-class _Blueprint(FrameBlueprint[FrameDensity]):
-    """Hands the frames to the methods of the subclass."""
-
-    def check_frames(self, data: Sequences, *, training: bool) -> None:
-        missing = np.isnan(data.frames).any(axis=1) & _seen(data)
-        if missing.any() and not get_tags(self.density).input_tags.allow_nan:
+    def _build_family(
+        self, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Family[Any]:
+        if tied:
             raise ValueError(
-                f"Sequence {data.id_of_frame(int(missing.argmax()))} contains NaN "
-                f"beside other values, and {type(self.density).__name__} accepts only "
-                "frames that are complete or wholly missing."
+                f"The states of a {type(self).__name__} cannot share parameters. "
+                "Leave tied empty."
             )
-
-    @property
-    def has_scale(self) -> bool:
-        return False
-
-    def family(self, summary: Summary, n_states: int, alpha: float) -> Family[Any]:
-        family = _Adapter(self.density, alpha, len(summary.scale))
+        family = _Adapter(self, alpha, len(self._state.summary.scale))
         return family if n_states == 1 else Heterogeneous([family] * n_states)
+
+
+def _check_complete(name: str, data: Sequences, training: bool) -> None:
+    missing = np.isnan(data.frames).any(axis=1) & _seen(data)
+    if missing.any():
+        raise ValueError(
+            f"Sequence {data.id_of_frame(int(missing.argmax()))} contains NaN beside "
+            f"other values, and {name} accepts only frames that are complete or wholly "
+            "missing."
+        )
 
 
 @dataclass(frozen=True)
@@ -245,7 +248,7 @@ class _Adapter:
         return states[0]
 
     def _frozen(self, params: Attributes) -> frozenset[str]:
-        return _Blueprint(self.density).frozen(tuple(params))
+        return frozen_of(self.density, tuple(params))
 
     def _free(self, params: Attributes) -> list[str]:
         return sorted(params.keys() - self._frozen(params))
@@ -253,3 +256,96 @@ class _Adapter:
 
 def _seen(data: Sequences) -> Array:
     return np.asarray(~np.isnan(data.frames).all(axis=1))
+
+
+class FamilyDensity(FrameDensity):
+    """The methods of a `FrameDensity`, from a `Family` of one state.
+
+    In this form `check_density` verifies the library's own densities. Steps and
+    gradients are in the family's coordinates, not in those of the attributes.
+    """
+
+    def __init__(self, density: Emission) -> None:
+        self.density = density
+
+    def initialize(
+        self, frames: Array, weights: Array, rng: np.random.Generator
+    ) -> Attributes:
+        """Start from all the frames."""
+        data, family = _sequences(frames, weights), self._family(DEFAULT_ALPHA)
+        labels = np.zeros(len(data), dtype=np.intp)
+        return family.to_attributes(family.initialise(data, labels, rng))[0]
+
+    def log_density(self, params: Attributes, frames: Array) -> Array:
+        """Score the frames."""
+        return np.asarray(self._evaluate(params, frames).log_density[0])
+
+    def statistics(
+        self, params: Attributes, frames: Array, weights: Array
+    ) -> Attributes:
+        """Take the E-step; a blank frame stands in where there are none."""
+        frames = np.pad(frames, [(0, 1), (0, 0)], constant_values=np.nan)
+        accumulate = self._evaluate(params, frames).accumulate
+        return cast(Attributes, accumulate(np.append(weights, 0.0)[None]))
+
+    def maximize(
+        self, params: Attributes, statistics: Attributes, alpha: float
+    ) -> Attributes:
+        """Take the M-step."""
+        family = self._family(alpha)
+        best = family.maximise(self._core(params), cast(Statistics, statistics))
+        return family.to_attributes(best)[0]
+
+    def log_prior(self, params: Attributes, alpha: float) -> float:
+        """Return the log density of the prior."""
+        return self._family(alpha).log_prior(self._core(params))
+
+    def draw(
+        self, params: Attributes, n_frames: int, rng: np.random.Generator
+    ) -> Array:
+        """Draw frames that nothing precedes."""
+        blank = np.full((n_frames, state_of(self.density).schema.n_features), np.nan)
+        before = Before(blank, blank[:, :0], np.zeros(n_frames), blank)
+        states = np.zeros(n_frames, dtype=np.intp)
+        return self._family().draw(self._core(params), states, before, rng)
+
+    def gradient(
+        self, params: Attributes, statistics: Attributes, alpha: float
+    ) -> Attributes:
+        """Return the arrays of the family's gradient, in order."""
+        family, sums = self._family(alpha), cast(Statistics, statistics)
+        parts = family.gradient(self._core(params), sums)
+        return {f"coordinates {k}": part for k, part in enumerate(parts)}
+
+    def move(self, params: Attributes, step: Attributes) -> Attributes:
+        """Step along the coordinates of `gradient`."""
+        family = self._family()
+        moved = family.move(self._core(params), iter(step.values()))
+        return family.to_attributes(moved)[0]
+
+    def moments(self, params: Attributes, frames: Array) -> tuple[Array, Array]:
+        """Return the moments of missing entries; a symbol, being a name, has none."""
+        family, core = self._family(), self._core(params)
+        if family.symbols(core) is not None:
+            return np.zeros(()), np.array(np.inf)
+        mean, variance = family.moments(core, _sequences(frames, np.ones(len(frames))))
+        return mean[0], variance[0]
+
+    def __sklearn_tags__(self) -> Tags:
+        return self.density.__sklearn_tags__()
+
+    def _family(self, alpha: float = 0.0) -> Family[Any]:
+        return family_of(self.density, 1, alpha)
+
+    def _core(self, params: Attributes) -> Any:
+        return self._family().from_attributes([params])
+
+    def _evaluate(self, params: Attributes, frames: Array) -> Evaluation:
+        data = _sequences(frames, np.ones(len(frames)))
+        return self._family().evaluate(self._core(params), data, False)
+
+
+def _sequences(frames: Array, weights: Array) -> Sequences:
+    """Make each frame a sequence, so that it can have its own weight."""
+    offsets = np.arange(len(frames) + 1)
+    return Sequences(np.ascontiguousarray(frames), offsets, weights, offsets[:-1])

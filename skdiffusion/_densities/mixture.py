@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,10 +16,10 @@ from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde import pooling
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint, check_tied
+from skdiffusion._densities.base.density import with_training_docs
+from skdiffusion._densities.base.emission import Emission, check_tied
 from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._densities.base.hooks import Traits, frozen_of
 from skdiffusion._input.arguments import (
     check_integer,
     check_option,
@@ -32,11 +31,9 @@ from skdiffusion._input.forms import SequencesLike
 # Below this share of the prior's variance, rounding swamps a component's.
 _LEAST_FLOOR = 1e-12
 
-GMM = TypeVar("GMM", bound="_BaseGMM")
-
 
 @dataclass(repr=False, eq=False)
-class _BaseGMM(BaseDensity):
+class _BaseGMM(Emission):
     n_components: int = 1
     _: KW_ONLY
     variance_floor: ArrayLike | None = None
@@ -64,6 +61,86 @@ class _BaseGMM(BaseDensity):
             for chunk in model.chunks(data)
         ]
         return data.split(np.vstack(scores))
+
+    @abstractmethod
+    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
+        """Return the covariance type, its attribute's name, and its start value."""
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        check_integer(self.n_components, "n_components", minimum=1)
+        check_option(self.prior_type, "prior_type", ("weak", "pooled"))
+
+    def _get_traits(self) -> Traits:
+        return Traits(is_pooled=self.prior_type == "pooled")
+
+    def _build_family(
+        self, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Mixtures | TiedMixtures:
+        summary = self._state.summary
+        shape = self.n_components, len(summary.scale)
+        require_memory(
+            n_states * shape[0] * (4000.0 + 8 * shape[1]), f"n_components={shape[0]}"
+        )
+        covariance_type, noise_name, noise = self._noise(shape[1])
+        check_tied(tied, ("weights", "means", noise_name))
+        given = {} if noise is None else {noise_name: noise}
+        if self.weights_init is not None:
+            given["weights"] = check_probabilities(
+                self.weights_init, "weights_init", shape[:1]
+            )
+        if self.means_init is not None:
+            given["means"] = check_values(self.means_init, "means_init", shape)
+        family = Mixtures(
+            n_states,
+            self.n_components,
+            summary.center,
+            summary.scale,
+            summary.varies,
+            covariance_type,
+            alpha,
+            self._floor(summary),
+            given,
+            frozen_of(self, ("weights", "means", noise_name)),
+            pooling.pseudo_scatter(summary, alpha / (n_states * shape[0]))
+            if self.prior_type == "pooled"
+            else None,
+            within=summary.within,
+            reach=summary.reach,
+        )
+        return TiedMixtures.of(family, tied) if tied else family
+
+    def _floor(self, summary: Summary) -> Array:
+        variance = summary.within * summary.scale**2
+        if self.variance_floor is None:
+            return RELATIVE_FLOOR * variance
+        floor = check_values(
+            self.variance_floor,
+            "variance_floor",
+            summary.scale.shape,
+            sign="positive",
+        )
+        return np.maximum(floor, _LEAST_FLOOR * variance)
+
+    def _set_parameters(self, attributes: Attributes) -> None:
+        super()._set_parameters(attributes)
+        self.variance_floor_ = self._floor(self._state.summary)
+
+    def _get_parameters(self) -> Attributes:
+        """Read the attributes, which a user may have set."""
+        state = super()._get_parameters()
+        shape = self.n_components, self.n_features_in_
+        state["weights"] = check_probabilities(state["weights"], "weights_", shape[:1])
+        state["means"] = check_values(state["means"], "means_", shape)
+        if "variances" in state:
+            state["variances"] = check_values(
+                state["variances"], "variances_", shape, sign="positive"
+            )
+        else:
+            state["covariances"] = check_covariances(
+                state["covariances"], "covariances_", (*shape, shape[1])
+            )
+        return state
 
 
 @with_training_docs
@@ -123,8 +200,12 @@ default=None
 
     variances_init: ArrayLike | None = None
 
-    def _blueprint(self) -> _DiagonalBlueprint:
-        return _DiagonalBlueprint(self)
+    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
+        start, shape = (self.variances_init, (self.n_components, n_features))
+        if start is None:
+            return "diag", "variances", None
+        start = check_values(start, "variances_init", shape, sign="positive")
+        return "diag", "variances", start
 
 
 @with_training_docs
@@ -185,127 +266,21 @@ default=None
     covariance_type: str = "full"
     covariances_init: ArrayLike | None = None
 
-    def _blueprint(self) -> _FullBlueprint:
-        return _FullBlueprint(self)
-
-
-class _Blueprint(FrameBlueprint[GMM]):
-    """What the two mixtures share."""
-
-    @abstractmethod
-    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
-        """Return the covariance type, its attribute's name, and its start value."""
-
-    def check_arguments(self) -> None:
-        check_integer(self.density.n_components, "n_components", minimum=1)
-        check_option(self.density.prior_type, "prior_type", ("weak", "pooled"))
-
-    @property
-    def is_pooled(self) -> bool:
-        return self.density.prior_type == "pooled"
-
-    def family(self, summary: Summary, n_states: int, alpha: float) -> Mixtures:
-        shape = self.density.n_components, len(summary.scale)
-        require_memory(
-            n_states * shape[0] * (4000.0 + 8 * shape[1]), f"n_components={shape[0]}"
-        )
-        covariance_type, noise_name, noise = self._noise(shape[1])
-        given = {} if noise is None else {noise_name: noise}
-        if self.density.weights_init is not None:
-            given["weights"] = check_probabilities(
-                self.density.weights_init, "weights_init", shape[:1]
-            )
-        if self.density.means_init is not None:
-            given["means"] = check_values(self.density.means_init, "means_init", shape)
-        return Mixtures(
-            n_states,
-            self.density.n_components,
-            summary.center,
-            summary.scale,
-            summary.varies,
-            covariance_type,
-            alpha,
-            self._floor(summary),
-            given,
-            self.frozen(("weights", "means", noise_name)),
-            pooling.pseudo_scatter(summary, alpha / (n_states * shape[0]))
-            if self.is_pooled
-            else None,
-            within=summary.within,
-            reach=summary.reach,
-        )
-
-    def _floor(self, summary: Summary) -> Array:
-        variance = summary.within * summary.scale**2
-        if self.density.variance_floor is None:
-            return RELATIVE_FLOOR * variance
-        floor = check_values(
-            self.density.variance_floor,
-            "variance_floor",
-            summary.scale.shape,
-            sign="positive",
-        )
-        return np.maximum(floor, _LEAST_FLOOR * variance)
-
-    def tied_family(
-        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> TiedMixtures:
-        check_tied(tied, ("weights", "means", self._noise(len(summary.scale))[1]))
-        return TiedMixtures.of(self.family(summary, n_states, alpha), tied)
-
-    def store_state(self, attributes: Attributes) -> None:
-        super().store_state(attributes)
-        self.density.variance_floor_ = self._floor(self.state.summary)
-
-    def load_state(self) -> Attributes:
-        """Read the attributes, which a user may have set."""
-        state, shape = (
-            super().load_state(),
-            (self.density.n_components, self.density.n_features_in_),
-        )
-        state["weights"] = check_probabilities(state["weights"], "weights_", shape[:1])
-        state["means"] = check_values(state["means"], "means_", shape)
-        if "variances" in state:
-            state["variances"] = check_values(
-                state["variances"], "variances_", shape, sign="positive"
-            )
-        else:
-            state["covariances"] = check_covariances(
-                state["covariances"], "covariances_", (*shape, shape[1])
-            )
-        return state
-
-
-class _DiagonalBlueprint(_Blueprint[DiagonalGMMDensity]):
-    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
-        start, shape = (
-            self.density.variances_init,
-            (self.density.n_components, n_features),
-        )
-        if start is None:
-            return "diag", "variances", None
-        start = check_values(start, "variances_init", shape, sign="positive")
-        return "diag", "variances", start
-
-
-class _FullBlueprint(_Blueprint[GMMDensity]):
-    def check_arguments(self) -> None:
-        super().check_arguments()
-        if self.density.covariance_type == "diag":
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        if self.covariance_type == "diag":
             raise ValueError('For covariance_type="diag", use DiagonalGMMDensity.')
-        check_option(self.density.covariance_type, "covariance_type", ("full", "tied"))
+        check_option(self.covariance_type, "covariance_type", ("full", "tied"))
 
     def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
-        shape = (self.density.n_components, n_features, n_features)
+        shape = (self.n_components, n_features, n_features)
         require_memory(10.0 * np.prod(shape, dtype=float), "Full covariances")
-        if self.density.covariances_init is None:
-            return self.density.covariance_type, "covariances", None
-        start = check_covariances(
-            self.density.covariances_init, "covariances_init", shape
-        )
-        if self.density.covariance_type == "tied" and (start != start[0]).any():
+        if self.covariances_init is None:
+            return self.covariance_type, "covariances", None
+        start = check_covariances(self.covariances_init, "covariances_init", shape)
+        if self.covariance_type == "tied" and (start != start[0]).any():
             raise ValueError("A tied covariances_init must be a single matrix.")
-        return self.density.covariance_type, "covariances", start
+        return self.covariance_type, "covariances", start
 
 
 def check_covariances(value: object, name: str, shape: tuple[int, ...]) -> Array:

@@ -13,10 +13,9 @@ from skdiffusion._core.emissions.poisson import Poissons
 from skdiffusion._core.emissions.tied.whole import Repeated
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint, check_tied
+from skdiffusion._densities.base.density import with_training_docs
+from skdiffusion._densities.base.emission import Emission, check_tied
+from skdiffusion._densities.base.hooks import Traits, frozen_of
 from skdiffusion._input.arguments import check_values
 
 _LARGEST_COUNT = 2.0**53  # beyond it, floats skip whole numbers
@@ -24,7 +23,7 @@ _LARGEST_COUNT = 2.0**53  # beyond it, floats skip whole numbers
 
 @with_training_docs
 @dataclass(kw_only=True, repr=False, eq=False)
-class PoissonDensity(BaseDensity):
+class PoissonDensity(Emission):
     """Independent frames of counts, with one Poisson rate for each column.
 
     Parameters
@@ -62,36 +61,27 @@ class PoissonDensity(BaseDensity):
         tags.input_tags.positive_only = True
         return tags
 
-    def _blueprint(self) -> _Blueprint:
-        return _Blueprint(self)
+    def _get_traits(self) -> Traits:
+        return Traits(has_scale=False, check_frames=_check_frames)
 
-
-class _Blueprint(FrameBlueprint[PoissonDensity]):
-    """Checks the counts."""
-
-    @property
-    def has_scale(self) -> bool:
-        return False
-
-    def check_frames(self, data: Sequences, *, training: bool) -> None:
-        list(data.map(_check_counts))
-
-    def family(self, summary: Summary, n_states: int, alpha: float) -> Poissons:
-        given = self.density.rates_init
-        if given is not None:
-            given = _check_rates(given, "rates_init", len(summary.center))
-        frozen = bool(self.frozen(("rates",)))
-        return Poissons(n_states, summary.center, alpha, given, frozen)
-
-    def tied_family(
-        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> Repeated[Array]:
+    def _build_family(
+        self, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Poissons | Repeated[Array]:
         check_tied(tied, ("rates",))
-        return Repeated(self.family(summary, 1, alpha), n_states)
+        given, center = self.rates_init, self._state.summary.center
+        if given is not None:
+            given = _check_rates(given, "rates_init", len(center))
+        frozen = bool(frozen_of(self, ("rates",)))
+        family = Poissons(1 if tied else n_states, center, alpha, given, frozen)
+        return Repeated(family, n_states) if tied else family
 
-    def load_state(self) -> Attributes:
-        rates = super().load_state()["rates"]
-        return {"rates": _check_rates(rates, "rates_", self.density.n_features_in_)}
+    def _get_parameters(self) -> Attributes:
+        rates = super()._get_parameters()["rates"]
+        return {"rates": _check_rates(rates, "rates_", self.n_features_in_)}
+
+
+def _check_frames(data: Sequences, training: bool) -> None:
+    list(data.map(_check_counts))
 
 
 def _check_rates(value: object, name: str, n_features: int) -> Array:

@@ -11,10 +11,9 @@ from skdiffusion._core.emissions.student import DF_GRID, Students
 from skdiffusion._core.emissions.tied.student import TiedStudents
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.emission import FrameBlueprint, check_tied
+from skdiffusion._densities.base.density import with_training_docs
+from skdiffusion._densities.base.emission import Emission, check_tied
+from skdiffusion._densities.base.hooks import frozen_of
 from skdiffusion._densities.mixture import check_covariances
 from skdiffusion._input.arguments import check_option, check_values
 
@@ -25,7 +24,7 @@ _LARGEST_DF = 1e6  # beyond it, the normalising term loses its digits
 
 @with_training_docs
 @dataclass(kw_only=True, repr=False, eq=False)
-class StudentTDensity(BaseDensity):
+class StudentTDensity(Emission):
     """Independent frames from a multivariate Student's t distribution.
 
     It is ``scipy.stats.multivariate_t(location_, shape_, df_)``. Its tails are heavier
@@ -77,30 +76,28 @@ default=None
     shape_init: ArrayLike | None = None
     df_init: float | None = None
 
-    def _blueprint(self) -> _Blueprint:
-        return _Blueprint(self)
-
-
-class _Blueprint(FrameBlueprint[StudentTDensity]):
-    """Checks start values and attributes alike."""
-
     @property
     def _is_diagonal(self) -> bool:
-        return self.density.covariance_type == "diag"
+        return self.covariance_type == "diag"
 
-    def check_arguments(self) -> None:
-        check_option(self.density.covariance_type, "covariance_type", ("diag", "full"))
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        check_option(self.covariance_type, "covariance_type", ("diag", "full"))
 
-    def family(self, summary: Summary, n_states: int, alpha: float) -> Students:
+    def _build_family(
+        self, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Students | TiedStudents:
+        check_tied(tied, _NAMES)
+        summary = self._state.summary
         n = len(summary.scale)
         size = n if self._is_diagonal else n**2
         require_memory(8.0 * n_states * DF_GRID.n_nodes * size, "The scale matrices")
         given = {
             name: self._checked(name, "_init", n)
             for name in _NAMES
-            if getattr(self.density, f"{name}_init") is not None
+            if getattr(self, f"{name}_init") is not None
         }
-        return Students(
+        family = Students(
             n_states,
             summary.center,
             summary.scale * summary.within**0.5 * _CORE_SHARE,
@@ -108,22 +105,18 @@ class _Blueprint(FrameBlueprint[StudentTDensity]):
             self._is_diagonal,
             alpha,
             given,
-            self.frozen(_NAMES),
+            frozen_of(self, _NAMES),
         )
+        return TiedStudents.of(family, tied) if tied else family
 
-    def tied_family(
-        self, summary: Summary, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> TiedStudents:
-        check_tied(tied, _NAMES)
-        return TiedStudents.of(self.family(summary, n_states, alpha), tied)
-
-    def load_state(self) -> Attributes:
-        n = self.density.n_features_in_
+    def _get_parameters(self) -> Attributes:
+        n = self.n_features_in_
         return {name: self._checked(name, "_", n) for name in _NAMES}
 
     def _checked(self, parameter: str, suffix: str, n: int) -> Array:
+        """Check a start value or a fitted attribute, by the same rules."""
         name = parameter + suffix
-        value = getattr(self.density, name)
+        value = getattr(self, name)
         if parameter == "location":
             return check_values(value, name, (n,))
         if parameter == "shape" and self._is_diagonal:
@@ -131,7 +124,7 @@ class _Blueprint(FrameBlueprint[StudentTDensity]):
         if parameter == "shape":
             return check_covariances(value, name, (n, n))
         df = check_values(value, name, (), sign="positive")
-        is_frozen = "df" in self.frozen(_NAMES)
+        is_frozen = "df" in frozen_of(self, _NAMES)
         if not (df <= _LARGEST_DF if is_frozen else DF_GRID.low <= df <= DF_GRID.high):
             raise ValueError(
                 f"{name} must be from {DF_GRID.low:g} to {DF_GRID.high:g} or, if it is "

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.hooks import state_of
 from skdiffusion._input.schema import DataSchema
 from skdiffusion.plotting._base import Display, Drawn, alone, split_steps
 
@@ -81,7 +81,7 @@ class ExplanationDisplay(Display):
             raise ValueError(f"feature_names needs {n_features} names.")
         member = bank.estimators_[0] if bank.front_end_ is None else None
         if isinstance(member, BaseDensity):
-            schema = blueprint_of(member).state.schema
+            schema = state_of(member).schema
             frames = schema.numbers(schema.cells(X).frames)
         else:
             frames = DataSchema.learn(None, X)[1].frames

@@ -1,29 +1,27 @@
-"""The public methods that all densities share."""
+"""The public methods that all densities share, and the docs of their arguments."""
 
 from __future__ import annotations
 
 import warnings
-from abc import ABCMeta, abstractmethod
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import replace
+from textwrap import indent
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import DensityMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.blueprint import Blueprint, FitState
 from skdiffusion._densities.base.fit_arguments import (
     matter_to_partial_fit,
     matter_to_warm_start,
     record,
     require_unchanged,
 )
-from skdiffusion._densities.base.fitted import Memo, fitted
+from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._densities.base.fitting import (
     fit_afresh,
     fit_further,
@@ -31,29 +29,83 @@ from skdiffusion._densities.base.fitting import (
     update,
     widened,
 )
+from skdiffusion._densities.base.hooks import Trainable, Traits, check
 from skdiffusion._input.arguments import Seed, check_number
 from skdiffusion._input.bags import require_unweighted, scatter
 from skdiffusion._input.containers import is_pandas
 from skdiffusion._input.forms import SequencesLike, is_bag, is_table, sequences_in
 from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._persistence import StoredEstimator
-from skdiffusion._training.loop import TrainingSettings
+
+Class = TypeVar("Class", bound=type)
+
+_PARAMETERS = """\
+max_iter : int, default=1000
+    The most iterations. With 0, the model stays at its start values.
+tol : float or "auto", default="auto"
+    With "auto", training stops when the rate at which the gains shrink shows that
+    little is left to gain, and slow EM is accelerated. With a number, it stops when
+    an iteration gains less than this in the objective, per frame. With 0 it runs
+    exactly `max_iter` iterations.
+n_iter_no_change : int, default=5
+    How many iterations are judged together, with ``tol="auto"`` or a noisy
+    objective, and how many `early_stopping` waits for a better held-out score.
+n_init : int, default=1
+    The number of restarts, of which the best is kept.
+warm_start : bool, default=False
+    Whether `fit` goes on from the fitted parameters.
+learning_rate : float, default=0.05
+    The first step size of ``solver="gradient"``, in units of the model's noise.
+batch_size : int, default=32
+    The number of sequences in one step of ``solver="gradient"``.
+criterion : callable, default=None
+    What a gradient solver maximises in place of the summed log-likelihood.
+    ``criterion(log_likelihoods, sample_weight)`` gets one entry for each training
+    sequence, and returns a number and its derivative for each log-likelihood.
+early_stopping : bool, default=False
+    Whether to keep the parameters that score best on held-out sequences.
+validation_fraction : float, default=None
+    The share of the sequences that is held out and scored after each iteration.
+    None means none, or 0.1 with `early_stopping`.
+callback : callable, default=None
+    Called after each iteration with a copy of the estimator as fitted so far.
+    Training ends if it returns true.
+random_state : int, RandomState instance or None, default=None
+    Fixes the start, the batches and all Monte Carlo noise.
+n_jobs : int, default=None
+    The number of threads. It does not change any result.
+verbose : int, default=0
+    Whether to show a progress bar over the iterations of each start."""
+
+_ATTRIBUTES = """\
+history_ : ndarray of shape (n_iter,)
+    The objective after each iteration: the log-likelihood plus the log prior,
+    divided by the total weight of the sequences.
+validation_history_ : ndarray of shape (n_iter,) or (0,)
+    The `score` of the held-out sequences after each iteration.
+n_iter_ : int
+    The number of iterations of the best restart.
+converged_ : bool
+    Whether `tol` or `early_stopping` ended it.
+n_features_in_ : int
+    The number of columns of each sequence.
+feature_names_in_ : ndarray of shape (n_columns,)
+    Their names, if the sequences were DataFrames."""
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
-class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABCMeta):
-    """A density over sequences. A subclass adds arguments, and names its blueprint."""
+def with_training_docs(cls: Class) -> Class:
+    """Fill in ``{training_parameters}`` and ``{training_attributes}``."""
+    doc = cls.__doc__ or ""
+    for name, text in ("parameters", _PARAMETERS), ("attributes", _ATTRIBUTES):
+        mark = f"{{training_{name}}}"
+        margin = doc.partition(mark)[0].rpartition("\n")[2]
+        doc = doc.replace(margin + mark, indent(text, margin))
+    cls.__doc__ = doc
+    return cls
 
-    __slots__ = ("_memo",)  # see `fitted`; a slot is neither copied nor stored
 
-    if TYPE_CHECKING:  # fitted, and so not fields of the dataclass
-        _memo: Memo = field(init=False)
-        _state: FitState = field(init=False)
-        history_: Array = field(init=False)
-        validation_history_: Array = field(init=False)
-        n_iter_: int = field(init=False)
-        converged_: bool = field(init=False)
+class BaseDensity(Trainable):
+    """A density over sequences. A subclass adds arguments, and builds a core model."""
 
     def fit(
         self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
@@ -75,11 +127,14 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         self : estimator
             Fitted; or, if an error is raised, as it was before.
         """
-        self._blueprint().check()
+        check(self)
         if resume := self.warm_start and hasattr(self, "n_iter_"):
             require_unchanged(self, self._state.arguments, matter_to_warm_start)
-        schema, data = self._read(X, sample_weight, reset=not resume, training=True)
-        if not resume and self._blueprint().is_of_time:
+        traits = self._get_traits()
+        schema, data = self._read(
+            X, sample_weight, traits, reset=not resume, training=True
+        )
+        if not resume and traits.is_of_time:
             check_table(X, data, y, needs_y=True)
         if resume:
             result, exhausted = fit_further(widened(self, schema), data)
@@ -130,9 +185,9 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         check_number(past_weight, "past_weight")
         if not hasattr(self, "n_iter_"):
             return self.fit(X, y, sample_weight)
-        self._blueprint().check()
+        check(self)
         require_unchanged(self, self._state.arguments, matter_to_partial_fit)
-        schema, data = self._read(X, sample_weight, training=True)
+        schema, data = self._read(X, sample_weight, self._get_traits(), training=True)
         self.__dict__ = update(widened(self, schema), data, past_weight).__dict__
         return self
 
@@ -149,7 +204,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         ndarray of shape (n_sequences,)
             The log densities.
         """
-        return fitted(self).score(self._read(X, None)[1])
+        handle = fitted(self)
+        return handle.score(self._read(X, None, handle.traits)[1])
 
     def score(
         self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
@@ -171,7 +227,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
             The mean of `score_samples`.
         """
         handle = fitted(self)
-        _, data = self._read(X, sample_weight)
+        _, data = self._read(X, sample_weight, handle.traits)
         return float(np.average(handle.score(data), weights=data.weights))
 
     def score_frames(self, X: SequencesLike) -> list[Array]:
@@ -294,14 +350,11 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         tags.input_tags.allow_nan = True
         return tags
 
-    @abstractmethod
-    def _blueprint(self) -> Blueprint[Any, Any]:
-        """Return what translates between this density and the core."""
-
     def _read(
         self,
         X: SequencesLike,
         sample_weight: ArrayLike | None,
+        traits: Traits,
         *,
         reset: bool = False,
         training: bool = False,
@@ -310,9 +363,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
 
         With `reset` the schema is new; in other `training`, it takes in new symbols.
         """
-        blueprint = self._blueprint()
-        timed = blueprint.timing if reset else blueprint.is_timed
-        symbols = blueprint.symbol_columns
+        timed = traits.timing if reset else traits.is_timed
+        symbols = traits.symbol_columns
         if not reset:
             check_is_fitted(self)
             if not (training and self._state.schema.alphabets):
@@ -331,7 +383,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
             require_unweighted(sample_weight)
             return scatter(X, lambda x: read(x)[0], timed=timed, symbols=symbols)
         schema, data = read(X)
-        schema.check_form(X, of_time=blueprint.is_of_time)
+        schema.check_form(X, of_time=traits.is_of_time)
         return schema, schema.counted(data, sample_weight)
 
 

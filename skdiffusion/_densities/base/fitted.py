@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import is_
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,19 +15,20 @@ from skdiffusion._core.model import Model, Params
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import map_chunks
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.blueprint import Blueprint, FitState, blueprint_of
-from skdiffusion._densities.base.fit_arguments import (
-    editable,
-    fingerprint,
-    require_unchanged,
+from skdiffusion._densities.base.fit_arguments import require_unchanged
+from skdiffusion._densities.base.hooks import (
+    FitState,
+    Trainable,
+    Traits,
+    copied,
+    core_of,
+    state_of,
+    traits_of,
 )
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.columns import Columns
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._training.solvers import Problem
-
-if TYPE_CHECKING:
-    from skdiffusion._densities.base.density import BaseDensity
 
 CoreModel = TypeVar("CoreModel", bound=Model[Any])
 Result = TypeVar("Result")
@@ -44,54 +44,58 @@ class Fitted(Generic[CoreModel, Params]):
         What the core computes with.
     columns : Columns
         The role of each column of X.
-    blueprint : Blueprint
-        Of a copy of the density, so that a later fit does not reach this handle.
+    density : density
+        A copy, so that a later fit does not reach this handle.
+    state : FitState
+        The schema, the scale, the seed and the sufficient statistics.
+    traits : Traits
+        Of the density.
+    store : callable
+        That of its `Core`.
     """
 
     model: CoreModel
     params: Params
     columns: Columns
-    blueprint: Blueprint[BaseDensity, Params]
-
-    @property
-    def state(self) -> FitState:
-        """The schema, the scale, the seed and the sufficient statistics."""
-        return self.blueprint.state
+    density: Trainable
+    state: FitState
+    traits: Traits
+    store: Callable[..., None]
 
     def read(self, X: SequencesLike) -> Sequences:
         """Validate X."""
         schema = self.state.schema
-        data = schema.read(X, timed=self.blueprint.is_timed)
-        schema.check_form(X, of_time=self.blueprint.is_of_time)
+        data = schema.read(X, timed=self.traits.is_timed)
+        schema.check_form(X, of_time=self.traits.is_of_time)
         return data
 
     def separate(self, data: Sequences) -> Sequences:
         """Turn validated X into what the model takes."""
-        return self.blueprint.separate(self.columns, data)
+        return self.traits.separate(self.columns, data)
 
     def map(
         self, method: Callable[..., Result], data: Sequences, *args: object
     ) -> list[Result]:
         """Call a method of the model, with the parameters, on each chunk."""
         chunks = self.model.chunks(self.separate(data))
-        n_jobs = self.blueprint.density.n_jobs
+        n_jobs = self.density.n_jobs
         return list(map_chunks(lambda c: method(self.params, c, *args), chunks, n_jobs))
 
     def score(self, data: Sequences) -> Array:
         """Return the log density of each sequence."""
-        n_jobs = self.blueprint.density.n_jobs
+        n_jobs = self.density.n_jobs
         return Problem(self.model, self.separate(data), n_jobs).score(self.params)
 
-    def with_params(self, params: Params) -> BaseDensity:
+    def with_params(self, params: Params) -> Trainable:
         """Return a copy of the density that has other parameters."""
-        result = self.blueprint.copied()
-        result.store(self.model, params)
-        return result.density
+        result = copied(self.density)
+        self.store(result, self.model, params)
+        return result
 
     def rng(self, random_state: Seed) -> np.random.Generator:
         """Return a generator; None means the density's own `random_state`."""
         if random_state is None:
-            random_state = self.blueprint.density.random_state
+            random_state = self.density.random_state
         return np.random.default_rng(draw_seed(random_state))
 
     def lengths(self, n_samples: int, n_frames: ArrayLike | None) -> Array:
@@ -114,26 +118,7 @@ class Fitted(Generic[CoreModel, Params]):
         return np.broadcast_to(lengths, n_samples)
 
 
-class Memo(NamedTuple):
-    """A handle, with all that it was built from."""
-
-    objects: list[object]
-    contents: list[bytes]
-    editable: list[object]
-    fingerprints: object
-    handle: Fitted[Any, Any]
-
-    def holds(self, objects: list[object], contents: list[bytes]) -> bool:
-        """Tell whether nothing has been replaced, or edited in place."""
-        return (
-            self.contents == contents
-            and len(self.objects) == len(objects)
-            and all(map(is_, self.objects, objects))
-            and (not self.editable or fingerprint(self.editable) == self.fingerprints)
-        )
-
-
-def fitted(density: BaseDensity) -> Fitted[Any, Any]:
+def fitted(density: Trainable) -> Fitted[Any, Any]:
     """Return the handle of a fitted density.
 
     Building one takes longer than scoring a short sequence, so the latest is kept for
@@ -141,17 +126,13 @@ def fitted(density: BaseDensity) -> Fitted[Any, Any]:
     """
     if "n_iter_" not in vars(density):
         check_is_fitted(density, "n_iter_")
-    blueprint = blueprint_of(density)
-    settings, values = blueprint.sources()
-    objects = settings + values
-    contents = list(map(np.ndarray.tobytes, map(np.asarray, values)))
-    memo: Memo | None = getattr(density, "_memo", None)
-    if memo and memo.holds(objects, contents):
-        return memo.handle
-    require_unchanged(density, blueprint.state.arguments)
-    blueprint, watched = blueprint.copied(), editable(density)
-    model = blueprint.model()
-    columns = blueprint.columns(blueprint.state.schema.column_names)
-    handle = Fitted(model, blueprint.load(model), columns, blueprint)
-    density._memo = Memo(objects, contents, watched, fingerprint(watched), handle)
-    return handle
+    return density._memoised(_build_handle)
+
+
+def _build_handle(density: Trainable) -> Fitted[Any, Any]:
+    state = state_of(density)
+    require_unchanged(density, state.arguments)
+    density = copied(density)
+    (model, load, store), traits = core_of(density), traits_of(density)
+    columns = traits.columns(state.schema.column_names)
+    return Fitted(model, load(density, model), columns, density, state, traits, store)

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.mean_paths import pair_covariance
-from skdiffusion._core.model import Model, Params, add, scaled
+from skdiffusion._core.model import Params, Statistics, add, branch, scaled
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise, summarise_robustly
-from skdiffusion._densities.base.blueprint import (
-    Blueprint,
+from skdiffusion._densities.base.fit_arguments import record
+from skdiffusion._densities.base.hooks import (
+    Core,
     Density,
     FitState,
-    blueprint_of,
+    copied,
+    core_of,
+    in_schema,
+    state_of,
+    traits_of,
 )
-from skdiffusion._densities.base.fit_arguments import record
 from skdiffusion._input.arguments import draw_seed
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._training.loop import Run, train
@@ -32,16 +35,16 @@ def measure(
 
     `codes` number those classes; None means that they are not known.
     """
-    blueprint = blueprint_of(density)
-    columns = blueprint.columns(schema.column_names)
-    data = blueprint.separate(columns, data, training=True)
+    traits = traits_of(density)
+    columns = traits.columns(schema.column_names)
+    data = traits.separate(columns, data, training=True)
     # The pooled prior is meant to be as wide as all the data.
-    summary = summarise(data) if blueprint.is_pooled else summarise_robustly(data)
+    summary = summarise(data) if traits.is_pooled else summarise_robustly(data)
     schema.require_observed(summary.maxima, columns.features)
-    if blueprint.is_pooled:
+    if traits.is_pooled:
         classes = np.zeros(len(data), dtype=np.intp) if codes is None else codes
         summary = summary._replace(pairs=pair_covariance(data, summary, classes))
-    return blueprint.measured(schema, summary, data, codes)
+    return traits.measure(schema, summary, data, codes) if traits.measure else summary
 
 
 def fit_afresh(
@@ -49,10 +52,10 @@ def fit_afresh(
 ) -> tuple[Density, bool]:
     """Train from the start; also tell whether `max_iter` ended the training."""
     summary = summary._replace(n_frames=data.n_frames)
-    blueprint = blueprint_of(density)
-    schema = replace(schema, optional=blueprint.columns(schema.column_names).state)
+    columns = traits_of(density).columns(schema.column_names)
+    schema = replace(schema, optional=columns.state)
     state = FitState(schema, summary, draw_seed(density.random_state))
-    return _train(blueprint.copied(state), data, resume=False)
+    return _train(copied(density, state), data, resume=False)
 
 
 def fit_further(density: Density, data: Sequences) -> tuple[Density, bool]:
@@ -62,42 +65,43 @@ def fit_further(density: Density, data: Sequences) -> tuple[Density, bool]:
 
 def update(density: Density, data: Sequences, past_weight: float) -> Density:
     """Add the sufficient statistics of more data, and maximise once."""
-    state = blueprint_of(density).state
+    state = state_of(density)
     draft = _recounted(density, past_weight * state.summary.n_frames + data.n_frames)
-    draft.check_em()
+    _check_em(draft)
     if density.criterion is not None:
         raise ValueError("partial_fit takes steps of EM, which follow no criterion.")
     past = scaled(state.statistics, past_weight)
     if len(data) == 0:  # a bank's batch need not hold every class
-        return draft.copied(replace(draft.state, statistics=past)).density
-    data, model = _training_data(draft, data, resume=True), draft.model()
-    problem = Problem(model, data, density.n_jobs)
+        return copied(draft, replace(state_of(draft), statistics=past))
+    data, core = _training_data(draft, data, resume=True), core_of(draft)
+    problem = Problem(core.model, data, density.n_jobs)
     draw = draw_seed(state.seed) + density.n_iter_
-    new = problem.visit(draft.load(model), draw)
+    new = problem.visit(core.load(draft, core.model), draw)
     statistics = add(past, new.statistics)
-    params = model.maximise(new.params, statistics)
+    params = core.model.maximise(new.params, statistics)
     objective = problem.visit(params, draw).objective
     history = [*density.history_, objective / data.weights.sum()]
-    return _result(draft, model, Run(Iterate(params, objective, statistics), history))
+    return _result(draft, core, Run(Iterate(params, objective, statistics), history))
 
 
 def widened(density: Density, schema: DataSchema) -> Density:
     """Return a fitted density with the wider alphabets of another schema."""
-    blueprint = blueprint_of(density)
-    state = blueprint.state
+    state = state_of(density)
     if schema is state.schema:
         return density
-    draft = blueprint.copied(replace(state, schema=schema))
-    statistics = draft.widen(blueprint, state.statistics)
+    past = state.statistics
+    draft, inner = in_schema(density, schema, branch(past, "emission") if past else {})
+    statistics: Statistics = {**past, "emission": inner} if past else {}
     summary = widened_summary(density, schema, state.summary)
-    draft.set_state(replace(draft.state, summary=summary, statistics=statistics))
-    return draft.density
+    return copied(
+        draft, replace(state_of(draft), summary=summary, statistics=statistics)
+    )
 
 
 def widened_summary(density: Density, schema: DataSchema, summary: Summary) -> Summary:
     """Let the largest code of each feature follow its alphabet."""
     maxima = summary.maxima.copy()
-    features = blueprint_of(density).columns(schema.column_names).features
+    features = traits_of(density).columns(schema.column_names).features
     for place, column in enumerate(features):
         if column in schema.alphabets:
             maxima[place] = len(schema.alphabets[column]) - 1
@@ -106,44 +110,45 @@ def widened_summary(density: Density, schema: DataSchema, summary: Summary) -> S
 
 def check_further(density: Density, data: Sequences) -> None:
     """Refuse data that could not be learned on the scale of a density's first fit."""
-    _training_data(blueprint_of(density), data, resume=True)
+    _training_data(density, data, resume=True)
 
 
-def _recounted(density: Density, n_frames: float) -> Blueprint[Density, Any]:
-    blueprint = blueprint_of(density)
-    summary = blueprint.state.summary._replace(n_frames=n_frames)
-    return blueprint.copied(replace(blueprint.state, summary=summary))
+def _check_em(density: Density) -> None:
+    if check_em := traits_of(density).check_em:
+        check_em()
 
 
-def _train(
-    draft: Blueprint[Density, Params], data: Sequences, *, resume: bool
-) -> tuple[Density, bool]:
-    settings = draft.density
-    if settings.solver == "em" and settings.max_iter:
-        draft.check_em()
-    data, model = _training_data(draft, data, resume=resume), draft.model()
+def _recounted(density: Density, n_frames: float) -> Density:
+    state = state_of(density)
+    summary = state.summary._replace(n_frames=n_frames)
+    return copied(density, replace(state, summary=summary))
+
+
+def _train(draft: Density, data: Sequences, *, resume: bool) -> tuple[Density, bool]:
+    if draft.solver == "em" and draft.max_iter:
+        _check_em(draft)
+    data, core = _training_data(draft, data, resume=resume), core_of(draft)
 
     def report(run: Run[Params]) -> bool | None:
-        if settings.callback is None:
+        if draft.callback is None:
             return None
         # As it would be stored, and so without what a pipeline has hung on it for now.
-        checkpoint = object.__new__(type(settings))
-        checkpoint.__setstate__(_result(draft, model, run).__getstate__())
-        return settings.callback(checkpoint)
+        checkpoint = object.__new__(type(draft))
+        checkpoint.__setstate__(_result(draft, core, run).__getstate__())
+        return draft.callback(checkpoint)
 
-    start = draft.load(model) if resume else None
-    run = train(settings, model, data, draft.state.seed, start, report)
-    return _result(draft, model, run), run.exhausted
+    start = core.load(draft, core.model) if resume else None
+    run = train(draft, core.model, data, state_of(draft).seed, start, report)
+    return _result(draft, core, run), run.exhausted
 
 
-def _training_data(
-    draft: Blueprint[Density, Params], data: Sequences, *, resume: bool
-) -> Sequences:
+def _training_data(draft: Density, data: Sequences, *, resume: bool) -> Sequences:
     """Separate the columns; refuse news in one that was constant in the first fit."""
-    schema, summary = draft.state.schema, draft.state.summary
-    columns = draft.columns(schema.column_names)
-    data = draft.separate(columns, data, training=True)
-    if resume and draft.has_scale and not summary.varies.all():
+    state, traits = state_of(draft), traits_of(draft)
+    schema, summary = state.schema, state.summary
+    columns = traits.columns(schema.column_names)
+    data = traits.separate(columns, data, training=True)
+    if resume and traits.has_scale and not summary.varies.all():
         center, slack = summary.center, 1e-12 * np.abs(summary.center)
         moves = data.map(lambda chunk: (np.abs(chunk.frames - center) > slack).any(0))
         moved = np.any(list(moves), axis=0) & ~summary.varies
@@ -152,16 +157,11 @@ def _training_data(
     return data
 
 
-def _result(
-    draft: Blueprint[Density, Params], model: Model[Params], run: Run[Params]
-) -> Density:
-    statistics, arguments = run.kept.statistics, record(draft.density)
-    result = draft.copied(
-        replace(draft.state, statistics=statistics, arguments=arguments)
-    )
-    density = result.density
+def _result(draft: Density, core: Core, run: Run[Params]) -> Density:
+    state = replace(state_of(draft), statistics=run.kept.statistics)
+    density = copied(draft, replace(state, arguments=record(draft)))
     density.history_ = np.array(run.history)
     density.validation_history_ = np.array(run.validation_history)
     density.n_iter_, density.converged_ = len(run.history), run.converged
-    result.store(model, run.kept.params)
+    core.store(density, core.model, run.kept.params)
     return density

@@ -1,29 +1,43 @@
-"""What models of time offer beyond scores: tracking, forecasts and timed samples."""
+"""What models of time offer beyond scores: tracking, forecasts and timed samples.
+
+The quantiles and the sample paths of a forecast rest on one mechanism: the latent state
+at the last frame is drawn from the filter, and the model is simulated onwards.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtri
 from sklearn.utils import Bunch
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm import model as hmm
+from skdiffusion._core.hmm.tracking import holds_symbols
 from skdiffusion._core.model import Attributes
+from skdiffusion._core.network import model as network
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import Fitted, fitted
-from skdiffusion._densities.base.online import OnlineFilter
-from skdiffusion._densities.base.paths import add_quantiles, add_samples, check_levels
-from skdiffusion._densities.base.symbols import add_symbols, in_symbols
+from skdiffusion._densities.base.hooks import portable
 from skdiffusion._input.arguments import Seed, check_integer, check_values
 from skdiffusion._input.containers import unwrapped
 from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.online import check_frame, check_time, frame_cells
+from skdiffusion._input.symbols import is_missing
 from skdiffusion._input.times import BUSINESS, is_dated, new_times, steps
+
+_QUANTILE_PATHS = 4000  # the edge of a 95% band is then right to 4% of a deviation
 
 
 class TemporalDensity(BaseDensity):
@@ -114,7 +128,7 @@ class TemporalDensity(BaseDensity):
         """
         handle = fitted(self)
         data = handle.read(X)
-        levels = None if quantiles is None else check_levels(quantiles)
+        levels = None if quantiles is None else _check_levels(quantiles)
         if n_samples is not None:
             check_integer(n_samples, "n_samples", minimum=1)
         if times is None:
@@ -141,11 +155,11 @@ class TemporalDensity(BaseDensity):
                 whole, handle.map(handle.model.forecast, whole, horizon)
             )
         ]
-        add_symbols(handle, results)
+        _add_symbols(handle, results)
         if levels is not None:
-            add_quantiles(handle, whole, results, levels)
+            _add_quantiles(handle, whole, results, levels)
         if n_samples is not None:
-            add_samples(handle, whole, results, n_samples, random_state)
+            _add_samples(handle, whole, results, n_samples, random_state)
         return results
 
     def online_filter(self) -> OnlineFilter:
@@ -158,6 +172,77 @@ class TemporalDensity(BaseDensity):
         """
         check_is_fitted(self)
         return OnlineFilter(self)
+
+
+class OnlineFilter:
+    """The running filter of one sequence, at a constant cost a frame.
+
+    It is made by the ``online_filter`` method of a fitted HMM or network, and gives
+    the same results as that model's ``filter``.
+
+    Parameters
+    ----------
+    estimator : HMMDensity or DiffusionNetworkDensity
+        The fitted model. A later fit of it does not reach the filter.
+
+    Attributes
+    ----------
+    n_frames : int
+        The number of frames so far.
+    log_likelihood : float
+        Their log density. If an HMM has an exit state, it is that of a sequence which
+        *starts* with these frames, while ``score_samples`` also has it end there. For
+        that score, add ``np.log(latest.probabilities @ hmm.exitprob_)``, where
+        ``latest`` is what the last `update` returned.
+    """
+
+    def __init__(self, estimator: BaseDensity) -> None:
+        self._estimator = copy.deepcopy(portable(estimator))
+        self._state: object = None
+        self._origin: object = None
+        self._clock = -np.inf
+        self.n_frames = 0
+        self.log_likelihood = 0.0
+
+    def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
+        """Take in the next frame.
+
+        Parameters
+        ----------
+        frame : array-like of shape (n_features,)
+            With NaN, or a mask, where an entry is missing.
+        time : number, datetime or timedelta, default=None
+            Its time. Needed if, and only if, the model has ``dt="index"``, or was
+            fitted on unevenly spaced dates.
+
+        Returns
+        -------
+        Bunch
+            One row of what ``filter`` returns, and the frame's ``log_density`` given
+            those before it.
+        """
+        origin = time if self.n_frames == 0 else self._origin
+        handle = self._handle
+        schema, timed = handle.state.schema, handle.traits.is_timed
+        clock = check_time(schema, time, origin, self._clock, timed=timed)
+        row = check_frame(schema, frame)
+        data = Sequences.from_lengths(row, [1], np.array([clock]))
+        self._state, result = handle.model.advance(
+            handle.params, self._state, handle.separate(data)
+        )
+        self._origin, self._clock = origin, clock
+        self.n_frames += 1
+        self.log_likelihood += float(result["log_density"])
+        given = frame_cells(frame, schema) if schema.alphabets else row
+        return Bunch(**_in_symbols(handle, result, given[0]))
+
+    def __getstate__(self) -> dict[str, object]:
+        # The estimator carries the format number, and gives the model again.
+        return {k: value for k, value in vars(self).items() if k != "_handle"}
+
+    @cached_property
+    def _handle(self) -> Fitted[Any, Any]:
+        return fitted(self._estimator)
 
 
 def _blank(
@@ -242,7 +327,7 @@ def _tracked(
     if not schema.alphabets:
         return bunches
     pairs = zip(bunches, data.split(schema.cells(X).frames), strict=True)
-    return [Bunch(**in_symbols(handle, bunch, given)) for bunch, given in pairs]
+    return [Bunch(**_in_symbols(handle, bunch, given)) for bunch, given in pairs]
 
 
 def _bunches(data: Sequences, chunks: list[Attributes]) -> list[Bunch]:
@@ -254,3 +339,120 @@ def _bunches(data: Sequences, chunks: list[Attributes]) -> list[Bunch]:
         Bunch(**dict(zip(columns, row, strict=True)))
         for row in zip(*columns.values(), strict=True)
     ]
+
+
+def _in_symbols(
+    handle: Fitted[Any, Any], result: Attributes, given: Array
+) -> Attributes:
+    """Put the `given` symbols in the mean, in place of their codes; text has none."""
+    alphabets = handle.state.schema.alphabets
+    if not alphabets:
+        return result
+    mean, std = result["mean"].copy(), result["std"].copy()
+    for place, column in enumerate(handle.columns.features):
+        if column not in alphabets:
+            continue
+        if alphabets[column].is_numeric:
+            values = given[..., column]
+            missing = np.vectorize(is_missing, [bool])(values)
+            mean[..., place] = np.where(missing, mean[..., place], values)
+        else:
+            mean[..., place] = std[..., place] = np.nan
+    return {**result, "mean": mean, "std": std}
+
+
+def _add_symbols(handle: Fitted[Any, Any], forecasts: list[Bunch]) -> None:
+    """Add the probability of each symbol, and the likeliest, to an HMM's forecasts."""
+    model, schema = handle.model, handle.state.schema
+    if not isinstance(model, hmm.HMM):
+        return
+    table = model.family.symbols(handle.params.emission)
+    for bunch in forecasts:
+        blank = np.full((len(bunch.mean), schema.n_features), np.nan)
+        bunch.update(_in_symbols(handle, bunch, blank))
+        if table is not None and holds_symbols(table).any():
+            places = np.flatnonzero(holds_symbols(table))
+            columns = [handle.columns.features[place] for place in places]
+            chances = np.tensordot(bunch.probabilities, table[:, places], 1)
+            codes = chances.argmax(axis=-1).astype(np.float64)
+            bunch.symbols = schema.decode(codes, columns)
+            bunch.symbol_probabilities = chances[:, 0] if len(places) == 1 else chances
+
+
+def _check_levels(quantiles: ArrayLike) -> Array:
+    """Return the levels of quantiles as a flat array."""
+    levels = check_values(quantiles, "quantiles", (np.size(quantiles),))
+    if not (levels.size and (levels > 0).all() and (levels < 1).all()):
+        raise ValueError("quantiles must be one or more levels between 0 and 1.")
+    return levels
+
+
+def _add_quantiles(
+    handle: Fitted[Any, Any],
+    data: Sequences,
+    forecasts: list[Bunch],
+    levels: Array,
+) -> None:
+    """Add ``quantiles`` to the forecasts of the blank frames that end the sequences."""
+    model, horizon = handle.model, len(forecasts[0].mean)
+    if _is_gaussian(model):
+        for bunch in forecasts:
+            bunch.quantiles = bunch.mean + ndtri(levels)[:, None, None] * bunch.std
+        return
+
+    def simulate(one: Sequences) -> Array:
+        rng = np.random.default_rng(handle.state.seed)
+        paths = _draw(handle, one, horizon, _QUANTILE_PATHS, rng)
+        # Without interpolation, the quantile of a count or a symbol is one itself.
+        return np.quantile(paths, levels, axis=0, method="inverted_cdf")
+
+    for bunch, values in zip(forecasts, _each(handle, simulate, data), strict=True):
+        bunch.quantiles = handle.state.schema.decode(values, handle.columns.features)
+
+
+def _add_samples(
+    handle: Fitted[Any, Any],
+    data: Sequences,
+    forecasts: list[Bunch],
+    n_samples: int,
+    random_state: Seed,
+) -> None:
+    """Add ``samples`` to the forecasts of the blank frames that end the sequences."""
+    seed = int(handle.rng(random_state).integers(2**63))
+    horizon = len(forecasts[0].mean)
+
+    def simulate(one: Sequences) -> Array:
+        # Different pasts get independent noise, whatever their places in X.
+        past = np.nan_to_num(one.frames[:-horizon])
+        rng = np.random.default_rng([seed, zlib.crc32(past.tobytes())])
+        return _draw(handle, one, horizon, n_samples, rng)
+
+    for bunch, values in zip(forecasts, _each(handle, simulate, data), strict=True):
+        bunch.samples = handle.state.schema.decode(values, handle.columns.features)
+
+
+def _is_gaussian(model: object) -> bool:
+    """Tell whether the mean and the deviation of a forecast say all about an entry."""
+    if not isinstance(model, network.Network):
+        return False
+    return model.settings.is_linear and not model.settings.has_state_dispersion
+
+
+def _draw(
+    handle: Fitted[Any, Any],
+    one: Sequences,
+    horizon: int,
+    n_paths: int,
+    rng: np.random.Generator,
+) -> Array:
+    model, params = handle.model, handle.params
+    if isinstance(model, network.Network):
+        return network.sample_ahead(model, params, one, horizon, n_paths, rng)
+    return hmm.sample_ahead(model, params, one, horizon, n_paths, rng)
+
+
+def _each(
+    handle: Fitted[Any, Any], function: Callable[[Sequences], Array], data: Sequences
+) -> Iterable[Array]:
+    singles = handle.separate(data).chunks(1)
+    return map_threads(function, singles, handle.density.n_jobs)

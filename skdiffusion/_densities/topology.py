@@ -1,10 +1,4 @@
-"""Whether states recur, which decides ``topology="auto"``.
-
-Likelihood alone cannot tell. With arcs that lead back, the states of a word become
-clusters of frames, which fit better and classify worse. So where sequences follow a
-common course, a left-to-right chain is kept unless it misses most of what states can
-explain. Elsewhere the Bayesian information criterion chooses.
-"""
+"""The arcs of an HMM: from its arguments or, for ``topology="auto"``, from the data."""
 
 from __future__ import annotations
 
@@ -12,14 +6,25 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import issparse
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.trajectories import alignment
 from skdiffusion._core.hmm import starts
 from skdiffusion._core.hmm.model import HMM
+from skdiffusion._core.hmm.rules.durations import MinimumDurations
+from skdiffusion._core.hmm.rules.stationary import StationaryStart
+from skdiffusion._core.hmm.topology import Topology, entry_probabilities, is_connected
+from skdiffusion._core.numerics.tables import normalise
+from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.arguments import check_option, check_probabilities, check_values
 
-# The choice is seldom close, so it is made on a sample.
+_VALUES_A_WAIT = 100.0  # in the arcs and tables of each frame of a `min_duration`
+_FIRST_EXIT_PROBABILITY = 0.1  # only a frozen table keeps it
+
+# The choice of topology="auto" is seldom close, so it is made on a sample.
 _MOST_CLASSES, _MOST_SEQUENCES = 8, 200  # the latter in each class
 _MOST_FRAMES, _FITTED_FRAMES = 50_000, 10_000  # in all classes
 _OPENING = 4000  # frames
@@ -28,10 +33,114 @@ _LEAST_SHARE = 0.3
 _LEAST_AGREEMENT = 0.04  # half of what the vaguest words have
 
 
+def build_topology(
+    n_states: int,
+    arcs: str | ArrayLike,
+    start: str | ArrayLike | None,
+    leave: str | ArrayLike | None,
+    min_duration: ArrayLike,
+    alpha: float,
+    frozen: frozenset[str],
+) -> Topology:
+    """Check an HMM's `topology`, start values and durations, and build its chain."""
+    transitions, tables = _transitions(n_states, arcs), {}
+    if isinstance(start, str):
+        check_option(start, "startprob_init", ("stationary",))
+        _check_stationary(transitions, frozen)
+    elif start is None:
+        tables["startprob"] = entry_probabilities(transitions)
+    else:
+        tables["startprob"] = check_probabilities(start, "startprob_init", (n_states,))
+    tables["transmat"] = transitions
+    is_mask = isinstance(arcs, str) or _dense(arcs).dtype == bool
+    masks = {"transmat"} if is_mask else set()
+    if leave is not None:
+        if isinstance(leave, str):
+            check_option(leave, "exitprob_init", ("last",))
+            leave = _FIRST_EXIT_PROBABILITY * np.eye(n_states)[-1]
+            masks.add("exitprob")
+        tables["exitprob"] = exit_table(leave, "exitprob_init", n_states)
+    settings = tables, alpha, frozen, frozenset(masks)
+    durations = check_durations(min_duration, n_states)
+    if isinstance(start, str):
+        return StationaryStart(*settings, durations=durations)
+    if durations.max() > 1:
+        return MinimumDurations(*settings, durations=durations)
+    return Topology(*settings)
+
+
+def check_durations(given: ArrayLike, n_states: int) -> Array:
+    """Return the minimum duration of each state."""
+    values = np.asarray(given, dtype=object)
+    if values.shape not in ((), (n_states,)) or not all(
+        isinstance(value, int | np.integer) and value >= 1 for value in values.flat
+    ):
+        raise ValueError(
+            "min_duration must be a positive whole number of frames, or one for "
+            f"each of the {n_states} states; got {given!r}."
+        )
+    values = np.broadcast_to(values, n_states)
+    total = sum(map(int, values))
+    require_memory(_VALUES_A_WAIT * total, f"A min_duration of {total} in all")
+    return values.astype(np.intp)
+
+
+def _transitions(n: int, topology: str | ArrayLike) -> Array:
+    if isinstance(topology, str):
+        check_option(topology, "topology", ("auto", "left-to-right", "ergodic"))
+        ergodic = topology == "ergodic"
+        return normalise(np.ones((n, n)) if ergodic else np.eye(n) + np.eye(n, k=1))
+    matrix = _dense(topology)
+    if matrix.shape != (n, n):
+        raise ValueError(f"topology has shape {matrix.shape}, for {n} states.")
+    if matrix.dtype != bool:
+        return check_probabilities(matrix, "topology", (n, n))
+    if not matrix.any(axis=1).all():
+        raise ValueError(
+            f"topology has no arc from state {matrix.any(axis=1).argmin()}. Give "
+            "it one to itself; an exitprob_init of one makes it always leave."
+        )
+    return normalise(matrix)
+
+
+def _check_stationary(transitions: Array, frozen: frozenset[str]) -> None:
+    if not is_connected(transitions):
+        raise ValueError(
+            'startprob_init="stationary" needs a chain in which every state can reach '
+            'every other, which a left-to-right one is not. Use topology="ergodic", or '
+            "allow arcs that lead back."
+        )
+    if "startprob" in frozen and "transmat" not in frozen:
+        raise ValueError(
+            'With startprob_init="stationary" the start follows from transmat_, so it '
+            'cannot be frozen on its own. Freeze "transmat", or give the start values.'
+        )
+
+
+def _dense(matrix: Any) -> Array:
+    try:
+        return np.asarray(matrix.toarray() if issparse(matrix) else matrix)
+    except ValueError as error:
+        raise ValueError("The rows of topology differ in length.") from error
+
+
+def exit_table(value: object, name: str, n_states: int) -> Array:
+    """Return each state's probabilities of going on and of leaving."""
+    leave = check_values(value, name, (n_states,), sign="non-negative")
+    if not 0 < leave.max() <= 1:
+        raise ValueError(f"{name} must be probabilities, not all zero.")
+    return np.column_stack([1 - leave, leave])
+
+
 def states_recur(
     ordered: HMM[Any], ergodic: HMM[Any], data: Sequences, codes: Array | None
 ) -> bool:
     """Tell whether the data needs the `ergodic` model.
+
+    Likelihood alone cannot tell. With arcs that lead back, the states of a word become
+    clusters of frames, which fit better and classify worse. So where sequences follow a
+    common course, a left-to-right chain is kept unless it misses most of what states
+    can explain. Elsewhere the Bayesian information criterion chooses.
 
     `codes` number the classes, each of which will get a model of its own. None stands
     for classes that are not known, and may each follow a course of their own.

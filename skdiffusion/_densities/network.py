@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from functools import reduce
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any, Self
 
 import numpy as np
@@ -12,24 +11,48 @@ from numpy.typing import ArrayLike
 from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import add
+from skdiffusion._core.emissions.switching import Diffusions
+from skdiffusion._core.model import Attributes, add
+from skdiffusion._core.network.dispersion.curves import N_KNOTS
+from skdiffusion._core.network.dispersion.model import StateDispersionNetwork
 from skdiffusion._core.network.model import Network, NetworkParams
-from skdiffusion._densities.base.docstrings import with_training_docs
-from skdiffusion._densities.base.fitted import Fitted, fitted
-from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
-from skdiffusion._densities.network.blueprint import NetworkBlueprint
-from skdiffusion._input.arguments import (
-    Seed,
-    check_integer,
-    check_values,
+from skdiffusion._densities.base.density import with_training_docs
+from skdiffusion._densities.base.emission import (
+    Emission,
+    attributes_of,
+    check_tied,
+    set_attributes,
 )
-from skdiffusion._input.columns import ColumnsLike
+from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._densities.base.hooks import Core, Traits, alpha_of
+from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
+from skdiffusion._densities.network_arguments import (
+    NetworkArguments,
+    build_settings,
+    check_arguments,
+    check_em,
+    check_options,
+    columns_of,
+    shapes_of,
+)
+from skdiffusion._input.arguments import Seed, check_integer, check_values, timing
 from skdiffusion._input.forms import SequencesLike
+
+_TRACKING_PARTICLES = 1000
+_TIED = (
+    "weights",
+    "lag_weights",
+    "biases",
+    "leak",
+    "input_gains",
+    "dispersion",
+    "initial",
+)
 
 
 @with_training_docs
 @dataclass(repr=False, eq=False)
-class DiffusionNetworkDensity(TemporalDensity):
+class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
     """A recurrent network driven by Brownian motion, some of whose units are observed.
 
     Each feature is an observable unit; hidden units follow them in every array. Unit
@@ -183,37 +206,7 @@ default=None
        Technical Report 99.01, Machine Perception Laboratory, UC San Diego, 1999.
     """
 
-    n_hidden: int = 4
-    _: KW_ONLY
-    n_particles: int = 20
-    activation: str = "logistic"
-    dt: float | str = "auto"
-    covariance_type: str = "diag"
-    measurement_noise: bool = False
-    state_dispersion: bool = False
-    step: str = "held"
-    inference: str = "auto"
-    prior_type: str = "weak"
-    resample: bool = True
-    n_tracking_particles: int | None = None
-    standardize: bool = True
-    capacitance: ArrayLike = 1.0
-    activation_offset: float = -2.0
-    activation_gain: float = 4.0
-    connections: ArrayLike | None = None
-    input_columns: ColumnsLike | None = None
-    input_function: Callable[[Array], ArrayLike] | None = None
-    weights_init: ArrayLike | None = None
-    biases_init: ArrayLike | None = None
-    leak_init: ArrayLike | None = None
-    input_gains_init: ArrayLike | None = None
-    dispersion_init: ArrayLike | None = None
-    hidden_dispersion_init: ArrayLike | None = None
-    hidden_mean_init: ArrayLike | None = None
-    hidden_std_init: ArrayLike | None = None
-    measurement_std_init: ArrayLike | None = None
-    n_lags: int = 1
-    lag_weights_init: ArrayLike | None = None
+    _solvers = ("em", "cg", "gradient")
 
     @classmethod
     def from_paper(cls, n_hidden: int = 4, **params: Any) -> Self:
@@ -391,5 +384,102 @@ default=None
             )
         ]
 
-    def _blueprint(self) -> NetworkBlueprint:
-        return NetworkBlueprint(self)
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        check_arguments(self)
+
+    def _get_traits(self) -> Traits:
+        counts_frames = self.dt == "auto" and self.n_lags != 1  # as lags do
+        return Traits(
+            is_of_time=True,
+            timing=False if counts_frames else timing(self.dt),
+            is_pooled=self.prior_type == "pooled",
+            columns=partial(columns_of, self),
+            check_em=partial(check_em, self),
+        )
+
+    def _build_core(self) -> Core:
+        check_options(self)  # they may have been set since the fit
+        settings = build_settings(self, self._state, alpha_of(self))
+        n_tracking = self.n_tracking_particles or max(
+            self.n_particles, _TRACKING_PARTICLES
+        )
+        if settings.has_state_dispersion and "dispersion" in settings.frozen:
+            raise ValueError(
+                'state_dispersion=True learns the dispersion; take "dispersion" out of '
+                "frozen."
+            )
+        kind = StateDispersionNetwork if settings.has_state_dispersion else Network
+        model = kind(
+            settings,
+            self.n_particles,
+            n_tracking,
+            bool(self.resample),
+            self._state.seed,
+        )
+        return Core(model, _load, _store)
+
+    def _build_family(
+        self, n_states: int, alpha: float, tied: frozenset[str]
+    ) -> Diffusions:
+        """Build switching diffusions, which a network is as an HMM's emission."""
+        check_tied(tied, _TIED)
+        if "weights" in tied and self.activation == "linear":
+            tied |= {"leak"}  # which is a linear unit's weight onto itself
+        settings = build_settings(self, self._state, alpha, n_states, tied)
+        return Diffusions(n_states, settings)
+
+    def _get_parameters(self) -> Attributes:
+        """Read the attributes, which a user may have set."""
+        state, summary = super()._get_parameters(), self._state.summary
+        d, n = len(summary.scale), len(summary.scale) + self.n_hidden
+        shapes = shapes_of(self, summary) | {
+            "dispersion": ((n,), "non-negative"),
+            "measurement_std": ((d,), "non-negative"),
+            "dispersion_knots": ((d, N_KNOTS), None),
+            "dispersion_curves": ((d, d, N_KNOTS), None),
+            "correlation": ((d, d), None),
+            "initial_mean": ((d,), None),
+            "initial_covariance": ((d, d), None),
+        }
+        return {
+            name: check_values(
+                values, f"{name}_", shapes[name][0], sign=shapes[name][1]
+            )
+            for name, values in state.items()
+        }
+
+    def _set_parameters(self, attributes: Attributes) -> None:
+        none, zeros = np.zeros(0), np.zeros(len(self._state.summary.scale))
+        absent = {"hidden_mean": none, "hidden_std": none, "measurement_std": zeros}
+        for name in "dispersion_knots_", "dispersion_curves_", "lag_weights_":
+            self.__dict__.pop(name, None)  # of an earlier fit
+        super()._set_parameters(absent | attributes)
+        settings = build_settings(self, self._state, 0.0)
+        form, d = settings.form, settings.form.n_observed
+        observed, hidden = np.split(vars(self)["dispersion_"], [d])
+        parts = {"dispersion": observed, "hidden_dispersion": hidden}
+        # A value that was held comes back from internal units with rounding errors.
+        for name, given in settings.given.items():
+            values = parts[name] if name in parts else getattr(self, f"{name}_")
+            if np.abs(values - given).max(initial=0) <= 1e-12 * np.abs(given).sum():
+                values[:] = given
+        self.activation_center_, self.activation_scale_ = form.center, form.scale
+
+
+def _load(density: DiffusionNetworkDensity, model: Network) -> NetworkParams:
+    state = attributes_of(density)
+    if ((state["measurement_std"] > 0) != density.measurement_noise).any():
+        raise ValueError(
+            "measurement_std_ must be positive with measurement_noise=True, and "
+            "zero without it. If that has changed since the fit, fit afresh."
+        )
+    if (np.diff(state.get("dispersion_knots", [])) <= 0).any():
+        raise ValueError("Each row of dispersion_knots_ must rise strictly.")
+    return model.from_attributes(state)
+
+
+def _store(
+    density: DiffusionNetworkDensity, model: Network, params: NetworkParams
+) -> None:
+    set_attributes(density, model.to_attributes(params))

@@ -1,0 +1,575 @@
+"""Hidden Markov models over any emission."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Any, Self, cast
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import clone
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.heterogeneous import Heterogeneous
+from skdiffusion._core.emissions.limits import measure_limits
+from skdiffusion._core.hmm.model import HMM, HMMParams
+from skdiffusion._core.hmm.topology import Topology, stationary
+from skdiffusion._core.model import Attributes, Statistics, branch
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.base.density import BaseDensity, with_training_docs
+from skdiffusion._densities.base.emission import (
+    Emission,
+    as_fitted_part,
+    attributes_of,
+    columns_of_states,
+    family_of,
+    in_alphabets,
+    inherit_tags,
+    is_of_frames,
+    of_columns,
+    symbols_of_states,
+)
+from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._densities.base.hooks import (
+    Core,
+    FitState,
+    FrameCheck,
+    Traits,
+    alpha_of,
+    check,
+    copied,
+    core_of,
+    frozen_of,
+    in_schema,
+    portable,
+    state_of,
+    traits_of,
+)
+from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
+from skdiffusion._densities.columns import parameters_of, settings_of
+from skdiffusion._densities.mixture import DiagonalGMMDensity
+from skdiffusion._densities.network_arguments import NetworkArguments, check_as_emission
+from skdiffusion._densities.topology import (
+    build_topology,
+    check_durations,
+    exit_table,
+    states_recur,
+)
+from skdiffusion._input.arguments import (
+    Seed,
+    check_integer,
+    check_option,
+    check_probabilities,
+)
+from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.schema import DataSchema
+
+_DEFAULT_N_STATES = 5
+_DEFAULT_TRAITS = traits_of(DiagonalGMMDensity())
+
+
+@with_training_docs
+@dataclass(repr=False, eq=False)
+class HMMDensity(TemporalDensity):
+    """A hidden Markov model whose states emit frames from any density.
+
+    Parameters
+    ----------
+    n_states : int, default=None
+        The number of emitting states. None means as many as a `topology` matrix, an
+        `emission` list or the start values have, and otherwise 5.
+    emission : density or list of densities, default=None
+        What every state emits, or what each one does: a density of independent frames,
+        such as a mixture, or a `DiffusionNetworkDensity` without hidden units. None
+        means one diagonal Gaussian. The HMM runs the training, so an emission's own
+        `solver`, `max_iter` and seed have no effect, and a fitted one is fitted anew;
+        to keep its values, assign it to `emissions_` after `fit`.
+    topology : {"auto", "left-to-right", "ergodic"} or array-like of shape (n_states, \
+n_states), default="auto"
+        "left-to-right" stays or moves to the next state, and "ergodic" allows every
+        arc. "auto" is ergodic where states recur, as regimes do, and left to right for
+        words, strokes and a series with change points; see `topology_`. A boolean
+        matrix says which arcs exist; one of numbers holds start values for
+        `transmat_`, which are otherwise counted in the first segmentation. Zeros stay
+        zero, and the matrix may be sparse.
+    startprob_init : "stationary" or array-like of shape (n_states,), default=None
+        Start values; zeros stay zero. None enters a chain without backward arcs at the
+        states that no other leads to, and any other chain anywhere. With "stationary"
+        the start is no parameter, but the `stationary_distribution` that follows from
+        `transmat_`; every state must then be able to reach every other.
+    exitprob_init : "last", float or array-like of shape (n_states,), default=None
+        Gives the chain an exit state, and so a distribution of lengths. The values
+        start each state's probability of leaving, and zeros stay zero; "last" lets
+        only the last state leave. With None, a sequence may end in any state.
+    min_duration : int or array-like of shape (n_states,), default=1
+        The fewest frames for which a state lasts; only then do `transmat_` and
+        `exitprob_` apply. A sequence without an exit may end before its last state has
+        lasted so long, and one with a stationary start may begin in the middle of it.
+    init : {"auto", "linear", "kmeans", "random"}, default="auto"
+        How frames are first assigned to states: by equal slices of time, or by
+        clustering. For a chain without backward arcs, "auto" is the most promising of
+        "linear" and of the change points of long sequences; for any other, of "kmeans"
+        and of clusters by the local level, variance and correlation. "random" takes
+        slices of random lengths for the one, and clusters around random frames for
+        the other. All starts after the first of `n_init` are random.
+    state_column : int or str, default=None
+        A column of X with the known state of each frame, and NaN or -1 where it is
+        unknown. Scores are then joint densities of the frames and those states. An
+        emission's `input_columns` are counted without this column. After `fit`, an X
+        that lacks it is read as if it were all NaN.
+    tied : str or collection of str, default=()
+        The parameters of `emission` that all states share, named as in its `frozen`.
+        Each of `emissions_` holds a copy. A list of emissions cannot be tied.
+    frozen : collection of {"startprob", "transmat", "exitprob"}, default=()
+        The tables that keep their start values. Emissions have their own `frozen`.
+    alpha : float, default=None
+        The count that a Dirichlet prior adds to each allowed arc, and the `alpha` of
+        emissions that set none. None means 0.1.
+    solver : {"em", "viterbi", "gradient"}, default="em"
+        "em" is Baum-Welch. "viterbi" gives the best path all the credit, and its
+        `history_` is of that path's score.
+    {training_parameters}
+
+    Attributes
+    ----------
+    topology_ : str or array-like of shape (n_states, n_states)
+        `topology`, with "auto" replaced by what it chose.
+    startprob_ : ndarray of shape (n_states,)
+        The probability of each first state.
+    transmat_ : ndarray of shape (n_states, n_states)
+        The probability of the next state, given that the sequence goes on.
+    exitprob_ : ndarray of shape (n_states,) or None
+        The probability that the sequence ends after a frame in each state.
+    emissions_ : list of densities
+        The fitted density of each state.
+    categories_ : list of ndarray
+        The symbols of each column, sorted; only if the states emit symbols.
+    {training_attributes}
+
+    Examples
+    --------
+    >>> from skdiffusion import HMMDensity
+    >>> X = [[[0.1], [0.0], [5.1]], [[0.2], [4.9], [5.0], [5.2]]]
+    >>> HMMDensity(2).fit(X).decode(X)
+    [array([0, 0, 1]), array([0, 1, 1, 1])]
+    """
+
+    n_states: int | None = None
+    _: KW_ONLY
+    emission: BaseDensity | Sequence[BaseDensity] | None = None
+    topology: str | ArrayLike = "auto"
+    startprob_init: str | ArrayLike | None = None
+    exitprob_init: str | ArrayLike | None = None
+    init: str = "auto"
+    state_column: int | str | None = None
+    min_duration: int | ArrayLike = 1
+    tied: str | Collection[str] = ()
+
+    @property
+    def topology_(self) -> str | ArrayLike:
+        """`topology`, with "auto" replaced by what it chose."""
+        fitted(self)  # which refuses changed arguments
+        return _arcs(self)
+
+    @property
+    def categories_(self) -> list[Array]:
+        """The symbols of each column, sorted, if the states emit symbols."""
+        check_is_fitted(self)
+        return list(self.emissions_[0].categories_)
+
+    def decode(self, X: SequencesLike) -> list[Array]:
+        """Find the likeliest path of states.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames,)
+            The state of each frame.
+        """
+        handle = fitted(self)
+        data = handle.read(X)
+        return data.split(np.concatenate(handle.map(handle.model.decode, data)))
+
+    def score_viterbi(self, X: SequencesLike) -> Array:
+        """Return the log density of each sequence jointly with its likeliest path.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+
+        Returns
+        -------
+        ndarray of shape (n_sequences,)
+            Never above `score_samples`.
+        """
+        handle = fitted(self)
+        return np.concatenate(handle.map(handle.model.score_viterbi, handle.read(X)))
+
+    def sample(
+        self,
+        n_samples: int = 1,
+        *,
+        n_frames: ArrayLike | None = None,
+        times: ArrayLike | None = None,
+        inputs: ArrayLike | None = None,
+        return_states: bool = False,
+        random_state: Seed = None,
+    ) -> Any:
+        """Draw sequences.
+
+        Parameters
+        ----------
+        n_samples : int, default=1
+            The number of sequences.
+        n_frames : int or array-like of shape (n_samples,), default=None
+            Their lengths. None lets the exit state decide or, without one, means the
+            mean length of the training sequences.
+        times : array-like of shape (n_frames,), default=None
+            The frames' times, for emissions that are diffusions.
+        inputs : array-like of shape ([n_samples,] n_frames, n_columns), default=None
+            The values of their `input_columns`.
+        return_states : bool, default=False
+            Whether to return the states too.
+        random_state : int, RandomState instance or None, default=None
+            Fixes the draw. None means the estimator's own `random_state`.
+
+        Returns
+        -------
+        X : list of ndarray of shape (n_frames, n_features)
+            The sequences, with all the columns that `fit` saw.
+        states : list of ndarray of shape (n_frames,)
+            Only with `return_states`.
+        """
+        handle: Fitted[HMM, HMMParams] = fitted(self)
+        handle.lengths(n_samples, n_frames)
+        model, params, columns = handle.model, handle.params, handle.columns
+        rng = handle.rng(random_state)
+        if n_frames is None and times is None and self.exitprob_ is not None:
+            n_frames = model.sample_lengths(params, n_samples, rng)
+        blank = blank_sample(handle, n_samples, n_frames, times, inputs)
+        frames, states = model.sample_with_states(params, columns.separate(blank), rng)
+        blank.frames[:, columns.features] = frames
+        if columns.state is not None:
+            blank.frames[:, columns.state] = states
+        X = blank.split(handle.state.schema.decode(blank.frames))
+        return (X, blank.split(states)) if return_states else X
+
+    def stationary_distribution(self) -> Array:
+        """Return the long-run share of time in each state, if the chain never exits.
+
+        Returns
+        -------
+        ndarray of shape (n_states,)
+            Where `transmat_` has several such distributions, the one that is reached
+            from `startprob_`. The frames of a `min_duration` count.
+        """
+        start = _fitted_start(self)
+        durations = check_durations(self.min_duration, _n_states(self))
+        return stationary(start, np.asarray(self.transmat_), durations)
+
+    def transition_table(self, *, decimals: int = 3) -> str:
+        """Write the probabilities of all arcs as a table, entry and exit included.
+
+        Parameters
+        ----------
+        decimals : int, default=3
+            The number of digits after the point.
+
+        Returns
+        -------
+        str
+            One row for each source, which sums to one. A dot marks an absent arc.
+        """
+        start = _fitted_start(self)
+        names = [str(state) for state in range(len(start))]
+        table, targets = np.vstack([start, self.transmat_]), names
+        if self.exitprob_ is not None:
+            leave = np.append(0.0, self.exitprob_)[:, None]
+            table, targets = np.hstack([table * (1 - leave), leave]), [*names, "exit"]
+        rows = [["", *targets]] + [
+            [name, *(f"{value:.{decimals}f}" if value else "." for value in row)]
+            for name, row in zip(["entry", *names], table, strict=True)
+        ]
+        width = max(len(cell) for row in rows for cell in row)
+        return "\n".join(" ".join(cell.rjust(width) for cell in row) for row in rows)
+
+    def __sklearn_tags__(self) -> Tags:
+        return inherit_tags(super().__sklearn_tags__(), _templates(self))
+
+    def _tied(self) -> frozenset[str]:
+        given = self.tied
+        names = () if given is None else given
+        if isinstance(names, str) or not isinstance(names, Collection):
+            names = [names]
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError(
+                f"tied must name parameters of the emission, got {given!r}."
+            )
+        return frozenset(names)
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        n_states = _n_states(self)
+        check_integer(n_states, "n_states", minimum=1)
+        require_memory(10.0 * n_states**2, f"n_states={n_states}")
+        check_option(self.init, "init", ("auto", "linear", "kmeans", "random"))
+        given = self.emission
+        if isinstance(given, list | tuple) and len(given) != n_states:
+            raise ValueError(
+                f"emission lists {len(given)} densities for {n_states} states."
+            )
+        if self._tied() and isinstance(given, list | tuple):
+            raise ValueError(
+                "tied needs one emission for all states, and emission is a list."
+            )
+        for template in _emissions(self):
+            check(template)
+            if isinstance(template, NetworkArguments):
+                check_as_emission(template)
+        self._warn_of_fitted_emissions()
+        if np.isinf(_topology(self).shortest_length()):
+            raise ValueError(
+                "No path leads from the entry to the exit. Allow more arcs in "
+                "topology, or more states in startprob_init or exitprob_init."
+            )
+
+    def _warn_of_fitted_emissions(self) -> None:
+        # Keeping their values would make a clone, which drops them, another model.
+        is_first_fit = not hasattr(self, "n_iter_")
+        if is_first_fit and any(hasattr(each, "n_iter_") for each in _templates(self)):
+            warnings.warn(
+                "emission holds fitted densities, but only their arguments count: they "
+                "are fitted anew. To keep their values, fit on their data with "
+                "max_iter=0, and set `hmm.emissions_ = densities`; warm_start=True "
+                "trains on from there. Or give start values, such as means_init.",
+                UserWarning,
+                stacklevel=5,
+            )
+
+    def _get_traits(self) -> Traits:
+        inner = [_DEFAULT_TRAITS]  # kept, since a bank asks at every prediction
+        if self.emission is not None:
+            inner = [traits_of(emission) for emission in _emissions(self)]
+        timings = {each.timing for each in inner if each.is_of_time}
+        columns = partial(columns_of_states, self.state_column, inner)
+        pickers = [pick for each in inner if (pick := each.symbol_columns)]
+        shared = partial(symbols_of_states, columns, pickers)
+        checks = [each.check_frames for each in inner if each.check_frames]
+        return Traits(
+            is_of_time=True,
+            timing=timings.pop() if len(timings) == 1 else True in timings,
+            has_scale=any(each.has_scale for each in inner),
+            is_pooled=any(each.is_pooled for each in inner),
+            columns=columns,
+            symbol_columns=shared if len(pickers) == len(inner) else None,
+            check_frames=partial(_check_frames, portable(self), checks),
+            measure=self._measure,
+        )
+
+    def _measure(
+        self, schema: DataSchema, summary: Summary, data: Sequences, codes: Array | None
+    ) -> Summary:
+        if not all(map(is_of_frames, _emissions(self))):
+            summary = summary._replace(limits=measure_limits(data, summary))
+        if _given_topology(self) is not None or _n_states(self) == 1:
+            return summary
+        summaries = (summary._replace(is_ergodic=flag) for flag in (False, True))
+        ordered, ergodic = (
+            cast(HMM, core_of(copied(self, FitState(schema, each, 0))).model)
+            for each in summaries
+        )
+        return summary._replace(is_ergodic=states_recur(ordered, ergodic, data, codes))
+
+    def _build_core(self) -> Core:
+        state, topology, alpha = self._state, _topology(self), alpha_of(self)
+        emissions = _placed(self, _emissions(self))
+        if len(emissions) == 1:
+            alpha = alpha_of(emissions[0], alpha)
+            family = family_of(emissions[0], _n_states(self), alpha, self._tied())
+        else:
+            family = Heterogeneous(
+                [family_of(e, 1, alpha_of(e, alpha)) for e in emissions]
+            )
+        names, traits = state.schema.column_names, self._get_traits()
+        symbols = traits.symbol_columns(names) if traits.symbol_columns else {}
+        features = traits.columns(names).features
+        symbolic = [place for place, column in enumerate(features) if column in symbols]
+        settings = self.init, self.solver == "viterbi", state.seed, symbolic
+        model = HMM(family, topology, state.summary, *settings, state.holds_gaps)
+        return Core(model, _load, _store)
+
+    def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
+        schema, is_list = _schema_of_features(self), len(_templates(self)) > 1
+        emissions, parts = [], []
+        for state, emission in enumerate(_fitted_emissions(before)):
+            own = branch(statistics, state) if is_list and statistics else statistics
+            emission, own = in_schema(emission, schema, own)
+            emissions.append(emission)
+            parts.append(own)
+        self.emissions_ = emissions
+        return dict(enumerate(parts)) if is_list else parts[0]
+
+    def _get_sources(self) -> tuple[list[object], list[object]]:
+        settings: list[object] = [*vars(self).values()]
+        for template in [] if self.emission is None else _emissions(self):
+            settings += settings_of(template)
+        values: list[object] = []
+        for emission in self.emissions_:
+            # This runs at every prediction; only an emission of parts needs the walk.
+            own = state_of(emission).parameters_of(emission)
+            values += own or parameters_of(emission)
+        return settings, [*values, self.startprob_, self.transmat_, self.exitprob_]
+
+
+def _templates(hmm: HMMDensity) -> list[object]:
+    """Return the one emission of all states, or that of each."""
+    emission = hmm.emission
+    if isinstance(emission, list | tuple):
+        return list(emission)
+    return [DiagonalGMMDensity() if emission is None else emission]
+
+
+def _emissions(hmm: HMMDensity) -> list[Emission]:
+    return [_as_emission(template) for template in _templates(hmm)]
+
+
+def _n_states(hmm: HMMDensity) -> int:
+    if hmm.n_states is not None:
+        return hmm.n_states
+    starts = hmm.topology, hmm.startprob_init, hmm.exitprob_init, hmm.min_duration
+    for value in hmm.emission, *starts:
+        if isinstance(value, list | tuple):
+            return len(value)
+        if shape := getattr(value, "shape", None):
+            return int(shape[0])
+    return _DEFAULT_N_STATES
+
+
+def _given_topology(hmm: HMMDensity) -> Any:
+    """Return what the arguments say or imply; None where they leave it to the data."""
+    exits = hmm.exitprob_init
+    if not (isinstance(hmm.topology, str) and hmm.topology == "auto"):
+        return np.empty(0) if hmm.topology is None else hmm.topology
+    if isinstance(hmm.startprob_init, str):
+        return "ergodic"
+    has_an_end = isinstance(exits, str) or not (exits is None or np.all(exits))
+    return "left-to-right" if has_an_end or hmm.init == "linear" else None
+
+
+def _arcs(hmm: HMMDensity) -> str | ArrayLike:
+    """Return the name or the matrix of the arcs; unfitted, "auto" has the fewest."""
+    if (given := _given_topology(hmm)) is not None:
+        return given
+    is_ergodic = hasattr(hmm, "_state") and state_of(hmm).summary.is_ergodic
+    return "ergodic" if is_ergodic else "left-to-right"
+
+
+def _topology(hmm: HMMDensity) -> Topology:
+    starts = hmm.startprob_init, hmm.exitprob_init, hmm.min_duration
+    frozen = frozen_of(hmm, ("startprob", "transmat", "exitprob"))
+    return build_topology(_n_states(hmm), _arcs(hmm), *starts, alpha_of(hmm), frozen)
+
+
+def _check_frames(
+    hmm: HMMDensity, checks: list[FrameCheck], data: Sequences, training: bool
+) -> None:
+    for check_emission in checks:
+        check_emission(data, training)
+    if data.states is not None:
+        wrong = ~np.isin(data.states, np.arange(-1, _n_states(hmm)))
+        if wrong.any():
+            raise ValueError(
+                f"Sequence {data.id_of_frame(int(wrong.argmax()))} has the known "
+                f"state {data.states[wrong][0]:g}. Number states from 0 to "
+                f"{_n_states(hmm) - 1}, and mark unknown ones with NaN or -1."
+            )
+    shortest = _topology(hmm).shortest_length() if training else 1
+    if data.lengths.min() < shortest:
+        raise ValueError(
+            f"Sequence {data.ids[data.lengths.argmin()]} has {data.lengths.min()} "
+            f"frames, too short to reach the exit, which takes {shortest:g}. Use "
+            "fewer states or a lower min_duration, or let more states exit."
+        )
+
+
+def _placed(hmm: HMMDensity, emissions: list[Emission]) -> list[Emission]:
+    """Return copies of the emissions that know their columns."""
+    state, placed = state_of(hmm), []
+    columns = traits_of(hmm).columns(state.schema.column_names)
+    for each in emissions:
+        own = columns.features + ([] if is_of_frames(each) else columns.inputs)
+        placed.append(of_columns(each, state, sorted(own), state.summary))
+    return placed
+
+
+def _schema_of_features(hmm: HMMDensity) -> DataSchema:
+    schema = state_of(hmm).schema
+    return schema.of_columns(traits_of(hmm).columns(schema.column_names).features)
+
+
+def _fitted_emissions(hmm: HMMDensity) -> list[Emission]:
+    """Return `emissions_`; those that a user has set get the HMM's alphabets."""
+    emissions = [_as_emission(each) for each in hmm.emissions_]
+    if not state_of(hmm).schema.alphabets:
+        return emissions
+    schema = _schema_of_features(hmm)
+    return [in_alphabets(each, schema) for each in emissions]
+
+
+def _fitted_tables(hmm: HMMDensity) -> Attributes:
+    n = _n_states(hmm)
+    tables = {
+        "startprob": check_probabilities(hmm.startprob_, "startprob_", (n,)),
+        "transmat": check_probabilities(hmm.transmat_, "transmat_", (n, n)),
+    }
+    if hmm.exitprob_ is not None:
+        tables["exitprob"] = exit_table(hmm.exitprob_, "exitprob_", n)
+    return tables
+
+
+def _fitted_start(hmm: HMMDensity) -> Array:
+    """Return the fitted start; a stationary one follows `transmat_` as it is."""
+    fitted(hmm)  # which refuses changed arguments and wrong attributes
+    if not isinstance(hmm.startprob_init, str):
+        return np.asarray(hmm.startprob_)
+    chain = _topology(hmm).chain(_fitted_tables(hmm))
+    return chain.collapse(chain.start)
+
+
+def _load(hmm: HMMDensity, model: HMM) -> HMMParams:
+    states = [attributes_of(each) for each in _fitted_emissions(hmm)]
+    emission = model.family.from_attributes(states)
+    return model.assemble(_fitted_tables(hmm), emission)
+
+
+def _store(hmm: HMMDensity, model: HMM, params: HMMParams) -> None:
+    hmm.startprob_ = params.chain.collapse(params.chain.start).copy()
+    hmm.transmat_ = params.tables["transmat"].copy()
+    exits = params.tables.get("exitprob")
+    hmm.exitprob_ = None if exits is None else exits[:, 1].copy()
+    templates = _placed(hmm, clone(_emissions(hmm)))
+    hmm.emissions_ = [
+        as_fitted_part(templates[state % len(templates)], hmm, attributes)
+        for state, attributes in enumerate(model.family.to_attributes(params.emission))
+    ]
+
+
+def _as_emission(density: object) -> Emission:
+    if not isinstance(density, Emission):
+        raise TypeError(
+            f"{type(density).__name__} cannot be an emission. Use one of this "
+            "library's frame densities, or derive one from FrameDensity."
+        )
+    return density

@@ -1,1 +1,0 @@
-"""Hidden Markov models: the `estimator`, and its `blueprint`."""

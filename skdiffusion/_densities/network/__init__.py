@@ -1,1 +1,0 @@
-"""Diffusion networks: the `estimator`, and its `blueprint`."""

@@ -1,0 +1,279 @@
+"""The arguments of a diffusion network: their checks, and the core's settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sde.settings import NetworkSettings
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.base.hooks import FitState, frozen_of
+from skdiffusion._input.arguments import (
+    check_dt,
+    check_integer,
+    check_option,
+    check_values,
+    timing,
+)
+from skdiffusion._input.columns import Columns, ColumnsLike, column_indices
+from skdiffusion._input.times import UNEVEN
+from skdiffusion._training.loop import TrainingSettings
+
+# The options that switching diffusions lack, and the values that they must have.
+_AS_EMISSION = {
+    "measurement_noise": False,
+    "state_dispersion": False,
+    "step": "held",
+    "inference": "auto",
+}
+
+
+@dataclass(repr=False, eq=False)
+class NetworkArguments(TrainingSettings):
+    """The arguments of `DiffusionNetworkDensity`, which describes them."""
+
+    n_hidden: int = 4
+    _: KW_ONLY
+    n_particles: int = 20
+    activation: str = "logistic"
+    dt: float | str = "auto"
+    covariance_type: str = "diag"
+    measurement_noise: bool = False
+    state_dispersion: bool = False
+    step: str = "held"
+    inference: str = "auto"
+    prior_type: str = "weak"
+    resample: bool = True
+    n_tracking_particles: int | None = None
+    standardize: bool = True
+    capacitance: ArrayLike = 1.0
+    activation_offset: float = -2.0
+    activation_gain: float = 4.0
+    connections: ArrayLike | None = None
+    input_columns: ColumnsLike | None = None
+    input_function: Callable[[Array], ArrayLike] | None = None
+    weights_init: ArrayLike | None = None
+    biases_init: ArrayLike | None = None
+    leak_init: ArrayLike | None = None
+    input_gains_init: ArrayLike | None = None
+    dispersion_init: ArrayLike | None = None
+    hidden_dispersion_init: ArrayLike | None = None
+    hidden_mean_init: ArrayLike | None = None
+    hidden_std_init: ArrayLike | None = None
+    measurement_std_init: ArrayLike | None = None
+    n_lags: int = 1
+    lag_weights_init: ArrayLike | None = None
+
+
+def _tick(network: NetworkArguments) -> float:
+    """Return the time of one tick of the sequences' clock."""
+    return 1.0 if isinstance(network.dt, str) else float(network.dt)
+
+
+def _has_noiseless_units(network: NetworkArguments) -> bool:
+    """Tell whether there are hidden units, and no noise drives them."""
+    start = network.hidden_dispersion_init
+    return network.n_hidden > 0 and start is not None and not np.any(start)
+
+
+def check_arguments(network: NetworkArguments) -> None:
+    """Refuse arguments of the model that are wrong whatever the data."""
+    check_integer(network.n_hidden, "n_hidden", minimum=0)
+    check_integer(network.n_particles, "n_particles", minimum=1)
+    require_memory(50.0 * network.n_particles, f"n_particles={network.n_particles}")
+    if network.n_tracking_particles is not None:
+        n_tracking = network.n_tracking_particles
+        check_integer(n_tracking, "n_tracking_particles", minimum=1)
+        require_memory(50.0 * n_tracking, f"n_tracking_particles={n_tracking}")
+    check_options(network)
+    check_option(network.activation, "activation", ("logistic", "linear"))
+    check_option(network.covariance_type, "covariance_type", ("diag", "full"))
+    check_option(network.prior_type, "prior_type", ("weak", "pooled"))
+    check_dt(network.dt)
+    if not (network.input_function is None or callable(network.input_function)):
+        raise TypeError("input_function must be a function of time, or None.")
+
+
+def check_options(network: NetworkArguments) -> None:
+    """Refuse options that are unknown, or that do not go together."""
+    for name in "resample", "standardize", "measurement_noise", "state_dispersion":
+        if not isinstance(getattr(network, name), bool | np.bool_):
+            raise TypeError(f"{name} must be True or False.")
+    check_option(network.step, "step", ("held", "exact"))
+    check_option(network.inference, "inference", ("auto", "particles"))
+    if network.state_dispersion:
+        _refuse_with(network, "state_dispersion=True", {})
+    check_integer(network.n_lags, "n_lags", minimum=1)
+    if network.n_lags > 1:
+        _check_lags(network)
+    elif network.lag_weights_init is not None:
+        raise ValueError("lag_weights_init needs n_lags > 1.")
+    if network.measurement_std_init is not None and not network.measurement_noise:
+        raise ValueError("measurement_std_init needs measurement_noise=True.")
+
+    if network.measurement_noise and network.inference != "auto":
+        raise ValueError('measurement_noise=True needs inference="auto".')
+    is_linearised = network.measurement_noise and network.activation != "linear"
+    if is_linearised and network.solver == "cg":
+        raise ValueError(
+            "A logistic network with measurement_noise=True stores no paths for "
+            'solver="cg". Use "em" or "gradient".'
+        )
+    if is_linearised and _has_noiseless_units(network):
+        raise ValueError(
+            "A logistic network with measurement_noise=True needs a positive "
+            "hidden_dispersion_init."
+        )
+
+    is_integrated = network.step == "exact" and network.activation == "linear"
+    if is_integrated and (
+        _has_noiseless_units(network) or network.inference == "particles"
+    ):
+        raise ValueError(
+            'A linear network with step="exact" needs inference="auto", and '
+            "noise in its hidden units."
+        )
+
+
+def _check_lags(network: NetworkArguments) -> None:
+    others = {
+        'dt="index"': bool(timing(network.dt)),
+        "state_dispersion=True": network.state_dispersion,
+    }
+    _refuse_with(network, "n_lags > 1", others)
+
+
+def _refuse_with(
+    network: NetworkArguments, option: str, others: dict[str, bool]
+) -> None:
+    """Refuse an option that needs the plain step, and none of the `others`."""
+    conflicts = {
+        "measurement_noise=True": network.measurement_noise,
+        'step="exact"': network.step == "exact",
+        "hidden_dispersion_init=0": _has_noiseless_units(network),
+    }
+    for name, is_set in (conflicts | others).items():
+        if is_set:
+            raise ValueError(f"{option} cannot be combined with {name}.")
+
+
+def check_as_emission(network: NetworkArguments) -> None:
+    """Refuse arguments that an HMM's state cannot have."""
+    if network.n_hidden:
+        raise ValueError(
+            f"An emission cannot have hidden units; set n_hidden=0, not "
+            f"{network.n_hidden}. The HMM's states take their place."
+        )
+    for name, value in _AS_EMISSION.items():
+        if getattr(network, name) != value:
+            raise ValueError(
+                f"An emission cannot have {name}={getattr(network, name)!r}; "
+                f"set {name}={value!r}."
+            )
+
+
+def check_em(network: NetworkArguments) -> None:
+    """Refuse arguments under which steps of EM cannot work."""
+    if _has_noiseless_units(network):
+        raise ValueError(
+            "EM cannot move the weights of hidden units that have no noise. Call "
+            'fit with solver="cg" or "gradient", which back-propagate.'
+        )
+
+
+def columns_of(network: NetworkArguments, names: list[str | None]) -> Columns:
+    """Give each column of X its role."""
+    given = () if network.input_columns is None else network.input_columns
+    inputs = column_indices(given, "input_columns", names)
+    return Columns(
+        features=[index for index in range(len(names)) if index not in inputs],
+        inputs=inputs,
+        input_function=network.input_function,
+        dt=_tick(network),
+    )
+
+
+def shapes_of(
+    network: NetworkArguments, summary: Summary
+) -> dict[str, tuple[tuple[int, ...], str | None]]:
+    """Return the shape and the sign of each start value."""
+    d, h = len(summary.scale), network.n_hidden
+    n = d + h
+    return {
+        "weights": ((n, n), None),
+        "lag_weights": ((network.n_lags - 1, n, d), None),
+        "biases": ((n,), None),
+        "leak": ((n,), "non-negative"),
+        "input_gains": ((n, len(summary.input_scale)), None),
+        "dispersion": ((d,), "positive"),
+        "hidden_dispersion": ((h,), "non-negative"),
+        "hidden_mean": ((h,), None),
+        "hidden_std": ((h,), "non-negative"),
+        "measurement_std": ((d,), "positive"),
+    }
+
+
+def build_settings(
+    network: NetworkArguments,
+    state: FitState,
+    alpha: float,
+    n_states: int = 1,
+    tied: frozenset[str] = frozenset(),
+) -> NetworkSettings:
+    """Check the start values, and translate the arguments for the core."""
+    summary = state.summary
+    d, h = len(summary.scale), network.n_hidden
+    n = d + h
+    require_memory(200.0 * n**2, f"A network with {d} features and n_hidden={h}")
+    n_lags = int(network.n_lags)
+    require_memory(20.0 * n_states * (d * n_lags) ** 2, f"n_lags={n_lags}")
+    for name in "connections", "weights_init":
+        if np.ndim(np.asarray(getattr(network, name), dtype=object)) == 1 and n > 1:
+            raise ValueError(f"{name} must be a matrix, of shape {(n, n)}.")
+    expected = shapes_of(network, summary)
+    given = {
+        name: check_values(
+            getattr(network, f"{name}_init"), f"{name}_init", shape, sign=sign
+        )
+        for name, (shape, sign) in expected.items()
+        if getattr(network, f"{name}_init") is not None
+    }
+    for name in given.keys() & {"hidden_dispersion", "hidden_std"}:
+        if given[name].any() and not given[name].all():
+            raise ValueError(f"{name}_init must be zero for all units or for none.")
+    connections = True if network.connections is None else network.connections
+    return NetworkSettings(
+        summary=summary,
+        n_hidden=h,
+        is_linear=network.activation == "linear",
+        offset=float(check_values(network.activation_offset, "activation_offset", ())),
+        gain=float(check_values(network.activation_gain, "activation_gain", ())),
+        capacitance=check_values(
+            network.capacitance, "capacitance", (n,), sign="positive"
+        ),
+        connections=check_values(connections, "connections", (n, n)) != 0,
+        is_correlated=network.covariance_type == "full",
+        standardise=bool(network.standardize),
+        step=summary.step * _tick(network),
+        alpha=alpha,
+        share=1 / n_states if network.prior_type == "pooled" else None,
+        given=given,
+        frozen=_with_lags(frozen_of(network, (*expected, "initial"))),
+        has_measurement_noise=bool(network.measurement_noise),
+        has_state_dispersion=bool(network.state_dispersion),
+        has_exact_step=network.step == "exact",
+        forces_particles=network.inference == "particles",
+        n_lags=n_lags,
+        tied=_with_lags(tied),
+        is_timed=bool(timing(network.dt)) or state.schema.spacing == UNEVEN,
+    )
+
+
+def _with_lags(names: frozenset[str]) -> frozenset[str]:
+    """Let "weights" stand for those of earlier frames too."""
+    return names | {"lag_weights"} if "weights" in names else names
