@@ -163,12 +163,12 @@ class DiagonalGMMDensity(_BaseGMM):
 default=None
         Start values, in the data's units.
     prior_type : {"weak", "pooled"}, default="weak"
-        "pooled" is for classifying from few sequences. It adds a strong pull towards
+        "pooled" is for classifying from few sequences. It centres a strong prior on
         the scatter of all of a bank's classes about their mean paths.
     frozen : collection of {"weights", "means", "variances"}, default=()
         The parameters that keep their start values.
     alpha : float, default=None
-        The number of imagined frames that each component gets. They are as wide as the
+        The pseudo-count of frames that each component gets. They are as wide as the
         data without its outliers, and narrower where its levels lie far apart. None
         means an enclosing HMM's value, or 0.1.
     solver : {"em", "viterbi", "gradient"}, default="em"
@@ -234,12 +234,12 @@ class GMMDensity(_BaseGMM):
 default=None
         Start values, in the data's units.
     prior_type : {"weak", "pooled"}, default="weak"
-        "pooled" is for classifying from few sequences. It adds a strong pull towards
+        "pooled" is for classifying from few sequences. It centres a strong prior on
         the scatter of all of a bank's classes about their mean paths.
     frozen : collection of {"weights", "means", "covariances"}, default=()
         The parameters that keep their start values.
     alpha : float, default=None
-        The number of imagined frames that each component gets. They are uncorrelated,
+        The pseudo-count of frames that each component gets. They are uncorrelated,
         as wide as the data without its outliers, and narrower where its levels lie far
         apart. None means an enclosing HMM's value, or 0.1.
     solver : {"em", "viterbi", "gradient"}, default="em"

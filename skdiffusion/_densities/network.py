@@ -102,11 +102,11 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
         times. For a logistic one, it cuts a gap into up to 64 sub-steps of about
         `dt`, or the median gap in training.
     inference : {"auto", "particles"}, default="auto"
-        "particles" uses the particle filter even where there is a better way. It cannot
-        be combined with `measurement_noise`, or a linear network's exact step.
+        "particles" uses the particle filter even where there is a better method. It
+        cannot be combined with `measurement_noise`, or a linear network's exact step.
     prior_type : {"weak", "pooled"}, default="weak"
-        "pooled" is for classifying from few sequences. It adds a strong pull towards
-        a process without memory, and towards the noise of all of a bank's classes.
+        "pooled" is for classifying from few sequences. It centres a strong prior on
+        a process without memory, and on the noise of all of a bank's classes.
     resample : bool, default=True
         Whether particles are resampled when their effective number has halved.
         Without it, the error of a score grows quickly with the length.
@@ -156,8 +156,8 @@ default=None
         frame. "weights" includes "lag_weights", which can also be named alone.
     alpha : float, default=None
         The strength of the prior: a Gaussian on the drift (eq. 57) that is centred on
-        a process without memory, and `alpha` imagined steps for the noise. None means
-        an enclosing HMM's value, or 0.1.
+        a process without memory, and a pseudo-count of `alpha` steps for the noise.
+        None means an enclosing HMM's value, or 0.1.
     solver : {"em", "cg", "gradient"}, default="em"
         Monte Carlo EM (eq. 53), conjugate gradient on stored paths (eq. 27-29), or
         stochastic gradient.

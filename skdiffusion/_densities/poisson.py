@@ -33,7 +33,7 @@ class PoissonDensity(Emission):
     frozen : collection of {"rates"}, default=()
         Whether the rates keep their start values.
     alpha : float, default=None
-        The number of imagined events that each rate gets. They come at the mean rate
+        The pseudo-count of events that each rate gets. They come at the mean rate
         of all the data, or at one a frame if that is more. None means an enclosing
         HMM's value, or 0.1.
     solver : {"em", "viterbi", "gradient"}, default="em"

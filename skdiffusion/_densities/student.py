@@ -45,7 +45,7 @@ default=None
     frozen : collection of {"location", "shape", "df"}, default=()
         The parameters that keep their start values.
     alpha : float, default=None
-        The number of imagined frames that the scale matrix gets, with a robust spread
+        The pseudo-count of frames that the scale matrix gets, with a robust spread
         of the data and no correlation. None means an enclosing HMM's value, or 0.1.
     solver : {"em", "viterbi", "gradient"}, default="em"
         The first two are the same.

@@ -143,7 +143,7 @@ def _train(draft: Density, data: Sequences, *, resume: bool) -> tuple[Density, b
 
 
 def _training_data(draft: Density, data: Sequences, *, resume: bool) -> Sequences:
-    """Separate the columns; refuse news in one that was constant in the first fit."""
+    """Separate the columns; raise if one that was constant in `fit` now varies."""
     state, traits = state_of(draft), traits_of(draft)
     schema, summary = state.schema, state.summary
     columns = traits.columns(schema.column_names)
