@@ -4,13 +4,13 @@ from skdiffusion import _persistence
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
 from skdiffusion._bank.live.online import OnlineBankFilter
 from skdiffusion._clustering.estimator import SequenceMixture
-from skdiffusion._densities.base.online import OnlineFilter
+from skdiffusion._densities.base.temporal import OnlineFilter
 from skdiffusion._densities.categorical import CategoricalDensity
 from skdiffusion._densities.columns import ColumnDensity
 from skdiffusion._densities.custom import FrameDensity
-from skdiffusion._densities.hmm.estimator import HMMDensity
+from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
-from skdiffusion._densities.network.estimator import DiffusionNetworkDensity
+from skdiffusion._densities.network import DiffusionNetworkDensity
 from skdiffusion._densities.poisson import PoissonDensity
 from skdiffusion._densities.student import StudentTDensity
 from skdiffusion._fisher import FisherScores

@@ -22,7 +22,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.blueprint import blueprint_of
+from skdiffusion._densities.base.hooks import check
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import draw_seed
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
@@ -210,7 +210,7 @@ class Ensemble:
             batch = replace(batch, data=data.transformed(cleaning.clocks.removed))
             data = front_end_of(front_end).apply(data, batch.n_jobs, cleaned)
             template = DEFAULT.sized(data, front_end, settings.n_states)
-            blueprint_of(template).check()
+            check(template)
             schema = DataSchema("", data.n_features, None, [], schema.is_table)
         else:
             template = clone(settings.estimator, safe=False)

@@ -20,9 +20,10 @@ from skdiffusion._bank.settings import Settings
 from skdiffusion._bank.views.base import Batch, check_groups, labelled
 from skdiffusion._bank.weights import ClassWeights
 from skdiffusion._core.arrays import Array
-from skdiffusion._densities.base.blueprint import blueprint_of
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitting import check_further, widened, widened_summary
+from skdiffusion._densities.base.hooks import traits_of
+from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import timing
 from skdiffusion._input.faults import warn_of_faults
@@ -63,7 +64,7 @@ class FittedBank(NamedTuple):
         timed = _timing(template) if front_end is None else front_end.dt == "index"
         _require_reachable(template, X)
         data = bags.read(self.schema, X, timed=bool(timed))
-        self.schema.check_form(X, of_time=_is_of_time(template))
+        self.schema.check_form(X, of_time=isinstance(template, TemporalDensity))
         return Batch(X, data, n_jobs, verbose)
 
     def answers(
@@ -94,12 +95,12 @@ def start(
     density, symbols = settings.estimator, None
     timed = timing(settings.dt) if density is None else _timing(density)
     if isinstance(density, BaseDensity):
-        symbols = blueprint_of(density).symbol_columns
+        symbols = traits_of(density).symbol_columns
     _require_reachable(density, X)
     schema, data = bags.learn(
         owner, X, timed=timed, symbols=symbols, sample_weight=sample_weight
     )
-    if density is None or _is_of_time(density):
+    if isinstance(density, TemporalDensity | None):
         check_table(X, data, y)
     batch = Batch(X, data, settings.n_jobs, settings.verbose)
     batch, classes, codes = labelled(batch, y, sample_weight, classes)
@@ -154,7 +155,7 @@ def add_classes(
         )
     members = bank.ensemble.members
     if members.front_end is None and (handles := members.handles):
-        check_further(handles[0].blueprint.density, batch.data)
+        check_further(handles[0].density, batch.data)
     is_known = np.isin(classes, bank.classes)
     bank = bank._replace(
         classes=classes,
@@ -249,8 +250,4 @@ def _require_reachable(density: object, X: SequencesLike) -> None:
 
 
 def _timing(density: object) -> bool | None:
-    return isinstance(density, BaseDensity) and blueprint_of(density).timing
-
-
-def _is_of_time(density: object) -> bool:
-    return isinstance(density, BaseDensity) and blueprint_of(density).is_of_time
+    return isinstance(density, BaseDensity) and traits_of(density).timing

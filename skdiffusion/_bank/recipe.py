@@ -13,9 +13,9 @@ from skdiffusion._core.features.front_end import NARROW
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
 from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.hmm.estimator import HMMDensity
+from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
-from skdiffusion._densities.network.estimator import DiffusionNetworkDensity
+from skdiffusion._densities.network import DiffusionNetworkDensity
 from skdiffusion.preprocessing import TrajectoryFeatures
 
 _CHAIN_STATES = 10

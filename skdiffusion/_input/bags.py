@@ -89,18 +89,18 @@ class Scattered(Sequences):
         self, function: Callable[[Sequences], Sequences], n_jobs: int | None = 1
     ) -> Scattered:
         """Make new sequences of each chunk, and keep them on the workers."""
-        return self.of(self._each(lambda part: part.rebuilt(function)))
+        return self.of(self.delayed_parts(lambda part: part.rebuilt(function)))
 
     def map_parts(self, function: Callable[[Sequences], Result]) -> list[Result]:
         """Apply a function to each part, where that is."""
         import dask
 
-        return list(dask.compute(*self._each(function)))
+        return list(dask.compute(*self.delayed_parts(function)))
 
     def transformed(self, function: Callable[[Sequences], Sequences]) -> Scattered:
         """Pass each part through a function, whenever it is used."""
         sizes = [len(rows) for _, rows in self._by_part()]
-        return self._whole(self, self._each(function), sizes)
+        return self._whole(self, self.delayed_parts(function), sizes)
 
     def fetched(self) -> Sequences:
         """Bring the frames to this process."""
@@ -112,7 +112,7 @@ class Scattered(Sequences):
         import dask
 
         order = np.argsort(self.places, kind="stable")
-        pieces = self.take(order)._each(lambda piece: piece)
+        pieces = self.take(order).delayed_parts(lambda piece: piece)
         return dask.delayed(partial(_gathered, function, np.argsort(order)))(*pieces)
 
     def table(
@@ -145,7 +145,8 @@ class Scattered(Sequences):
         for part in np.flatnonzero(np.diff(cuts)).tolist():
             yield part, np.arange(cuts[part], cuts[part + 1])
 
-    def _each(self, function: Callable[[Sequences], object]) -> list[Delayed]:
+    def delayed_parts(self, function: Callable[[Sequences], object]) -> list[Delayed]:
+        """Return what a function gives for each part, not yet computed."""
         return [self._task(function, part, rows) for part, rows in self._by_part()]
 
     def _task(
@@ -213,7 +214,7 @@ def clean(cleaning: Cleaning, data: Sequences) -> Cleaned:
         return cleaning.apply(data)
     import dask
 
-    parts = dask.persist(*data._each(cleaning.apply))
+    parts = dask.persist(*data.delayed_parts(cleaning.apply))
     tables = dask.compute(*_lazily(attrgetter("static", "facts"), parts))
     static, facts = map(np.concatenate, zip(*tables, strict=True))
     return Cleaned(Scattered.of(_lazily(attrgetter("paths"), parts)), static, facts)

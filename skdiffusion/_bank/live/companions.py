@@ -17,7 +17,7 @@ from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features import trajectories
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.hmm.estimator import HMMDensity
+from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as

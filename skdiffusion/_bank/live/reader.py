@@ -75,7 +75,7 @@ class Reader:
         """Whether frames come with times."""
         if (front_end := self.ensemble.members.front_end) is not None:
             return bool(front_end.dt == "index")
-        return next(iter(self.handles.values())).blueprint.is_timed
+        return next(iter(self.handles.values())).traits.is_timed
 
     @cached_property
     def handles(self) -> dict[int, Fitted[Any, Any]]:

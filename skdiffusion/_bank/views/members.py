@@ -22,7 +22,7 @@ from skdiffusion._core.summary import Summary, summarise
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import Fitted, fitted
 from skdiffusion._densities.base.fitting import fit_afresh, measure, update
-from skdiffusion._densities.hmm.estimator import HMMDensity
+from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._input import bags
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
