@@ -78,11 +78,11 @@ def test_sequences_without_evidence_on_their_class_are_left_out():
 def test_evidence_without_refits_is_close_to_that_of_refits(monkeypatch):
     seen, cross_fitted = {}, Members.cross_fitted
 
-    def spy(members, lesson, *, discriminative):
-        quick = cross_fitted(members, lesson, discriminative=False)
+    def spy(members, training, *, discriminative):
+        quick = cross_fitted(members, training, discriminative=False)
         seen["quick"] = quick[1]
-        seen["slow"] = members.refitted(lesson, discriminative=False)[1]
-        seen["seen"] = replace(members, front_end=None).evidence(lesson.batch)
+        seen["slow"] = members.refitted(training, discriminative=False)[1]
+        seen["seen"] = replace(members, front_end=None).evidence(training.batch)
         return quick
 
     monkeypatch.setattr(Members, "cross_fitted", spy)

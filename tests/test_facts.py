@@ -11,7 +11,7 @@ from waves import fitted, noise, recalls, stalled, with_gaps, with_spike
 
 from skdiffusion import LikelihoodBankClassifier
 from skdiffusion._bank.views import facts
-from skdiffusion._bank.views.base import Batch, Lesson
+from skdiffusion._bank.views.base import Batch, TrainingSet
 from skdiffusion._core.features.cleaning import Cleaned
 from skdiffusion._core.numerics.neighbours import Examples, Neighbours
 from skdiffusion._core.sequences import Sequences
@@ -26,10 +26,10 @@ def batch_of(values):
 
 def learned(values, codes, blocks=None):
     blocks = np.arange(len(codes)) if blocks is None else blocks
-    lesson = Lesson(
+    training = TrainingSet(
         batch=batch_of(values), codes=codes, n_classes=3, blocks=blocks, seed=0
     )
-    return facts.learn(lesson)
+    return facts.learn(training)
 
 
 def table(n_rows=30):

@@ -13,7 +13,7 @@ from scipy.stats import norm, rankdata
 from sklearn.linear_model import LogisticRegression
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._bank.views.base import Batch, Lesson, blocks_of
+from skdiffusion._bank.views.base import Batch, TrainingSet, blocks_of
 from skdiffusion._bank.views.measurements import learn
 from skdiffusion._core.features import measurements
 from skdiffusion._core.numerics.logistic import Logistic
@@ -53,7 +53,7 @@ def batch_of(X, weights=None):
 def learned(X, y, weights=None, groups=None, n_classes=None):
     batch = batch_of(X, weights)
     blocks = blocks_of(batch.data, y, groups)
-    return learn(Lesson(batch, y, n_classes or y.max() + 1, blocks, 0))
+    return learn(TrainingSet(batch, y, n_classes or y.max() + 1, blocks, 0))
 
 
 def accuracy(view, X, y):

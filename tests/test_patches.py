@@ -226,7 +226,7 @@ def test_the_search_has_the_held_out_error_and_its_slope():
         errors = data.targets - held_out(data, values[:2], values[2], mean)
         return (
             10 * np.log(data.counts @ (errors**2).sum(1))
-            + ridge.PULL / 2 * steps @ steps
+            + ridge.PRIOR_PRECISION / 2 * steps @ steps
         )
 
     value, gradient = ridge.search_objective(steps, start, kernels, data)

@@ -15,7 +15,7 @@ from skdiffusion._bank.live.companions import Companions
 from skdiffusion._bank.novelty import Novelty
 from skdiffusion._bank.recipe import DEFAULT, FACTS, FISHER
 from skdiffusion._bank.settings import Settings
-from skdiffusion._bank.views.base import Batch, Learned, Lesson, View, blocks_of
+from skdiffusion._bank.views.base import Batch, Learned, TrainingSet, View, blocks_of
 from skdiffusion._bank.views.facts import FactsView
 from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
@@ -87,16 +87,16 @@ class Ensemble:
         template = blank.members.plan.template
         seed = getattr(template, "random_state", settings.random_state)
         blocks = blocks_of(batch.data, codes, groups)
-        lesson = Lesson(batch, codes, len(priors), blocks, draw_seed(seed))
+        training = TrainingSet(batch, codes, len(priors), blocks, draw_seed(seed))
         # The members hold the interpreter's lock for most of their time, and the other
         # views for little of theirs.
         outcome, others = workers.both(
-            lambda: blank._judged(settings, lesson, described),
-            lambda: _other_views(settings, lesson),
+            lambda: blank._judged(settings, training, described),
+            lambda: _other_views(settings, training),
             batch.n_jobs,
         )
         judged, evidence = outcome
-        return judged._joined(settings, lesson, evidence, others, described)
+        return judged._joined(settings, training, evidence, others, described)
 
     def with_sharpness(self, sharpness: float | None) -> Self:
         """Return the ensemble whose members have another inverse temperature."""
@@ -246,25 +246,28 @@ class Ensemble:
         return replace(self, members=members, companions=companions)
 
     def _judged(
-        self, settings: Settings, lesson: Lesson, described: Batch
+        self, settings: Settings, training: TrainingSet, described: Batch
     ) -> tuple[Self, Array]:
         """Finish the members; also return their held-out evidence."""
-        batch = lesson.batch
+        batch = training.batch
         if settings.is_recipe:
-            n_jobs = workers.worthwhile(batch.n_jobs, described.data, lesson.n_classes)
+            n_jobs = workers.worthwhile(
+                batch.n_jobs, described.data, training.n_classes
+            )
             batch, described = (replace(b, n_jobs=n_jobs) for b in (batch, described))
-        trained = self._trained(settings, batch, described, lesson.codes)
+        trained = self._trained(settings, batch, described, training.codes)
         members = trained.members
         judge = members.cross_fitted if settings.is_recipe else members.refitted
         members, evidence = judge(
-            replace(lesson, batch=described), discriminative=settings.is_discriminative
+            replace(training, batch=described),
+            discriminative=settings.is_discriminative,
         )
         return replace(trained, members=members), evidence
 
     def _joined(
         self,
         settings: Settings,
-        lesson: Lesson,
+        training: TrainingSet,
         evidence: Array,
         others: dict[str, Learned],
         described: Batch,
@@ -279,12 +282,12 @@ class Ensemble:
             defaults[SHARES] = _SHARES_WEIGHT
         if settings.learns_sharpness:
             defaults[MEMBERS] = _MEMBERS_WEIGHT if others else 1.0
-        labels = lesson.codes, lesson.batch.data.weights, lesson.shares
+        labels = training.codes, training.batch.data.weights, training.shares
         pool = LogLinearPool(defaults).fitted(held_out, *labels)
         if last := settings.sources.get(FACTS):
-            lesson = replace(lesson, known=_known(pool, held_out, lesson.shares))
-            with stage(lesson.batch.verbose, f"{FACTS} view"):
-                learned = last.learn(lesson)
+            training = replace(training, known=_known(pool, held_out, training.shares))
+            with stage(training.batch.verbose, f"{FACTS} view"):
+                learned = last.learn(training)
             if learned:
                 views[FACTS], held_out[FACTS] = learned
             if learned and learned.held_out.any():
@@ -292,7 +295,7 @@ class Ensemble:
                     held_out, *labels
                 )
         # Views that lack a block give weaker evidence than the final ones will.
-        caution = 1 - 1 / max(int(lesson.blocks.max()) + 1, 2)
+        caution = 1 - 1 / max(int(training.blocks.max()) + 1, 2)
         weights = {name: caution * weight for name, weight in pool.weights.items()}
         # The members' weight goes into their sharpness, where users can see it.
         sharpness = self.members.sharpness
@@ -313,13 +316,13 @@ def _known(pool: Calibrator, held_out: dict[str, Array], shares: Array) -> Array
     return np.maximum(logits - logits.max(axis=1, keepdims=True), -_CERTAIN)
 
 
-def _other_views(settings: Settings, lesson: Lesson) -> dict[str, Learned]:
+def _other_views(settings: Settings, training: TrainingSet) -> dict[str, Learned]:
     """Fit the views beside the members, as far as they have something to say."""
     others = {}
     for name, source in settings.sources.items():
         if name == FACTS:
             continue
-        with stage(lesson.batch.verbose, f"{name} view"):
-            if (learned := source.learn(lesson)) is not None:
+        with stage(training.batch.verbose, f"{name} view"):
+            if (learned := source.learn(training)) is not None:
                 others[name] = learned
     return others

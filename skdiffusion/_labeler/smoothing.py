@@ -33,7 +33,9 @@ from skdiffusion._persistence import stored_as
 _MOST_STATES = 8  # of a class; more would make a short segment all but impossible
 _STATE_BUDGET = 1000  # for all classes; the chain's matrix is its square
 _PSEUDO_SEGMENTS = 1.0  # of each class, with the usual duration
-_PULL = 30.0  # the precision of the prior on weights and biases, in labelled steps
+_PRIOR_PRECISION = (
+    30.0  # the precision of the prior on weights and biases, in labelled steps
+)
 _N_ITERATIONS = 30  # of the search for the weights; further ones change no label
 _CHUNK_STEPS = 1 << 14  # that fixed-lag smoothing holds at a time
 
@@ -243,9 +245,11 @@ def _regress(design: Array, codes: Array, shares: Array, log_prior: Array) -> Ar
         log_proba = log_softmax(logits + (point[n_weights:] + log_prior)[:, None], 0)
         errors, step = np.exp(log_proba) - targets, point - start
         slope = design @ errors.ravel().astype(np.float32)
-        slope = np.append(slope, errors.sum(axis=1)) + _PULL * step
-        value = _PULL * step @ step / 2 - log_proba[targets].sum()
-        return value / (n_steps + _PULL), slope / (n_steps + _PULL)
+        slope = np.append(slope, errors.sum(axis=1)) + _PRIOR_PRECISION * step
+        value = _PRIOR_PRECISION * step @ step / 2 - log_proba[targets].sum()
+        return value / (n_steps + _PRIOR_PRECISION), slope / (
+            n_steps + _PRIOR_PRECISION
+        )
 
     bounds = [(0, None)] * n_weights + [(None, None)] * n_classes
     options = {"maxiter": _N_ITERATIONS}

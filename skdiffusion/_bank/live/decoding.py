@@ -94,4 +94,4 @@ def _relabelled(
         return found
     rows = np.concatenate(list(map(np.arange, found.starts, found.stops)))
     words = recording.gather(rows, found.stops - found.starts)
-    return found._replace(codes=reader.verdict(words, n_jobs).argmax(axis=1))
+    return found._replace(codes=reader.log_posteriors(words, n_jobs).argmax(axis=1))

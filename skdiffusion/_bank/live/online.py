@@ -27,7 +27,7 @@ _BUFFER = 4  # usual lengths; few sequences are longer
 _SHARPNESS = 5.0  # of the companions, in the units of the bank's own
 _LATE_STATES = (0.7, 0.9)  # along a chain, where a sequence begins to count as whole
 _LATE_TIME = (0.7, 1.1)  # the same in usual lengths, for one that fits no chain well
-_NEGLIGIBLE = 0.01  # a verdict of less weight is not worth its time
+_NEGLIGIBLE = 0.01  # a prediction of less weight is not worth its time
 
 
 class OnlineBankFilter(Stored):
@@ -166,6 +166,8 @@ class OnlineBankFilter(Stored):
         if weight < _NEGLIGIBLE:
             return early
         whole = np.exp(
-            reader.verdict(self._rows(self._frames, slice(None)), has_ended=False)[0]
+            reader.log_posteriors(
+                self._rows(self._frames, slice(None)), has_ended=False
+            )[0]
         )
         return np.asarray((1 - weight) * early + weight * whole)

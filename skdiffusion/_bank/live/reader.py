@@ -99,7 +99,7 @@ class Reader:
         data = data if companions is None else companions.features.apply(data)
         return next(iter(self.handles.values())).separate(data)
 
-    def verdict(
+    def log_posteriors(
         self, pieces: Sequences, n_jobs: int | None = None, *, has_ended: bool = True
     ) -> Array:
         """Return the bank's log posteriors, taking each piece as a whole sequence.

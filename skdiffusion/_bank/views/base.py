@@ -67,7 +67,7 @@ def labelled(
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSet:
     """The training data of a view.
 
     Attributes
@@ -129,7 +129,7 @@ def check_groups(groups: ArrayLike, data: Sequences) -> Array:
 
 
 def blocks_of(data: Sequences, codes: Array, groups: Array | None) -> Array:
-    """Return the blocks of a `Lesson`.
+    """Return the blocks of a `TrainingSet`.
 
     A class that only one group shows would vanish with it, so its sequences are held
     out one by one, as all are where there are no groups.
@@ -179,7 +179,7 @@ class Learned(NamedTuple):
     held_out: Array
 
 
-Learner = Callable[[Lesson], Learned | None]
+Learner = Callable[[TrainingSet], Learned | None]
 """Fits a view, or returns None if that kind of view has nothing to say on the data."""
 
 

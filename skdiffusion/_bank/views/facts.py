@@ -18,7 +18,13 @@ from typing import Self
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from skdiffusion._bank.views.base import Batch, Learned, Lesson, content_ranks, spread
+from skdiffusion._bank.views.base import (
+    Batch,
+    Learned,
+    TrainingSet,
+    content_ranks,
+    spread,
+)
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.facts import is_in_path
 from skdiffusion._core.numerics.neighbours import Examples, Neighbours
@@ -101,7 +107,7 @@ class FactsView:
     ) -> Self:
         """Add to the moments and the examples, and choose anew among the columns.
 
-        `known` is that of a `Lesson`, and so only for a view that has no examples yet.
+        `known` is that of a `TrainingSet`, so it is for a view without examples.
         """
         _, n_classes, n_static = self.moments.shape
         moments = _moments(batch.cleaned.static, new.weights, new.codes, n_classes)
@@ -140,9 +146,9 @@ class FactsView:
         return naive + log(np.bincount(codes, weights, n_classes))
 
 
-def learn(lesson: Lesson) -> Learned:
+def learn(training: TrainingSet) -> Learned:
     """Fit the view. Where no fact tells the classes apart, its evidence is zero."""
-    batch, codes, n_classes = lesson.batch, lesson.codes, lesson.n_classes
+    batch, codes, n_classes = training.batch, training.codes, training.n_classes
     values, weights, none = batch.cleaned.static, batch.data.weights, np.zeros(0, int)
     blank = FactsView(
         np.zeros((3, n_classes, values.shape[1])),
@@ -150,14 +156,14 @@ def learn(lesson: Lesson) -> Learned:
         Neighbours(none, none, 1.0),
         _N_EXAMPLES,
     )
-    examples = Examples(_points(batch), codes, weights, lesson.blocks)
-    view = blank.taught(batch, examples, 1.0, lesson.known, barred=none)
-    folds, held_out = lesson.folds(_N_FOLDS), np.zeros((len(codes), n_classes))
+    examples = Examples(_points(batch), codes, weights, training.blocks)
+    view = blank.taught(batch, examples, 1.0, training.known, barred=none)
+    folds, held_out = training.folds(_N_FOLDS), np.zeros((len(codes), n_classes))
     for fold in np.unique(folds) if values.size else ():
         rest = folds != fold
         moments = _moments(values[rest], weights[rest], codes[rest], n_classes)
         held_out[~rest] = _naive_evidence(moments, values[~rest])
-    return Learned(view, held_out + view.log_ratios(batch, lesson.blocks))
+    return Learned(view, held_out + view.log_ratios(batch, training.blocks))
 
 
 def _points(batch: Batch) -> Array:

@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from skdiffusion._bank.views.base import Batch, Learned, Lesson, spread
+from skdiffusion._bank.views.base import Batch, Learned, TrainingSet, spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.identity import distinct
 from skdiffusion._core.fisher.kernels import Grid
@@ -87,14 +87,14 @@ class FisherView:
         return usual + present**self.abstention * (predicted - usual)
 
 
-def learn(lesson: Lesson, readings: tuple[Reading, ...] = READINGS) -> Learned:
+def learn(training: TrainingSet, readings: tuple[Reading, ...] = READINGS) -> Learned:
     """Fit the mixtures, choose the readings' weights, and fit the ridge."""
-    batch, n_jobs = lesson.batch, lesson.batch.n_jobs
-    examples = _Examples.of(batch, lesson.codes, lesson.n_classes, lesson.blocks)
-    patches = PatchScores.learn(batch.cleaned.paths, lesson.seed, n_jobs, readings)
+    batch, n_jobs = training.batch, training.batch.n_jobs
+    examples = _Examples.of(batch, training.codes, training.n_classes, training.blocks)
+    patches = PatchScores.learn(batch.cleaned.paths, training.seed, n_jobs, readings)
     first, *others = examples.parts(patches)
     held_out = np.empty(examples.targets.shape)
-    begin = partial(_begin, patches.group_sizes, lesson.shares, n_jobs)
+    begin = partial(_begin, patches.group_sizes, training.shares, n_jobs)
     [(start, ridge, held_out[first])] = examples.solve(begin, [first], patches, n_jobs)
     solved = examples.solve(
         partial(start.updated, n_jobs=n_jobs), others, patches, n_jobs

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import log_softmax
 from sklearn.metrics.pairwise import rbf_kernel
 
-from skdiffusion._bank.views.base import Batch, Learned, Lesson, spread
+from skdiffusion._bank.views.base import Batch, Learned, TrainingSet, spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.identity import ranks
 from skdiffusion._core.features.measurements import Measurements, is_sparse
@@ -107,24 +107,24 @@ class MeasurementView:
         return replace(self, model=replace(self.model, coef=coef, counts=counts))
 
 
-def learn(lesson: Lesson) -> Learned | None:
+def learn(training: TrainingSet) -> Learned | None:
     """Fit the view if the data is sparse. Cross-validation chooses the gain."""
-    data = lesson.batch.data
+    data = training.batch.data
     if not is_sparse(data):
         return None
-    sample, chosen = bags.sample(data, lesson.codes)
-    measurements, codes = Measurements.learn(sample), lesson.codes[chosen]
-    scores, targets, rows = _merged(measurements, sample, codes, lesson.n_classes)
+    sample, chosen = bags.sample(data, training.codes)
+    measurements, codes = Measurements.learn(sample), training.codes[chosen]
+    scores, targets, rows = _merged(measurements, sample, codes, training.n_classes)
     folds = np.full(len(scores), _N_FOLDS)
-    np.minimum.at(folds, rows, lesson.folds(_N_FOLDS)[chosen])
+    np.minimum.at(folds, rows, training.folds(_N_FOLDS)[chosen])
     gain, held_out = _cross_validated(scores, targets, folds)
     basis = Basis.learn(scores, targets)
     design = gain * basis.design(scores)
-    model = Logistic.blank(design.shape[1], lesson.n_classes).updated(design, targets)
+    model = Logistic.blank(design.shape[1], training.n_classes).updated(design, targets)
     view = MeasurementView(measurements, basis, gain, model)
     if len(sample) == len(data):
         return Learned(view, held_out[rows])
-    evidence = view.evidence(lesson.batch)  # the rest of a bag is held out as it is
+    evidence = view.evidence(training.batch)  # the rest of a bag is held out as it is
     evidence[chosen] = held_out[rows]
     return Learned(view, evidence)
 

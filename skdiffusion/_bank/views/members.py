@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 from skdiffusion._bank.views import foreign, mmi
-from skdiffusion._bank.views.base import Batch, Lesson, content_ranks, spread_list
+from skdiffusion._bank.views.base import Batch, TrainingSet, content_ranks, spread_list
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.together import Together
 from skdiffusion._core.model import add
@@ -233,7 +233,7 @@ class Members:
         return self._displaced(steps)
 
     def cross_fitted(
-        self, lesson: Lesson, *, discriminative: bool
+        self, training: TrainingSet, *, discriminative: bool
     ) -> tuple[Self, Array]:
         """Return the finished members, and their held-out evidence without refits.
 
@@ -241,34 +241,40 @@ class Members:
         on the even folds and on the odd ones, and the members take half of each
         displacement; so a fold is also held out by leaving out that of its own half.
         """
-        folds, (chosen, judged) = lesson.folds(_N_FOLDS), _samples(lesson)
+        folds, (chosen, judged) = training.folds(_N_FOLDS), _samples(training)
         others = [np.flatnonzero(chosen & (folds % 2 != half)) for half in (0, 1)]
         members, halves = self, []
         if discriminative and all(rows.size for rows in others):
-            steps = self._half_steps(lesson, others)
-            halves = collect(steps, lesson.batch.verbose, "discrimination", len(others))
+            steps = self._half_steps(training, others)
+            halves = collect(
+                steps, training.batch.verbose, "discrimination", len(others)
+            )
             members = self._displaced(
                 [list(map(np.add, *pair)) for pair in zip(*halves, strict=True)]
             )
-        scores = self._held_out(lesson, folds, judged, halves)
-        return members, self.tempered(scores, lesson.batch.data)
+        scores = self._held_out(training, folds, judged, halves)
+        return members, self.tempered(scores, training.batch.data)
 
-    def refitted(self, lesson: Lesson, *, discriminative: bool) -> tuple[Self, Array]:
+    def refitted(
+        self, training: TrainingSet, *, discriminative: bool
+    ) -> tuple[Self, Array]:
         """Do the same for members of any kind, by fitting them again for each fold."""
-        batch, folds = replace(lesson.batch, verbose=0), lesson.folds(_N_FOLDS)
+        batch, folds = replace(training.batch, verbose=0), training.folds(_N_FOLDS)
 
         def finished(members: Self, rows: Array, verbose: int = 0) -> Self:
             if not discriminative or any(d is None for d in members.densities):
                 return members
             part = replace(batch, data=batch.data.take(rows), verbose=verbose)
-            return members.discriminated(part, lesson.codes[rows], log(lesson.shares))
+            return members.discriminated(
+                part, training.codes[rows], log(training.shares)
+            )
 
-        scores = np.empty((len(folds), lesson.n_classes))
-        blank = replace(self, densities=[None] * lesson.n_classes)
-        verbose, used = lesson.batch.verbose, np.unique(folds)
+        scores = np.empty((len(folds), training.n_classes))
+        blank = replace(self, densities=[None] * training.n_classes)
+        verbose, used = training.batch.verbose, np.unique(folds)
         with progress(verbose, "held-out scores", len(used)) as advance:
             for fold in used:
-                rest = blank.trained(batch, np.where(folds == fold, -1, lesson.codes))
+                rest = blank.trained(batch, np.where(folds == fold, -1, training.codes))
                 rest = finished(rest, np.flatnonzero(folds != fold))
                 part = batch.data.take(np.flatnonzero(folds == fold))
                 scores[folds == fold] = rest.log_densities(replace(batch, data=part))
@@ -289,14 +295,16 @@ class Members:
             self.handles, data, codes, units, log_priors, n_jobs, n_rounds
         )
 
-    def _half_steps(self, lesson: Lesson, subsets: list[Array]) -> Iterator[Steps]:
-        log_priors, n_jobs = log(lesson.shares), lesson.batch.n_jobs
+    def _half_steps(
+        self, training: TrainingSet, subsets: list[Array]
+    ) -> Iterator[Steps]:
+        log_priors, n_jobs = log(training.shares), training.batch.n_jobs
 
         def task(rows: Array) -> Callable[[Sequences], Steps]:
             # A second round would add little beside the other views.
-            return partial(self._steps, lesson.codes[rows], log_priors, n_jobs, 1)
+            return partial(self._steps, training.codes[rows], log_priors, n_jobs, 1)
 
-        for steps in workers.on_subsets(task, lesson.batch.data, subsets, n_jobs):
+        for steps in workers.on_subsets(task, training.batch.data, subsets, n_jobs):
             yield [[step / 2 for step in member] for member in steps]
 
     def _displaced(self, steps: Steps) -> Self:
@@ -307,13 +315,13 @@ class Members:
         )
 
     def _held_out(
-        self, lesson: Lesson, folds: Array, judged: Array, halves: list[Steps]
+        self, training: TrainingSet, folds: Array, judged: Array, halves: list[Steps]
     ) -> Array:
         """Return the scores, or NaN where not `judged`.
 
         Any `halves` are the steps for the even folds and for the odd ones.
         """
-        data, codes = lesson.batch.data, lesson.codes
+        data, codes = training.batch.data, training.codes
         parts = {
             fold: data.take(np.flatnonzero(judged & (folds == fold))).fetched()
             for fold in np.unique(folds[judged])
@@ -339,20 +347,20 @@ class Members:
                     )
             return scores
 
-        batch, n_classes = lesson.batch, lesson.n_classes
+        batch, n_classes = training.batch, training.n_classes
         results = workers.each(column, range(n_classes), batch.n_jobs)
         columns = collect(results, batch.verbose, "held-out scores", n_classes)
         return np.column_stack(columns)
 
 
-def _samples(lesson: Lesson) -> tuple[Array, Array]:
+def _samples(training: TrainingSet) -> tuple[Array, Array]:
     """Mark the sequences for MMI, and those for held-out evidence.
 
     Both are spread evenly over the classes, and keep copies together.
     """
-    rank = content_ranks(lesson.batch.data)
-    keys, place = np.unique(lesson.codes * len(rank) + rank, return_inverse=True)
-    most = _MOST_SCORES // lesson.n_classes
+    rank = content_ranks(training.batch.data)
+    keys, place = np.unique(training.codes * len(rank) + rank, return_inverse=True)
+    most = _MOST_SCORES // training.n_classes
     chosen, judged = (
         np.isin(place, np.arange(size) * len(keys) // size)
         for size in (max(most, 1), np.clip(most // 2, 1, _MOST_JUDGED))

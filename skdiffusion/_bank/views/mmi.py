@@ -3,9 +3,10 @@
 Each member takes one displacement from its generative fit, in the local coordinates
 that `_core.model` describes, so it stays a proper density. The displacements maximise
 
-    sum_i weight[i] * log softmax(logits[i])[class of i] - PULL / 2 * |displacements|^2
+    sum_i weight[i] * log softmax(logits[i])[class of i] - p / 2 * |displacements|^2
 
-where a logit is the member's score, scaled as for probabilities, plus its log prior.
+where p is the precision of a prior, and
+a logit is the member's score, scaled as for probabilities, plus its log prior.
 The right class has to win by a margin, so that sequences which are only just right
 count too.
 
@@ -41,7 +42,7 @@ SHARPNESS = 5.0
 # Training is colder than prediction, so that its few steps go to the near misses.
 _TRAINING_SHARPNESS = 8.0
 _MARGIN = 2.0
-_PULL = 0.1
+_PRIOR_PRECISION = 0.1
 N_ROUNDS = 2
 _N_STEPS = 4  # of L-BFGS in a round; stopping early is part of the regularisation
 _STEP_SHARES = (1.0, 0.5, 0.25)  # of a round's step, tried in turn
@@ -123,7 +124,9 @@ class _Objective:
     def value(self, vector: Array, scores: Array) -> float:
         """Return the loss, given the scores at a displacement."""
         log_right = self.log_proba(scores)[self.is_own]
-        return float(_PULL * (vector @ vector) / 2 - self.weights @ log_right)
+        return float(
+            _PRIOR_PRECISION * (vector @ vector) / 2 - self.weights @ log_right
+        )
 
     def errors(self, scores: Array) -> float:
         """Return the weight of the sequences that get another class."""
@@ -145,7 +148,7 @@ class _Objective:
             self.n_jobs,
         )
         gradient = flatten(list(gradients)) * (bounded == vector)
-        return self.value(vector, scores), _PULL * vector - gradient
+        return self.value(vector, scores), _PRIOR_PRECISION * vector - gradient
 
 
 def displacements(

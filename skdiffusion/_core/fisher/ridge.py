@@ -32,7 +32,7 @@ from skdiffusion._core.runtime.threads import map_threads
 
 RIDGE = 0.03
 """Where the search starts, for group weights that sum to one."""
-PULL = 1.0
+PRIOR_PRECISION = 1.0
 """The precision of the prior on each log weight, which few sequences hardly move."""
 
 _N_EVALUATIONS = 6  # of the search; further ones gain nothing on new data
@@ -253,9 +253,10 @@ def choose(sample: Sample, sizes: Array, n_jobs: int | None = 1) -> tuple[Array,
 def search_objective(
     steps: Array, start: Array, kernels: Array, sample: Sample
 ) -> tuple[float, Array]:
-    """Return ``n/2 log(held-out squared error) + PULL/2 |steps|^2``, and its gradient.
+    """Return ``n/2 log(held-out squared error) + p/2 |steps|^2``, and its gradient.
 
-    The groups' weights and then the ridge are ``start * exp(steps)``.
+    The groups' weights and then the ridge are ``start * exp(steps)``, and p is
+    `PRIOR_PRECISION`.
     """
     values, counts = start * np.exp(steps), sample.counts
     white = _whitener(np.tensordot(values[:-1], kernels, 1) + 1, values[-1] / counts)
@@ -272,9 +273,8 @@ def search_objective(
     within = sparse.csr_array((products, j, solver.indptr), shape=(n, n))
     slope = inverse @ (within @ inverse - back @ dual.T) * (n / total)
     gradient = np.append(np.tensordot(kernels, slope, 2), np.diag(slope) @ (1 / counts))
-    return n / 2 * np.log(
-        total
-    ) + PULL / 2 * steps @ steps, gradient * values + PULL * steps
+    value = n / 2 * np.log(total) + PRIOR_PRECISION / 2 * steps @ steps
+    return value, gradient * values + PRIOR_PRECISION * steps
 
 
 def _stacked(first: Rows, second: Rows) -> Rows:
