@@ -5,10 +5,9 @@ that `_core.model` describes, so it stays a proper density. The displacements ma
 
     sum_i weight[i] * log softmax(logits[i])[class of i] - p / 2 * |displacements|^2
 
-where p is the precision of a prior, and
-a logit is the member's score, scaled as for probabilities, plus its log prior.
-The right class has to win by a margin, so that sequences which are only just right
-count too.
+where p is the precision of a prior. A logit is the member's score, scaled as for
+probabilities, plus its log prior. The right class has to win by a margin, so that
+sequences which are only just right count too.
 
 Scoring every sequence under every class at each step would cost too much. So a *round*
 rescores only the *contests*, each sequence's own class and its strongest rivals, and

@@ -27,6 +27,9 @@ _WIDTHS = (0.25, 0.08, 0.025, 0.002)  # from a trend to the single codes of a ca
 _PSEUDO_COUNTS = (0.3, 3.0, 1.0, 0.1, 0.01, 0.001)  # the first serves the search
 _LEAST_COUNT = 0.05  # over the number of examples; few cannot prove a class impossible
 _SIGNIFICANCE = 2.0  # nats, beside the logarithm of the number of candidates
+# Of a class's mean loss. In noisy labels, a lesser gain only mends the calibration of
+# the other models, and does not hold on new data.
+_WORTH = 0.2
 _MOST_STEPS = 4  # of the search; in more columns, no example has neighbours
 _MOST_PAIRED = 16  # columns; pairs grow as their square
 _UNKNOWN = 2.0  # the distance, in widths, between a known value and NaN
@@ -116,7 +119,8 @@ class Neighbours:
         def improvements(widths: Widths) -> Iterator[Widths]:
             for moves in filter(None, stages):
                 best = max((widths | move for move in moves), key=likelihood)
-                price = _SIGNIFICANCE + np.log(len(moves))
+                worth = -_WORTH * likelihood(widths) / logits.shape[1]
+                price = max(_SIGNIFICANCE + np.log(len(moves)), worth)
                 is_larger = len(best) > len(widths)
                 if likelihood(best) > likelihood(widths) + price * is_larger:
                     yield best
