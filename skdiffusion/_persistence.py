@@ -34,41 +34,13 @@ def stored_as(name: str) -> Callable[[Class], Class]:
 
 
 def publish(namespace: dict[str, Any]) -> None:
-    """Name all that a package exports by its public path, so that files can move."""
-    public = namespace["__name__"]
-    for name in namespace["__all__"]:
-        exported = namespace[name]
-        if not isinstance(exported, type):
-            exported.__module__ = public
-            continue
-        line = vars(exported).get("__firstlineno__")
-        exported.__module__ = _ModuleName(public, exported.__module__)
-        # Python 3.13 finds the source by this, and drops it with a new module.
-        exported.__firstlineno__ = line  # type: ignore[attr-defined]
+    """Name all that a package exports by its public path, so that files can move.
 
-
-class _ModuleName(str):
-    """A public module's name that, as a key of `sys.modules`, finds the defining one.
-
-    skops and pickle write a class's ``__module__`` out, and `inspect` looks it up to
-    find the source. None of them has another hook, and no plain string serves both.
+    pickle and skops store a class as its ``__module__`` and its name. `inspect` looks
+    for the source there too, so it finds that of the methods but not of a whole class.
     """
-
-    _home: str
-
-    def __new__(cls, public: str, home: str) -> Self:
-        name = super().__new__(cls, public)
-        name._home = home
-        return name
-
-    def __hash__(self) -> int:
-        return hash(self._home)
-
-    def __eq__(self, other: object) -> bool:
-        return other in (str(self), self._home)
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return str, (str(self),)
+    for name in namespace["__all__"]:
+        namespace[name].__module__ = namespace["__name__"]
 
 
 class Stored:

@@ -1,9 +1,6 @@
 """What the compiler's pipeline leaves out, and what it must leave as it was."""
 
-import gc
-
 import numba
-import numpy as np
 import pytest
 
 from skdiffusion._core.runtime.compiled import routine
@@ -38,17 +35,3 @@ def test_a_kernel_gets_a_wrapper_only_when_python_calls_it():
         outer(-1)
     assert inner.signatures == []
     assert inner(3) == 4
-
-
-@pytest.mark.parametrize("is_collecting", [True, False])
-def test_the_collector_is_left_as_it_was_found(is_collecting):
-    first = uncached_kernel(lambda values: values[0])
-    (gc.enable if is_collecting else gc.disable)()
-    try:
-        assert first(np.ones(1)) == 1.0
-        assert gc.isenabled() == is_collecting
-        with pytest.raises(numba.TypingError):
-            first(1.0)
-        assert gc.isenabled() == is_collecting
-    finally:
-        gc.enable()

@@ -10,7 +10,6 @@ which it has no public hook.
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -19,7 +18,6 @@ from llvmlite import binding, ir
 from numba.core import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler, CompileResult
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
 _WRAPPER = "wrapper"  # Numba's name for the module that unpacks Python's arguments
@@ -78,23 +76,6 @@ class Routine(CPUDispatcher):
 
 class Kernel(CPUDispatcher):
     """A function that Python calls. To compiled code it is a `Routine`."""
-
-    def compile(self, sig: Any) -> Callable[..., object]:
-        """Load or compile the code, while Python's collector of cycles waits."""
-        # The many objects made here would have it search the whole heap many times.
-        with global_compiler_lock:
-            was_collecting = gc.isenabled()
-            gc.disable()
-            try:
-                return super().compile(sig)
-            finally:
-                if was_collecting:
-                    gc.enable()
-
-    # CPython keeps its frames in blocks of 16 kB, and maps and unmaps one at each call
-    # that crosses the end of another, as a compiler's deep loops do. A frame of half a
-    # megabyte gets a block of twice that, which has room for all the calls below it.
-    compile.__code__ = compile.__code__.replace(co_stacksize=2**16)
 
     @cached_property
     def _routine(self) -> Routine:
