@@ -27,8 +27,8 @@ from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.numerics.tables import log
-from skdiffusion._core.runtime.interrupts import interruptible
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.runtime.threads import interruptible
 from skdiffusion._core.sde import lags
 from skdiffusion._core.sequences import Sequences
 

@@ -16,8 +16,8 @@ from skdiffusion._core.model import (
     Family,
     Params,
 )
-from skdiffusion._core.runtime.interrupts import interruptible
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.runtime.threads import interruptible
 from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
 

@@ -15,7 +15,6 @@ from scipy.constants import golden
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm import segmentation
-from skdiffusion._core.hmm.change_points import best_segments
 from skdiffusion._core.model import (
     Model,
     Params,
@@ -140,7 +139,9 @@ def _segmentations(
     for rank in np.unique(ranks)[:_SEGMENTED]:
         is_own = ranks == rank
         one = data.take(is_own.argmax(keepdims=True))
-        segments = best_segments(terms(one, setting, rng), setting.n_states)
+        segments = segmentation.best_segments(
+            terms(one, setting, rng), setting.n_states
+        )
         labels = np.full(len(data.frames), -1)
         labels[data.per_frame(is_own)] = np.tile(segments, is_own.sum())
         guesses.append(segmentation.overruled(labels, data))

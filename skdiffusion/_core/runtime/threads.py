@@ -168,3 +168,11 @@ def map_chunks(
     """Do the same for `Sequences`, and stay open to an interrupt during long ones."""
     aside = any(len(chunk.frames) > LONG * len(chunk) for chunk in chunks)
     return map_threads(function, chunks, n_jobs, aside=aside)
+
+
+def interruptible(items: Sequence[Item]) -> Iterator[Item]:
+    """Yield the items for as long as someone waits for this thread's result.
+
+    So a Python loop over them ends when Ctrl-C has dismissed the thread that runs it.
+    """
+    return map_threads(lambda item: item, items, 1)

@@ -16,7 +16,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import FilterState, Statistics
 from skdiffusion._core.network.inference import Inference, Moments, Surrogate
 from skdiffusion._core.network.params import NetworkParams
-from skdiffusion._core.runtime.interrupts import interruptible
+from skdiffusion._core.runtime.threads import interruptible
 from skdiffusion._core.sde import lags
 from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sequences import Sequences

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.runtime.interrupts import interruptible
+from skdiffusion._core.runtime.threads import interruptible
 from skdiffusion._core.sequences import Sequences
 
 # Frames of the past that are read at least, and half of the most. Without a bound the

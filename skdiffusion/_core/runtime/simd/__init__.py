@@ -19,6 +19,7 @@ emits LLVM instructions, or None to refuse those types.
 """
 
 from skdiffusion._core.runtime.simd.access import (
+    four_columns,
     from_lanes,
     load,
     pick,
@@ -28,16 +29,19 @@ from skdiffusion._core.runtime.simd.access import (
     transpose,
 )
 from skdiffusion._core.runtime.simd.buffers import aligned, empty, reshaped, zeros
-from skdiffusion._core.runtime.simd.columns import four_columns
-from skdiffusion._core.runtime.simd.functions import (
+from skdiffusion._core.runtime.simd.lanes import (
+    Lanes,
     binary_scale,
     exp,
     exp_in_range,
+    if_above,
+    lane_sum,
     log,
     maximum,
+    splat,
     sqrt,
+    width,
 )
-from skdiffusion._core.runtime.simd.lanes import Lanes, if_above, lane_sum, splat, width
 from skdiffusion._core.runtime.target import WIDTH
 
 __all__ = [
