@@ -13,7 +13,7 @@ from skdiffusion._core.emissions.categorical import Categoricals
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.hmm.model import HMM
 from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
-from skdiffusion._core.hmm.topology import Topology, stationary
+from skdiffusion._core.hmm.transitions import Topology, stationary
 from skdiffusion._core.numerics.tables import Table
 from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.sequences import Sequences

@@ -26,8 +26,7 @@ from skdiffusion._core.hmm import bridging, sampling, starts, tracking
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.hmm.long.sequence import ImpossibleError, LongSequence
 from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
-from skdiffusion._core.hmm.topology import Topology
-from skdiffusion._core.hmm.transitions import Counts, Transitions
+from skdiffusion._core.hmm.transitions import Counts, Topology, Transitions
 from skdiffusion._core.model import (
     Attributes,
     Evaluation,

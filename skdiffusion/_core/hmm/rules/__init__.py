@@ -1,1 +1,0 @@
-"""`Transitions` beyond the plain matrix: minimum `durations`, a `stationary` start."""
