@@ -18,7 +18,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.heterogeneous import Heterogeneous
 from skdiffusion._core.emissions.limits import measure_limits
 from skdiffusion._core.hmm.model import HMM, HMMParams
-from skdiffusion._core.hmm.topology import Topology, stationary
+from skdiffusion._core.hmm.transitions import Topology, stationary
 from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences

@@ -13,9 +13,12 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.trajectories import alignment
 from skdiffusion._core.hmm import starts
 from skdiffusion._core.hmm.model import HMM
-from skdiffusion._core.hmm.rules.durations import MinimumDurations
-from skdiffusion._core.hmm.rules.stationary import StationaryStart
-from skdiffusion._core.hmm.topology import Topology, entry_probabilities, is_connected
+from skdiffusion._core.hmm.rules import MinimumDurations, StationaryStart
+from skdiffusion._core.hmm.transitions import (
+    Topology,
+    entry_probabilities,
+    is_connected,
+)
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences

@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, get_tags
 
 from skdiffusion._core.hmm.model import HMM, HMMParams
-from skdiffusion._core.hmm.topology import Topology
+from skdiffusion._core.hmm.transitions import Topology
 from skdiffusion._core.model import Attributes, Family
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
