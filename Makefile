@@ -7,6 +7,8 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 	VECLIB_MAXIMUM_THREADS=1
 # Two workers within one file would both compile its kernels, and build its fixtures.
 PYTEST := -n 2 --dist loadfile
+test_files = $(foreach name,$(1),$(or \
+	$(wildcard tests/test_$(name).py tests/*/test_$(name).py),$(error no test_$(name).py)))
 KERNEL_TESTS := simd patches markov network_batched summary properties network_tracking \
 	network_gradients network_kalman preprocessing online hmm_long
 # These run every kernel that uses SIMD vectors, and open models stored at one width.
@@ -22,13 +24,13 @@ test: $(VENV)/.installed-test
 
 test-bounds: $(VENV)/.installed-test
 	$(ONE_THREAD) NUMBA_BOUNDSCHECK=1 $(RUN) -m pytest \
-		$(PYTEST) $(patsubst %,tests/test_%.py,$(KERNEL_TESTS))
+		$(PYTEST) $(call test_files,$(KERNEL_TESTS))
 
 # Any machine runs both widths. After `make test`, its own needs no compiling.
 test-widths: $(VENV)/.installed-test
 	for width in 8 16; do \
 		$(ONE_THREAD) SKDIFFUSION_SIMD_WIDTH=$$width $(RUN) -m pytest $(PYTEST) \
-			$(patsubst %,tests/test_%.py,$(SIMD_TESTS)) || exit 1; \
+			$(call test_files,$(SIMD_TESTS)) || exit 1; \
 	done
 
 test-oldest:

@@ -252,7 +252,7 @@ def test_an_impossible_sequence_is_infinitely_novel():
 
 
 def test_banks_of_the_first_release_tell_and_learn_new_classes():
-    path = Path(__file__).parent / "stored" / "format1.gz"
+    path = Path(__file__).parents[1] / "stored" / "format1.gz"
     stored = pickle.loads(gzip.decompress(path.read_bytes()))
     for name in ("default bank", "hmm bank", "network bank"):
         bank, known, _, _ = stored[name]

@@ -249,7 +249,7 @@ def test_awkward_data_gets_a_filter(name, n_sequences):
 
 @cache
 def stored_files():
-    path = Path(__file__).parent / "stored" / "format1.xz"
+    path = Path(__file__).parents[1] / "stored" / "format1.xz"
     return pickle.loads(lzma.decompress(path.read_bytes()))
 
 

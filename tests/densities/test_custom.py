@@ -232,7 +232,7 @@ def test_what_is_lacking_or_wrong_is_named():
 @pytest.mark.filterwarnings("ignore:.*non-interactive")
 def test_the_von_mises_example():
     matplotlib.use("Agg")
-    result = runpy.run_path(Path(__file__).parents[1] / "examples/plot_directions.py")
+    result = runpy.run_path(Path(__file__).parents[2] / "examples/plot_directions.py")
     assert_allclose(np.sort(result["directions"]), [0.5, 3], atol=5 / np.sqrt(3 * 1400))
     assert result["accuracy"]["von Mises"] < 0.75
     assert result["accuracy"]["von Mises HMM"] > 0.95

@@ -129,7 +129,7 @@ def test_a_symbol_that_rules_out_the_rival_has_finite_evidence():
 
 
 def test_the_banks_of_format_1_explain():
-    path = Path(__file__).parent / "stored" / "format1.gz"
+    path = Path(__file__).parents[1] / "stored" / "format1.gz"
     stored = pickle.loads(gzip.decompress(path.read_bytes()))
     banks = {name: entry for name, entry in stored.items() if "bank" in name}
     assert len(banks) >= 6

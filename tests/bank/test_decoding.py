@@ -227,7 +227,7 @@ def test_errors_say_what_is_wrong():
 
 
 def test_banks_of_format_1_decode_or_say_what_they_lack():
-    path = Path(__file__).parent / "stored" / "format1.xz"
+    path = Path(__file__).parents[1] / "stored" / "format1.xz"
     files = pickle.loads(lzma.decompress(path.read_bytes()))
     X, _ = pickle.loads(files["data"])
     with pytest.raises(ValueError, match=r"format 1.*companion.*Fit it again"):
