@@ -105,7 +105,9 @@ def _is_continuous(table: Array, axis: int) -> bool:
     """Tell whether neighbours are related, by the sides of their columns' medians."""
     middle = (~np.isnan(table)).sum(axis=0, keepdims=True) // 2
     medians = np.take_along_axis(np.sort(table, axis=0), middle, axis=0)
-    signs = np.moveaxis(1.0 * (table > medians) - (table < medians), axis, 0)
+    signs = 1.0 * (table > medians) - (table < medians)
+    # With ties at the median, as among symbols, a column's signs lean to one side.
+    signs = np.moveaxis(np.sign(signs - signs.mean(axis=0)) * ~np.isnan(table), axis, 0)
     products = signs[1:] * signs[:-1]
     n_pairs = np.count_nonzero(products)
     # Two standard errors keep chance from deciding in a tiny table.

@@ -37,7 +37,7 @@ MODELS = {
 EVEN = {
     "hours": lambda n: pd.date_range(START, periods=n, freq="h"),
     "days in a zone": lambda n: pd.date_range(START, periods=n, tz="Europe/Zurich"),
-    "months": lambda n: pd.date_range(START, periods=n, freq="ME"),
+    "months": lambda n: pd.date_range(START, periods=n, freq=pd.offsets.MonthEnd()),
     "periods": lambda n: pd.period_range(START, periods=n, freq="Q"),
     "business days": lambda n: pd.bdate_range(START, periods=n),
     "with a holiday": lambda n: pd.bdate_range(START, periods=n + 1).delete(3),

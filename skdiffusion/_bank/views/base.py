@@ -15,6 +15,7 @@ from skdiffusion._core.features.identity import ranks
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
+from skdiffusion._input.containers import unwrapped
 from skdiffusion._input.forms import SequencesLike, computed
 from skdiffusion._input.targets import check_labels, weighted
 
@@ -58,7 +59,7 @@ def labelled(
     """Return the weighted batch, the sorted classes, and each sequence's code."""
     labels, data = check_labels(y, batch.data), weighted(batch.data, sample_weight)
     labels = labels[data.ids]
-    classes = np.unique(labels if classes is None else classes)
+    classes = np.unique(labels if classes is None else unwrapped(classes))
     unknown = ~np.isin(labels, classes)
     if unknown.any():
         raise ValueError(f"y holds {labels[unknown][0]!r}, which is not in classes.")

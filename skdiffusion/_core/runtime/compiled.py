@@ -5,14 +5,14 @@ calls a `routine`, and a `helper` is a routine that is always inlined.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numba import njit
-from numba.core.dispatcher import Dispatcher
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.cache import keep_on_disk
+from skdiffusion._core.runtime.pipeline import Kernel, Pipeline, Routine
+from skdiffusion._core.runtime.target import NUMBA_SETTINGS
 
 # Only the result keeps its type: compiled code converts between kinds of integer.
 Result = TypeVar("Result")
@@ -24,7 +24,8 @@ MANTISSA_BITS = 52  # of a float64; its exponent lies above them
 EXPONENT_BIAS = 1023
 ROUNDER = 1.5 * 2**MANTISSA_BITS  # a sum with it is an integer, held in the lowest bits
 
-_OPTIONS: dict[str, Any] = {
+_OPTIONS = {
+    "nopython": True,
     "nogil": True,
     "error_model": "numpy",
     # Sums may be reordered and fused, which lets them use the SIMD unit. Full
@@ -36,11 +37,11 @@ _OPTIONS: dict[str, Any] = {
 
 def kernel(function: Callable[..., Result]) -> Callable[..., Result]:
     """Compile a loop on its first call, and keep the result on disk."""
-    # Numba would take an option that is left out from the routine that calls first.
-    own: dict[str, Any] = {"_nrt": True, "forceinline": False}
-    compiled = njit(**_OPTIONS, **own)(function)
-    if isinstance(compiled, Dispatcher):  # with NUMBA_DISABLE_JIT it is the function
-        keep_on_disk(compiled)
+    if NUMBA_SETTINGS["DISABLE_JIT"]:
+        return function
+    options = _OPTIONS | {"_nrt": True, "forceinline": False}
+    compiled = Kernel(function, targetoptions=options, pipeline_class=Pipeline)
+    keep_on_disk(compiled)
     return compiled
 
 
@@ -48,10 +49,12 @@ def routine(
     function: Callable[..., Result], *, inline: bool = False
 ) -> Callable[..., Result]:
     """Compile what only compiled code calls, and what allocates nothing."""
+    if NUMBA_SETTINGS["DISABLE_JIT"]:
+        return function
     # It needs no Python wrapper, and no counting of references (Numba's "NRT"), which
     # would cost more than its arithmetic.
-    bare: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True}
-    return njit(**_OPTIONS, **bare, forceinline=inline)(function)
+    bare = {"_nrt": False, "no_cpython_wrapper": True, "forceinline": inline}
+    return Routine(function, targetoptions=_OPTIONS | bare, pipeline_class=Pipeline)
 
 
 def helper(function: Callable[..., Result]) -> Callable[..., Result]:
