@@ -107,7 +107,8 @@ def _is_continuous(table: Array, axis: int) -> bool:
     medians = np.take_along_axis(np.sort(table, axis=0), middle, axis=0)
     signs = 1.0 * (table > medians) - (table < medians)
     # With ties at the median, as among symbols, a column's signs lean to one side.
-    signs = np.moveaxis(np.sign(signs - signs.mean(axis=0)) * ~np.isnan(table), axis, 0)
+    signs -= signs.mean(axis=0)
+    signs = np.moveaxis(signs / np.maximum(signs.std(axis=0), 1e-9), axis, 0)
     products = signs[1:] * signs[:-1]
     n_pairs = np.count_nonzero(products)
     # Two standard errors keep chance from deciding in a tiny table.
