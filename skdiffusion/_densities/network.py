@@ -13,9 +13,9 @@ from sklearn.utils import Bunch
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.switching import Diffusions
 from skdiffusion._core.model import Attributes, add
-from skdiffusion._core.network.dispersion.curves import N_KNOTS
-from skdiffusion._core.network.dispersion.model import StateDispersionNetwork
-from skdiffusion._core.network.model import Network, NetworkParams
+from skdiffusion._core.network.dispersion import N_KNOTS
+from skdiffusion._core.network.model import Network
+from skdiffusion._core.network.params import NetworkParams
 from skdiffusion._densities.base.density import with_training_docs
 from skdiffusion._densities.base.emission import (
     Emission,
@@ -38,7 +38,6 @@ from skdiffusion._densities.network_arguments import (
 from skdiffusion._input.arguments import Seed, check_integer, check_values, timing
 from skdiffusion._input.forms import SequencesLike
 
-_TRACKING_PARTICLES = 1000
 _TIED = (
     "weights",
     "lag_weights",
@@ -80,9 +79,8 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
     n_lags : int, default=1
         How many frames the drift reads: the latest through `weights_`, and those before
         it through `lag_weights_`. The first `n_lags` frames of a sequence are then
-        independent draws from the Gaussian of the first frame. More than one cannot be
-        combined with ``dt="index"``, ``step="exact"``, `measurement_noise`,
-        `state_dispersion` or hidden units without noise.
+        independent draws from the Gaussian of the first frame. Lags count frames, so
+        more than one cannot be combined with ``dt="index"``.
     dt : float, "index" or "auto", default="auto"
         The time between frames. "index" reads each sequence's times from its pandas
         index: numbers, or datetimes and timedeltas, which count in seconds. "auto" is
@@ -94,16 +92,14 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
         and `smooth` then describe the state; `forecast` and `sample` add the noise.
     state_dispersion : bool, default=False
         Whether the dispersion of the observable units depends on their values at the
-        frame that a step leaves; see `dispersion_curves_`. It cannot be combined with
-        `measurement_noise`, ``step="exact"`` or hidden units without noise.
+        frame that a step leaves; see `dispersion_curves_`.
     step : {"held", "exact"}, default="held"
         "held" integrates the leak over a gap, and holds the rest of the drift.
         "exact" integrates all of a linear network, which then holds on any grid of
-        times. For a logistic one, it cuts a gap into up to 64 sub-steps of about
-        `dt`, or the median gap in training.
+        times. For any other, it cuts a gap into up to 64 sub-steps of about `dt`, or
+        the median gap in training.
     inference : {"auto", "particles"}, default="auto"
-        "particles" uses the particle filter even where there is a better method. It
-        cannot be combined with `measurement_noise`, or a linear network's exact step.
+        "particles" uses the particle filter even where there is a better method.
     prior_type : {"weak", "pooled"}, default="weak"
         "pooled" is for classifying from few sequences. It centres a strong prior on
         a process without memory, and on the noise of all of a bank's classes.
@@ -401,23 +397,12 @@ default=None
     def _build_core(self) -> Core:
         check_options(self)  # they may have been set since the fit
         settings = build_settings(self, self._state, alpha_of(self))
-        n_tracking = self.n_tracking_particles or max(
-            self.n_particles, _TRACKING_PARTICLES
-        )
         if settings.has_state_dispersion and "dispersion" in settings.frozen:
             raise ValueError(
                 'state_dispersion=True learns the dispersion; take "dispersion" out of '
                 "frozen."
             )
-        kind = StateDispersionNetwork if settings.has_state_dispersion else Network
-        model = kind(
-            settings,
-            self.n_particles,
-            n_tracking,
-            bool(self.resample),
-            self._state.seed,
-        )
-        return Core(model, _load, _store)
+        return Core(Network(settings), _load, _store)
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]

@@ -24,6 +24,7 @@ from skdiffusion._input.columns import Columns, ColumnsLike, column_indices
 from skdiffusion._input.times import UNEVEN
 from skdiffusion._training.loop import TrainingSettings
 
+_TRACKING_PARTICLES = 1000
 # The options that switching diffusions lack, and the values that they must have.
 _AS_EMISSION = {
     "measurement_noise": False,
@@ -106,60 +107,13 @@ def check_options(network: NetworkArguments) -> None:
             raise TypeError(f"{name} must be True or False.")
     check_option(network.step, "step", ("held", "exact"))
     check_option(network.inference, "inference", ("auto", "particles"))
-    if network.state_dispersion:
-        _refuse_with(network, "state_dispersion=True", {})
     check_integer(network.n_lags, "n_lags", minimum=1)
-    if network.n_lags > 1:
-        _check_lags(network)
-    elif network.lag_weights_init is not None:
+    if network.n_lags > 1 and timing(network.dt):
+        raise ValueError('n_lags > 1 counts frames, and cannot go with dt="index".')
+    if network.n_lags == 1 and network.lag_weights_init is not None:
         raise ValueError("lag_weights_init needs n_lags > 1.")
     if network.measurement_std_init is not None and not network.measurement_noise:
         raise ValueError("measurement_std_init needs measurement_noise=True.")
-
-    if network.measurement_noise and network.inference != "auto":
-        raise ValueError('measurement_noise=True needs inference="auto".')
-    is_linearised = network.measurement_noise and network.activation != "linear"
-    if is_linearised and network.solver == "cg":
-        raise ValueError(
-            "A logistic network with measurement_noise=True stores no paths for "
-            'solver="cg". Use "em" or "gradient".'
-        )
-    if is_linearised and _has_noiseless_units(network):
-        raise ValueError(
-            "A logistic network with measurement_noise=True needs a positive "
-            "hidden_dispersion_init."
-        )
-
-    is_integrated = network.step == "exact" and network.activation == "linear"
-    if is_integrated and (
-        _has_noiseless_units(network) or network.inference == "particles"
-    ):
-        raise ValueError(
-            'A linear network with step="exact" needs inference="auto", and '
-            "noise in its hidden units."
-        )
-
-
-def _check_lags(network: NetworkArguments) -> None:
-    others = {
-        'dt="index"': bool(timing(network.dt)),
-        "state_dispersion=True": network.state_dispersion,
-    }
-    _refuse_with(network, "n_lags > 1", others)
-
-
-def _refuse_with(
-    network: NetworkArguments, option: str, others: dict[str, bool]
-) -> None:
-    """Refuse an option that needs the plain step, and none of the `others`."""
-    conflicts = {
-        "measurement_noise=True": network.measurement_noise,
-        'step="exact"': network.step == "exact",
-        "hidden_dispersion_init=0": _has_noiseless_units(network),
-    }
-    for name, is_set in (conflicts | others).items():
-        if is_set:
-            raise ValueError(f"{option} cannot be combined with {name}.")
 
 
 def check_as_emission(network: NetworkArguments) -> None:
@@ -271,6 +225,13 @@ def build_settings(
         n_lags=n_lags,
         tied=_with_lags(tied),
         is_timed=bool(timing(network.dt)) or state.schema.spacing == UNEVEN,
+        n_particles=int(network.n_particles),
+        n_tracking_particles=int(
+            network.n_tracking_particles
+            or max(network.n_particles, _TRACKING_PARTICLES)
+        ),
+        resample=bool(network.resample),
+        seed=state.seed,
     )
 
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from networks import core, draw_many, random_network
 from numpy.testing import assert_allclose, assert_array_equal
-
-from skdiffusion._core.network.linearised import inference as linearised
-from skdiffusion._core.network.smc import batched
+from skdiffusion._core.network import infer
+from skdiffusion._core.network.batched import filter as batched
 
 SETTINGS = {
     "plain": {"n_hidden": 2},
@@ -22,13 +21,10 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
-@pytest.mark.parametrize("activation", ["logistic", "linear"])
-def test_scores_and_statistics_agree(settings, activation, monkeypatch):
+def test_scores_and_statistics_agree(settings, monkeypatch):
     monkeypatch.setattr(batched, "_MOST_VALUES", 0)  # so that all is float64
     rng = np.random.default_rng(0)
-    net = random_network(
-        activation=activation, dt=0.4, n_particles=7, inference="particles", **settings
-    )
+    net = random_network(dt=0.4, n_particles=7, inference="particles", **settings)
     lengths = [1, 600, 2, *rng.integers(1, 40, 34)]
     model, params, data = core(net, draw_many(net, rng, lengths, 0.0))
     data = replace(data, weights=rng.uniform(-1, 2, len(data)))
@@ -89,7 +85,7 @@ def test_an_outlier_takes_only_its_own_sequence_to_double_precision(outlier):
     "settings", ["plain", "more hidden than observed", "inputs", "exact start"]
 )
 def test_particles_look_ahead_alike(settings, monkeypatch):
-    monkeypatch.setattr(linearised, "_BLIND_INFORMATION", 0.0)
+    monkeypatch.setattr(infer, "_BLIND_INFORMATION", 0.0)
     model, params, data = drawn(
         40, n_particles=7, inference="auto", **SETTINGS[settings]
     )

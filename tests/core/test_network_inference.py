@@ -1,16 +1,12 @@
-"""The table of ways to infer, and what the two particle filters share."""
+"""The choice of an engine, and what the two particle filters share."""
 
 import numpy as np
 import pytest
 from networks import core, draw_many, random_network
 from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
-
-from skdiffusion._core.network.exact import ExactInference
-from skdiffusion._core.network.linearised.inference import LinearisedInference
-from skdiffusion._core.network.model import INFERENCES
-from skdiffusion._core.network.smc.inference import ParticleInference
-from skdiffusion._core.network.smc.shared import resample
+from skdiffusion._core.network import infer
+from skdiffusion._core.network.noise import resample
 
 QUIET = {"n_hidden": 2, "hidden_dispersion_init": 0.0}
 
@@ -21,31 +17,34 @@ def problem(missing=0.0, **settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "missing", "way"),
+    ("settings", "missing", "engines", "is_exact"),
     [
-        ({"n_hidden": 0}, 0.0, ExactInference),
-        (QUIET, 0.0, ExactInference),
-        ({"n_hidden": 0}, 0.3, LinearisedInference),
-        (QUIET | {"hidden_std_init": 1.0}, 0.0, ParticleInference),
-        ({"n_hidden": 2}, 0.0, LinearisedInference),
-        ({"n_hidden": 2, "inference": "particles"}, 0.0, ParticleInference),
-        ({"n_hidden": 2, "resample": False}, 0.0, ParticleInference),
+        ({"n_hidden": 0}, 0.0, "BBPP", True),
+        (QUIET, 0.0, "BPPP", True),
+        ({"n_hidden": 0}, 0.3, "PPPG", False),
+        (QUIET | {"hidden_std_init": 1.0}, 0.0, "BPPP", False),
+        ({"n_hidden": 2}, 0.0, "BBPP", False),
+        ({"n_hidden": 2, "inference": "particles"}, 0.3, "PPPP", False),
+        ({"n_hidden": 2, "resample": False}, 0.0, "BPPP", False),
+        ({"n_hidden": 2, "measurement_noise": True}, 0.0, "PGGG", False),
+        ({"n_hidden": 2, "activation": "linear"}, 0.3, "KKKK", True),
     ],
 )
-def test_the_first_way_that_applies_is_chosen(settings, missing, way):
+def test_each_task_has_its_engine(settings, missing, engines, is_exact):
     model, _, data = problem(missing, **settings)
-    assert type(model.inference(data)) is way
-    assert model.is_exact(data) == (way is ExactInference)
-    # Frames that are yet to come may have missing entries.
-    assert not model.inference(None).is_exact
+    chosen = [
+        infer.choose(model.settings, task, has_times=False, has_holes=missing > 0)
+        for task in ("score", "train", "filter", "smooth")
+    ]
+    assert "".join(engine.name[0] for engine in chosen) == engines
+    assert model.is_exact(data) == is_exact
 
 
 @pytest.mark.parametrize("settings", [{"n_hidden": 0}, QUIET])
 def test_particles_find_no_error_where_inference_is_exact(settings, monkeypatch):
     model, params, data = problem(**settings)
     exact = model.monte_carlo_error(params, data, 3)
-    monkeypatch.delitem(INFERENCES, "exact")
-    assert not model.is_exact(data)
+    monkeypatch.setattr(infer, "is_exact", lambda settings, data: False)
     assert_allclose(model.monte_carlo_error(params, data, 3), exact, rtol=1e-12)
 
 

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import joint
 from scipy.linalg import solve_continuous_lyapunov
 from scipy.stats import multivariate_normal
+from skdiffusion._core.sde.exact import Flow, Generator
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity
 from skdiffusion._core.numerics.optimise import flatten, unflatten
-from skdiffusion._core.sde.exact_step import Flow, Generator
 from skdiffusion._core.sde.step import FINE_LATTICE, share_among_nodes
 
 LINEAR = {"activation": "linear", "step": "exact", "dt": "index"}

@@ -82,13 +82,13 @@ def test_a_score_is_the_same_alone_in_a_batch_and_on_threads(n_hidden, monkeypat
             assert_allclose(values, bunch[name], atol=1e-9)
     assert_allclose(net.score_samples(X[::-1]), scores[::-1], atol=1e-10)
     assert_allclose([own.sum() for own in net.score_frames(X)], scores, atol=1e-10)
-    monkeypatch.setattr("skdiffusion._core.network.smc.inference._CHUNK_VALUES", 200)
+    monkeypatch.setattr("skdiffusion._core.network.infer._CHUNK_PARTICLES", 200)
     assert_allclose(changed(net, n_jobs=2).score_samples(X), scores, atol=1e-10)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_fit_repeats_on_threads_and_survives_pickling(solver, monkeypatch):
-    monkeypatch.setattr("skdiffusion._core.network.smc.inference._CHUNK_VALUES", 1500)
+    monkeypatch.setattr("skdiffusion._core.network.infer._CHUNK_PARTICLES", 1500)
     X = walks()
     net = network(solver).fit(X)
     for other in (

@@ -1,11 +1,8 @@
 """The steps of switching diffusions from a frame that is known only as a Gaussian.
 
-A linear network takes it to a Gaussian. A logistic activation is replaced by its
-regression on the unit's value under that Gaussian, and what the regression leaves joins
-the noise (statistical linearisation). Values are standardised by the data's `Summary`.
-
-With lags, a frame stands for itself and the earlier ones, side by side: the companion
-form. A step copies them along.
+A linear network takes it to a Gaussian, and a logistic one is linearised; see
+`sde.transitions`. Values are standardised by the data's `Summary`. With lags, a frame
+stands for itself and the earlier ones, side by side: the companion form.
 """
 
 from __future__ import annotations
@@ -15,20 +12,17 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.polynomial.hermite_e import hermegauss
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.heterogeneous import Heterogeneous
 from skdiffusion._core.emissions.switching import DiffusionParams, Diffusions
 from skdiffusion._core.model import Family, stack
-from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
-from skdiffusion._core.sde.standard_form import StandardForm
-from skdiffusion._core.sde.step import gap_factors, in_steps
+from skdiffusion._core.numerics.gaussian import outer, transpose
+from skdiffusion._core.runtime.compiled import plain
+from skdiffusion._core.sde.step import StepParams, in_steps
+from skdiffusion._core.sde.transitions import linearise_each, linearising_room, tabulate
 from skdiffusion._core.summary import Summary
 
-# Gauss-Hermite quadrature: three digits of a logistic's mean, to a deviation of three.
-_NODES, _WEIGHTS = hermegauss(15)
-_WEIGHTS /= _WEIGHTS.sum()
 _COPY_VARIANCE = 1e-10  # keeps the covariance of copies of known entries invertible
 
 
@@ -128,61 +122,37 @@ def _step(
     inputs: Array | None,
     elapsed: Array,
 ) -> tuple[Gaussians, Array]:
+    """Step the networks of one family; the results have its `states` as second axis."""
     form, summary = params.settings.form, params.settings.summary
-    rates, drive, noise = (values[states] for values in params.step)
-    n, gaps = form.n_units, in_steps(elapsed, summary.step)[:, None, None]
+    n, size = form.n_units, before.mean.shape[-1]
     # To the network's own units, which differ if it does not standardise.
-    size = before.mean.shape[-1]
     shift = np.resize(form.standardise(summary.center), size)
     unit = np.resize(summary.scale / form.scale, size)
     x, covariance = shift + unit * before.mean, before.covariance * outer(unit, unit)
 
-    activation, slope, leftover = _regress(form, x, diagonal(covariance))
-    if form.n_lags > 1:  # the earlier frames enter below, with the latest
-        inputs = form.with_earlier(inputs, np.zeros((len(x), form.n_lagged)))
-    currents = form.regressors(np.zeros((len(x), n)), inputs)
-    currents[:, form.lag_columns] = 0.0
-    currents = currents[:, None, n:]
-    gain, spread = gap_factors(rates, gaps)
-    drive, keep = (gaps * gain)[..., None] * drive, np.exp(-rates * gaps)
-    weights, std = drive[..., :n], np.sqrt(gaps) * spread
-    if size > n:
-        unread = np.zeros((*weights.shape[:-1], size - n - form.n_lagged))
-        weights = np.concatenate([weights, drive[..., form.lag_columns], unread], -1)
-    mean = (
-        keep * x[..., :n] + apply(weights, activation) + apply(drive[..., n:], currents)
-    )
-    transition = weights * slope[..., None, :] + keep[..., None] * np.eye(n, size)
-    if size > n:
-        mean = np.concatenate([mean, x[..., :-n]], axis=-1)
-        copies = np.broadcast_to(
-            np.eye(size - n, size), (*x.shape[:-1], size - n, size)
-        )
-        transition = np.concatenate([transition, copies], axis=-2)
-    cross = transition @ covariance
-    covariance = cross @ transpose(transition)
-    covariance[..., :n, :n] += noise * outer(std, std)
-    covariance[..., n:, n:] += _COPY_VARIANCE * np.diag(unit[n:] ** 2)
+    chosen = StepParams(*(values[states] for values in params.step))
+    *tables, projections = tabulate(form, chosen, in_steps(elapsed, summary.step), size)
+    matrices, noises, weights, currents = (plain(t.swapaxes(0, 1)) for t in tables)
+    drives = plain(apply(currents, form.standardise_inputs(inputs, len(x))[:, None]))
     if not form.is_linear:
-        covariance[..., :n, :n] += (weights * leftover[..., None, :]) @ transpose(
-            weights
+        linearise_each(
+            _flat(weights),
+            projections,
+            (_flat(x), _flat(covariance)),
+            (_flat(matrices), _flat(drives), _flat(noises)),
+            linearising_room(projections),
         )
+    cross = matrices @ covariance
+    covariance = cross @ transpose(matrices) + noises
+    covariance[..., n:, n:] += _COPY_VARIANCE * np.diag(unit[n:] ** 2)
+    mean = apply(matrices, x) + drives
     after = Gaussians((mean - shift) / unit, covariance / outer(unit, unit))
     return after, cross / outer(unit, unit)
 
 
-def _regress(
-    form: StandardForm, mean: Array, variance: Array
-) -> tuple[Array, Array, Array]:
-    """Return the activations' mean, slope, and variance about that line."""
-    if form.is_linear:
-        return mean, np.ones(mean.shape), np.zeros(mean.shape)
-    std = np.sqrt(np.maximum(variance, 0))
-    values = form.activate(mean[..., None] + std[..., None] * _NODES)
-    average, explained = values @ _WEIGHTS, values @ (_WEIGHTS * _NODES)
-    slope = np.divide(explained, std, out=np.zeros(std.shape), where=std > 0)
-    total = (values - average[..., None]) ** 2 @ _WEIGHTS
-    return average, slope, np.maximum(total - explained**2, 0)
+def _flat(values: Array) -> Array:
+    """Join the first two axes; of a contiguous array, the result is a view."""
+    return plain(values).reshape(-1, *values.shape[2:])
 
 
 def apply(matrices: Array, vectors: Array) -> Array:

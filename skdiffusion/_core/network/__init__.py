@@ -1,6 +1,10 @@
-"""The diffusion network, and its ways to infer what is not observed.
+"""The diffusion network.
 
-`model` holds the network and the table of those ways, `inference` their protocol, and
-`params` the parameters that they read. `exact`, `kalman` and `smc` are the ways
-themselves.
+`model` is the network as training sees it, and `params` its parameters. `state_space`
+writes them, on some sequences, as one record. The engines are functions of that record:
+`kalman`, `gaussian` and `particles`, of which `batched` speeds up the plain case.
+`infer` chooses among them, and `statistics` makes EM's E-step of their results.
+
+A new term of the drift that is linear in its parameters is a regressor of
+`sde.standard_form`. It reaches all engines through `sde.transitions.tabulate`.
 """

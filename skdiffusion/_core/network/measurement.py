@@ -21,15 +21,6 @@ _FLOOR = 1e-6  # of the usual variance; it only keeps the noise from collapsing
 _LONGEST_MOVE = 5.0  # of a log standard deviation, in one step of a line search
 
 
-def measurement_statistics(squares: Array, weights: Array) -> Statistics:
-    """Sum the expected squares of frame less state, which are NaN where it is missing.
-
-    They have the shape (n_frames, n_observed), and the `weights` (n_frames,).
-    """
-    seen = ~np.isnan(squares)
-    return {"squares": weights @ np.where(seen, squares, 0.0), "counts": weights @ seen}
-
-
 @dataclass(frozen=True)
 class MeasurementLearner:
     """The learnable noise. Its prior is `alpha` imagined errors of the usual size."""

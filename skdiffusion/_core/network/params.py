@@ -1,10 +1,10 @@
-"""A network's parameters, and the parts that learn them."""
+"""A network's parameters, and how sufficient statistics change them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,112 +12,248 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
 from skdiffusion._core.emissions.switching import (
     first_frame_family,
+    first_frame_from_attributes,
     first_frame_to_attributes,
 )
-from skdiffusion._core.network.dispersion.curves import Curves
-from skdiffusion._core.network.law import (
-    Law,
-    RegularStep,
-    hidden_information,
-    regular_step,
+from skdiffusion._core.model import Attributes, Statistics, branch
+from skdiffusion._core.network.dispersion import (
+    CurveLearner,
+    Curves,
+    WeightedStepLearner,
 )
 from skdiffusion._core.network.measurement import MeasurementLearner
 from skdiffusion._core.numerics.gaussian import outer
-from skdiffusion._core.runtime.compiled import plain
+from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.learner import StepLearner
 from skdiffusion._core.sde.settings import NetworkSettings
+from skdiffusion._core.sde.stability import stabilised
 from skdiffusion._core.sde.step import StepParams
 
-
-class NetworkParts(NamedTuple):
-    """What learns each of the fields of `NetworkParams`."""
-
-    first: Mixtures
-    hidden: Mixtures
-    step: StepLearner
-    measurement: MeasurementLearner
-
-    @classmethod
-    def of(cls, settings: NetworkSettings) -> NetworkParts:
-        """Build the parts of one network."""
-        first = first_frame_family(settings, 1)
-        hidden = _hidden_start_family(settings)
-        return cls(first, hidden, settings.learner, MeasurementLearner(settings))
+_PROBE_STEPS = 16  # enough for a filter to forget its first frame
 
 
 @dataclass(frozen=True, eq=False)
 class NetworkParams:
-    """The first frame, the hidden units' first value, the step, and measurement noise.
+    """The parts of a network. The `learner` has an attribute of the same name for each.
 
-    `settings` and `parts` are those of the network that the numbers belong to. There
-    are `curves` where the dispersion depends on the state.
+    Attributes
+    ----------
+    first, hidden : MixtureParams
+        The Gaussians of the first frame, and of the hidden units' first value.
+    step : StepParams
+    measurement : ndarray of shape (n_observed,)
+        The variances of the measurement noise: all positive, or all zero.
+    curves : Curves or None
+        Where the dispersion depends on the state.
     """
 
+    learner: NetworkLearner = field(repr=False)
     first: MixtureParams
     hidden: MixtureParams
     step: StepParams
     measurement: Array
-    settings: NetworkSettings = field(repr=False)
-    parts: NetworkParts = field(repr=False)
     curves: Curves | None = None
 
+    @property
+    def settings(self) -> NetworkSettings:
+        """Those of the network that the numbers belong to."""
+        return self.learner.settings
+
     @cached_property
-    def law(self) -> Law:
-        """The network as compiled loops read it."""
-        form, step = self.settings.form, self.step
-        n, d = form.n_units, form.n_observed
-        first = first_frame_to_attributes(self.parts.first.to_attributes(self.first)[0])
+    def first_state(self) -> tuple[Array, Array]:
+        """The mean and the covariance of all units at the first frame."""
+        form, (first,) = (
+            self.settings.form,
+            self.learner.first.to_attributes(self.first),
+        )
+        n, d, first = form.n_units, form.n_observed, first_frame_to_attributes(first)
         covariance = np.zeros((n, n))
         covariance[:d, :d] = first["initial_covariance"]
         covariance /= outer(form.scale, form.scale)
         if not self.settings.has_exact_start:
             covariance[d:, d:] = np.diag(self.hidden.covariances.ravel())
-        return Law(
-            step.rates[0].copy(),
-            step.drive[0, :, :n].copy(),
-            step.noise[0] * ~form.quiet,
-            np.append(form.standardise(first["initial_mean"]), self.hidden.means),
-            covariance,
-            form.is_linear,
-            form.offset,
-            form.gain,
-            self.measurement.copy(),
-            *map(plain, self.curves or ()),
-        )
-
-    @cached_property
-    def regular_step(self) -> RegularStep:
-        """The same, prepared for complete frames at regular times."""
-        return regular_step(self.settings.form, self.law, self.step.drive[0])
+        mean = np.append(form.standardise(first["initial_mean"]), self.hidden.means)
+        return mean, covariance
 
     @cached_property
     def hidden_information(self) -> float:
-        """What a frame tells of the hidden units, in nats."""
-        return hidden_information(self.law)
+        """What a frame tells of logistic hidden units, in nats, at their steepest.
+
+        The weights of blind particles have a logarithm with about twice this variance.
+        """
+        form, (rates, drive, noise) = self.settings.form, (v[0] for v in self.step)
+        d, n, total = form.n_observed, form.n_units, 0.0
+        effects = (form.gain / 4 * drive[:, :n] + np.diag(np.exp(-rates)))[:, d:]
+        covariance = self.first_state[1][d:, d:]
+        for _ in range(_PROBE_STEPS):
+            joint = effects @ covariance @ effects.T + noise
+            total += np.linalg.slogdet(joint[:d, :d])[1]
+            explained = joint[d:, :d] @ np.linalg.solve(joint[:d, :d], joint[:d, d:])
+            covariance = joint[d:, d:] - explained
+        return float(total / _PROBE_STEPS - np.linalg.slogdet(noise[:d, :d])[1]) / 2
 
 
-def _hidden_start_family(settings: NetworkSettings) -> Mixtures:
-    """Return the family of the hidden units' first value.
+@dataclass(frozen=True)
+class NetworkLearner:
+    """A network as a `Learnable`: the part of its training that needs no data."""
 
-    An exact start is stored with unit variance, which sets the size of its
-    gradient steps. Only back-propagation can move it.
-    """
-    scale = settings.form.scale[settings.form.n_observed :]
-    std = scale if settings.has_exact_start else settings.given.get("hidden_std", scale)
-    mean = settings.given.get("hidden_mean", np.zeros(settings.n_hidden))
-    stuck = settings.has_exact_start and not settings.is_quiet
-    held = {
-        "means": stuck or "hidden_mean" in settings.frozen,
-        "variances": settings.has_exact_start or "hidden_std" in settings.frozen,
-    }
-    return Mixtures(
-        1,
-        1,
-        np.zeros(settings.n_hidden),
-        scale,
-        np.ones(settings.n_hidden, dtype=bool),
-        "diag",
-        0.0 if all(held.values()) else settings.alpha,
-        given={"means": mean[None], "variances": std[None] ** 2},
-        frozen=frozenset(name for name in held if held[name]),
-    )
+    settings: NetworkSettings
+
+    @cached_property
+    def first(self) -> Mixtures:
+        """The family of the first frame."""
+        return first_frame_family(self.settings, 1)
+
+    @cached_property
+    def hidden(self) -> Mixtures:
+        """The family of the hidden units' first value.
+
+        An exact start is stored with unit variance, which sets the size of its
+        gradient steps. Only back-propagation can move it.
+        """
+        settings = self.settings
+        scale = settings.form.scale[settings.form.n_observed :]
+        std = (
+            scale
+            if settings.has_exact_start
+            else settings.given.get("hidden_std", scale)
+        )
+        mean = settings.given.get("hidden_mean", np.zeros(settings.n_hidden))
+        stuck = settings.has_exact_start and not settings.is_quiet
+        held = {
+            "means": stuck or "hidden_mean" in settings.frozen,
+            "variances": settings.has_exact_start or "hidden_std" in settings.frozen,
+        }
+        return Mixtures(
+            1,
+            1,
+            np.zeros(settings.n_hidden),
+            scale,
+            np.ones(settings.n_hidden, dtype=bool),
+            "diag",
+            0.0 if all(held.values()) else settings.alpha,
+            given={"means": mean[None], "variances": std[None] ** 2},
+            frozen=frozenset(name for name in held if held[name]),
+        )
+
+    @cached_property
+    def step(self) -> StepLearner:
+        """What learns the drift and the dispersion."""
+        if self.settings.has_state_dispersion:
+            return WeightedStepLearner.of(self.settings, self.settings.frozen)
+        return self.settings.learner
+
+    @cached_property
+    def measurement(self) -> MeasurementLearner:
+        """What learns the measurement noise."""
+        return MeasurementLearner(self.settings)
+
+    @cached_property
+    def curves(self) -> CurveLearner:
+        """What learns how the dispersion depends on the state."""
+        return CurveLearner(self.settings)
+
+    @property
+    def _parts(self) -> list[str]:
+        """The names of the parts that this network has, in the order of `gradient`."""
+        noise = ["measurement"] * self.settings.has_measurement_noise
+        curves = ["curves"] * self.settings.has_state_dispersion
+        return ["first", "hidden", "step", *noise, *curves]
+
+    def maximise(self, params: NetworkParams, statistics: Statistics) -> NetworkParams:
+        """Solve eq. 53, and update the noise and the first values."""
+        others = {
+            name: getattr(self, name).maximise(getattr(params, name), statistics[name])
+            for name in self._parts
+            if name not in ("step", "curves")
+        }
+        return replace(self.maximise_step(params, statistics, self.step), **others)
+
+    def maximise_step(
+        self, params: NetworkParams, statistics: Statistics, learner: StepLearner
+    ) -> NetworkParams:
+        """Update what a `learner` leaves free of the step, and then any curves."""
+        steps, d = branch(statistics, "step"), self.settings.form.n_observed
+        if not (params.curves and isinstance(learner, WeightedStepLearner)):
+            best = m_step.maximise(learner, params.step, steps)
+            return replace(
+                params, step=stabilised(self.settings, best, steps, params.step)
+            )
+        step = learner.maximise(params.step, steps)
+        curves, rise = self.curves.maximise(
+            params.curves,
+            branch(statistics, "curves"),
+            step.noise[0, :d, :d],
+            learner.level_prior(step),
+        )
+        return replace(params, step=learner.raised(step, rise), curves=curves)
+
+    def log_prior(self, params: NetworkParams) -> float:
+        """Add the log priors of the parts."""
+        return sum(
+            getattr(self, name).log_prior(getattr(params, name)) for name in self._parts
+        )
+
+    def gradient(self, params: NetworkParams, statistics: Statistics) -> list[Array]:
+        """Return eq. 28 and 50, for the parts in turn."""
+        gradient = []
+        for name in self._parts:
+            own = getattr(params, name), statistics[name]
+            gradient += getattr(self, name).gradient(*own)
+        return gradient
+
+    def move(self, params: NetworkParams, steps: Iterator[Array]) -> NetworkParams:
+        """Step along the coordinates of `gradient`."""
+        moved = {
+            name: getattr(self, name).move(getattr(params, name), steps)
+            for name in self._parts
+        }
+        return replace(params, **moved)
+
+    def n_parameters(self, params: NetworkParams) -> int:
+        """Count the free parameters of the parts."""
+        return sum(
+            getattr(self, name).n_parameters(getattr(params, name))
+            for name in self._parts
+        )
+
+    def to_attributes(self, params: NetworkParams) -> Attributes:
+        """Express the network in the data's units."""
+        form, d = self.settings.form, self.settings.form.n_observed
+        (first,) = self.first.to_attributes(params.first)
+        (hidden,) = self.hidden.to_attributes(params.hidden)
+        is_spread = not self.settings.has_exact_start
+        attributes = {
+            **{name: own[0] for name, own in form.to_attributes(params.step).items()},
+            **first_frame_to_attributes(first),
+            "hidden_mean": hidden["means"][0],
+            "hidden_std": np.sqrt(hidden["variances"][0]) * is_spread,
+            "measurement_std": self.measurement.to_std(params.measurement),
+        }
+        if params.curves:
+            knots = form.center[:d, None] + form.scale[:d, None] * params.curves.knots
+            attributes["dispersion_knots"] = knots
+            attributes["dispersion_curves"] = params.curves.values
+        return attributes
+
+    def from_attributes(self, attributes: Attributes) -> NetworkParams:
+        """Invert `to_attributes`."""
+        form, curves = self.settings.form, None
+        is_spread = not self.settings.has_exact_start
+        std = attributes["hidden_std"] if is_spread else self.hidden.scale
+        hidden = {
+            "weights": np.ones(1),
+            "means": attributes["hidden_mean"],
+            "variances": std**2,
+        }
+        if self.settings.has_state_dispersion:
+            knots = form.standardise(attributes["dispersion_knots"].T).T
+            curves = Curves(knots, attributes["dispersion_curves"])
+        return NetworkParams(
+            self,
+            self.first.from_attributes([first_frame_from_attributes(attributes)]),
+            self.hidden.from_attributes([hidden]),
+            form.from_attributes({name: own[None] for name, own in attributes.items()}),
+            self.measurement.from_std(attributes["measurement_std"]),
+            curves,
+        )

@@ -1,239 +1,202 @@
-"""Complete paths of a network, and their density and sufficient statistics.
+"""Whole paths of a `StateSpace`: from particles, or running freely, and their density.
 
-The columns of a step's row that come from observed units are the same for all the
-paths of a sequence. They are stored once, and only the latent columns for each path.
-`Paths` gives the shapes, and `sde.step` the row.
+Paths from particles hold only the latent entries, in an array of shape (n_frames,
+n_paths, n_slots).
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Evaluation, Statistics, leaf
-from skdiffusion._core.network.params import NetworkParams
-from skdiffusion._core.numerics import gaussian
-from skdiffusion._core.runtime.compiled import kernel
-from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.sde.standard_form import StandardForm
-from skdiffusion._core.sde.step import StepParams, gap_factors, gap_grams
-from skdiffusion._core.sequences import Sequences
-
-# A latent unit has three columns in a row, and about three arrays of rows are alive.
-_VALUES_PER_LATENT = 9.0
-
-
-def require_room_for_paths(form: StandardForm, data: Sequences, n_paths: int) -> None:
-    """Refuse to hold the paths of more frames than fit the memory limit."""
-    n_frames = len(data.frames)
-    n_latent = form.n_hidden + np.isnan(data.frames).any(axis=0).sum()
-    require_memory(
-        n_frames * n_paths * (_VALUES_PER_LATENT * n_latent + form.n_units),
-        f"Holding {n_paths} paths through {n_frames} frames",
-    )
+from skdiffusion._core.network.gaussian import LookAhead
+from skdiffusion._core.network.noise import GOLDEN, LOW_BITS, Noise
+from skdiffusion._core.network.particles import (
+    Cloud,
+    Record,
+    add,
+    copy,
+    factorise,
+    predict,
+    run_filter,
+    shift,
+    slots_of,
+    whiten,
+)
+from skdiffusion._core.network.state_space import StateSpace
+from skdiffusion._core.runtime.compiled import kernel, vector_exp
 
 
-@dataclass(frozen=True)
-class Paths:
-    """Several complete paths for each sequence, in internal units.
+class Followed(NamedTuple):
+    """Paths under one network. Arrays have the axes (n_frames, n_paths, ...).
 
     Attributes
     ----------
-    first : ndarray of shape (n_sequences, n_paths, n_units)
-        The first frame.
-    shared : ndarray of shape (n_steps, row_size)
-        The rows, with zeros in the latent columns.
-    latent : ndarray of shape (n_steps, n_paths, n_columns)
-        The latent columns: increments first, and values last.
-    columns : ndarray of shape (n_columns,)
-        Where those belong in a row.
-    gaps, owners : ndarray of shape (n_steps,)
-        Each step's length, and its sequence.
+    paths : ndarray
+        Entries without noise are where this network takes them.
+    log_frames : ndarray
+        The log density of each step, and of its measurement, up to a constant.
+    residuals : ndarray
+        Each step's noise, for all entries of the state.
+    adjoints : ndarray
+        The derivative of a path's log density for the means of its steps.
     """
 
-    form: StandardForm
-    first: Array
-    shared: Array
-    latent: Array
-    columns: Array
-    gaps: Array
-    owners: Array
-
-    @classmethod
-    def from_values(
-        cls,
-        form: StandardForm,
-        data: Sequences,
-        frames: Array,
-        gaps: Array,
-        units: Array,
-        values: Array,
-    ) -> Paths:
-        """Join the frames with the `values` that `trace_back` gives for `units`."""
-        later = np.flatnonzero(data.positions)
-        inputs = None if data.inputs is None else data.inputs[later - 1]
-        shared = form.rows(frames[later - 1], frames[later], inputs, gaps[later])
-        before, root = values[later - 1], np.sqrt(gaps[later])[:, None, None]
-        parts = [(values[later] - before) / root, form.activate(before) * root]
-        columns = [units, form.z_columns.start + units]
-        if not form.is_linear:
-            parts.append(before * root)
-            columns.append(form.x_columns[units])
-        shared[:, np.concatenate(columns)] = 0.0
-        first = np.repeat(frames[data.starts, None], values.shape[1], axis=1)
-        first[..., units] = values[data.starts]
-        owners = data.per_frame(np.arange(len(data)))[later]
-        latent = np.concatenate(parts, axis=-1)
-        return cls(
-            form, first, shared, latent, np.concatenate(columns), gaps[later], owners
-        )
-
-    def log_joint(self, params: NetworkParams) -> Array:
-        """Return each whole path's log density, less the constant of `log_density`."""
-        first, hidden = first_values(params, self.first)
-        start = (first.log_density + hidden.log_density).reshape(self.first.shape[:2])
-        return start + self.log_density(params.step)
-
-    def statistics(
-        self, params: NetworkParams, log_shares: Array, weights: Array
-    ) -> Statistics:
-        """Return the sufficient statistics of all three parts of the network.
-
-        `log_shares` has the shape (n_sequences, n_paths), and `weights` (n_sequences,).
-        """
-        paths, settings = self, params.settings
-        if settings.is_quiet:
-            paths = self.with_adjoint(params.step, settings.has_exact_start)
-        shares = np.exp(log_shares)
-        first, hidden = first_values(params, paths.first)
-        path_weights = (shares * weights[:, None]).reshape(1, -1)
-        return {
-            "first": first.accumulate(path_weights),
-            "hidden": hidden.accumulate(path_weights),
-            **paths.step_statistics(params, shares, weights),
-        }
-
-    def step_statistics(
-        self, params: NetworkParams, shares: Array, weights: Array
-    ) -> Statistics:
-        """Return those of the statistics that come from steps."""
-        return {"step": self.grams(shares, weights)}
-
-    def log_density(self, params: StepParams) -> Array:
-        """Return each path's log density after its first frame, less a constant.
-
-        The constant depends on the gaps alone, so this is also eq. 55.
-        """
-        residuals, _, spread = self._residuals(params)
-        whiten, log_peak = gaussian.whitener(params.noise[0])
-        white = residuals.reshape(-1, len(whiten)) @ whiten.T
-        squares = np.einsum("ti,ti->t", white, white).reshape(residuals.shape[:2])
-        stretch = np.log(spread) @ ~self.form.quiet
-        steps = log_peak - stretch[:, None] - squares / 2
-        total = np.zeros(self.first.shape[:2])
-        np.add.at(total, self.owners, steps)
-        return total
-
-    def grams(self, shares: Array, weights: Array) -> Statistics:
-        """Return eq. 51-52, from the paths' `shares` and the sequences' `weights`."""
-        shares, weights = shares[self.owners], weights[self.owners]
-        # The mean of the rows' products is the product of the mean rows, plus the
-        # scatter of the latent columns.
-        mean = (shares[:, None] @ self.latent)[:, 0]
-        rows = self.shared.copy()
-        rows[:, self.columns] = mean
-        grams = gap_grams(rows, weights[None], self.gaps)
-        n_steps, n_paths, n_columns = self.latent.shape
-        if n_paths > 1:
-            scatter = gap_grams(
-                (self.latent - mean[:, None]).reshape(n_steps * n_paths, n_columns),
-                (shares * weights[:, None]).reshape(1, -1),
-                np.repeat(self.gaps, n_paths),
-            )
-            block = np.s_[:, self.columns[:, None], self.columns]
-            for node in scatter:
-                leaf(grams, node)[block] += leaf(scatter, node)
-        return grams
-
-    def with_adjoint(self, params: StepParams, move_first: bool) -> Paths:
-        """Give hidden units without noise the residuals that back-propagation finds.
-
-        Their true residuals are zero, so eq. 28 says nothing about their weights.
-        With the derivative of the log-likelihood in place of a residual, the same
-        statistics give the true gradient.
-        """
-        form, d = self.form, self.form.n_observed
-        n_hidden = form.n_hidden
-        residuals, gain, spread = self._residuals(params)
-        root, drive = np.sqrt(self.gaps)[:, None], params.drive[0, :, d : d + n_hidden]
-        # What the observed units of the same step ask of the hidden activations.
-        pull = residuals[..., :d] @ np.linalg.inv(params.noise[0, :d, :d])
-        direct = (pull * (root * gain / spread)[:, None, :d]) @ drive[:d]
-        last = np.diff(self.owners, append=-1) != 0
-        adjoint = back_propagate(
-            direct,
-            form.slope(self.latent[..., -n_hidden:] / root[:, None]),
-            np.exp(-params.rates[0, d:] * self.gaps[:, None]),
-            self.gaps[:, None] * gain[:, d:],
-            np.ascontiguousarray(drive[d:]),
-            last,
-        )
-        # A step's residual is the adjoint of the value that it arrives at.
-        arriving = np.roll(adjoint, -1, axis=0) * ~last[:, None, None]
-        latent, first = self.latent.copy(), self.first.copy()
-        increments = np.isin(self.columns, np.arange(d, d + n_hidden))
-        latent[..., increments] += arriving * (root * spread[:, d:] ** 2)[:, None]
-        if move_first:
-            opening = np.roll(last, 1)
-            first[self.owners[opening], :, d:] += adjoint[opening]
-        return replace(self, first=first, latent=latent)
-
-    def _residuals(self, params: StepParams) -> tuple[Array, Array, Array]:
-        """Return each path's noise, scaled to one step; and the gain and the spread."""
-        n, drift = self.form.n_units, self.form.drift_map(params)[0]
-        n_steps, n_paths, n_columns = self.latent.shape
-        gain, spread = gap_factors(params.rates, self.gaps[:, None])
-        flat = self.latent.reshape(n_steps * n_paths, n_columns)
-        residuals = (flat @ drift[:, self.columns].T).reshape(n_steps, n_paths, n)
-        residuals *= -gain[:, None]
-        residuals += (self.shared[:, :n] - gain * (self.shared @ drift.T))[:, None]
-        units = self.columns[self.columns < n]
-        residuals[..., units] += self.latent[..., : len(units)]
-        residuals /= spread[:, None]
-        return residuals, gain, spread
+    paths: Array
+    log_frames: Array
+    residuals: Array
+    adjoints: Array
 
 
-def first_values(params: NetworkParams, first: Array) -> tuple[Evaluation, Evaluation]:
-    """Evaluate the paths' first frames, and their hidden units' first values."""
-    form, parts = params.settings.form, params.parts
-    values = form.restore(first.reshape(-1, form.n_units))
-    return (
-        parts.first.evaluate_frames(params.first, values[:, : form.n_observed]),
-        parts.hidden.evaluate_frames(params.hidden, values[:, form.n_observed :]),
-    )
+def draw_paths(
+    space: StateSpace, noise: Noise, ahead: LookAhead | None
+) -> tuple[Array, Array, Array]:
+    """Return the filter's `log_frames`, paths (eq. 24, 30) and their log weights."""
+    record = run_filter(space, noise, ahead, history=True)
+    paths = _trace_back(space.offsets, space.latent(), noise, record)
+    return record.log_frames, paths, record.final
 
 
 @kernel
-def back_propagate(
-    direct: Array, slopes: Array, keep: Array, gain: Array, weights: Array, last: Array
-) -> Array:
-    """Differentiate the log-likelihood for the value that each step starts from.
+def _trace_back(offsets: Array, units: Array, noise: Noise, record: Record) -> Array:
+    """Follow each particle of a last frame back through its ancestors.
 
-    The units are the hidden ones, without noise. `direct`, of shape (n_steps,
-    n_particles, n_hidden), is the derivative for their activations through the noisy
-    units of the same step. `last` marks the final step of each sequence.
+    Ancestral lines merge within a few dozen resamplings. Where `centers` were kept,
+    each path therefore tries another ancestor at every frame, by one Metropolis step
+    that leaves the backward kernel invariant. That keeps them apart at linear cost.
+    The ancestor that path p tries is ``p + turns[position]``, in a circle.
     """
-    n_steps, n_particles, n_hidden = direct.shape
-    adjoint = np.empty(direct.shape)
-    for t in range(n_steps - 1, -1, -1):
+    n_frames, n_slots, n_particles = record.values.shape
+    paths = np.empty((n_frames, n_particles, n_slots))
+    current, centers = np.empty(n_particles, dtype=np.int64), record.centers
+    for sequence in range(len(offsets) - 1):
+        first = offsets[sequence]
         for p in range(n_particles):
-            for j in range(n_hidden):
-                total, carried = direct[t, p, j], 0.0
-                if not last[t]:
-                    carried = keep[t, j] * adjoint[t + 1, p, j]
-                    for i in range(n_hidden):
-                        total += adjoint[t + 1, p, i] * gain[t, i] * weights[i, j]
-                adjoint[t, p, j] = total * slopes[t, p, j] + carried
-    return adjoint
+            current[p] = p
+        for t in range(offsets[sequence + 1] - 1, first - 1, -1):
+            # Resampling used the high bits of this number; the low ones are fresh.
+            uniform = noise.uniforms[t] * LOW_BITS % 1.0
+            for p in range(n_particles):
+                particle = current[p]
+                for slot in range(n_slots):
+                    paths[t, p, slot] = record.values[t, slot, particle]
+                parent = np.int64(record.ancestors[t, particle])
+                if record.has_centers[t]:
+                    other = (p + noise.turns[t - first]) % n_particles
+                    uniform += GOLDEN - (uniform + GOLDEN > 1.0)
+                    # The log odds of the other ancestor: its weight, times the density
+                    # of the shock that it would have needed.
+                    odds = record.log_weights[t, other] - record.log_weights[t, parent]
+                    for slot in range(n_slots):
+                        shock = noise.normals[noise.picks[t, units[slot]] + particle]
+                        away = centers[t, slot, parent] - centers[t, slot, other]
+                        odds -= away * (shock + away / 2)
+                    if uniform < vector_exp(min(odds, 0.0)):
+                        parent = other
+                current[p] = parent
+    return paths
+
+
+def follow(space: StateSpace, paths: Array, *, adjoints: bool = False) -> Followed:
+    """Evaluate paths under a network, which need not have drawn them (eq. 55)."""
+    (n_frames, n_paths, _), size = paths.shape, len(space.measurement)
+    result = Followed(
+        paths.copy(),
+        np.zeros((n_frames, n_paths)),
+        np.empty((n_frames * bool(len(space.knots)), n_paths, size)),
+        np.empty((n_frames * adjoints, n_paths, size)),
+    )
+    slots = slots_of(space)
+    _follow(space, slots, Cloud.blank(space, n_paths), result)
+    if adjoints:
+        _back_propagate(space, slots, result)
+    if space.measurement.any():
+        variances = space.measurement[: space.n_observed]
+        squares = measurement_errors(space, paths) ** 2 / variances + np.log(variances)
+        result.log_frames[:] -= np.nansum(squares, axis=-1) / 2
+    return result
+
+
+def measurement_errors(space: StateSpace, paths: Array) -> Array:
+    """Return each frame less its paths' states, under measurement noise."""
+    return space.frames[:, None, : space.n_observed] - paths[..., : space.n_observed]
+
+
+@kernel
+def _follow(space: StateSpace, slots: Array, cloud: Cloud, result: Followed) -> None:
+    """Fill the `result`, but for the adjoints of entries without noise."""
+    paths, factor, (size, n_paths) = result.paths, cloud.factor, cloud.means.shape
+    rows, factored, log_peak = cloud.rows[:size], -1, 0.0
+    for t in range(len(paths)):
+        n_groups, k = predict(space, t, cloud), space.kinds[t]
+        for i in range(size):
+            for p in range(n_paths):
+                if slots[i] >= 0 and space.noises[k, i, i] == 0.0:
+                    paths[t, p, slots[i]] = cloud.means[i, p]
+                value = paths[t, p, slots[i]] if slots[i] >= 0 else space.frames[t, i]
+                rows[i, p] = value - cloud.means[i, p]
+                cloud.means[i, p] = value
+                if len(result.residuals):
+                    result.residuals[t, p, i] = rows[i, p]
+        for g in range(n_groups):
+            group = slice(g, g + 1) if n_groups > 1 else slice(0, n_paths)
+            if k != factored or len(space.knots):
+                factored, log_peak = k, factorise(space, t, g, size, size, False, cloud)
+            whiten(factor, size, rows, result.log_frames[t], group)
+            shift(result.log_frames[t, group], log_peak)
+            # Back substitution gives the precision times the residuals.
+            for a in range(size - 1 if len(result.adjoints) else -1, -1, -1):
+                inverse = 1 / factor[a, a] if factor[a, a] else 0.0
+                for p in range(group.start, group.stop):
+                    result.adjoints[t, p, a] = rows[a, p] = rows[a, p] * inverse
+                for b in range(a):
+                    add(rows[b, group], -factor[a, b], rows[a, group])
+        for i in range(size):
+            copy(cloud.values[i], cloud.means[i])
+            cloud.varies[i] = slots[i] >= 0
+
+
+@kernel
+def _back_propagate(space: StateSpace, slots: Array, result: Followed) -> None:
+    """Give each entry without noise the derivative of all that later steps make of it.
+
+    Such an entry is read by one activation at most, which has its place.
+    """
+    adjoints, is_logistic = result.adjoints, len(space.projections) > 0
+    for t in range(len(adjoints) - 2, -1, -1):
+        k = space.kinds[t + 1]
+        for j in range(len(slots)):
+            if slots[j] < 0 or space.noises[space.kinds[t], j, j] > 0.0:
+                continue
+            for p in range(adjoints.shape[1]):
+                level = 1 / (1 + vector_exp(-result.paths[t, p, slots[j]]))
+                for i in range(len(slots)):
+                    effect = space.matrices[k, i, j]
+                    if is_logistic:
+                        effect += space.weights[k, i, j] * level * (1 - level)
+                    adjoints[t, p, j] += effect * adjoints[t + 1, p, i]
+
+
+def simulate(space: StateSpace, rng: np.random.Generator) -> Array:
+    """Return one free path of the whole state through each sequence (eq. 1-2)."""
+    values = rng.standard_normal(space.frames.shape)
+    _simulate(space, Cloud.blank(space, 1), values)
+    return values
+
+
+@kernel
+def _simulate(space: StateSpace, cloud: Cloud, values: Array) -> None:
+    """Turn standard normal `values` into the paths that they drive."""
+    size, factored = values.shape[1], -1
+    for t in range(len(values)):
+        predict(space, t, cloud)
+        if space.kinds[t] != factored or len(space.knots):
+            factored = space.kinds[t]
+            factorise(space, t, 0, 0, size, False, cloud)
+        for i in range(size - 1, -1, -1):
+            total = cloud.means[i, 0]
+            for j in range(i + 1):
+                total += cloud.factor[i, j] * values[t, j]
+            values[t, i] = cloud.values[i, 0] = total

@@ -9,31 +9,34 @@ first feed almost nothing back. So the first step of EM regresses each frame on 
 filters of its past, as an echo state network does, and later steps refine the filters.
 
 Their noise is a compromise. With much of it, the regression finds little and scores
-need many particles. With none, EM cannot move the filters. There is no stage of
-back-propagation through one noise-free path: 45 steps of it cost about as much as a
-whole fit of a linear system by EM, and score worse on held-out sequences.
+need many particles. With none, EM cannot move the filters.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import MixtureParams
 from skdiffusion._core.emissions.switching import Diffusions
-from skdiffusion._core.model import Statistics, branch
-from skdiffusion._core.network.params import NetworkParams, NetworkParts
-from skdiffusion._core.network.stability import stabilised
-from skdiffusion._core.network.subspace.variates import Subspace, fit_subspace
+from skdiffusion._core.model import Statistics, add, branch, scaled
+from skdiffusion._core.network import infer
+from skdiffusion._core.network.dispersion import WeightedStepLearner
+from skdiffusion._core.network.oscillators import start_exact
+from skdiffusion._core.network.params import NetworkLearner, NetworkParams
+from skdiffusion._core.network.subspace import Subspace, fit_subspace
 from skdiffusion._core.numerics.gaussian import diagonal, outer
+from skdiffusion._core.numerics.optimise import Adam
 from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.settings import NetworkSettings
+from skdiffusion._core.sde.stability import stabilised
 from skdiffusion._core.sde.step import MAX_RATE, StepParams
 from skdiffusion._core.sequences import Sequences
 
-START_FRAMES = 100_000  # plenty for a regression, and it bounds the cost of a start
+_START_FRAMES = 100_000  # plenty for a regression, and it bounds the cost of a start
 _MOST_SWEEPS = 30  # of the M-step, each of which only climbs towards the best step
 _SWEEP_GAIN = 1e-5  # per step; less does not pay for another sweep
 _FASTEST_RATE = 1.5  # little more than a copy of the last frame, which gives a velocity
@@ -43,26 +46,94 @@ _SLOWEST_MEMORY, _LEAST_MEMORY = 0.5, 2.0
 _LOGISTIC_GAINS = (2.0, 1.0)  # in turn: into the activation's bend, and short of it
 _LINEAR_GAINS = (3.0,)  # to stand out of a noise that is fixed at one
 _OUTPUT_SHARE = 0.1  # of an observable unit's noise
+_CURVE_FRAMES = 20_000  # enough for curves that training goes on to refine
+_CURVE_ITERATIONS = 6  # of EM, so that every solver starts near the right curves
+_ADAM_STEPS = 200  # they reach what many hundreds of iterations of EM do
+_LEARNING_RATE, _HALVING_STEPS = 0.05, 100  # as in the gradient solver
+_BATCH_VALUES = 1 << 17  # frames times squared units; it bounds the cost of a step
+_LEAST_BATCH = 500  # frames
 
 
 def start_network(
-    settings: NetworkSettings,
-    parts: NetworkParts,
-    data: Sequences,
-    rng: np.random.Generator,
+    learner: NetworkLearner, data: Sequences, rng: np.random.Generator
 ) -> NetworkParams:
     """Return the parameters that training starts from."""
-    data, d = data.thin(START_FRAMES), settings.form.n_observed
+    settings, data = learner.settings, data.thin(_START_FRAMES)
+    if settings.is_integrated:  # start as with the held step, and improve on that
+        held = NetworkLearner(replace(settings, has_exact_step=False))
+        # To freeze the biases would move the origin, so they are put back afterwards.
+        frozen = frozenset(settings.frozen | (settings.given.keys() - {"biases"}))
+        search = NetworkLearner(replace(settings, frozen=frozen))
+        start = search.from_attributes(
+            held.to_attributes(_closed_form(held, data, rng))
+        )
+        best = start_exact(start, data, rng)
+        return replace(best, learner=learner, step=settings.with_given(best.step))
+    start = _closed_form(learner, data, rng)
+    if settings.has_state_dispersion:
+        return _with_curves(start, data)
+    if settings.has_measurement_noise and not (settings.is_linear or settings.given):
+        return _climb(start, data, rng)
+    return start
+
+
+def _with_curves(params: NetworkParams, data: Sequences) -> NetworkParams:
+    """Let the curves of the dispersion take shape, with the start values held."""
+    learner, settings = params.learner, params.settings
+    params = replace(params, curves=learner.curves.start(data))
+    held = settings.frozen.union(settings.given)
+    if settings.is_quiet:  # EM cannot move the weights of units without noise
+        held = held.union(settings.form.drift_attributes)
+    step = WeightedStepLearner.of(settings, held)
+    chunks = infer.chunks(settings, data.thin(_CURVE_FRAMES))
+    for draw in range(_CURVE_ITERATIONS):
+        statistics = reduce(add, [infer.expect(params, c, draw)[1] for c in chunks])
+        params = learner.maximise_step(params, statistics, step)
+    return replace(params, step=settings.with_given(params.step))
+
+
+def _climb(
+    params: NetworkParams, data: Sequences, rng: np.random.Generator
+) -> NetworkParams:
+    """Improve a logistic network that is seen through noise, by stochastic gradient.
+
+    Where the state has little noise of its own, the smoother follows the network as it
+    is, and leaves an M-step almost nothing to correct. Adam's steps do not shrink so.
+    """
+    learner, adam = params.learner, Adam()
+    n_frames = max(_BATCH_VALUES // params.settings.form.n_units**2, _LEAST_BATCH)
+    edges = np.append(np.flatnonzero(data.positions % n_frames == 0), len(data.frames))
+    pieces = data.gather(np.arange(len(data.frames)), np.diff(edges))
+    n_pieces = max(n_frames * len(pieces) // len(pieces.frames), 1)
+    for step in range(_ADAM_STEPS):
+        batch = pieces
+        if n_pieces < len(pieces):
+            batch = pieces.take(rng.choice(len(pieces), n_pieces, replace=False))
+        statistics = scaled(
+            infer.expect(params, batch, step)[1], len(pieces) / len(batch)
+        )
+        rate = _LEARNING_RATE / (1 + step / _HALVING_STEPS)
+        params = learner.move(
+            params, adam.steps(learner.gradient(params, statistics), rate)
+        )
+    return params
+
+
+def _closed_form(
+    learner: NetworkLearner, data: Sequences, rng: np.random.Generator
+) -> NetworkParams:
+    """Fit in closed form what can be, and wire the other hidden units at random."""
+    settings, d = learner.settings, learner.settings.form.n_observed
     labels = np.zeros(len(data.frames), dtype=np.intp)
     family = Diffusions(1, _observable(settings))
     fit = family.initialise(data, labels, rng)
-    step, hidden = fit.step, parts.hidden.start()
-    measurement = parts.measurement.start(diagonal(step.noise[0])[:d])
+    step, hidden = fit.step, learner.hidden.start()
+    measurement = learner.measurement.start(diagonal(step.noise[0])[:d])
     subspace = fit_subspace(settings, data, rng) if _has_free_basis(settings) else None
     if subspace is not None:
         step, std = _from_subspace(settings, subspace)
         mean, variance = std * subspace.first_mean, std**2 * subspace.first_variance
-        hidden = _hidden_start(settings, parts, mean, variance)
+        hidden = _hidden_start(learner, mean, variance)
         if "measurement_std" not in settings.given:
             measurement = np.where(
                 subspace.measurement > 0, subspace.measurement, measurement
@@ -73,7 +144,7 @@ def start_network(
         weights = data.per_frame(data.weights)[None]
         statistics = family.evaluate(fit, data, False).accumulate(weights)
         step = stabilised(settings, step, branch(statistics, "step"))
-    return NetworkParams(fit.first, hidden, step, measurement, settings, parts)
+    return NetworkParams(learner, fit.first, hidden, step, measurement)
 
 
 def _has_free_basis(settings: NetworkSettings) -> bool:
@@ -120,16 +191,16 @@ def _from_subspace(
 
 
 def _hidden_start(
-    settings: NetworkSettings, parts: NetworkParts, mean: Array, variance: Array
+    learner: NetworkLearner, mean: Array, variance: Array
 ) -> MixtureParams:
     """Return the hidden units' first value: as given or held, or else as proposed."""
-    scale = settings.form.scale[settings.form.n_observed :]
-    (start,) = parts.hidden.to_attributes(parts.hidden.start())
-    if not ("hidden_mean" in settings.given or "means" in parts.hidden.frozen):
+    settings, scale = learner.settings, learner.hidden.scale
+    (start,) = learner.hidden.to_attributes(learner.hidden.start())
+    if not ("hidden_mean" in settings.given or "means" in learner.hidden.frozen):
         start["means"] = (scale * mean)[None]
-    if not ("hidden_std" in settings.given or "variances" in parts.hidden.frozen):
+    if not ("hidden_std" in settings.given or "variances" in learner.hidden.frozen):
         start["variances"] = (scale**2 * variance)[None]
-    return parts.hidden.from_attributes([start])
+    return learner.hidden.from_attributes([start])
 
 
 def _with_filters(

@@ -24,7 +24,7 @@ from skdiffusion._core.numerics.gaussian import (
     outer,
     transpose,
 )
-from skdiffusion._core.sde.exact_learner import ExactLearner
+from skdiffusion._core.sde.exact import ExactLearner
 from skdiffusion._core.sde.learner import StepLearner
 from skdiffusion._core.sde.step import (
     MAX_RATE,

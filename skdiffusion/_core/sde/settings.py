@@ -11,7 +11,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal_matrix
 from skdiffusion._core.sde import pooling
-from skdiffusion._core.sde.exact_learner import ExactLearner
+from skdiffusion._core.sde.exact import ExactLearner
 from skdiffusion._core.sde.learner import Freedom, Prior, StepLearner
 from skdiffusion._core.sde.standard_form import StandardForm
 from skdiffusion._core.sde.step import MAX_RATE, StepParams
@@ -46,6 +46,8 @@ class NetworkSettings:
         Which of the same names all states of an HMM share.
     is_timed : bool
         Whether frames come with times of their own.
+    seed : int
+        Of the particles' noise.
     """
 
     summary: Summary
@@ -69,6 +71,10 @@ class NetworkSettings:
     n_lags: int = 1
     tied: frozenset[str] = frozenset()
     is_timed: bool = False
+    n_particles: int = 1
+    n_tracking_particles: int = 1
+    resample: bool = True
+    seed: int = 0
 
     @property
     def is_quiet(self) -> bool:
@@ -82,8 +88,13 @@ class NetworkSettings:
 
     @property
     def is_integrated(self) -> bool:
-        """Whether the exact step has a closed form; others are cut into sub-steps."""
-        return self.has_exact_step and self.is_linear
+        """Whether the exact step is taken in closed form, and not by sub-steps."""
+        return self.has_exact_step and self.is_linear_gaussian and not self.is_quiet
+
+    @property
+    def is_linear_gaussian(self) -> bool:
+        """Whether all units and frames have one joint Gaussian."""
+        return self.is_linear and not self.has_state_dispersion
 
     @cached_property
     def form(self) -> StandardForm:

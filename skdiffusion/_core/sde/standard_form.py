@@ -127,15 +127,21 @@ class StandardForm:
             earlier = self.activate(frames).reshape(earlier.shape)
         return earlier if currents is None else np.hstack([currents, earlier])
 
+    def standardise_inputs(self, inputs: Array | None, n_rows: int) -> Array:
+        """Return the inputs, or their first columns, in internal units; then a one."""
+        n = 0 if inputs is None else inputs.shape[1]
+        result = np.ones((n_rows, n + 1))
+        if inputs is not None:
+            result[:, :n] = (inputs - self.input_center[:n]) / self.input_scale[:n]
+        return result
+
     def regressors(
         self, x: Array, inputs: Array | None, out: Array | None = None
     ) -> Array:
         """Return z for each row of x, which holds every unit."""
         z = np.empty((len(x), self.n_regressors)) if out is None else out
-        z[:, self.n_units :] = 1.0
         z[:, : self.n_units] = self.activate(x)
-        if inputs is not None:
-            z[:, self.n_units : -1] = (inputs - self.input_center) / self.input_scale
+        z[:, self.n_units :] = self.standardise_inputs(inputs, len(x))
         return z
 
     def rows(self, x: Array, later: Array, inputs: Array | None, gaps: Array) -> Array:

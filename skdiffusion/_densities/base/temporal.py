@@ -433,9 +433,7 @@ def _add_samples(
 
 def _is_gaussian(model: object) -> bool:
     """Tell whether the mean and the deviation of a forecast say all about an entry."""
-    if not isinstance(model, network.Network):
-        return False
-    return model.settings.is_linear and not model.settings.has_state_dispersion
+    return isinstance(model, network.Network) and model.settings.is_linear_gaussian
 
 
 def _draw(
@@ -447,7 +445,7 @@ def _draw(
 ) -> Array:
     model, params = handle.model, handle.params
     if isinstance(model, network.Network):
-        return network.sample_ahead(model, params, one, horizon, n_paths, rng)
+        return model.sample_ahead(params, one, horizon, n_paths, rng)
     return hmm.sample_ahead(model, params, one, horizon, n_paths, rng)
 
 

@@ -1,0 +1,273 @@
+"""The E-step: a network's sufficient statistics, from a smoother or from paths.
+
+They are ``first`` and ``hidden``, of the first frames; ``step``, the Gram matrices of
+eq. 51-52; and ``measurement`` and ``curves`` where the network has those. A Gram matrix
+is that of the mean rows (see `sde.step`), plus the rows' covariances. Rows are built
+here for the whole state, and `_select` keeps the columns that the learner reads.
+
+The residuals of hidden units without noise are zero, and say nothing about their
+weights. With the derivative of the log-likelihood, their *adjoint*, in place of a
+residual, the same statistics give the true gradient.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
+from skdiffusion._core.model import Statistics, add, leaf
+from skdiffusion._core.network import kalman
+from skdiffusion._core.network.dispersion import curve_statistics, unit_pairs
+from skdiffusion._core.network.params import NetworkParams
+from skdiffusion._core.network.paths import follow, measurement_errors
+from skdiffusion._core.network.state_space import StateSpace
+from skdiffusion._core.numerics.gaussian import (
+    diagonal,
+    diagonal_matrix,
+    outer,
+    transpose,
+)
+from skdiffusion._core.runtime.compiled import plain
+from skdiffusion._core.sde.standard_form import StandardForm
+from skdiffusion._core.sde.step import gap_factors, gap_grams, share_among_nodes
+from skdiffusion._core.sde.transitions import linearise_each, linearising_room
+
+
+def from_smoother(params: NetworkParams, run: kalman.Run, weights: Array) -> Statistics:
+    """Smooth a filter's `run`, which is used up; `weights` has one entry a frame.
+
+    For a logistic network this is the E-step of Ghahramani and Roweis (1999).
+    """
+    settings, form, space = params.settings, params.settings.form, run.space
+    is_noisy, kinds, size = (
+        settings.has_measurement_noise,
+        space.kinds,
+        len(space.measurement),
+    )
+    spread = kalman.smooth_covariances(run, weights, variances=is_noisy)
+    means, adjoints = kalman.smooth_means(run)
+    noises, arrivals = space.noises, means
+    if settings.is_quiet:
+        variances = _adjoint_variances(params, space)
+        noises = noises + diagonal_matrix(variances)
+        arrivals = means + variances[kinds] * adjoints
+    # By kind, the summed covariances of the steps' noise, of the state before, and of
+    # that state with the increment. At a first frame the noise is the state itself.
+    curvature, cross, before = spread.steps.swapaxes(0, 1)
+    counts = np.bincount(kinds, weights, len(space.gaps))[:, None, None]
+    shocks = counts * space.noises - space.noises @ curvature @ space.noises
+    change, cross = space.matrices - np.eye(size), -cross @ noises
+    moved = before @ transpose(change) + cross
+    increments = change @ moved + transpose(change @ cross) + shocks
+    blocks, activations = [[increments, transpose(moved)], [moved, before]], means[:-1]
+    if not form.is_linear:  # every frame but a first one has a kind of its own
+        later, activations = np.flatnonzero(kinds), np.zeros(activations.shape)
+        each = np.divide(before, counts, out=np.zeros(before.shape), where=counts != 0)
+        origins = np.vstack([means[:1], means[later - 1]])
+        levels, slopes, rest = _regress_activations(form, origins, each)
+        activations[later - 1] = levels[1:]
+        bent, spread_out = slopes[..., None] * moved, slopes[..., None] * before
+        blocks = [
+            [increments, transpose(bent), transpose(moved)],
+            [bent, spread_out * slopes[:, None] + counts * rest, spread_out],
+            [moved, transpose(spread_out), before],
+        ]
+
+    is_step, lattice = space.gaps > 0, params.learner.step.lattice
+    gaps = np.where(is_step, space.gaps, 1.0)
+    parts = arrivals[1:] - means[:-1], activations, space.inputs[1:], means[:-1]
+    rows = _rows(form, *parts, gaps[kinds[1:]])
+    grams = gap_grams(
+        rows, (weights * is_step[kinds])[None, 1:], gaps[kinds[1:]], lattice
+    )
+    scatter, columns = np.block(blocks), _columns(form, space, np.arange(size))
+    if (gaps != 1).any():  # as the rows are scaled
+        roots = np.sqrt(gaps)[:, None] ** np.where(columns < size, -1, 1)
+        scatter *= outer(roots, roots)
+    for node, members, shares in share_among_nodes(gaps, lattice):
+        total = np.tensordot(shares * is_step[members], scatter[members], 1)
+        gram = np.zeros((1, rows.shape[1], rows.shape[1]))
+        gram[0, columns[:, None], columns] = (total + total.T) / 2
+        grams = add(grams, {node: gram})
+
+    n, firsts = form.n_units, ~is_step[kinds]
+    first = arrivals[firsts, :n], weights[firsts], shocks[~is_step, :n, :n].sum(axis=0)
+    statistics = first_statistics(params, *first) | {
+        "step": _select(form, space, grams)
+    }
+    if is_noisy:
+        d, is_seen = form.n_observed, ~np.isnan(space.frames)
+        errors = _measurement((space.frames - means)[:, :d] ** 2, weights)
+        variances = spread.variances * is_seen[run.tree.nodes[:, kalman.FRAME]]
+        statistics["measurement"] = add(errors, {"squares": variances.sum(axis=0)[:d]})
+    return statistics
+
+
+def from_paths(
+    params: NetworkParams,
+    space: StateSpace,
+    paths: Array,
+    shares: Array,
+    weights: Array,
+) -> Statistics:
+    """Average over the `paths`. Each frame has its weight, and its paths' `shares`."""
+    settings, form, units = params.settings, params.settings.form, space.latent()
+    arrivals, n_paths = paths, paths.shape[1]
+    if settings.is_quiet or params.curves is not None:
+        followed = follow(space, paths, adjoints=settings.is_quiet)
+    if settings.is_quiet:
+        variances = _adjoint_variances(params, space)[space.kinds, None]
+        arrivals = paths + (variances * followed.adjoints)[..., units]
+
+    def states(values: Array, rows: Array) -> Array:
+        whole = np.repeat(space.frames[rows, None], n_paths, axis=1)
+        whole[..., units] = values[rows]
+        return whole
+
+    gaps = space.gaps[space.kinds]
+    firsts, steps = np.flatnonzero(gaps == 0), np.flatnonzero(gaps)
+    first = states(arrivals, firsts)[..., : form.n_units].reshape(-1, form.n_units)
+    statistics = first_statistics(
+        params, first, (weights[firsts, None] * shares[firsts]).ravel()
+    )
+    if space.measurement.any():
+        squares = (shares[:, None] @ measurement_errors(space, paths) ** 2)[:, 0]
+        statistics["measurement"] = _measurement(squares, weights)
+
+    # The columns that come from observed entries are the same for all paths.
+    gaps, shares, weights = gaps[steps], shares[steps], weights[steps]
+    known, before = space.frames[steps - 1], paths[steps - 1]
+    parts = (
+        space.frames[steps] - known,
+        form.activate(known),
+        space.inputs[steps],
+        known,
+    )
+    rows, columns = _rows(form, *parts, gaps), _columns(form, space, units)
+    parts = arrivals[steps] - before, form.activate(before), before[..., :0], before
+    latent, precisions = _rows(form, *parts, gaps[:, None]), np.ones((1, len(steps), 1))
+    if params.curves is not None:
+        d, (left, right) = form.n_observed, unit_pairs(settings)
+        origins = states(paths, steps - 1)[:, : n_paths if (units < d).any() else 1, :d]
+        log_factors = params.curves.log_factors(origins)
+        inverse, noise = np.exp(-log_factors), params.step.noise[0, :d, :d]
+        pairs = np.moveaxis(inverse[..., left] * inverse[..., right], -1, 0)
+        precisions = np.vstack([np.ones((1, *pairs.shape[1:])), pairs])
+        to_one_step = np.sqrt(np.diag(noise) / diagonal(space.noises)[:, :d])
+        residuals = followed.residuals[steps, :, :d] * inverse
+        residuals *= to_one_step[space.kinds[steps], None]
+        statistics["curves"] = curve_statistics(
+            params.curves.basis(origins), log_factors, residuals, noise, shares, weights
+        )
+    weights, lattice = precisions * weights[:, None], params.learner.step.lattice
+    each, flat = (
+        (weights * shares).reshape(len(weights), -1),
+        (len(steps) * n_paths, len(columns)),
+    )
+    if precisions.shape[-1] > 1:  # each path has precisions of its own
+        rows = np.repeat(rows, n_paths, axis=0)
+        rows[:, columns] = latent.reshape(flat)
+        grams = gap_grams(rows, each, np.repeat(gaps, n_paths), lattice)
+        return statistics | {"step": _select(form, space, grams)}
+    mean = shares[:, None] @ latent
+    rows[:, columns] = mean[:, 0]
+    grams = gap_grams(rows, weights[..., 0], gaps, lattice)
+    if n_paths > 1:
+        away = (latent - mean).reshape(flat)
+        scatter = gap_grams(away, each, np.repeat(gaps, n_paths), lattice)
+        for node in scatter:
+            leaf(grams, node)[:, columns[:, None], columns] += leaf(scatter, node)
+    return statistics | {"step": _select(form, space, grams)}
+
+
+def first_statistics(
+    params: NetworkParams, units: Array, weights: Array, spread: Array | None = None
+) -> Statistics:
+    """Return the statistics of the units at first frames.
+
+    They are weighted points, plus any summed covariance about those.
+    """
+    form, learner = params.settings.form, params.learner
+    d, values = form.n_observed, form.restore(units)
+    spread = outer(form.scale, form.scale) * (0.0 if spread is None else spread)
+    seen, hidden = (values[:, :d], spread[:d, :d]), (values[:, d:], spread[d:, d:])
+    return {
+        "first": _moments(learner.first, params.first, *seen, weights),
+        "hidden": _moments(learner.hidden, params.hidden, *hidden, weights),
+    }
+
+
+def _moments(
+    family: Mixtures, params: MixtureParams, means: Array, spread: Array, weights: Array
+) -> Statistics:
+    statistics = family.evaluate_frames(params, means).accumulate(weights[None])
+    (moments,) = leaf(statistics, "moments")
+    spread = (spread + spread.T) / outer(2 * family.scale, family.scale)
+    is_diagonal = family.covariance_type == "diag"
+    moments[:, :-1, :-1] += np.diag(spread)[:, None, None] if is_diagonal else spread
+    return statistics
+
+
+def _measurement(squares: Array, weights: Array) -> Statistics:
+    """Sum the expected squares of frame less state, which are NaN if it is missing."""
+    seen = ~np.isnan(squares)
+    return {"squares": weights @ np.where(seen, squares, 0.0), "counts": weights @ seen}
+
+
+def _adjoint_variances(params: NetworkParams, space: StateSpace) -> Array:
+    """Return, by kind, the variances that learners assume for units without any."""
+    form, gaps = params.settings.form, space.gaps[:, None]
+    _, spread = gap_factors(params.step.rates, gaps)
+    variances = np.zeros(space.noises.shape[:2])
+    assumed = np.where(gaps > 0, gaps * spread**2, params.settings.has_exact_start)
+    variances[:, : form.n_units] = form.quiet * assumed
+    return variances
+
+
+def _regress_activations(
+    form: StandardForm, means: Array, covariances: Array
+) -> tuple[Array, Array, Array]:
+    """Return the activations' means, slopes, and covariances beyond the slopes."""
+    identity, (slopes, rest) = np.eye(means.shape[1]), np.zeros((2, *covariances.shape))
+    levels = np.full(means.shape, form.offset)
+    gains = np.tile(form.gain * identity, (len(means), 1, 1))
+    before, room = (plain(means), plain(covariances)), linearising_room(identity)
+    linearise_each(gains, identity, before, (slopes, levels, rest), room)
+    return levels + diagonal(slopes) * means, diagonal(slopes), rest
+
+
+def _rows(
+    form: StandardForm,
+    increments: Array,
+    activations: Array,
+    inputs: Array,
+    values: Array,
+    gaps: Array,
+) -> Array:
+    """Join the parts of the rows. A linear network's values are its activations."""
+    parts = increments, activations, inputs, values
+    rows = np.concatenate(parts[:3] if form.is_linear else parts, axis=-1)
+    if (gaps != 1).any():
+        n, root = values.shape[-1], np.sqrt(gaps)[..., None]
+        rows[..., :n] /= root
+        rows[..., n:] *= root
+    return rows
+
+
+def _columns(form: StandardForm, space: StateSpace, units: Array) -> Array:
+    """Return where a row has the increments, activations and values of some entries."""
+    size = len(space.measurement)
+    starts = [0, size, 2 * size + space.inputs.shape[1]][: 2 if form.is_linear else 3]
+    return np.add.outer(starts, units).ravel()
+
+
+def _select(form: StandardForm, space: StateSpace, grams: Statistics) -> Statistics:
+    """Put the copies of earlier frames in their place among the inputs."""
+    n, size = form.n_units, len(space.measurement)
+    if size == n:
+        return grams
+    one = 2 * size + space.inputs.shape[1] - 1
+    columns = np.r_[:n, size : size + n, 2 * size : one, size + n : 2 * size, one]
+    columns = np.append(columns, one + 1 + np.arange(n))[: form.row_size]
+    return {node: leaf(grams, node)[:, columns[:, None], columns] for node in grams}

@@ -1,1 +1,0 @@
-"""A linear network in closed form: canonical `variates` of `windows` of frames."""
