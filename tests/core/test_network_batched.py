@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from networks import core, draw_many, random_network
 from numpy.testing import assert_allclose, assert_array_equal
+
 from skdiffusion._core.network import infer
 from skdiffusion._core.network.batched import filter as batched
 

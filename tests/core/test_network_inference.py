@@ -5,6 +5,7 @@ import pytest
 from networks import core, draw_many, random_network
 from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
+
 from skdiffusion._core.network import infer
 from skdiffusion._core.network.noise import resample
 

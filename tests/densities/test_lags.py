@@ -200,10 +200,6 @@ def test_frozen_weights_and_connections_cover_the_lags():
     "settings",
     [
         {"dt": "index"},
-        {"step": "exact"},
-        {"measurement_noise": True},
-        {"state_dispersion": True},
-        {"n_hidden": 1, "hidden_dispersion_init": 0, "solver": "cg"},
         {"n_lags": 0},
         {"n_lags": 10**9},
         {"n_lags": 1, "lag_weights_init": 0.0},

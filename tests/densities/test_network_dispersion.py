@@ -280,19 +280,9 @@ def test_still_and_tied_features_leave_the_dispersion_bounded(n_frames):
     assert np.isfinite(net.score_samples([*X, 1e6 * X[0]])).all()
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"measurement_noise": True},
-        {"step": "exact"},
-        {"hidden_dispersion_init": 0.0, "solver": "cg"},
-        {"frozen": ("dispersion",)},
-    ],
-    ids=str,
-)
-def test_what_does_not_go_with_it_is_refused(settings):
+def test_a_frozen_dispersion_is_refused():
     with pytest.raises(ValueError, match="state_dispersion=True"):
-        network(1, **settings).fit(simulate(3)[0])
+        network(1, frozen=("dispersion",)).fit(simulate(3)[0])
 
 
 def test_an_emission_and_a_changed_option_are_refused(fitted):

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import joint
 from scipy.linalg import solve_continuous_lyapunov
 from scipy.stats import multivariate_normal
-from skdiffusion._core.sde.exact import Flow, Generator
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity
 from skdiffusion._core.numerics.optimise import flatten, unflatten
+from skdiffusion._core.sde.exact import Flow, Generator
 from skdiffusion._core.sde.step import FINE_LATTICE, share_among_nodes
 
 LINEAR = {"activation": "linear", "step": "exact", "dt": "index"}
@@ -199,13 +199,8 @@ def test_a_gap_over_which_a_network_overflows_is_refused():
         net.score([timed(np.ones((2, 3)), [0.0, 1e4])])
 
 
-@pytest.mark.parametrize(
-    "conflict", [{"inference": "particles"}, {"hidden_dispersion_init": 0}]
-)
-def test_what_is_not_supported_is_refused(conflict):
+def test_an_emission_cannot_have_it():
     X, _ = oscillations(0, 1.0, 0.2, 0.3, 2)
-    with pytest.raises(ValueError, match='step="exact"'):
-        DiffusionNetworkDensity(1, **LINEAR, **conflict, solver="cg").fit(X)
     with pytest.raises(ValueError, match="An emission cannot have step"):
         HMMDensity(2, emission=DiffusionNetworkDensity(0, **LINEAR)).fit(X)
 

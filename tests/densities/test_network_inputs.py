@@ -44,7 +44,7 @@ def assert_sound(net, X):
 
 @every_kind
 @pytest.mark.parametrize(("shift", "scale"), [(1e8, 1.0), (0.0, 1e-4), (0.0, 1e150)])
-def test_the_units_of_the_data_do_not_matter(kind, shift, scale):
+def test_the_units_of_the_data_do_not_matter(kind, shift, scale, monkeypatch):
     X = [x.round(2) for x in walks(3)]
     X[1][3, 0] = np.nan
     moved = [shift + scale * x for x in X]
@@ -53,8 +53,11 @@ def test_the_units_of_the_data_do_not_matter(kind, shift, scale):
     assert_allclose(
         net.score_samples(moved) + jacobian, plain.score_samples(X), atol=1e-4
     )
-    assert_allclose(net.dispersion_[:2] / scale, plain.dispersion_[:2], rtol=1e-5)
-    assert_allclose(net.leak_, plain.leak_, atol=1e-5)
+    # Particles in float32 round differently, which moves a parameter by about 1e-5.
+    monkeypatch.setattr("skdiffusion._core.network.batched.filter._MOST_VALUES", 0)
+    plain, net = plain.fit(X), net.fit(moved)
+    assert_allclose(net.dispersion_[:2] / scale, plain.dispersion_[:2], rtol=1e-6)
+    assert_allclose(net.leak_, plain.leak_, atol=1e-6)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)

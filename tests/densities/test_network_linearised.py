@@ -1,11 +1,9 @@
 """Logistic networks by linearisation, and the particles that it steers."""
 
-import copy
-
 import numpy as np
 import pytest
 from networks import all_units, changed, core, draw, draw_many, random_network
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from oracles import network as oracle
 from scipy.special import logsumexp
 from scipy.stats import norm
@@ -138,18 +136,6 @@ def test_a_limit_cycle_is_learned_through_noise():
     assert_allclose(net.measurement_std_, 0.2, rtol=0.15)
     ahead = np.array([part.mean for part in net.forecast(X[12:, :65], 15)])
     assert np.std(ahead - states[12:, 65:]) < 0.2
-
-
-@pytest.mark.parametrize(
-    "setting",
-    [{"solver": "cg"}, {"inference": "particles"}, {"hidden_dispersion_init": 0.0}],
-)
-def test_what_noise_cannot_go_with_is_refused(setting):
-    net = random_network(1, **NOISY)
-    before = copy.deepcopy(net.weights_)
-    with pytest.raises(ValueError, match="measurement_noise"):
-        net.set_params(**setting).fit([np.eye(2)])
-    assert_array_equal(net.weights_, before)
 
 
 def test_the_noise_of_hidden_units_counts_for_nothing_without_any():

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import network as oracle
 from scipy.special import logsumexp
 from scipy.stats import norm
-from skdiffusion._core.network import infer
 
 from skdiffusion import DiffusionNetworkDensity
+from skdiffusion._core.network import infer
 
 SOLVERS = ("em", "cg", "gradient")
 GIVEN = {
@@ -251,8 +251,7 @@ def teacher_forced(net, X, draw=None):
     """The paths that the network draws, as (path, frame, unit) for each sequence."""
     _, params, data = core(net, X)
     part = infer.Part(params, data, infer.Engine.PARTICLES, has_holes=False)
-    space = part.space()
-    _, hidden, _ = part.draw_paths(space, part.noise(space, net.n_particles, draw))
+    _, hidden, _ = part.draw_paths(part.space(), net.n_particles, draw)
     return [
         np.array([np.hstack([x, path]) for path in own.swapaxes(0, 1)])
         for x, own in zip(X, data.split(hidden), strict=True)

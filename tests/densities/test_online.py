@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from networks import draw, random_network
 from numpy.testing import assert_allclose
-from skdiffusion._core.network.batched import filter as batched
 from sklearn.exceptions import NotFittedError
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity
+from skdiffusion._core.network.batched import filter as batched
 
 
 @pytest.fixture(autouse=True)

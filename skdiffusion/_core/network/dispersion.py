@@ -12,7 +12,7 @@ that the data does not ask for, and its heavy tails leave the others alone.
 The log-likelihood has no sufficient statistics for the curves, so those of a quadratic
 model of it stand in. With ``basis`` a step's regressors, a one first, they are:
 
-    pull        sum of basis * (derivative for each unit's log noise level)
+    gradient    sum of basis * (derivative for each unit's log noise level)
     curvature   sum of stiffness * outer(basis, basis)
     anchor      sum of stiffness * basis * (each unit's log noise level)
     factors     sum of stiffness * (each unit's log factor)
@@ -116,9 +116,9 @@ class Curves(NamedTuple):
 
 
 class LevelPrior(NamedTuple):
-    """What the prior adds to the pull on the log noise levels, and to its stiffness."""
+    """The prior's gradient for the log noise levels, and its stiffness."""
 
-    pull: Array
+    gradient: Array
     stiffness: float
 
 
@@ -150,9 +150,9 @@ class CurveLearner:
     def gradient(self, curves: Curves, statistics: Statistics) -> list[Array]:
         """Differentiate the log-likelihood plus the log prior along `move`."""
         coefficients = curves.values @ _PROJECTION
-        pull = leaf(statistics, "pull")[:, 1:].reshape(coefficients.shape)
-        pull = pull - self._precisions(coefficients) * coefficients
-        return [pull * _STEP_UNITS * self._free]
+        gradient = leaf(statistics, "gradient")[:, 1:].reshape(coefficients.shape)
+        gradient = gradient - self._precisions(coefficients) * coefficients
+        return [gradient * _STEP_UNITS * self._free]
 
     def move(self, curves: Curves, steps: Iterator[Array]) -> Curves:
         """Step along the coordinates of `gradient`."""
@@ -177,11 +177,13 @@ class CurveLearner:
             return curves, np.zeros(d)
         # The Fisher information of the log levels in one step.
         information = np.eye(d) + noise * np.linalg.inv(noise)
-        target = leaf(statistics, "pull") + information @ leaf(statistics, "anchor")
+        target = leaf(statistics, "gradient") + information @ leaf(statistics, "anchor")
         # Eliminate the levels, which is to centre the basis.
         total = curvature[0, 0] + prior.stiffness
         mean, levels = curvature[0, 1:] / total, np.log(np.diag(noise)) / 2
-        on_levels = target[:, 0] + prior.pull + prior.stiffness * information @ levels
+        on_levels = (
+            target[:, 0] + prior.gradient + prior.stiffness * information @ levels
+        )
         target = target[:, 1:] - np.outer(on_levels, mean)
         centred = curvature[1:, 1:] - np.outer(curvature[0, 1:], mean)
 
@@ -190,11 +192,11 @@ class CurveLearner:
         for _ in range(_SWEEPS):
             precisions = self._precisions(coefficients).reshape(d, -1)
             for i in np.flatnonzero(free.any(axis=1)):
-                pull = target[i] - information[i] @ rows @ centred
-                pull -= precisions[i] * rows[i]
+                gradient = target[i] - information[i] @ rows @ centred
+                gradient -= precisions[i] * rows[i]
                 system = information[i, i] * centred + np.diag(precisions[i] + _RIDGE)
                 system = system[np.ix_(free[i], free[i])]
-                rows[i, free[i]] += np.linalg.solve(system, pull[free[i]])
+                rows[i, free[i]] += np.linalg.solve(system, gradient[free[i]])
         change = _within(coefficients @ _SHAPES - curves.values, _MAX_CHANGE)
         values = _within(curves.values + change, _MAX_LOG_FACTOR)
         before = leaf(statistics, "factors") / total
@@ -247,16 +249,16 @@ def curve_statistics(
 
     slopes = residuals * (residuals @ np.linalg.inv(noise)) - 1
     if basis.shape[1] == 1:
-        pull = (weights[:, None] * average(slopes)).T @ basis[:, 0]
+        gradient = (weights[:, None] * average(slopes)).T @ basis[:, 0]
     else:
         slopes *= (weights[:, None] * shares)[..., None]
-        pull = np.tensordot(slopes, basis, axes=([0, 1], [0, 1]))
+        gradient = np.tensordot(slopes, basis, axes=([0, 1], [0, 1]))
     # The curvature sets the size of a step and not its goal, so the mean path serves.
     basis, log_factors, variances = average(basis), average(log_factors), np.diag(noise)
     stiffness = weights * (1 + (average(residuals**2) / variances).mean(axis=1)) / 2
     stiff = stiffness[:, None] * basis
     return {
-        "pull": pull,
+        "gradient": gradient,
         "curvature": stiff.T @ basis,
         "anchor": (log_factors + np.log(variances) / 2).T @ stiff,
         "factors": stiffness @ log_factors,
@@ -363,12 +365,12 @@ class WeightedStepLearner(StepLearner):
                 products[:, other] = rows[:, 0]
         return products
 
-    def _pull(self, params: StepParams, maps: Array, grams: Grams) -> Array:
+    def _map_gradient(self, params: StepParams, maps: Array, grams: Grams) -> Array:
         precision = np.linalg.inv(params.noise[0])
-        pulls = [
+        gradients = [
             row @ self._products(maps, grams, i) for i, row in enumerate(precision)
         ]
-        return np.stack(pulls, axis=1)[None]
+        return np.stack(gradients, axis=1)[None]
 
     def _scatter(self, params: StepParams, grams: Grams) -> Array:
         maps = self.residual_maps(params, grams.gaps)

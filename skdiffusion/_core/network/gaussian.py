@@ -83,7 +83,8 @@ def _filter(
     for i in range(n):
         units[0, i] = i
     for t in range(len(space.frames)):
-        if k := linear.kinds[t]:
+        k = linear.kinds[t]
+        if k:
             mean, past, scales = record.means[t - 1], space.frames[t - 1], vectors[0]
             algebra.open_units(past, space.measurement, scales, units[1])
             swept = tree.swept[tree.nodes[t - 1, SLOT]]
@@ -94,10 +95,8 @@ def _filter(
                 for i in range(n):
                     for j in range(n):
                         noise[i, j] *= factors[i] * factors[j]
-            weights, step = (
-                space.weights[space.kinds[t]],
-                (matrix, linear.drives[t], noise),
-            )
+            weights = space.weights[space.kinds[t]]
+            step = matrix, linear.drives[t], noise
             linearise(weights, space.projections, (mean, covariance), step, room)
             for i in range(n):
                 for j in range(n):

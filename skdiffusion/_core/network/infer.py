@@ -88,7 +88,7 @@ def choose(
         return Engine.PARTICLES
     # The batched backward pass always tries other ancestors. That needs noise in the
     # hidden units, and it is no part of plain importance sampling.
-    mixes = settings.resample and not settings.is_quiet
+    mixes = settings.resample and not settings.has_noiseless_units
     is_batched = task == "score" or (task == "train" and mixes)
     return Engine.BATCHED if is_batched else Engine.PARTICLES
 
@@ -99,7 +99,7 @@ def _is_kalman(settings: NetworkSettings) -> bool:
 
 def _linearises_well(settings: NetworkSettings) -> bool:
     """Tell whether the Gaussian filter may stand in for particles, or steer a score."""
-    is_plain = not (settings.is_quiet or settings.has_state_dispersion)
+    is_plain = not (settings.has_noiseless_units or settings.has_state_dispersion)
     return is_plain and not (settings.is_linear or settings.forces_particles)
 
 
@@ -153,12 +153,28 @@ class Part(NamedTuple):
             settings, self.data, n_particles, units, draw=draw, repeat=repeat
         )
 
-    def draw_paths(self, space: StateSpace, noise: Noise) -> tuple[Array, Array, Array]:
-        """Return `paths.draw_paths`. Blind paths would overstate the noise of a gap."""
-        steers = self.has_holes or space.measurement.any()
-        return paths.draw_paths(
-            space, noise, gaussian.look_ahead(space) if steers else None
+    def draw_paths(
+        self,
+        space: StateSpace,
+        n_paths: int,
+        draw: int | None,
+        *,
+        resample: bool = True,
+    ) -> tuple[Array, Array, Array]:
+        """Return the sequences' scores, whole paths, and their log weights."""
+        n_frames = len(space.frames)
+        n_paths = 1 if is_exact(self.params.settings, self.data) else n_paths
+        # The values, their centres and the paths; the log weights and the ancestors.
+        require_memory(
+            float(n_frames) * n_paths * (3 * len(space.latent()) + 2),
+            f"Keeping {n_paths} particles for {n_frames} frames",
         )
+        noise, ahead = self.noise(space, n_paths, draw), None
+        if self.has_holes or space.measurement.any():
+            ahead = gaussian.look_ahead(space)  # blind paths would overstate the noise
+        noise = noise._replace(threshold=noise.threshold * resample)
+        log_frames, drawn, log_shares = paths.draw_paths(space, noise, ahead)
+        return self.data.sum(self.in_units(log_frames)), drawn, log_shares
 
     def in_units(self, log_frames: Array) -> Array:
         """Take log densities from internal units to the data's."""
@@ -212,7 +228,7 @@ def is_exact(settings: NetworkSettings, data: Sequences) -> bool:
     if _is_kalman(settings):
         return True
     is_fixed = settings.n_hidden == 0 or (
-        settings.is_quiet and settings.has_exact_start
+        settings.has_noiseless_units and settings.has_exact_start
     )
     if settings.has_measurement_noise or not is_fixed:
         return False
@@ -352,12 +368,11 @@ def _expect(part: Part, draw: int | None) -> tuple[Array, Statistics]:
         scores = data.sum(part.in_units(run.filtered.log_frames))
         return scores, from_smoother(params, run, weights)
     require_room_for_paths(params.settings, data)
-    noise = part.noise(space, params.settings.n_particles, draw)
-    log_frames, drawn, log_shares = part.draw_paths(space, noise)
-    shares = data.per_frame(np.exp(log_shares))
-    return data.sum(part.in_units(log_frames)), from_paths(
-        params, space, drawn, shares, weights
+    scores, drawn, log_shares = part.draw_paths(
+        space, params.settings.n_particles, draw
     )
+    shares = data.per_frame(np.exp(log_shares))
+    return scores, from_paths(params, space, drawn, shares, weights)
 
 
 def surrogate(params: NetworkParams, data: Sequences, draw: int) -> Surrogate:
@@ -387,11 +402,10 @@ def _surrogate(part: Part, draw: int) -> Surrogate:
             lambda weights: expect(at, replace(data, weights=weights), None)[1],
         )
     require_room_for_paths(params.settings, data)
-    space = part.space()
-    noise = part.noise(space, params.settings.n_particles, draw)._replace(threshold=0.0)
-    log_frames, drawn, log_shares = part.draw_paths(space, noise)
+    space, n_paths = part.space(), params.settings.n_particles
+    scores, drawn, log_shares = part.draw_paths(space, n_paths, draw, resample=False)
     # The paths' proposal density stays that of these parameters (eq. 29).
-    log_importance = data.sum(part.in_units(log_frames))[:, None] + log_shares
+    log_importance = scores[:, None] + log_shares
     log_importance -= data.sum(paths.follow(space, drawn).log_frames)
 
     def estimate(at: NetworkParams) -> tuple[Array, Callable[[Array], Statistics]]:
@@ -447,8 +461,8 @@ def _smooth(part: Part) -> Array:
         run, ones = part.run(space, keep=True, share=False), np.ones(len(space.frames))
         variances = kalman.smooth_covariances(run, ones, variances=True).variances
         return np.stack([kalman.smooth_means(run)[0], variances], axis=1)[..., :n]
-    noise = part.noise(space, part.params.settings.n_tracking_particles)
-    _, drawn, log_shares = part.draw_paths(space, noise)
+    n_paths = part.params.settings.n_tracking_particles
+    _, drawn, log_shares = part.draw_paths(space, n_paths, None)
     shares, units = part.data.per_frame(np.exp(log_shares))[:, None], space.latent()
     result = np.stack([space.frames, np.zeros(space.frames.shape)], axis=1)
     result[:, :1, units] = mean = shares @ drawn

@@ -23,7 +23,7 @@ _LONGEST_MOVE = 5.0  # of a log standard deviation, in one step of a line search
 
 @dataclass(frozen=True)
 class MeasurementLearner:
-    """The learnable noise. Its prior is `alpha` imagined errors of the usual size."""
+    """The learnable noise. Its prior is `alpha` pseudo-counts of the usual size."""
 
     settings: NetworkSettings
 
@@ -36,7 +36,7 @@ class MeasurementLearner:
         return np.where(self._live, _USUAL_SHARE * step_variance, _FLOOR * self._usual)
 
     def maximise(self, variance: Array, statistics: Statistics) -> Array:
-        """Return the mean square of the errors, the imagined ones among them."""
+        """Return the mean square of the errors, the pseudo-counts among them."""
         if not self._free.any():
             return variance
         squares, counts = self._with_prior(statistics)
@@ -44,7 +44,7 @@ class MeasurementLearner:
         return self._floored(best, variance)
 
     def log_prior(self, variance: Array) -> float:
-        """Return the log density of the imagined errors, up to a constant."""
+        """Return the log density of the pseudo-counts, up to a constant."""
         ratio = self._usual[self._free] / variance[self._free]
         return self.settings.alpha * float((np.log(ratio) - ratio).sum()) / 2
 

@@ -18,7 +18,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes, FilterState, branch
 from skdiffusion._core.network import infer
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
-from skdiffusion._core.network.start import start_network
+from skdiffusion._core.network.starts.network import start_network
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 

@@ -119,7 +119,7 @@ class NetworkLearner:
             else settings.given.get("hidden_std", scale)
         )
         mean = settings.given.get("hidden_mean", np.zeros(settings.n_hidden))
-        stuck = settings.has_exact_start and not settings.is_quiet
+        stuck = settings.has_exact_start and not settings.has_noiseless_units
         held = {
             "means": stuck or "hidden_mean" in settings.frozen,
             "variances": settings.has_exact_start or "hidden_std" in settings.frozen,

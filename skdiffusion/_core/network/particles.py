@@ -146,11 +146,6 @@ def run_filter(
         is_random = diagonal(space.noises)[:, units].any()
         cloud = Cloud.blank(space, noise.n_particles if is_random else 1)
     n_particles, n_kept = len(cloud.log_weights), n_frames * history
-    # The values, their centres and the paths; the log weights and the ancestors.
-    require_memory(
-        float(n_kept) * n_particles * (3 * len(units) + 2),
-        f"Keeping {n_particles} particles for {n_frames} frames",
-    )
     # Plain importance sampling has no backward pass.
     n_centered = n_kept if noise.threshold else 0
     record = Record(

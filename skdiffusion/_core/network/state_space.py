@@ -134,7 +134,7 @@ def state_space(
         _MATRICES_PER_GAP * len(gaps) * size**2,
         f"A filter of {size} units over {len(gaps)} different gaps",
     )
-    noise = step.noise * ~form.quiet
+    noise = step.noise * ~form.noiseless
     if dispersion is not None:
         correlation = form.to_attributes(step)["correlation"]
         noise = form.noise(step.rates, dispersion, correlation)

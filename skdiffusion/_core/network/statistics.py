@@ -48,7 +48,7 @@ def from_smoother(params: NetworkParams, run: kalman.Run, weights: Array) -> Sta
     spread = kalman.smooth_covariances(run, weights, variances=is_noisy)
     means, adjoints = kalman.smooth_means(run)
     noises, arrivals = space.noises, means
-    if settings.is_quiet:
+    if settings.has_noiseless_units:
         variances = _adjoint_variances(params, space)
         noises = noises + diagonal_matrix(variances)
         arrivals = means + variances[kinds] * adjoints
@@ -114,9 +114,9 @@ def from_paths(
     """Average over the `paths`. Each frame has its weight, and its paths' `shares`."""
     settings, form, units = params.settings, params.settings.form, space.latent()
     arrivals, n_paths = paths, paths.shape[1]
-    if settings.is_quiet or params.curves is not None:
-        followed = follow(space, paths, adjoints=settings.is_quiet)
-    if settings.is_quiet:
+    if settings.has_noiseless_units or params.curves is not None:
+        followed = follow(space, paths, adjoints=settings.has_noiseless_units)
+    if settings.has_noiseless_units:
         variances = _adjoint_variances(params, space)[space.kinds, None]
         arrivals = paths + (variances * followed.adjoints)[..., units]
 
@@ -221,7 +221,7 @@ def _adjoint_variances(params: NetworkParams, space: StateSpace) -> Array:
     _, spread = gap_factors(params.step.rates, gaps)
     variances = np.zeros(space.noises.shape[:2])
     assumed = np.where(gaps > 0, gaps * spread**2, params.settings.has_exact_start)
-    variances[:, : form.n_units] = form.quiet * assumed
+    variances[:, : form.n_units] = form.noiseless * assumed
     return variances
 
 

@@ -115,7 +115,7 @@ class Flow:
                 self.increments[longer] += keep @ increment
                 self.covariances[longer] += (carried + transpose(carried)) / 2
 
-    def pull_back(self, by_increments: Array, by_covariances: Array) -> Generator:
+    def back_propagate(self, by_increments: Array, by_covariances: Array) -> Generator:
         """Carry derivatives back to the generator, if the flow is `differentiable`."""
         n = by_covariances.shape[-1]
         by_increments, by_covariances = by_increments.copy(), by_covariances.copy()
@@ -236,7 +236,9 @@ class ExactLearner(StepLearner):
         grams = self.grams(statistics, pseudo_counts=False)
         flow = Flow(Generator.of(params), grams.gaps, differentiable=True)
         term = _expected_log_density(flow.increments, flow.covariances, grams)
-        by_drift = flow.pull_back(term.by_increments, term.by_covariances).drift[None]
+        by_drift = flow.back_propagate(term.by_increments, term.by_covariances).drift[
+            None
+        ]
         by_drive = by_drift / retained(params.rates)[..., None]
         return self.form.gradient_to_attributes(params, -diagonal(by_drift), by_drive)
 
@@ -255,7 +257,7 @@ class ExactLearner(StepLearner):
         prior = self._prior_term(flow.increments[-1], flow.covariances[-1])
 
         def gradient() -> list[Array]:
-            by_drift, by_diffusion = flow.pull_back(
+            by_drift, by_diffusion = flow.back_propagate(
                 np.vstack([data.by_increments, prior.by_increments[None]]),
                 np.vstack([data.by_covariances, prior.by_covariances[None]]),
             )
@@ -278,7 +280,7 @@ class ExactLearner(StepLearner):
         prior, block = self.prior, np.ix_(self.free.noise, self.free.noise)
         forgotten = (1 - prior.memory) * self.free.rates[:, None]
         deviations = increment + forgotten * np.eye(*increment.shape)
-        pull = prior.precision[:, None] * deviations
+        weighted = prior.precision[:, None] * deviations
         # Only observable units learn their noise, and those have equal pseudo-counts.
         count = prior.n_steps[self.free.noise].max(initial=0)
         value, by_block = _gaussian(
@@ -286,7 +288,9 @@ class ExactLearner(StepLearner):
         )
         by_covariance = np.zeros(covariance.shape)
         by_covariance[block] = by_block
-        return _Term(value - (pull * deviations).sum() / 2, -pull, by_covariance)
+        return _Term(
+            value - (weighted * deviations).sum() / 2, -weighted, by_covariance
+        )
 
 
 def _expected_log_density(increments: Array, covariances: Array, grams: Grams) -> _Term:

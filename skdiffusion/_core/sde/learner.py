@@ -212,7 +212,7 @@ class StepLearner:
         gain = retained(rates) / retained(params.rates)
         std = np.sqrt(retained(2 * rates) / retained(2 * params.rates))
         in_drive, in_noise = self.follows_leak
-        std = np.where(in_noise & ~self.form.quiet, std, 1.0)
+        std = np.where(in_noise & ~self.form.noiseless, std, 1.0)
         drive = params.drive * np.where(in_drive, gain[..., None], 1.0)
         return StepParams(rates, drive, params.noise * outer(std, std))
 
@@ -259,12 +259,12 @@ class StepLearner:
         form, rates, gaps = self.form, params.rates[:, None], grams.gaps[:, None]
         gain, spread = gap_factors(rates, gaps)
         maps = self.residual_maps(params, grams.gaps)
-        pull = self._pull(params, maps, grams)
+        gradient = self._map_gradient(params, maps, grams)
         # First for each node's spread, gain and drift; then on to the rates, through
         # the first two and through the decay.
-        by_log_spread = (pull * maps).sum(axis=-1) - grams.counts[..., None]
-        by_log_spread = by_log_spread * ~form.quiet
-        by_drift = (gain / spread)[..., None] * pull
+        by_log_spread = (gradient * maps).sum(axis=-1) - grams.counts[..., None]
+        by_log_spread = by_log_spread * ~form.noiseless
+        by_drift = (gain / spread)[..., None] * gradient
         by_log_gain = (by_drift * form.drift_map(params)[:, None]).sum(axis=-1)
         by_drift = by_drift.sum(axis=1)
 
@@ -308,7 +308,7 @@ class StepLearner:
     def _std(self, params: StepParams) -> Array:
         return np.sqrt(diagonal(params.noise))
 
-    def _pull(self, params: StepParams, maps: Array, grams: Grams) -> Array:
+    def _map_gradient(self, params: StepParams, maps: Array, grams: Grams) -> Array:
         """Return minus the derivative of the log-likelihood for the residual maps."""
         return np.asarray(np.linalg.inv(params.noise)[:, None] @ maps @ grams.matrices)
 

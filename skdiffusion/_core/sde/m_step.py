@@ -4,9 +4,9 @@ Given the leak, the drive solves a ridge regression. The leak joins that regress
 regular times. At irregular times it is improved by a safeguarded Newton step on the
 profile of the objective, which can never lower it.
 
-All states are solved at once, along the first axis of every array. A *pull* is the
-objective's gradient for a unit's drive, of shape (..., n_regressors), and the *decay*
-is ``exp(-rates)``. Each solve is for a change from the present parameters.
+All states are solved at once, along the first axis of every array. The gradient for a
+unit's drive has the shape (..., n_regressors), and the *decay* is ``exp(-rates)``. Each
+solve is for a change from the present parameters.
 """
 
 from __future__ import annotations
@@ -124,23 +124,27 @@ def _update_together(
     """Solve for all units at once, in the eigenvectors of the noise and of z."""
     z, precision = learner.form.z_columns, learner.prior.precision[0]
     gram, maps = grams.matrices[:, 0], learner.residual_maps(params, grams.gaps)[:, 0]
-    pull = (
+    gradient = (
         maps @ gram[..., z] - precision * params.noise @ learner.deviations(params)[0]
     )
     variances, left = np.linalg.eigh(params.noise)
     energies, right = np.linalg.eigh(gram[:, z, z])
     ridge = _RIDGE * energies[:, -1:] + _TINY
     curvature = (np.abs(energies) + ridge)[:, None] + precision * variances[..., None]
-    change = left @ (transpose(left) @ pull @ right / curvature) @ transpose(right)
+    change = left @ (transpose(left) @ gradient @ right / curvature) @ transpose(right)
     units = np.flatnonzero(learner.free.rates & ~learner.free.noise)
     if units.size:
-        change[:, units] = _scoring_step(learner, params, grams, pull, units)
+        change[:, units] = _scoring_step(learner, params, grams, gradient, units)
     drive = params.drive + change * learner.free.drive
     return learner.favour_leak(params._replace(drive=drive))
 
 
 def _scoring_step(
-    learner: StepLearner, params: StepParams, grams: Grams, pull: Array, units: Array
+    learner: StepLearner,
+    params: StepParams,
+    grams: Grams,
+    gradient: Array,
+    units: Array,
 ) -> Array:
     """Return Fisher's scoring step for the drive of units whose dispersion is held.
 
@@ -158,11 +162,11 @@ def _scoring_step(
     slope = -2 * log_retained_slope(2 * rates) * np.exp(rates)
     slope *= diagonal(params.drive)[:, units] == 0
     own = np.eye(*params.drive.shape[1:])[units] * slope[..., None]
-    pull = pull[:, units] + own * (squares - expected)[..., None] / 2
+    gradient = gradient[:, units] + own * (squares - expected)[..., None] / 2
     ridge = _RIDGE * diagonal(gram)[:, z].max(axis=-1, keepdims=True) + _TINY
     penalty = (ridge + learner.prior.precision[0] * variance)[..., None]
     added = diagonal_matrix(penalty + own**2 * expected[..., None] / 2)
-    return np.linalg.solve(gram[:, None, z, z] + added, pull[..., None])[..., 0]
+    return np.linalg.solve(gram[:, None, z, z] + added, gradient[..., None])[..., 0]
 
 
 def _update_apart(
@@ -190,18 +194,18 @@ def _update_apart(
     z, x = form.z_columns.start + columns, form.x_columns[units]
     block, each = np.s_[:, units[:, None], columns], np.arange(len(units))
     gram = grams.matrices[:, 0]
-    pull = learner.residual_maps(params, grams.gaps)[:, 0, units] @ gram
+    gradient = learner.residual_maps(params, grams.gaps)[:, 0, units] @ gram
     penalty = (prior.precision * diagonal(params.noise))[:, units]
     drive_off, decay_off = learner.deviations(params)
     # In the eigenvectors of z's Gram matrix, each unit's ridge system is diagonal.
     energies, vectors = np.linalg.eigh(gram[:, z[:, None], z])
     ridge = _RIDGE * energies[:, -1:] + _TINY
     curvature = (np.abs(energies) + ridge)[:, None] + penalty[..., None]
-    by_drive = (pull[..., z] - penalty[..., None] * drive_off[block]) @ vectors
+    by_drive = (gradient[..., z] - penalty[..., None] * drive_off[block]) @ vectors
     cross = gram[:, x[:, None], z] @ vectors
     # With the drive eliminated (a Schur complement), the objective is a parabola in the
     # decay.
-    slope = pull[:, each, x] - penalty * decay_off[:, units]
+    slope = gradient[:, each, x] - penalty * decay_off[:, units]
     slope -= (cross * by_drive / curvature).sum(axis=-1)
     bend = gram[:, x, x] + penalty - (cross**2 / curvature).sum(axis=-1)
     bend = np.abs(bend) + _RIDGE * gram[:, x, x] + _TINY
@@ -296,18 +300,18 @@ class UnitProblem:
         if learner.merged[unit]:
             free[..., unit] = at_bound
             drive[..., unit] = 0.0
-        pull = linear - (quadratic @ drive[..., None])[..., 0]
+        gradient = linear - (quadratic @ drive[..., None])[..., 0]
         ridge = _RIDGE * np.einsum("...ii->...i", quadratic) + _TINY
-        drive = drive + self._change(rates, quadratic, pull, np.abs(ridge), free)
-        pull = linear - (quadratic @ drive[..., None])[..., 0] / 2
-        return value + (pull * drive).sum(axis=-1), drive
+        drive = drive + self._change(rates, quadratic, gradient, np.abs(ridge), free)
+        mean_slope = linear - (quadratic @ drive[..., None])[..., 0] / 2
+        return value + (mean_slope * drive).sum(axis=-1), drive
 
     def _change(
-        self, rates: Array, quadratic: Array, pull: Array, ridge: Array, free: Array
+        self, rates: Array, quadratic: Array, gradient: Array, ridge: Array, free: Array
     ) -> Array:
-        # A held coefficient gets a row of the identity and no pull, so it stays.
+        # A held coefficient stays: it gets a row of the identity and no gradient.
         system = quadratic * outer(free, free) + diagonal_matrix(ridge + ~free)
-        return np.linalg.solve(system, (pull * free)[..., None])[..., 0]
+        return np.linalg.solve(system, (gradient * free)[..., None])[..., 0]
 
     def _growth(self, rates: Array) -> Array:
         """Return the factor on a step's variance, if that follows the leak."""
@@ -422,8 +426,8 @@ class TiedProblem(UnitProblem):
         return np.tile(values.sum(axis=0), (len(rates), 1)), drives
 
     def _change(
-        self, rates: Array, quadratic: Array, pull: Array, ridge: Array, free: Array
+        self, rates: Array, quadratic: Array, gradient: Array, ridge: Array, free: Array
     ) -> Array:
         tied = self.learner.ties.drive[self.unit]
         own, gain = free & ~tied, retained(rates)
-        return solve_tied(quadratic, pull, ridge, own, free & tied, gain)
+        return solve_tied(quadratic, gradient, ridge, own, free & tied, gain)

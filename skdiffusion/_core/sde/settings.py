@@ -77,19 +77,23 @@ class NetworkSettings:
     seed: int = 0
 
     @property
-    def is_quiet(self) -> bool:
+    def has_noiseless_units(self) -> bool:
         """Whether there are hidden units, and no noise drives them."""
         return self.n_hidden > 0 and not np.any(self.given.get("hidden_dispersion", 1))
 
     @property
     def has_exact_start(self) -> bool:
         """Whether the hidden units start at one point."""
-        return not np.any(self.given.get("hidden_std", not self.is_quiet))
+        return not np.any(self.given.get("hidden_std", not self.has_noiseless_units))
 
     @property
     def is_integrated(self) -> bool:
         """Whether the exact step is taken in closed form, and not by sub-steps."""
-        return self.has_exact_step and self.is_linear_gaussian and not self.is_quiet
+        return (
+            self.has_exact_step
+            and self.is_linear_gaussian
+            and not self.has_noiseless_units
+        )
 
     @property
     def is_linear_gaussian(self) -> bool:
@@ -118,7 +122,7 @@ class NetworkSettings:
             input_center=np.append(summary.input_center * shift, center),
             input_scale=np.append(summary.input_scale**unit, scale),
             step=self.step,
-            quiet=self._by_unit(False, self.is_quiet),
+            noiseless=self._by_unit(False, self.has_noiseless_units),
             n_lags=self.n_lags,
         )
 
@@ -136,7 +140,9 @@ class NetworkSettings:
         lagged = np.tile(linked[:, : form.n_observed], self.n_lags - 1)
         drive[:, form.lag_columns] &= lagged
         # A linear hidden unit has no scale but that which its noise gives it.
-        fixed = self.is_linear or self.is_quiet or "hidden_dispersion" in names
+        fixed = (
+            self.is_linear or self.has_noiseless_units or "hidden_dispersion" in names
+        )
         noise = live & self._by_unit("dispersion" not in names, not fixed)
         correlated = noise & self._by_unit(self.is_correlated, False)
         rates = live & ("leak" not in names)
@@ -168,7 +174,7 @@ class NetworkSettings:
         attributes = self.form.to_attributes(params)
         if self.is_linear:
             attributes["dispersion"][:, d:] = 1.0
-        attributes["dispersion"][:, d:] *= not self.is_quiet
+        attributes["dispersion"][:, d:] *= not self.has_noiseless_units
         for name, units in ("dispersion", np.s_[:d]), ("hidden_dispersion", np.s_[d:]):
             if name in self.given:
                 attributes["dispersion"][:, units] = self.given[name]

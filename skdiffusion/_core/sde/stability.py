@@ -83,8 +83,10 @@ def _pull_in(
         left = np.linalg.pinv(right)[k] * abs(poles[k]) / poles[k]
         slope, change = np.zeros((2, *free.shape))
         slope[:, :n] = np.outer(left, right[:, k]).real
-        for pull, kind, row in zip(noise @ slope, kinds.ravel(), change, strict=True):
-            row[:] = pull @ spreads[kind]
+        for gradient, kind, row in zip(
+            noise @ slope, kinds.ravel(), change, strict=True
+        ):
+            row[:] = gradient @ spreads[kind]
         effect = (slope * change * free).sum()
         if not effect > 0:
             break  # held weights fix this pole

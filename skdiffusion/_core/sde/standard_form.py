@@ -34,7 +34,7 @@ class StandardForm:
         Of the currents, and then of the earlier frames; see `with_earlier`.
     step : float
         The length of the reference step, in the data's units of time.
-    quiet : ndarray of shape (n_units,)
+    noiseless : ndarray of shape (n_units,)
         True for hidden units without noise. `StepParams` holds a variance of one for
         them, which only sets the size of their gradient steps.
     """
@@ -49,7 +49,7 @@ class StandardForm:
     input_center: Array
     input_scale: Array
     step: float
-    quiet: Array
+    noiseless: Array
     n_lags: int = 1
 
     @property
@@ -174,7 +174,7 @@ class StandardForm:
             **self._gains(currents),
             "biases": currents[..., -1] - currents @ center + leak * self.center,
             "leak": leak,
-            "dispersion": std / self._noise_units(params.rates) * ~self.quiet,
+            "dispersion": std / self._noise_units(params.rates) * ~self.noiseless,
             "correlation": (params.noise / outer(std, std))[:, :d, :d],
         }
 
@@ -189,7 +189,7 @@ class StandardForm:
         currents[..., -1] += currents @ center - leak * self.center
         drive = currents * scale * self._drive_units(rates)[..., None]
         noise = self.noise(rates, attributes["dispersion"], attributes["correlation"])
-        return StepParams(rates, drive, noise + np.diag(self.quiet))
+        return StepParams(rates, drive, noise + np.diag(self.noiseless))
 
     def noise(self, rates: Array, dispersion: Array, correlation: Array) -> Array:
         """Return the covariance of one step, in internal units."""

@@ -145,7 +145,12 @@ class TiedLearner(StepLearner):
 
 
 def solve_tied(
-    quadratic: Array, pull: Array, ridge: Array, own: Array, tied: Array, gain: Array
+    quadratic: Array,
+    gradient: Array,
+    ridge: Array,
+    own: Array,
+    tied: Array,
+    gain: Array,
 ) -> Array:
     """Return the changes that maximise the states' quadratic forms together.
 
@@ -155,10 +160,12 @@ def solve_tied(
     cross = quadratic * outer(own, tied)
     system = quadratic * outer(own, own) + gaussian.diagonal_matrix(ridge + ~own)
     solved = np.linalg.solve(
-        system, np.concatenate([cross, (pull * own)[..., None]], -1)
+        system, np.concatenate([cross, (gradient * own)[..., None]], -1)
     )
     # With each state's own coefficients eliminated, the tied ones' equations add up.
-    left = np.concatenate([quadratic * outer(tied, tied), (pull * tied)[..., None]], -1)
+    left = np.concatenate(
+        [quadratic * outer(tied, tied), (gradient * tied)[..., None]], -1
+    )
     left -= transpose(cross) @ solved
     system = left[..., :-1] + gaussian.diagonal_matrix(ridge + ~tied)
     gain = gain[..., None, None]

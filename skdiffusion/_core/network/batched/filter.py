@@ -31,7 +31,7 @@ from skdiffusion._core.sequences import Sequences
 _WORKING_FRAMES = 4  # the filter's own arrays, counted generously in frames of history
 # In internal units. Particles are float32 only if nothing that they meet is larger than
 # this, and their noise is no smaller than its inverse.
-_MILD = 1e3
+_MODERATE = 1e3
 _MOST_VALUES = 1 << 22  # that a float32 can number, for `pick`
 
 
@@ -100,8 +100,8 @@ class BatchedFilter:
             np.zeros((3 * h, 3 * h)),
             np.empty((len(data) * paths, n_particles, h + 1)),
         )
-        drives, log_frames, is_mild = self._observe(sums.rows)
-        is_single = is_mild & self._suits_single_precision(n_particles)
+        drives, log_frames, is_moderate = self._observe(sums.rows)
+        is_single = is_moderate & self._suits_single_precision(n_particles)
         order = (-data.lengths).argsort(kind="stable")
         twists = np.empty((n_frames, 0))
         if self.looks_ahead:
@@ -127,7 +127,7 @@ class BatchedFilter:
         return log_frames, sums, first
 
     def _observe(self, rows: Array) -> tuple[Array, Array, Array]:
-        """Return the drives, the rest's log densities, and which sequences are mild."""
+        """Return the drives, the rest's log densities, and which sequences are moderate."""
         step, data, n_frames = self._step, self.data, len(self.data.frames)
         form, squares = self.params.settings.form, np.empty((2, n_frames))
         inputs = plain(form.standardise_inputs(data.inputs, n_frames)[:, :-1])
@@ -135,7 +135,7 @@ class BatchedFilter:
         observe(step, plain(data.frames), inputs, drives, squares, rows)
         squares[:, data.starts] = 0.0
         largest = np.maximum.reduceat(squares[0], data.starts)
-        return drives, -0.5 * squares[1], largest < _MILD**2
+        return drives, -0.5 * squares[1], largest < _MODERATE**2
 
     def _suits_single_precision(self, n_particles: int) -> bool:
         """Tell whether the network's Monte Carlo error dwarfs the rounding of float32.
@@ -146,9 +146,9 @@ class BatchedFilter:
         return bool(
             settings.resample
             and 0 < n_particles * settings.n_hidden < _MOST_VALUES
-            and step.hidden[STEP_STD].min() > 1 / _MILD
+            and step.hidden[STEP_STD].min() > 1 / _MODERATE
             and step.hidden[KEEP].max() <= 1
-            and max(abs(step.hidden).max(), abs(step.coupling).max()) < _MILD
+            and max(abs(step.hidden).max(), abs(step.coupling).max()) < _MODERATE
         )
 
     def _gram(self, sums: Sums) -> Array:

@@ -87,7 +87,7 @@ def regular_step(params: NetworkParams) -> RegularStep:
     leak = observed * np.expm1(-rates[:d])
     drift = np.hstack([np.zeros((n, d)), drive[:, :d], leak, drive[:, n:]])
     residuals = rotation.T @ whiten @ (np.eye(d, drift.shape[1]) - drift[:d])
-    noise, first = (np.diag(c)[d:] for c in (noise * ~form.quiet, first))
+    noise, first = (np.diag(c)[d:] for c in (noise * ~form.noiseless, first))
     return RegularStep(
         units=np.array([form.center[:d], 1 / form.scale[:d]]),
         activation=np.array([form.offset, form.gain]),

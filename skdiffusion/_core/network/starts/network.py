@@ -25,9 +25,9 @@ from skdiffusion._core.emissions.switching import Diffusions
 from skdiffusion._core.model import Statistics, add, branch, scaled
 from skdiffusion._core.network import infer
 from skdiffusion._core.network.dispersion import WeightedStepLearner
-from skdiffusion._core.network.oscillators import start_exact
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
-from skdiffusion._core.network.subspace import Subspace, fit_subspace
+from skdiffusion._core.network.starts.oscillators import start_exact
+from skdiffusion._core.network.starts.subspace import Subspace, fit_subspace
 from skdiffusion._core.numerics.gaussian import diagonal, outer
 from skdiffusion._core.numerics.optimise import Adam
 from skdiffusion._core.sde import m_step
@@ -82,7 +82,9 @@ def _with_curves(params: NetworkParams, data: Sequences) -> NetworkParams:
     learner, settings = params.learner, params.settings
     params = replace(params, curves=learner.curves.start(data))
     held = settings.frozen.union(settings.given)
-    if settings.is_quiet:  # EM cannot move the weights of units without noise
+    if (
+        settings.has_noiseless_units
+    ):  # EM cannot move the weights of units without noise
         held = held.union(settings.form.drift_attributes)
     step = WeightedStepLearner.of(settings, held)
     chunks = infer.chunks(settings, data.thin(_CURVE_FRAMES))
@@ -150,7 +152,7 @@ def _closed_form(
 def _has_free_basis(settings: NetworkSettings) -> bool:
     """Tell whether there is a latent linear state that no start value has defined."""
     is_latent = settings.n_hidden > 0 or settings.has_measurement_noise
-    is_defined = settings.is_quiet or "weights" in settings.given
+    is_defined = settings.has_noiseless_units or "weights" in settings.given
     return settings.is_linear and is_latent and not is_defined and settings.n_lags == 1
 
 

@@ -1,0 +1,1 @@
+"""Where training starts: `network` chooses, among `subspace` fits and `oscillators`."""
