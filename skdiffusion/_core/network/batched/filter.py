@@ -127,7 +127,7 @@ class BatchedFilter:
         return log_frames, sums, first
 
     def _observe(self, rows: Array) -> tuple[Array, Array, Array]:
-        """Return the drives, the rest's log densities, and which sequences are moderate."""
+        """Return the drives, the rest's log densities, and the moderate sequences."""
         step, data, n_frames = self._step, self.data, len(self.data.frames)
         form, squares = self.params.settings.form, np.empty((2, n_frames))
         inputs = plain(form.standardise_inputs(data.inputs, n_frames)[:, :-1])
