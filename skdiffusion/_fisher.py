@@ -19,16 +19,20 @@ from skdiffusion._core.features.gradients import GradientScores
 from skdiffusion._core.fisher.patches import PatchScores
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.density import (
+    BaseDensity,
+    check,
+    fit_afresh,
+    fitted,
+    measure,
+    traits_of,
+)
 from skdiffusion._densities.base.emission import is_of_frames
-from skdiffusion._densities.base.fitted import fitted
-from skdiffusion._densities.base.fitting import fit_afresh, measure
-from skdiffusion._densities.base.hooks import check, traits_of
 from skdiffusion._input import bags
-from skdiffusion._input.arguments import Seed, check_dt, draw_seed, timing
+from skdiffusion._input.arguments import Seed, check_dt, draw_seed
+from skdiffusion._input.columns import Traits
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike
-from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import class_codes
 from skdiffusion._persistence import StoredEstimator, stored_as
@@ -127,24 +131,18 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
             Fitted; or, if an error is raised, as it was before.
         """
         self._check_params()
-        traits = None if self.estimator is None else traits_of(self.estimator)
-        timed = timing(self.dt) if traits is None else traits.timing
-        schema, data = bags.learn(
-            self,
-            X,
-            timed=timed,
-            symbols=traits.symbol_columns if traits else None,
-            sample_weight=sample_weight,
+        density = self.estimator
+        traits = Traits.of_time(self.dt) if density is None else traits_of(density)
+        schema, data = DataSchema.learn(
+            self, X, traits, y=y, sample_weight=sample_weight, takes_bag=True
         )
-        if traits is None or traits.is_of_time:
-            check_table(X, data, y)
         if self.estimator is None:
             codes, data = class_codes(y, data), schema.counted(data, sample_weight)
             self._fit_recipe(schema, data, codes[data.ids])
         else:
             data = schema.counted(data, sample_weight)
             self._fit_density(clone(self.estimator), schema, data)
-        self._schema, self._is_timed = schema.describe(self), bool(timed)
+        self._schema, self._is_timed = schema.describe(self), traits.is_timed
         return self
 
     def transform(self, X: SequencesLike) -> Array | DaskArray:
@@ -162,9 +160,8 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
             For a bag it is a Dask array, which is not yet computed.
         """
         check_is_fitted(self)
-        data = bags.read(self._schema, X, timed=self._is_timed)
-        of_time = not is_of_frames(self.estimator_)
-        self._schema.check_form(X, of_time=of_time)
+        traits = Traits(not is_of_frames(self.estimator_), self._is_timed)
+        data = self._schema.read(X, traits, takes_bag=True)
         warn_of_faults(self._schema, self._cleaning, data)
         n_scores = self._n_features_out
         dtype = np.dtype(np.float32 if self.estimator_ is None else np.float64)

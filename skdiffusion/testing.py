@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import get_tags
@@ -17,16 +18,16 @@ from sklearn.utils import get_tags
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.emission import Emission, is_of_frames
-from skdiffusion._densities.base.fitting import measure
-from skdiffusion._densities.base.hooks import (
-    FitState,
+from skdiffusion._densities.base.density import (
+    BaseDensity,
     check,
     copied,
+    measure,
     state_of,
     traits_of,
 )
+from skdiffusion._densities.base.emission import Emission, is_of_frames
+from skdiffusion._densities.base.fitted import FitState
 from skdiffusion._densities.columns import ColumnDensity, placed_parts
 from skdiffusion._densities.custom import FamilyDensity, FrameDensity
 from skdiffusion._densities.hmm import HMMDensity
@@ -75,8 +76,7 @@ def check_density(
     with _blamed("__init__", "must store its arguments unchanged, so that clone works"):
         density = clone(density)
     check(density)
-    symbols = traits_of(density).symbol_columns
-    schema, data = DataSchema.learn(density, X, symbols=symbols)
+    schema, data = DataSchema.learn(density, X, traits_of(density))
     state = FitState(schema, measure(density, schema, data), 0)
     frames = data.frames[~np.isnan(data.frames).all(axis=1)]
     if len(frames) < 20:
@@ -84,7 +84,7 @@ def check_density(
     rng = np.random.default_rng(draw_seed(random_state))
     _check_methods(density, state, rng.permutation(frames)[:_MAX_FRAMES], rng)
     items = data.split(schema.cells(X).frames) if schema.is_table else X
-    _check_composition(density, list(cast(Iterable[Any], items)))
+    _check_composition(density, list(cast(Iterable[ArrayLike], items)))
 
 
 def _check_methods(
@@ -176,7 +176,9 @@ class _Checks:
         )
         return results[0]
 
-    def arrays(self, method: str, *arguments: object, like: Any = None) -> Attributes:
+    def arrays(
+        self, method: str, *arguments: object, like: Attributes | None = None
+    ) -> Attributes:
         """Call a method that returns parameters or statistics."""
         result = self.call(method, *arguments)
         _require(
@@ -426,13 +428,13 @@ class _Checks:
             )
 
 
-def _has_mean(values: Array, expected: Any) -> bool:
+def _has_mean(values: Array, expected: Array | float) -> bool:
     error = values.std(axis=0) / np.sqrt(len(values))
     slack = _N_ERRORS * error + 1e-9 * np.abs(expected)
     return bool((np.abs(values.mean(axis=0) - expected) <= slack).all())
 
 
-def _check_composition(density: BaseDensity, X: list[Any]) -> None:
+def _check_composition(density: BaseDensity, X: list[ArrayLike]) -> None:
     """Fit the density alone, as an HMM's emission and as a bank's member."""
     name = type(density).__name__
     with warnings.catch_warnings():

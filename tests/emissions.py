@@ -20,7 +20,7 @@ from skdiffusion import (
     PoissonDensity,
     StudentTDensity,
 )
-from skdiffusion._densities.base.fitted import fitted as handle_of
+from skdiffusion._densities.base.density import fitted as handle_of
 
 SOLVERS = ("em", "viterbi", "gradient")
 

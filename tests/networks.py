@@ -8,7 +8,7 @@ import pandas as pd
 from oracles import network as oracle
 
 from skdiffusion import DiffusionNetworkDensity
-from skdiffusion._densities.base.fitted import fitted as handle_of
+from skdiffusion._densities.base.density import fitted as handle_of
 
 
 def timed(frames, times):

@@ -22,7 +22,7 @@ from skdiffusion import (
     HMMDensity,
 )
 from skdiffusion._core.features.gradients import sequence_gradients
-from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._densities.base.density import fitted
 
 X, _, _ = strokes(12)
 SHORT = {"max_iter": 3, "tol": 0, "random_state": 0}

@@ -12,7 +12,7 @@ from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
 
 from skdiffusion import LikelihoodBankClassifier
-from skdiffusion._densities.base.fitted import fitted as handle_of
+from skdiffusion._densities.base.density import fitted as handle_of
 
 X, y, _ = strokes()
 EXACT = [name for name in OF_NUMBERS if "network" not in name]

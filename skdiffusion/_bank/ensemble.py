@@ -22,7 +22,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.hooks import check
+from skdiffusion._densities.base.density import check
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import draw_seed
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults

@@ -20,15 +20,15 @@ from skdiffusion._bank.settings import Settings
 from skdiffusion._bank.views.base import Batch, check_groups, labelled
 from skdiffusion._bank.weights import ClassWeights
 from skdiffusion._core.arrays import Array
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitting import check_further, widened, widened_summary
-from skdiffusion._densities.base.hooks import traits_of
-from skdiffusion._densities.base.temporal import TemporalDensity
-from skdiffusion._input import bags
-from skdiffusion._input.arguments import timing
+from skdiffusion._densities.base.density import (
+    BaseDensity,
+    traits_of,
+    widened,
+    widened_summary,
+)
+from skdiffusion._input.columns import Traits
 from skdiffusion._input.faults import warn_of_faults
 from skdiffusion._input.forms import SequencesLike, is_bag
-from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
 from skdiffusion.preprocessing._trajectory import front_end_of
 
@@ -61,10 +61,11 @@ class FittedBank(NamedTuple):
             self.ensemble.members.front_end,
             self.ensemble.members.plan.template,
         )
-        timed = _timing(template) if front_end is None else front_end.dt == "index"
+        traits = (
+            _traits(template) if front_end is None else Traits.of_time(front_end.dt)
+        )
         _require_reachable(template, X)
-        data = bags.read(self.schema, X, timed=bool(timed))
-        self.schema.check_form(X, of_time=isinstance(template, TemporalDensity))
+        data = self.schema.read(X, traits, takes_bag=True)
         return Batch(X, data, n_jobs, verbose)
 
     def answers(
@@ -92,16 +93,12 @@ def start(
     groups: ArrayLike | None = None,
 ) -> FittedBank:
     """Fit afresh; messages name the estimator `owner`."""
-    density, symbols = settings.estimator, None
-    timed = timing(settings.dt) if density is None else _timing(density)
-    if isinstance(density, BaseDensity):
-        symbols = traits_of(density).symbol_columns
+    density = settings.estimator
+    traits = Traits.of_time(settings.dt) if density is None else _traits(density)
     _require_reachable(density, X)
-    schema, data = bags.learn(
-        owner, X, timed=timed, symbols=symbols, sample_weight=sample_weight
+    schema, data = DataSchema.learn(
+        owner, X, traits, y=y, sample_weight=sample_weight, takes_bag=True
     )
-    if isinstance(density, TemporalDensity | None):
-        check_table(X, data, y)
     batch = Batch(X, data, settings.n_jobs, settings.verbose)
     batch, classes, codes = labelled(batch, y, sample_weight, classes)
     if groups is not None:
@@ -155,7 +152,7 @@ def add_classes(
         )
     members = bank.ensemble.members
     if members.front_end is None and (handles := members.handles):
-        check_further(handles[0].density, batch.data)
+        handles[0].check_further(batch.data)
     is_known = np.isin(classes, bank.classes)
     bank = bank._replace(
         classes=classes,
@@ -189,7 +186,7 @@ def _with_new_symbols(
 ) -> FittedBank:
     """Add the symbols of more training data to the alphabets of all members."""
     ensemble, members = bank.ensemble, bank.ensemble.members
-    wider = bags.widen(bank.schema, X, sample_weight)
+    wider = bank.schema.widened(X, sample_weight)
     if wider is bank.schema:
         return bank
     plan = members.plan
@@ -249,5 +246,5 @@ def _require_reachable(density: object, X: SequencesLike) -> None:
         )
 
 
-def _timing(density: object) -> bool | None:
-    return isinstance(density, BaseDensity) and traits_of(density).timing
+def _traits(density: object) -> Traits:
+    return traits_of(density) if isinstance(density, BaseDensity) else Traits()

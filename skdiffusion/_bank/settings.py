@@ -11,8 +11,7 @@ from skdiffusion._bank.recipe import FISHER, SOURCES
 from skdiffusion._bank.views import mmi
 from skdiffusion._bank.views.base import Source
 from skdiffusion._bank.weights import ClassWeight
-from skdiffusion._densities.base import hooks
-from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.density import BaseDensity, check
 from skdiffusion._input.arguments import Seed, check_dt, check_integer, check_number
 
 
@@ -102,7 +101,7 @@ class Settings:
         if self.alpha is not None and not hasattr(density, "alpha"):
             raise ValueError(f"alpha is set, but {density!r} has none to override.")
         if isinstance(density, BaseDensity):
-            hooks.check(density)
+            check(density)
         elif self.is_discriminative:
             raise ValueError(
                 "Discriminative training needs members that are this library's "

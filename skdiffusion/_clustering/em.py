@@ -16,9 +16,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import log, normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitted import fitted
-from skdiffusion._densities.base.fitting import fit_afresh, update
+from skdiffusion._densities.base.density import BaseDensity, fit_afresh, fitted, update
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._training.loop import TrainingSettings
 from skdiffusion._training.progress import collect, progress

@@ -21,14 +21,12 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitting import measure
-from skdiffusion._densities.base.hooks import check, traits_of
+from skdiffusion._densities.base.density import BaseDensity, check, measure, traits_of
 from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
+from skdiffusion._input.columns import Traits
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike
-from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion._training.progress import stage
@@ -125,17 +123,11 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
             Fitted; or, if an error is raised, as it was before.
         """
         self._check_params()
-        traits = None if self.estimator is None else traits_of(self.estimator)
-        timed = None if traits is None else traits.timing
+        density = self.estimator
+        traits = Traits.of_time("auto") if density is None else traits_of(density)
         schema, everything = DataSchema.learn(
-            self,
-            X,
-            timed=timed,
-            symbols=traits.symbol_columns if traits else None,
-            sample_weight=sample_weight,
+            self, X, traits, y=y, sample_weight=sample_weight
         )
-        if traits is None or traits.is_of_time:
-            check_table(X, everything, y)
         data = schema.counted(everything, sample_weight)
         if len(data) < self.n_components:
             raise ValueError(
@@ -146,7 +138,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
             self._fit_recipe(schema, data, everything)
         else:
             self._fit_density(clone(self.estimator), schema, data, everything)
-        self._schema, self._is_timed = schema.describe(self), bool(timed)
+        self._schema, self._is_timed = schema.describe(self), traits.is_timed
         return self
 
     def predict_proba(self, X: SequencesLike) -> Array:
@@ -251,10 +243,8 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
 
     def _read(self, X: SequencesLike) -> Sequences:
         check_is_fitted(self)
-        data = self._schema.read(X, timed=self._is_timed)
         of_time = all(isinstance(each, TemporalDensity) for each in self.estimators_)
-        self._schema.check_form(X, of_time=of_time)
-        return data
+        return self._schema.read(X, Traits(of_time, self._is_timed))
 
     def _cluster(
         self, cleaning: Cleaning, data: Sequences

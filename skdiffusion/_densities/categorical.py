@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -17,12 +17,16 @@ from skdiffusion._core.emissions.tied.whole import Repeated
 from skdiffusion._core.model import Attributes, Statistics, leaf
 from skdiffusion._core.numerics.tables import Table, normalise
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import with_training_docs
-from skdiffusion._densities.base.emission import Emission, attributes_of, check_tied
-from skdiffusion._densities.base.hooks import Traits, frozen_of, state_of
+from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
+from skdiffusion._densities.base.density import state_of
+from skdiffusion._densities.base.emission import (
+    Emission,
+    attributes_of,
+    check_tied,
+    check_whole_numbers,
+)
 from skdiffusion._input.arguments import check_integer, check_probabilities
+from skdiffusion._input.columns import Columns, Names, Traits, unscaled
 from skdiffusion._input.symbols import Alphabet, Sizes
 
 _LARGEST_INDEX = 2**21  # covers Unicode; a table that long takes 16 MB a state
@@ -81,8 +85,14 @@ class CategoricalDensity(Emission):
     @property
     def categories_(self) -> list[Array]:
         """The symbols of each column, sorted."""
-        check_is_fitted(self)
-        return self._categories()
+        check_is_fitted(self, "_state")
+        n_codes = self._n_symbols - (self._fixed_size is None)
+        return [
+            self._alphabets[column].symbols.copy()
+            if column in self._alphabets
+            else np.arange(n_codes)
+            for column in range(self._state.schema.n_features)
+        ]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -103,11 +113,7 @@ class CategoricalDensity(Emission):
             check_integer(self.n_categories, "n_categories", minimum=1)
 
     def _get_traits(self) -> Traits:
-        return Traits(
-            has_scale=False,
-            symbol_columns=partial(_all_symbols, self._fixed_size),
-            check_frames=partial(_check_frames, self._fixed_size),
-        )
+        return Traits(has_symbols=True, columns=partial(_columns, self._fixed_size))
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
@@ -115,8 +121,7 @@ class CategoricalDensity(Emission):
         if tied:
             check_tied(tied, ("probabilities",))
             return Repeated(self._build_family(1, alpha, frozenset()), n_states)
-        summary = self._state.summary
-        shape = len(summary.scale), self._n_symbols(summary)
+        shape = self.n_features_in_, self._n_symbols
         require_memory(
             8.0 * n_states * shape[0] * shape[1], f"An alphabet of {shape[1]} symbols"
         )
@@ -143,7 +148,7 @@ class CategoricalDensity(Emission):
         super()._set_parameters({"probabilities": table})
 
     def _get_parameters(self) -> Attributes:
-        shape = self.n_features_in_, self._n_symbols(self._state.summary)
+        shape = self.n_features_in_, self._n_symbols
         width = self._width_by_code
         table = super()._get_parameters()["probabilities"]
         table = check_probabilities(
@@ -160,7 +165,7 @@ class CategoricalDensity(Emission):
     def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
         """Keep what is known; a new symbol starts as likely as an unseen one."""
         old = attributes_of(before)["probabilities"]
-        n_symbols = self._n_symbols(self._state.summary)
+        n_symbols = self._n_symbols
         table = np.zeros((len(old), n_symbols))
         past = leaf(statistics, "count") if statistics else old[None]
         counts = np.zeros((len(past), *table.shape))
@@ -176,16 +181,6 @@ class CategoricalDensity(Emission):
         self._set_parameters({"probabilities": normalise(table)})
         return {"count": counts} if statistics else {}
 
-    def _categories(self) -> list[Array]:
-        """Return each column's symbols; codes stand for themselves."""
-        n_codes = self._n_symbols(self._state.summary) - (self._fixed_size is None)
-        return [
-            self._alphabets[column].symbols.copy()
-            if column in self._alphabets
-            else np.arange(n_codes)
-            for column in range(self._state.schema.n_features)
-        ]
-
     @property
     def _alphabets(self) -> dict[int, Alphabet]:
         return self._state.schema.alphabets
@@ -198,7 +193,7 @@ class CategoricalDensity(Emission):
 
     @property
     def _sizes(self) -> Array:
-        return np.array([len(symbols) for symbols in self._categories()])
+        return np.array([len(symbols) for symbols in self.categories_])
 
     @property
     def _width_by_code(self) -> int | None:
@@ -231,30 +226,19 @@ class CategoricalDensity(Emission):
                     "meant. Code the symbols as 0, 1, 2 and so on."
                 )
 
-    def _n_symbols(self, summary: Summary) -> int:
+    @property
+    def _n_symbols(self) -> int:
         if self._is_open:
             return max(map(len, self._alphabets.values())) + 1
-        return self._fixed_size or int(summary.maxima.max()) + 2
+        return self._fixed_size or int(self._state.summary.maxima.max()) + 2
 
 
-def _all_symbols(fixed_size: int | None, names: list[str | None]) -> Sizes:
-    return dict.fromkeys(range(len(names)), fixed_size)
-
-
-def _check_frames(fixed_size: int | None, data: Sequences, training: bool) -> None:
-    list(data.map(partial(_check_codes, fixed_size)))
-
-
-def _check_codes(fixed_size: int | None, data: Sequences) -> None:
-    codes, size = data.frames, fixed_size or np.inf
-    for wrong, problem in (
-        (codes < 0, "Negative values in data"),
-        (codes > np.floor(codes), "Fractional values in data"),
-        (codes >= size, f"Codes beyond the {size} categories"),
-    ):
-        if wrong.any():
-            sequence = data.id_of_frame(int(wrong.any(axis=1).argmax()))
-            raise ValueError(
-                f"{problem}: sequence {sequence} holds {codes[wrong][0]:g}. Code "
-                "the symbols as 0, 1, 2 and so on, and a missing one as NaN."
-            )
+def _columns(fixed_size: int | None, names: Names) -> Columns:
+    check = partial(
+        check_whole_numbers,
+        (fixed_size or np.inf) - 1,
+        f"Codes beyond the {fixed_size} categories",
+        "Code the symbols as 0, 1, 2 and so on, and a missing one as NaN.",
+    )
+    symbols: Sizes = dict.fromkeys(range(len(names)), fixed_size)
+    return replace(unscaled([check], names), symbols=symbols)

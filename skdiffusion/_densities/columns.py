@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -22,7 +22,14 @@ from skdiffusion._core.emissions.columns import (
 )
 from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.density import BaseDensity, with_training_docs
+from skdiffusion._densities.base.arguments import alpha_of, with_training_docs
+from skdiffusion._densities.base.density import (
+    BaseDensity,
+    check,
+    in_schema,
+    state_of,
+    traits_of,
+)
 from skdiffusion._densities.base.emission import (
     Emission,
     as_fitted_part,
@@ -32,15 +39,14 @@ from skdiffusion._densities.base.emission import (
     is_of_frames,
     of_columns,
 )
-from skdiffusion._densities.base.hooks import (
+from skdiffusion._input.columns import (
+    Columns,
+    ColumnsLike,
+    Names,
     Traits,
-    alpha_of,
-    check,
-    in_schema,
-    state_of,
-    traits_of,
+    all_features,
+    column_indices,
 )
-from skdiffusion._input.columns import Columns, ColumnsLike, column_indices
 from skdiffusion._input.symbols import Sizes
 
 
@@ -100,13 +106,13 @@ class ColumnDensity(Emission):
         check_is_fitted(self)
         found: dict[int, Array] = {}
         for _, part, columns in self.densities_:
-            if pick := traits_of(_as_part(part)).symbol_columns:
-                own = sorted(pick(state_of(part).schema.column_names))
+            names = state_of(part).schema.column_names
+            if own := sorted(traits_of(part).columns(names).symbols):
                 places = (columns[i] for i in own)
                 found |= dict(zip(places, part.categories_, strict=True))
         return [found[column] for column in sorted(found)]
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
+    def get_params(self, deep: bool = True) -> dict[str, object]:
         """Get the arguments.
 
         Parameters
@@ -119,7 +125,7 @@ class ColumnDensity(Emission):
         dict
             Their values by name.
         """
-        params: dict[str, Any] = super().get_params(deep)
+        params: dict[str, object] = super().get_params(deep)
         for name, density in self._named().items() if deep else ():
             inner = {f"{name}__{k}": v for k, v in density.get_params().items()}
             params = params | {name: density} | inner | params
@@ -166,32 +172,21 @@ class ColumnDensity(Emission):
 
     def _get_traits(self) -> Traits:
         inner = [traits_of(template) for template in _templates(self)]
-        has_symbols = any(each.symbol_columns for each in inner)
         return Traits(
-            has_scale=any(each.has_scale for each in inner),
+            has_symbols=any(each.has_symbols for each in inner),
             is_pooled=any(each.is_pooled for each in inner),
             columns=self._columns,
-            symbol_columns=self._symbol_columns if has_symbols else None,
         )
 
-    def _columns(self, names: list[str | None]) -> Columns:
-        checks, scale_free = [], []
-        for part in _parts(self, names):
-            traits = traits_of(part.density)
-            own = traits.columns(part.names(names))
-            checks.append(partial(_check_frames, part, traits, own))
-            free = own.scale_free if traits.has_scale else own.features
-            scale_free += [part.columns[i] for i in free]
-        features = list(range(len(names)))
-        return Columns(features, [], checks=checks, scale_free=scale_free)
-
-    def _symbol_columns(self, names: list[str | None]) -> Sizes:
-        return {
-            part.columns[i]: size
-            for part in _parts(self, names)
-            if (pick := traits_of(part.density).symbol_columns)
-            for i, size in pick(part.names(names)).items()
-        }
+    def _columns(self, names: Names) -> Columns:
+        symbols, checks, scale_free = Sizes(), [], []
+        for name, part, places in _parts(self, names):
+            own = traits_of(part).columns([names[i] for i in places])
+            symbols |= {places[i]: size for i, size in own.symbols.items()}
+            checks.append(partial(_check_part, name, places, own))
+            scale_free += [places[i] for i in own.scale_free]
+        whole = all_features(names)
+        return replace(whole, symbols=symbols, checks=checks, scale_free=scale_free)
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
@@ -231,9 +226,6 @@ class ColumnDensity(Emission):
         self.densities_ = densities
         return widened if statistics else {}
 
-    def _get_sources(self) -> tuple[list[object], list[object]]:
-        return settings_of(self), parameters_of(self)
-
 
 class _Part(NamedTuple):
     """One density of the product, with the positions of its columns."""
@@ -241,27 +233,6 @@ class _Part(NamedTuple):
     name: str
     density: Emission
     columns: list[int]
-
-    def names(self, whole: list[str | None]) -> list[str | None]:
-        """Pick its own from the names of all columns."""
-        return [whole[column] for column in self.columns]
-
-
-def settings_of(emission: Emission) -> list[object]:
-    """Return all that the family of an emission is built from, and of any parts."""
-    values: list[object] = [*vars(emission).values()]
-    if isinstance(emission, ColumnDensity):
-        for template in _templates(emission):
-            values += settings_of(template)
-    return values
-
-
-def parameters_of(emission: Emission) -> list[object]:
-    """Return the arrays that are the parameters of an emission, or of its parts."""
-    if not isinstance(emission, ColumnDensity):
-        return [*state_of(emission).parameters_of(emission)]
-    parts = (_as_part(part) for _, part, _ in emission.densities_)
-    return [values for part in parts for values in parameters_of(part)]
 
 
 def placed_parts(whole: ColumnDensity) -> list[_Part]:
@@ -274,7 +245,7 @@ def placed_parts(whole: ColumnDensity) -> list[_Part]:
     return placed
 
 
-def _parts(whole: ColumnDensity, names: list[str | None]) -> list[_Part]:
+def _parts(whole: ColumnDensity, names: Names) -> list[_Part]:
     """Find each part's columns; refuse one that no part, or two parts, claim."""
     parts = [
         _Part(name, _as_part(density), column_indices(own, f"Part {name!r}", names))
@@ -322,11 +293,9 @@ def _as_part(density: object) -> Emission:
     return density
 
 
-def _check_frames(
-    part: _Part, traits: Traits, columns: Columns, data: Sequences
-) -> None:
-    with _blaming(part.name):
-        traits.separate(columns, select(data, part.columns))
+def _check_part(name: str, places: list[int], own: Columns, data: Sequences) -> None:
+    with _blaming(name):
+        own.separate(select(data, places))
 
 
 @contextmanager

@@ -15,9 +15,14 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.heterogeneous import Heterogeneous
 from skdiffusion._core.model import Attributes, Before, Evaluation, Family, Statistics
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.density import with_training_docs
+from skdiffusion._densities.base.arguments import (
+    DEFAULT_ALPHA,
+    frozen_of,
+    with_training_docs,
+)
+from skdiffusion._densities.base.density import copied, state_of
 from skdiffusion._densities.base.emission import Emission, family_of
-from skdiffusion._densities.base.hooks import DEFAULT_ALPHA, Traits, frozen_of, state_of
+from skdiffusion._input.columns import Traits, unscaled
 
 
 @with_training_docs
@@ -137,10 +142,9 @@ class FrameDensity(Emission):
         )
 
     def _get_traits(self) -> Traits:
-        if get_tags(self).input_tags.allow_nan:
-            return Traits(has_scale=False)
-        check_frames = partial(_check_complete, type(self).__name__)
-        return Traits(has_scale=False, check_frames=check_frames)
+        complete = partial(_check_complete, type(self).__name__)
+        checks = [] if get_tags(self).input_tags.allow_nan else [complete]
+        return Traits(columns=partial(unscaled, checks))
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
@@ -150,11 +154,11 @@ class FrameDensity(Emission):
                 f"The states of a {type(self).__name__} cannot share parameters. "
                 "Leave tied empty."
             )
-        family = _Adapter(self, alpha, len(self._state.summary.scale))
+        family = _Adapter(copied(self), alpha, len(self._state.summary.scale))
         return family if n_states == 1 else Heterogeneous([family] * n_states)
 
 
-def _check_complete(name: str, data: Sequences, training: bool) -> None:
+def _check_complete(name: str, data: Sequences) -> None:
     missing = np.isnan(data.frames).any(axis=1) & _seen(data)
     if missing.any():
         raise ValueError(

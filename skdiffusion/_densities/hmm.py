@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,7 +23,20 @@ from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import BaseDensity, with_training_docs
+from skdiffusion._densities.base.arguments import (
+    alpha_of,
+    frozen_of,
+    with_training_docs,
+)
+from skdiffusion._densities.base.density import (
+    BaseDensity,
+    check,
+    copied,
+    fitted,
+    in_schema,
+    state_of,
+    traits_of,
+)
 from skdiffusion._densities.base.emission import (
     Emission,
     as_fitted_part,
@@ -34,26 +47,9 @@ from skdiffusion._densities.base.emission import (
     inherit_tags,
     is_of_frames,
     of_columns,
-    symbols_of_states,
 )
-from skdiffusion._densities.base.fitted import Fitted, fitted
-from skdiffusion._densities.base.hooks import (
-    Core,
-    FitState,
-    FrameCheck,
-    Traits,
-    alpha_of,
-    check,
-    copied,
-    core_of,
-    frozen_of,
-    in_schema,
-    portable,
-    state_of,
-    traits_of,
-)
+from skdiffusion._densities.base.fitted import FitState, Fitted
 from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
-from skdiffusion._densities.columns import parameters_of, settings_of
 from skdiffusion._densities.mixture import DiagonalGMMDensity
 from skdiffusion._densities.network_arguments import NetworkArguments, check_as_emission
 from skdiffusion._densities.topology import (
@@ -68,11 +64,11 @@ from skdiffusion._input.arguments import (
     check_option,
     check_probabilities,
 )
+from skdiffusion._input.columns import Traits
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 
 _DEFAULT_N_STATES = 5
-_DEFAULT_TRAITS = traits_of(DiagonalGMMDensity())
 
 
 @with_training_docs
@@ -308,17 +304,6 @@ n_states), default="auto"
     def __sklearn_tags__(self) -> Tags:
         return inherit_tags(super().__sklearn_tags__(), _templates(self))
 
-    def _tied(self) -> frozenset[str]:
-        given = self.tied
-        names = () if given is None else given
-        if isinstance(names, str) or not isinstance(names, Collection):
-            names = [names]
-        if not all(isinstance(name, str) for name in names):
-            raise ValueError(
-                f"tied must name parameters of the emission, got {given!r}."
-            )
-        return frozenset(names)
-
     def _check_arguments(self) -> None:
         super()._check_arguments()
         n_states = _n_states(self)
@@ -330,7 +315,7 @@ n_states), default="auto"
             raise ValueError(
                 f"emission lists {len(given)} densities for {n_states} states."
             )
-        if self._tied() and isinstance(given, list | tuple):
+        if _tied(self) and isinstance(given, list | tuple):
             raise ValueError(
                 "tied needs one emission for all states, and emission is a list."
             )
@@ -355,60 +340,66 @@ n_states), default="auto"
                 "max_iter=0, and set `hmm.emissions_ = densities`; warm_start=True "
                 "trains on from there. Or give start values, such as means_init.",
                 UserWarning,
-                stacklevel=5,
+                stacklevel=4,
             )
 
     def _get_traits(self) -> Traits:
-        inner = [_DEFAULT_TRAITS]  # kept, since a bank asks at every prediction
-        if self.emission is not None:
-            inner = [traits_of(emission) for emission in _emissions(self)]
+        inner = [traits_of(emission) for emission in _emissions(self)]
         timings = {each.timing for each in inner if each.is_of_time}
-        columns = partial(columns_of_states, self.state_column, inner)
-        pickers = [pick for each in inner if (pick := each.symbol_columns)]
-        shared = partial(symbols_of_states, columns, pickers)
-        checks = [each.check_frames for each in inner if each.check_frames]
         return Traits(
             is_of_time=True,
             timing=timings.pop() if len(timings) == 1 else True in timings,
-            has_scale=any(each.has_scale for each in inner),
+            has_symbols=all(each.has_symbols for each in inner),
             is_pooled=any(each.is_pooled for each in inner),
-            columns=columns,
-            symbol_columns=shared if len(pickers) == len(inner) else None,
-            check_frames=partial(_check_frames, portable(self), checks),
-            measure=self._measure,
+            columns=partial(
+                columns_of_states, self.state_column, _n_states(self), inner
+            ),
         )
 
-    def _measure(
+    def _check_training(self, data: Sequences, *, takes_em_steps: bool) -> None:
+        shortest = _topology(self).shortest_length()
+        if data.lengths.min() < shortest:
+            raise ValueError(
+                f"Sequence {data.ids[data.lengths.argmin()]} has {data.lengths.min()} "
+                f"frames, too short to reach the exit, which takes {shortest:g}. Use "
+                "fewer states or a lower min_duration, or let more states exit."
+            )
+
+    def _extend_summary(
         self, schema: DataSchema, summary: Summary, data: Sequences, codes: Array | None
     ) -> Summary:
+        self._check_training(data, takes_em_steps=False)  # before the trial fits
         if not all(map(is_of_frames, _emissions(self))):
             summary = summary._replace(limits=measure_limits(data, summary))
         if _given_topology(self) is not None or _n_states(self) == 1:
             return summary
         summaries = (summary._replace(is_ergodic=flag) for flag in (False, True))
         ordered, ergodic = (
-            cast(HMM, core_of(copied(self, FitState(schema, each, 0))).model)
-            for each in summaries
+            _model(copied(self, FitState(schema, each, 0))) for each in summaries
         )
         return summary._replace(is_ergodic=states_recur(ordered, ergodic, data, codes))
 
-    def _build_core(self) -> Core:
-        state, topology, alpha = self._state, _topology(self), alpha_of(self)
-        emissions = _placed(self, _emissions(self))
-        if len(emissions) == 1:
-            alpha = alpha_of(emissions[0], alpha)
-            family = family_of(emissions[0], _n_states(self), alpha, self._tied())
-        else:
-            family = Heterogeneous(
-                [family_of(e, 1, alpha_of(e, alpha)) for e in emissions]
-            )
-        names, traits = state.schema.column_names, self._get_traits()
-        symbols = traits.symbol_columns(names) if traits.symbol_columns else {}
-        features = traits.columns(names).features
-        symbolic = [place for place, column in enumerate(features) if column in symbols]
-        settings = self.init, self.solver == "viterbi", state.seed, symbolic
-        model = HMM(family, topology, state.summary, *settings, state.holds_gaps)
-        return Core(model, _load, _store)
+    def _build_model(self) -> HMM:
+        return _model(self)
+
+    def _load(self, model: HMM) -> HMMParams:
+        if self.exitprob_ is None and self.exitprob_init is not None:
+            raise ValueError("exitprob_ is None, but the HMM has an exit state.")
+        states = [attributes_of(each) for each in _fitted_emissions(self)]
+        emission = model.family.from_attributes(states)
+        return model.assemble(_fitted_tables(self), emission)
+
+    def _store(self, model: HMM, params: HMMParams) -> None:
+        self.startprob_ = params.chain.collapse(params.chain.start).copy()
+        self.transmat_ = params.tables["transmat"].copy()
+        exits = params.tables.get("exitprob")
+        self.exitprob_ = None if exits is None else exits[:, 1].copy()
+        templates = _placed(self, clone(_emissions(self)))
+        states = model.family.to_attributes(params.emission)
+        self.emissions_ = [
+            as_fitted_part(templates[state % len(templates)], self, attributes)
+            for state, attributes in enumerate(states)
+        ]
 
     def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
         schema, is_list = _schema_of_features(self), len(_templates(self)) > 1
@@ -421,16 +412,30 @@ n_states), default="auto"
         self.emissions_ = emissions
         return dict(enumerate(parts)) if is_list else parts[0]
 
-    def _get_sources(self) -> tuple[list[object], list[object]]:
-        settings: list[object] = [*vars(self).values()]
-        for template in [] if self.emission is None else _emissions(self):
-            settings += settings_of(template)
-        values: list[object] = []
-        for emission in self.emissions_:
-            # This runs at every prediction; only an emission of parts needs the walk.
-            own = state_of(emission).parameters_of(emission)
-            values += own or parameters_of(emission)
-        return settings, [*values, self.startprob_, self.transmat_, self.exitprob_]
+
+def _model(hmm: HMMDensity) -> HMM:
+    state, topology, alpha = state_of(hmm), _topology(hmm), alpha_of(hmm)
+    emissions = _placed(hmm, _emissions(hmm))
+    if len(emissions) == 1:
+        alpha = alpha_of(emissions[0], alpha)
+        family = family_of(emissions[0], _n_states(hmm), alpha, _tied(hmm))
+    else:
+        family = Heterogeneous([family_of(e, 1, alpha_of(e, alpha)) for e in emissions])
+    columns = traits_of(hmm).columns(state.schema.column_names)
+    symbolic = [columns.features.index(column) for column in columns.symbols]
+    settings = hmm.init, hmm.solver == "viterbi", state.seed, symbolic
+    return HMM(family, topology, state.summary, *settings, state.holds_gaps)
+
+
+def _tied(hmm: HMMDensity) -> frozenset[str]:
+    names = () if hmm.tied is None else hmm.tied
+    if isinstance(names, str) or not isinstance(names, Collection):
+        names = [names]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(
+            f"tied must name parameters of the emission, got {hmm.tied!r}."
+        )
+    return frozenset(names)
 
 
 def _templates(hmm: HMMDensity) -> list[object]:
@@ -457,7 +462,7 @@ def _n_states(hmm: HMMDensity) -> int:
     return _DEFAULT_N_STATES
 
 
-def _given_topology(hmm: HMMDensity) -> Any:
+def _given_topology(hmm: HMMDensity) -> str | ArrayLike | None:
     """Return what the arguments say or imply; None where they leave it to the data."""
     exits = hmm.exitprob_init
     if not (isinstance(hmm.topology, str) and hmm.topology == "auto"):
@@ -480,28 +485,6 @@ def _topology(hmm: HMMDensity) -> Topology:
     starts = hmm.startprob_init, hmm.exitprob_init, hmm.min_duration
     frozen = frozen_of(hmm, ("startprob", "transmat", "exitprob"))
     return build_topology(_n_states(hmm), _arcs(hmm), *starts, alpha_of(hmm), frozen)
-
-
-def _check_frames(
-    hmm: HMMDensity, checks: list[FrameCheck], data: Sequences, training: bool
-) -> None:
-    for check_emission in checks:
-        check_emission(data, training)
-    if data.states is not None:
-        wrong = ~np.isin(data.states, np.arange(-1, _n_states(hmm)))
-        if wrong.any():
-            raise ValueError(
-                f"Sequence {data.id_of_frame(int(wrong.argmax()))} has the known "
-                f"state {data.states[wrong][0]:g}. Number states from 0 to "
-                f"{_n_states(hmm) - 1}, and mark unknown ones with NaN or -1."
-            )
-    shortest = _topology(hmm).shortest_length() if training else 1
-    if data.lengths.min() < shortest:
-        raise ValueError(
-            f"Sequence {data.ids[data.lengths.argmin()]} has {data.lengths.min()} "
-            f"frames, too short to reach the exit, which takes {shortest:g}. Use "
-            "fewer states or a lower min_duration, or let more states exit."
-        )
 
 
 def _placed(hmm: HMMDensity, emissions: list[Emission]) -> list[Emission]:
@@ -546,24 +529,6 @@ def _fitted_start(hmm: HMMDensity) -> Array:
         return np.asarray(hmm.startprob_)
     chain = _topology(hmm).chain(_fitted_tables(hmm))
     return chain.collapse(chain.start)
-
-
-def _load(hmm: HMMDensity, model: HMM) -> HMMParams:
-    states = [attributes_of(each) for each in _fitted_emissions(hmm)]
-    emission = model.family.from_attributes(states)
-    return model.assemble(_fitted_tables(hmm), emission)
-
-
-def _store(hmm: HMMDensity, model: HMM, params: HMMParams) -> None:
-    hmm.startprob_ = params.chain.collapse(params.chain.start).copy()
-    hmm.transmat_ = params.tables["transmat"].copy()
-    exits = params.tables.get("exitprob")
-    hmm.exitprob_ = None if exits is None else exits[:, 1].copy()
-    templates = _placed(hmm, clone(_emissions(hmm)))
-    hmm.emissions_ = [
-        as_fitted_part(templates[state % len(templates)], hmm, attributes)
-        for state, attributes in enumerate(model.family.to_attributes(params.emission))
-    ]
 
 
 def _as_emission(density: object) -> Emission:

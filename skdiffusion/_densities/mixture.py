@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
@@ -16,16 +15,16 @@ from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde import pooling
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import with_training_docs
+from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
+from skdiffusion._densities.base.density import fitted
 from skdiffusion._densities.base.emission import Emission, check_tied
-from skdiffusion._densities.base.fitted import fitted
-from skdiffusion._densities.base.hooks import Traits, frozen_of
 from skdiffusion._input.arguments import (
     check_integer,
     check_option,
     check_probabilities,
     check_values,
 )
+from skdiffusion._input.columns import Traits
 from skdiffusion._input.forms import SequencesLike
 
 # Below this share of the prior's variance, rounding swamps a component's.
@@ -62,10 +61,6 @@ class _BaseGMM(Emission):
         ]
         return data.split(np.vstack(scores))
 
-    @abstractmethod
-    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
-        """Return the covariance type, its attribute's name, and its start value."""
-
     def _check_arguments(self) -> None:
         super()._check_arguments()
         check_integer(self.n_components, "n_components", minimum=1)
@@ -82,26 +77,27 @@ class _BaseGMM(Emission):
         require_memory(
             n_states * shape[0] * (4000.0 + 8 * shape[1]), f"n_components={shape[0]}"
         )
-        covariance_type, noise_name, noise = self._noise(shape[1])
-        check_tied(tied, ("weights", "means", noise_name))
-        given = {} if noise is None else {noise_name: noise}
-        if self.weights_init is not None:
-            given["weights"] = check_probabilities(
-                self.weights_init, "weights_init", shape[:1]
-            )
-        if self.means_init is not None:
-            given["means"] = check_values(self.means_init, "means_init", shape)
+        form = self.covariance_type if isinstance(self, GMMDensity) else "diag"
+        is_diagonal = form == "diag"
+        if not is_diagonal:
+            require_memory(10.0 * shape[0] * shape[1] ** 2, "Full covariances")
+        names = "weights", "means", "variances" if is_diagonal else "covariances"
+        check_tied(tied, names)
+        given = self._start_values(names)
+        start = given.get("covariances")
+        if form == "tied" and start is not None and (start != start[0]).any():
+            raise ValueError("A tied covariances_init must be a single matrix.")
         family = Mixtures(
             n_states,
             self.n_components,
             summary.center,
             summary.scale,
             summary.varies,
-            covariance_type,
+            form,
             alpha,
             self._floor(summary),
             given,
-            frozen_of(self, ("weights", "means", noise_name)),
+            frozen_of(self, names),
             pooling.pseudo_scatter(summary, alpha / (n_states * shape[0]))
             if self.prior_type == "pooled"
             else None,
@@ -126,21 +122,14 @@ class _BaseGMM(Emission):
         super()._set_parameters(attributes)
         self.variance_floor_ = self._floor(self._state.summary)
 
-    def _get_parameters(self) -> Attributes:
-        """Read the attributes, which a user may have set."""
-        state = super()._get_parameters()
+    def _check_parameter(self, name: str, value: object, label: str) -> Array:
         shape = self.n_components, self.n_features_in_
-        state["weights"] = check_probabilities(state["weights"], "weights_", shape[:1])
-        state["means"] = check_values(state["means"], "means_", shape)
-        if "variances" in state:
-            state["variances"] = check_values(
-                state["variances"], "variances_", shape, sign="positive"
-            )
-        else:
-            state["covariances"] = check_covariances(
-                state["covariances"], "covariances_", (*shape, shape[1])
-            )
-        return state
+        if name == "weights":
+            return check_probabilities(value, label, shape[:1])
+        if name == "covariances":
+            return check_covariances(value, label, (*shape, shape[1]))
+        sign = "positive" if name == "variances" else None
+        return check_values(value, label, shape, sign=sign)
 
 
 @with_training_docs
@@ -199,13 +188,6 @@ default=None
     """
 
     variances_init: ArrayLike | None = None
-
-    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
-        start, shape = (self.variances_init, (self.n_components, n_features))
-        if start is None:
-            return "diag", "variances", None
-        start = check_values(start, "variances_init", shape, sign="positive")
-        return "diag", "variances", start
 
 
 @with_training_docs
@@ -271,16 +253,6 @@ default=None
         if self.covariance_type == "diag":
             raise ValueError('For covariance_type="diag", use DiagonalGMMDensity.')
         check_option(self.covariance_type, "covariance_type", ("full", "tied"))
-
-    def _noise(self, n_features: int) -> tuple[str, str, Array | None]:
-        shape = (self.n_components, n_features, n_features)
-        require_memory(10.0 * np.prod(shape, dtype=float), "Full covariances")
-        if self.covariances_init is None:
-            return self.covariance_type, "covariances", None
-        start = check_covariances(self.covariances_init, "covariances_init", shape)
-        if self.covariance_type == "tied" and (start != start[0]).any():
-            raise ValueError("A tied covariances_init must be a single matrix.")
-        return self.covariance_type, "covariances", start
 
 
 def check_covariances(value: object, name: str, shape: tuple[int, ...]) -> Array:

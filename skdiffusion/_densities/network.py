@@ -16,15 +16,11 @@ from skdiffusion._core.model import Attributes, add
 from skdiffusion._core.network.dispersion.curves import N_KNOTS
 from skdiffusion._core.network.dispersion.model import StateDispersionNetwork
 from skdiffusion._core.network.model import Network, NetworkParams
-from skdiffusion._densities.base.density import with_training_docs
-from skdiffusion._densities.base.emission import (
-    Emission,
-    attributes_of,
-    check_tied,
-    set_attributes,
-)
-from skdiffusion._densities.base.fitted import Fitted, fitted
-from skdiffusion._densities.base.hooks import Core, Traits, alpha_of
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._densities.base.arguments import alpha_of, with_training_docs
+from skdiffusion._densities.base.density import fitted
+from skdiffusion._densities.base.emission import Emission, check_tied
+from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
 from skdiffusion._densities.network_arguments import (
     NetworkArguments,
@@ -36,6 +32,7 @@ from skdiffusion._densities.network_arguments import (
     shapes_of,
 )
 from skdiffusion._input.arguments import Seed, check_integer, check_values, timing
+from skdiffusion._input.columns import Traits
 from skdiffusion._input.forms import SequencesLike
 
 _TRACKING_PARTICLES = 1000
@@ -395,10 +392,13 @@ default=None
             timing=False if counts_frames else timing(self.dt),
             is_pooled=self.prior_type == "pooled",
             columns=partial(columns_of, self),
-            check_em=partial(check_em, self),
         )
 
-    def _build_core(self) -> Core:
+    def _check_training(self, data: Sequences, *, takes_em_steps: bool) -> None:
+        if takes_em_steps:
+            check_em(self)
+
+    def _build_model(self) -> Network:
         check_options(self)  # they may have been set since the fit
         settings = build_settings(self, self._state, alpha_of(self))
         n_tracking = self.n_tracking_particles or max(
@@ -410,14 +410,13 @@ default=None
                 "frozen."
             )
         kind = StateDispersionNetwork if settings.has_state_dispersion else Network
-        model = kind(
+        return kind(
             settings,
             self.n_particles,
             n_tracking,
             bool(self.resample),
             self._state.seed,
         )
-        return Core(model, _load, _store)
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
@@ -466,20 +465,16 @@ default=None
                 values[:] = given
         self.activation_center_, self.activation_scale_ = form.center, form.scale
 
+    def _load(self, model: Network) -> NetworkParams:
+        state = self._get_parameters()
+        if ((state["measurement_std"] > 0) != self.measurement_noise).any():
+            raise ValueError(
+                "measurement_std_ must be positive with measurement_noise=True, and "
+                "zero without it. If that has changed since the fit, fit afresh."
+            )
+        if (np.diff(state.get("dispersion_knots", [])) <= 0).any():
+            raise ValueError("Each row of dispersion_knots_ must rise strictly.")
+        return model.from_attributes(state)
 
-def _load(density: DiffusionNetworkDensity, model: Network) -> NetworkParams:
-    state = attributes_of(density)
-    if ((state["measurement_std"] > 0) != density.measurement_noise).any():
-        raise ValueError(
-            "measurement_std_ must be positive with measurement_noise=True, and "
-            "zero without it. If that has changed since the fit, fit afresh."
-        )
-    if (np.diff(state.get("dispersion_knots", [])) <= 0).any():
-        raise ValueError("Each row of dispersion_knots_ must rise strictly.")
-    return model.from_attributes(state)
-
-
-def _store(
-    density: DiffusionNetworkDensity, model: Network, params: NetworkParams
-) -> None:
-    set_attributes(density, model.to_attributes(params))
+    def _store(self, model: Network, params: NetworkParams) -> None:
+        self._set_parameters(model.to_attributes(params))

@@ -12,7 +12,8 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.hooks import FitState, frozen_of
+from skdiffusion._densities.base.arguments import frozen_of
+from skdiffusion._densities.base.fitted import FitState
 from skdiffusion._input.arguments import (
     check_dt,
     check_integer,

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.poisson import Poissons
 from skdiffusion._core.emissions.tied.whole import Repeated
-from skdiffusion._core.model import Attributes
-from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.density import with_training_docs
-from skdiffusion._densities.base.emission import Emission, check_tied
-from skdiffusion._densities.base.hooks import Traits, frozen_of
+from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
+from skdiffusion._densities.base.emission import (
+    Emission,
+    check_tied,
+    check_whole_numbers,
+)
 from skdiffusion._input.arguments import check_values
+from skdiffusion._input.columns import Traits, unscaled
 
 _LARGEST_COUNT = 2.0**53  # beyond it, floats skip whole numbers
+_check_counts = partial(
+    check_whole_numbers,
+    _LARGEST_COUNT,
+    "Values too large to be counts",
+    "PoissonDensity takes counts 0, 1, 2 and so on, and NaN for a missing one.",
+)
 
 
 @with_training_docs
@@ -62,43 +70,17 @@ class PoissonDensity(Emission):
         return tags
 
     def _get_traits(self) -> Traits:
-        return Traits(has_scale=False, check_frames=_check_frames)
+        return Traits(columns=partial(unscaled, [_check_counts]))
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
     ) -> Poissons | Repeated[Array]:
         check_tied(tied, ("rates",))
-        given, center = self.rates_init, self._state.summary.center
-        if given is not None:
-            given = _check_rates(given, "rates_init", len(center))
+        given = self._start_values(["rates"]).get("rates")
+        center = self._state.summary.center
         frozen = bool(frozen_of(self, ("rates",)))
         family = Poissons(1 if tied else n_states, center, alpha, given, frozen)
         return Repeated(family, n_states) if tied else family
 
-    def _get_parameters(self) -> Attributes:
-        rates = super()._get_parameters()["rates"]
-        return {"rates": _check_rates(rates, "rates_", self.n_features_in_)}
-
-
-def _check_frames(data: Sequences, training: bool) -> None:
-    list(data.map(_check_counts))
-
-
-def _check_rates(value: object, name: str, n_features: int) -> Array:
-    return check_values(value, name, (n_features,), sign="non-negative")
-
-
-def _check_counts(data: Sequences) -> None:
-    counts = data.frames
-    for wrong, problem in (
-        (counts < 0, "Negative values in data"),
-        (counts > np.floor(counts), "Fractional values in data"),
-        (counts > _LARGEST_COUNT, "Values too large to be counts"),
-    ):
-        if wrong.any():
-            sequence = data.id_of_frame(int(wrong.any(axis=1).argmax()))
-            raise ValueError(
-                f"{problem}: sequence {sequence} holds {float(counts[wrong][0])}. "
-                "PoissonDensity takes counts 0, 1, 2 and so on, and NaN for a missing "
-                "one."
-            )
+    def _check_parameter(self, name: str, value: object, label: str) -> Array:
+        return check_values(value, label, (self.n_features_in_,), sign="non-negative")

@@ -9,11 +9,9 @@ from numpy.typing import ArrayLike
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.student import DF_GRID, Students
 from skdiffusion._core.emissions.tied.student import TiedStudents
-from skdiffusion._core.model import Attributes
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._densities.base.density import with_training_docs
+from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
 from skdiffusion._densities.base.emission import Emission, check_tied
-from skdiffusion._densities.base.hooks import frozen_of
 from skdiffusion._densities.mixture import check_covariances
 from skdiffusion._input.arguments import check_option, check_values
 
@@ -92,11 +90,6 @@ default=None
         n = len(summary.scale)
         size = n if self._is_diagonal else n**2
         require_memory(8.0 * n_states * DF_GRID.n_nodes * size, "The scale matrices")
-        given = {
-            name: self._checked(name, "_init", n)
-            for name in _NAMES
-            if getattr(self, f"{name}_init") is not None
-        }
         family = Students(
             n_states,
             summary.center,
@@ -104,30 +97,24 @@ default=None
             summary.varies,
             self._is_diagonal,
             alpha,
-            given,
+            self._start_values(_NAMES),
             frozen_of(self, _NAMES),
         )
         return TiedStudents.of(family, tied) if tied else family
 
-    def _get_parameters(self) -> Attributes:
+    def _check_parameter(self, name: str, value: object, label: str) -> Array:
         n = self.n_features_in_
-        return {name: self._checked(name, "_", n) for name in _NAMES}
-
-    def _checked(self, parameter: str, suffix: str, n: int) -> Array:
-        """Check a start value or a fitted attribute, by the same rules."""
-        name = parameter + suffix
-        value = getattr(self, name)
-        if parameter == "location":
-            return check_values(value, name, (n,))
-        if parameter == "shape" and self._is_diagonal:
-            return check_values(value, name, (n,), sign="positive")
-        if parameter == "shape":
-            return check_covariances(value, name, (n, n))
-        df = check_values(value, name, (), sign="positive")
+        if name == "location":
+            return check_values(value, label, (n,))
+        if name == "shape" and self._is_diagonal:
+            return check_values(value, label, (n,), sign="positive")
+        if name == "shape":
+            return check_covariances(value, label, (n, n))
+        df = check_values(value, label, (), sign="positive")
         is_frozen = "df" in frozen_of(self, _NAMES)
         if not (df <= _LARGEST_DF if is_frozen else DF_GRID.low <= df <= DF_GRID.high):
             raise ValueError(
-                f"{name} must be from {DF_GRID.low:g} to {DF_GRID.high:g} or, if it is "
-                f"frozen, at most {_LARGEST_DF:g}; got {df:g}."
+                f"{label} must be from {DF_GRID.low:g} to {DF_GRID.high:g} or, if it "
+                f"is frozen, at most {_LARGEST_DF:g}; got {df:g}."
             )
         return df

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import issparse
+from scipy.sparse import csr_array, issparse
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.trajectories import alignment
@@ -19,6 +18,7 @@ from skdiffusion._core.hmm.transitions import (
     entry_probabilities,
     is_connected,
 )
+from skdiffusion._core.model import Params
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
@@ -120,9 +120,9 @@ def _check_stationary(transitions: Array, frozen: frozenset[str]) -> None:
         )
 
 
-def _dense(matrix: Any) -> Array:
+def _dense(matrix: ArrayLike) -> Array:
     try:
-        return np.asarray(matrix.toarray() if issparse(matrix) else matrix)
+        return np.asarray(csr_array(matrix).toarray() if issparse(matrix) else matrix)
     except ValueError as error:
         raise ValueError("The rows of topology differ in length.") from error
 
@@ -136,7 +136,7 @@ def exit_table(value: object, name: str, n_states: int) -> Array:
 
 
 def states_recur(
-    ordered: HMM[Any], ergodic: HMM[Any], data: Sequences, codes: Array | None
+    ordered: HMM[Params], ergodic: HMM[Params], data: Sequences, codes: Array | None
 ) -> bool:
     """Tell whether the data needs the `ergodic` model.
 
@@ -228,7 +228,9 @@ def _agreement(
     return alignment(halves, codes), 0.5 / np.sqrt(n_pairs)
 
 
-def _log_likelihoods(ordered: HMM[Any], ergodic: HMM[Any], data: Sequences) -> Array:
+def _log_likelihoods(
+    ordered: HMM[Params], ergodic: HMM[Params], data: Sequences
+) -> Array:
     """Return those of states that are alike and of both models, and the BIC's term."""
     rng = np.random.default_rng(0)
     fits = [(model, model.initialise(data, rng)) for model in (ordered, ergodic)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,10 +15,6 @@ from numpy.typing import ArrayLike
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaned, Cleaning
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.forms import SequencesLike, is_bag
-from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.symbols import Findings, Sizes, SymbolColumns, find_symbols
-from skdiffusion._input.times import date_gaps
 
 if TYPE_CHECKING:
     from dask.array import Array as DaskArray
@@ -116,7 +112,10 @@ class Scattered(Sequences):
         return dask.delayed(partial(_gathered, function, np.argsort(order)))(*pieces)
 
     def table(
-        self, function: Callable[[Sequences], Array], width: int, dtype: np.dtype[Any]
+        self,
+        function: Callable[[Sequences], Array],
+        width: int,
+        dtype: np.dtype,
     ) -> DaskArray:
         """Return the rows that a function gives for the sequences, not yet computed."""
         import dask.array
@@ -166,40 +165,42 @@ class Scattered(Sequences):
         return dask.delayed(task)(self.parts[part])
 
 
-def learn(
-    estimator: object,
-    X: SequencesLike,
-    *,
-    timed: bool | None,
-    symbols: SymbolColumns | None,
-    sample_weight: ArrayLike | None,
-) -> tuple[DataSchema, Sequences]:
-    """Do as `DataSchema.learn`, for an X that may be a bag."""
-    first = partial(DataSchema.learn, estimator, timed=timed, symbols=symbols)
-    if not is_bag(X):
-        return first(X, sample_weight=sample_weight)
-    require_unweighted(sample_weight)
-    return scatter(X, lambda head: first(head)[0], timed=timed, symbols=symbols)
+class Partitions:
+    """The partitions of a Dask bag, before they are read.
 
+    Attributes
+    ----------
+    head : list
+        Holds the first sequence, which says what all must look like.
+    """
 
-def read(schema: DataSchema, X: SequencesLike, *, timed: bool) -> Sequences:
-    """Do as `DataSchema.read`, for an X that may be a bag."""
-    if not is_bag(X):
-        return schema.read(X, timed=timed)
-    return scatter(X, lambda _: schema, timed=timed)[1]
+    def __init__(self, bag: Bag) -> None:
+        import dask
 
+        parts = bag.to_delayed()
+        heads = dask.compute(*_lazily(_head, parts))
+        sizes = np.array([size for size, _ in heads])
+        if not sizes.any():
+            raise ValueError("X holds no sequences; pass at least one.")
+        self.head: list[ArrayLike] = next(head for _, head in heads if head)
+        firsts = (sizes.cumsum() - sizes).tolist()
+        self._parts = [(parts[i], firsts[i]) for i in np.flatnonzero(sizes)]
 
-def widen(
-    schema: DataSchema, X: SequencesLike, sample_weight: ArrayLike | None
-) -> DataSchema:
-    """Do as `DataSchema.widened`, for an X that may be a bag."""
-    if not is_bag(X):
-        return schema.widened(X, sample_weight)
-    require_unweighted(sample_weight)
-    if not schema.alphabets:
-        return schema
-    sizes = schema.alphabet_sizes
-    return scatter(X, lambda _: schema, timed=False, symbols=lambda _: sizes)[0]
+    def map(self, function: Callable[[list[ArrayLike]], Result]) -> list[Result]:
+        """Apply a function to the sequences of each partition, on a worker."""
+        import dask
+
+        return list(dask.compute(*self._tasks(function)))
+
+    def read(self, function: Callable[[list[ArrayLike]], Sequences]) -> Scattered:
+        """Validate each partition on a worker, and keep the result there."""
+        return Scattered.of(self._tasks(function))
+
+    def _tasks(self, function: Callable[[list[ArrayLike]], object]) -> list[Delayed]:
+        import dask
+
+        task = dask.delayed(partial(_counting, function))
+        return [task(part, first) for part, first in self._parts]
 
 
 def require_unweighted(sample_weight: ArrayLike | None) -> None:
@@ -240,41 +241,6 @@ def sample(data: Sequences, codes: Array) -> tuple[Sequences, Array]:
     return replace(data.take(rows), weights=weights).fetched(), rows
 
 
-def scatter(
-    bag: Bag,
-    schema_of: Callable[[list[ArrayLike]], DataSchema],
-    *,
-    timed: bool | None,
-    symbols: SymbolColumns | None = None,
-) -> tuple[DataSchema, Scattered]:
-    """Validate each partition of a bag on a worker, and keep the result there.
-
-    `schema_of` gets the first sequence, in a list, and says what all must look like.
-    The columns that `symbols` picks get the symbols of the whole bag.
-    """
-    import dask
-
-    partitions = bag.to_delayed()
-    heads = dask.compute(*_lazily(_head, partitions))
-    sizes = np.array([size for size, _ in heads])
-    if not sizes.any():
-        raise ValueError("X holds no sequences; pass at least one.")
-    schema = schema_of(next(head for _, head in heads if head))
-    firsts = (sizes.cumsum() - sizes).tolist()
-
-    def each(function: Callable[[list[ArrayLike]], object]) -> list[Delayed]:
-        task = dask.delayed(partial(_counting, function))
-        return [task(partitions[i], firsts[i]) for i in np.flatnonzero(sizes)]
-
-    if timed is None and schema.spacing is not None:
-        schema = schema.with_spacing(np.concatenate(dask.compute(*each(date_gaps))))
-    if symbols is not None:
-        columns = symbols(schema.column_names)
-        findings = dask.compute(*each(partial(_find, schema, columns)))
-        schema = schema.with_symbols(list(findings), columns)
-    return schema, Scattered.of(each(partial(schema.read, timed=timed)))
-
-
 def _lazily(
     function: Callable[[Part], object], parts: Iterable[Delayed]
 ) -> list[Delayed]:
@@ -286,10 +252,6 @@ def _lazily(
 def _head(partition: Iterable[object]) -> tuple[int, list[object]]:
     items = list(partition)
     return len(items), items[:1]
-
-
-def _find(schema: DataSchema, columns: Sizes, items: list[ArrayLike]) -> Findings:
-    return find_symbols(schema.cells(items), columns)
 
 
 def _counting(

@@ -1,25 +1,27 @@
-"""What each column of X is to a model: a feature, an input current or a known state."""
+"""How an estimator reads X, and which columns are features, inputs or known states."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._input.arguments import timing
+from skdiffusion._input.symbols import Sizes
 
 ColumnsLike: TypeAlias = int | str | Iterable[int | str]
 """One column of X or several, by position or by name."""
+Names: TypeAlias = list[str | None]
+"""The name of each column of X, or None for each."""
 
 
-def column_indices(
-    columns: ColumnsLike, name: str, labels: Sequence[str | None]
-) -> list[int]:
+def column_indices(columns: ColumnsLike, name: str, labels: Names) -> list[int]:
     """Return the positions in X of columns that are given by position or by name."""
     indices = []
     if isinstance(columns, str) or not isinstance(columns, Iterable):
@@ -43,7 +45,7 @@ def column_indices(
 
 @dataclass(frozen=True)
 class Columns:
-    """The roles of the columns of X.
+    """The roles of the columns of X. It is sent to Dask's workers, with its checks.
 
     Attributes
     ----------
@@ -53,8 +55,10 @@ class Columns:
         Gives further input currents from the time since a sequence's first frame.
     dt : float
         The time of one tick of the sequences' `clock`.
+    symbols : dict
+        The columns that hold symbols, each with any fixed size of its alphabet.
     checks : list of callable
-        Each refuses separated frames that the density of some features cannot describe.
+        Each raises if the density cannot describe some separated sequences.
     scale_free : list of int
         The places among the features of those whose scale the model does not use.
     """
@@ -64,11 +68,15 @@ class Columns:
     state: int | None = None
     input_function: Callable[[Array], ArrayLike] | None = None
     dt: float = 1.0
+    symbols: Sizes = field(default_factory=dict, compare=False)
     checks: Sequence[Callable[[Sequences], None]] = field(default=(), compare=False)
     scale_free: list[int] = field(default_factory=list, compare=False)
 
     def separate(self, data: Sequences) -> Sequences:
-        """Move the inputs and the known states out of the frames."""
+        """Move inputs and known states out of the frames, and check what is left."""
+        return data.transformed(self._separate_part)
+
+    def _separate_part(self, data: Sequences) -> Sequences:
         if not self.features:
             raise ValueError("No column of X is left to model.")
         inputs, states = self._inputs(data), None
@@ -77,7 +85,10 @@ class Columns:
         frames = data.frames
         if len(self.features) < frames.shape[1]:
             frames = frames.take(self.features, axis=1)
-        return replace(data, frames=frames, inputs=inputs, states=states)
+        data = replace(data, frames=frames, inputs=inputs, states=states)
+        for check in self.checks:
+            check(data)
+        return data
 
     def _inputs(self, data: Sequences) -> Array | None:
         if not self.inputs and self.input_function is None:
@@ -99,3 +110,48 @@ class Columns:
                 "Inputs must be known at every frame."
             )
         return inputs
+
+
+def all_features(names: Names) -> Columns:
+    """Give every column the role of a feature."""
+    return Columns(list(range(len(names))), [])
+
+
+def unscaled(checks: Sequence[Callable[[Sequences], None]], names: Names) -> Columns:
+    """Do the same for a model that takes its features as they are, if they pass."""
+    features = list(range(len(names)))
+    return Columns(features, [], checks=checks, scale_free=features)
+
+
+class Traits(NamedTuple):
+    """How an estimator reads X. Its arguments alone decide it, before any fit.
+
+    Attributes
+    ----------
+    is_of_time : bool
+        Whether a frame depends on the frames before it, so that X is no plain table.
+    timing : bool or None
+        Whether times are read from the index; None leaves that to its dates.
+    has_symbols : bool
+        Whether some column holds symbols, which need not be numbers.
+    is_pooled : bool
+        Whether a prior is centred on what the classes of X have in common.
+    columns : callable
+        From the names of the columns of X to their roles.
+    """
+
+    is_of_time: bool = False
+    timing: bool | None = False
+    has_symbols: bool = False
+    is_pooled: bool = False
+    columns: Callable[[Names], Columns] = all_features
+
+    @classmethod
+    def of_time(cls, dt: object) -> Traits:
+        """Return the traits of an estimator of numbers in time, from its `dt`."""
+        return cls(True, timing(dt))
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether times are read from any index, in its own unit."""
+        return bool(self.timing)

@@ -7,12 +7,20 @@ pandas, so their sequences become DataFrames, which hold both names and times.
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+
+if TYPE_CHECKING:
+    import pandas
+    from xarray import DataArray
+
+Labelled: TypeAlias = "pandas.DataFrame | pandas.Series"
+Foreign: TypeAlias = nw.DataFrame[Any] | nw.Series[Any]
 
 LARGEST_EXACT = 2**53  # from here on, a float cannot tell whole numbers apart
 
@@ -20,19 +28,27 @@ _TIME_NAMES = {"time", "t", "timepoint", "timestep", "frame", "step", "lag", "wi
 _FEATURE_NAMES = {"feature", "channel", "variable", "sensor", "column"}
 
 
-def is_pandas(value: object) -> bool:
+def is_pandas(value: object) -> TypeGuard[Labelled]:
     """Tell whether this is a DataFrame or a Series, without importing pandas."""
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, pandas.DataFrame | pandas.Series)
 
 
-def is_xarray(value: object) -> bool:
+def is_xarray(value: object) -> TypeGuard[DataArray]:
     """Tell whether this is a DataArray, without importing xarray."""
     xarray = sys.modules.get("xarray")
     return xarray is not None and isinstance(value, xarray.DataArray)
 
 
-def foreign_frame(value: Any) -> Any:
+def is_missing(value: object) -> bool:
+    """Tell whether this is None, NaN or one of pandas' marks for a missing value."""
+    pandas = sys.modules.get("pandas")
+    if value is None or (pandas and (value is pandas.NA or value is pandas.NaT)):
+        return True
+    return isinstance(value, float | np.floating) and value != value
+
+
+def foreign_frame(value: object) -> Foreign | None:
     """Wrap a frame or a column of polars, pyarrow and the like; None for all else."""
     if isinstance(value, np.ndarray | list | tuple) or is_pandas(value):
         return None
@@ -42,13 +58,13 @@ def foreign_frame(value: Any) -> Any:
     return wrapped if isinstance(wrapped, nw.DataFrame | nw.Series) else None
 
 
-def column_labels(table: Any) -> list[Any]:
+def column_labels(table: object) -> list[Hashable]:
     """Return the labels of a data frame's columns; an array has none."""
     frame = foreign_frame(table)
     return list(getattr(table if frame is None else frame, "columns", ()))
 
 
-def feature_names(frame: Any) -> list[Any]:
+def feature_names(frame: object) -> list[Hashable]:
     """Return the labels of the entries of one frame, if it has any."""
     if is_xarray(frame):
         names = _names(frame, frame.dims[-1]) if frame.ndim else None
@@ -66,7 +82,7 @@ def unwrapped(value: Any) -> Any:
         return value
     if isinstance(frame, nw.Series):
         return _values(frame)
-    columns = [_values(column) for column in frame.iter_columns()]
+    columns = [_values(frame.get_column(name)) for name in frame.columns]
     if not columns:
         return np.empty((len(frame), 0))
     are_alike = len({column.dtype for column in columns}) == 1
@@ -83,7 +99,7 @@ def without_na(array: Array) -> Array:
     return np.where(pandas.isna(array), np.nan, array)
 
 
-def plain_column(column: Any) -> Any:
+def plain_column(column: pandas.Index | pandas.Series | nw.Series[Any]) -> pandas.Index:
     """Return a column of any library as a pandas index of an ordinary type."""
     import pandas
 
@@ -97,7 +113,7 @@ def plain_column(column: Any) -> Any:
         import pyarrow
 
         chunks = pyarrow.table({"": pyarrow.array(column.array)})
-        return plain_column(foreign_frame(chunks)[""]).rename(column.name)
+        return plain_column(nw.from_native(chunks)[""]).rename(column.name)
     is_time = column.dtype in (nw.Date, nw.Datetime, nw.Duration)
     values = column.to_numpy() if is_time else _values(column)
     index = plain_column(pandas.Series(values, name=column.name).infer_objects())
@@ -106,7 +122,7 @@ def plain_column(column: Any) -> Any:
     return index.astype("category") if column.dtype == nw.Categorical else index
 
 
-def _values(column: Any) -> Array:
+def _values(column: nw.Series[Any]) -> Array:
     """Return numbers with NaN for null, or else objects with None."""
     if column.dtype == nw.Decimal:
         column = column.cast(nw.Float64)
@@ -125,7 +141,7 @@ def _fits_floats(values: Array) -> bool:
     return not ((sizes >= LARGEST_EXACT) & (sizes < np.inf)).any()
 
 
-def is_nested(X: Any) -> bool:
+def is_nested(X: object) -> bool:
     """Tell whether this is sktime's DataFrame with a whole series in each cell."""
     if not (is_pandas(X) and X.ndim == 2 and len(X)):
         return False
@@ -133,7 +149,7 @@ def is_nested(X: Any) -> bool:
     return any(np.ndim(X.iat[0, column]) == 1 for column in objects)
 
 
-def unnested(X: Any) -> list[Any]:
+def unnested(X: pandas.DataFrame) -> list[pandas.DataFrame]:
     """Return a DataFrame for each row; Series are aligned, and scalars repeated."""
     import pandas
 
@@ -150,14 +166,14 @@ def unnested(X: Any) -> list[Any]:
     return cases
 
 
-def has_cases_in_index(X: Any) -> bool:
+def has_cases_in_index(X: object) -> TypeGuard[Labelled]:
     """Tell whether this is a long table with a MultiIndex of cases and times."""
     if not (is_pandas(X) and X.index.nlevels > 1):
         return False
     return bool(X.index.droplevel(-1).has_duplicates)
 
 
-def oriented(array: Any, *, swap: bool = False) -> Any:
+def oriented(array: DataArray, *, swap: bool = False) -> DataArray:
     """Put a DataArray's frames before its features; `swap` decides if no label does."""
     if array.ndim < 2:
         return array
@@ -172,7 +188,15 @@ def oriented(array: Any, *, swap: bool = False) -> Any:
     return array.transpose(..., array.dims[-1], array.dims[-2])
 
 
-def from_xarray(array: Any) -> Any:
+def as_sequence(item: object, *, swap: bool = False) -> Labelled | Array:
+    """Return one sequence as an array, or as a data frame that keeps its labels."""
+    if is_xarray(item):
+        return from_xarray(oriented(item, swap=swap))
+    is_labelled = is_pandas(item) or foreign_frame(item) is not None
+    return item if is_labelled else np.asanyarray(item)
+
+
+def from_xarray(array: DataArray) -> Labelled | Array:
     """Return rows by columns as a pandas object, or as an array if it has no labels."""
     if array.ndim not in (1, 2):
         return array.to_numpy()
@@ -187,7 +211,7 @@ def from_xarray(array: Any) -> Any:
     return pandas.DataFrame(array.to_numpy(), times, names)
 
 
-def _coordinates(array: Any, dim: Any) -> tuple[list[Any], list[Any]]:
+def _coordinates(array: DataArray, dim: Hashable) -> tuple[list[DataArray], ...]:
     """Return a dimension's own coordinate, if any, and others that could stand in.
 
     One that repeats, as units or the days of a session do, only describes the entries.
@@ -197,14 +221,14 @@ def _coordinates(array: Any, dim: Any) -> tuple[list[Any], list[Any]]:
     return [each for each in along if each.name == dim], others
 
 
-def _names(array: Any, dim: Any) -> Any:
+def _names(array: DataArray, dim: Hashable) -> pandas.Index | None:
     """Return the labels of the features: the dimension's own, or else other text."""
     own, others = _coordinates(array, dim)
     found = own + [each for each in others if each.dtype.kind in "OSTU"]
     return found[0].to_index() if found else None
 
 
-def _times(array: Any, dim: Any) -> Any:
+def _times(array: DataArray, dim: Hashable) -> pandas.Index | None:
     """Return the index of the frames: dates, what is called time, or its own labels."""
     own, others = _coordinates(array, dim)
     dates = [each for each in own + others if each.dtype.kind in "mM"]
@@ -212,7 +236,7 @@ def _times(array: Any, dim: Any) -> Any:
     return found[0].to_index() if found else None
 
 
-def _likeness_to_time(array: Any, dim: Any) -> int:
+def _likeness_to_time(array: DataArray, dim: Hashable) -> int:
     """Return 2 or -2 for the name of time or of features, or else 1 or -1 by labels."""
     if _word(dim) in _TIME_NAMES | _FEATURE_NAMES:
         return 2 if _word(dim) in _TIME_NAMES else -2

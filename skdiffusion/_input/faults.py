@@ -112,10 +112,8 @@ def _warn(schema: DataSchema, is_faulty: Array, ids: Array | None = None) -> Non
     if not is_faulty.any():
         return
     columns = np.flatnonzero(is_faulty.any(axis=0)).tolist()
-    names, place = (
-        ", ".join(f"feature {schema.name(i)}" for i in columns),
-        "this stream",
-    )
+    names = ", ".join(f"feature {schema.name(i)}" for i in columns)
+    place = "this stream"
     if ids is not None:
         ids = ids[is_faulty.any(axis=1)]
         place = f"{len(ids)} of the sequences, first in sequence {ids[0]}"

@@ -1,12 +1,17 @@
-"""What `fit` saw of X, against which every later X is read."""
+"""The one way from X to `Sequences`.
+
+`DataSchema.learn` validates the X of a fit, and notes its columns, its symbols and its
+unit of time. The schema's `read` validates every later X against those notes, and
+`read_frame` does so for an online filter. An estimator's `Traits` say what it takes.
+"""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from typing import Any, Self
+from functools import cache, partial
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,46 +21,23 @@ from sklearn.utils.validation import validate_data
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import usual_gap
-from skdiffusion._input.containers import (
-    column_labels,
-    foreign_frame,
-    from_xarray,
-    is_pandas,
-    is_xarray,
-    unwrapped,
-    without_na,
-)
-from skdiffusion._input.forms import (
-    TRANSPOSE,
-    SequenceList,
-    SequencesLike,
-    dimensions_of,
-    is_table,
-    sequences_in,
-    stack,
-)
-from skdiffusion._input.layout import FramesFirst, refuse_channels_first, refuse_or_warn
+from skdiffusion._input import containers, forms, times
+from skdiffusion._input.bags import Partitions, Scattered, require_unweighted
+from skdiffusion._input.columns import Names, Traits
+from skdiffusion._input.forms import Items, SequencesLike, is_bag, sequences_in, stack
 from skdiffusion._input.symbols import (
     Alphabet,
     Findings,
     Sizes,
-    SymbolColumns,
     alphabets_of,
     decode,
     encode,
     find_symbols,
 )
 from skdiffusion._input.targets import weighted
-from skdiffusion._input.times import (
-    EVEN,
-    UNEVEN,
-    date_gaps,
-    spacing_of,
-    with_dates,
-    with_times,
-)
 from skdiffusion._persistence import stored_as
 
+_PLAIN = Traits()
 _FEWEST_GAPS = 10  # fewer say little about the unit of time
 _SUSPICIOUS_RATIO = 8.0  # units of time differ by 24 or more, and most rates by less
 
@@ -112,97 +94,170 @@ class DataSchema:
         cls,
         estimator: object,
         X: SequencesLike,
+        traits: Traits = _PLAIN,
         *,
-        timed: bool | None = False,
-        symbols: SymbolColumns | None = None,
+        y: object = None,
+        needs_y: bool = False,
         sample_weight: ArrayLike | None = None,
+        takes_bag: bool = False,
     ) -> tuple[Self, Sequences]:
-        """Validate the X of a fit; with `timed`, read its times from its index.
+        """Validate the X of a fit; return its schema, and all its sequences.
 
-        With None, any dates in the index decide, for this X and for later ones.
-        The columns that `symbols` picks get alphabets, to which a sequence of weight
-        zero adds nothing. The frames may be a view of X, and must not be written to.
-        Without an `estimator`, X is not being fitted, and its layout goes unquestioned.
+        They have weight one until they are `counted`, but one of weight zero adds no
+        symbol to an alphabet. The frames may be a view of X, and must not be written
+        to. `y` and `needs_y` are for `check_table`. Without an `estimator`, X is not
+        being fitted, and its layout goes unquestioned.
         """
-        owner, has_symbols = type(estimator).__name__, symbols is not None
-        features, items, labels = _stand_in(owner)(), sequences_in(X), []
+        if not (takes_bag and is_bag(X)):
+            schema, data = cls._of_local(estimator, X, traits, sample_weight)
+            if traits.is_of_time and schema.is_table:
+                forms.check_table(X, data, y, needs_y=needs_y)
+            return schema, data
+        require_unweighted(sample_weight)
+        bag = Partitions(X)
+        schema, _ = cls._of_local(estimator, bag.head, traits, None)
+        if schema.spacing is not None:
+            schema = _with_spacing(schema, np.concatenate(bag.map(times.date_gaps)))
+        if traits.has_symbols:
+            sizes = traits.columns(schema.column_names).symbols
+            found = bag.map(partial(_symbols_in, schema, sizes, None))
+            schema = _with_symbols(schema, found, sizes)
+        return schema, bag.read(partial(_read, schema, traits.is_timed))
+
+    @classmethod
+    def _of_local(
+        cls,
+        estimator: object,
+        X: SequencesLike,
+        traits: Traits,
+        sample_weight: ArrayLike | None,
+    ) -> tuple[Self, Sequences]:
+        owner, items = type(estimator).__name__, sequences_in(X)
+        features, labels, dimensions = _stand_in(owner)(), [], []
         if items is None:
-            cells = _read_table(features, X, reset=True, symbols=has_symbols)
+            cells = _read_table(features, X, reset=True, symbols=traits.has_symbols)
         else:
-            cells = stack(items, symbols=has_symbols)
+            cells = stack(items, symbols=traits.has_symbols)
             labels = _check_columns(features, items, cells.frames, reset=True)
+            dimensions = forms.dimensions_of(X, [])
         names = getattr(features, "feature_names_in_", None)
-        schema = cls(owner, cells.frames.shape[1], names, labels, items is None)
-        if items is not None:
-            schema = replace(schema, dimensions=dimensions_of(X, []))
-        if symbols is not None:
-            sizes = symbols(schema.column_names)
+        schema = cls(
+            owner, cells.n_features, names, labels, items is None, dimensions=dimensions
+        )
+        if traits.has_symbols:
+            sizes = traits.columns(schema.column_names).symbols
             found = find_symbols(weighted(cells, sample_weight), sizes)
-            schema = schema.with_symbols([found], sizes)
+            schema = _with_symbols(schema, [found], sizes)
         if sample_weight is not None:
             mean = weighted(cells, sample_weight).weights.mean()
             schema = replace(schema, weight_unit=min(float(mean), 1.0))
-        if timed is None and items is not None:
-            schema = schema.with_spacing(date_gaps(items))
-        data = schema._checked(cells, items, timed=bool(timed))
-        is_in_doubt = names is None and not isinstance(X, SequenceList | FramesFirst)
-        if is_in_doubt and items is not None and estimator is not None:
-            refuse_channels_first(data)
+        if traits.timing is None and items is not None:
+            schema = _with_spacing(schema, times.date_gaps(items))
+        data = _encoded(schema, cells, items, timed=traits.is_timed)
+        is_ours = isinstance(X, forms.SequenceList | forms.FramesFirst)
+        if names is None and not (is_ours or items is None or estimator is None):
+            forms.refuse_channels_first(data)
         return replace(schema, usual_gap=_usual_gap(data) or schema.usual_gap), data
 
-    def read(self, X: SequencesLike, *, timed: bool | None = False) -> Sequences:
-        """Validate a later X as `learn` does, and compare it with the first."""
-        items = sequences_in(X)
-        cells = self._cells(X, items, symbols=bool(self.alphabets))
-        data = self._checked(cells, items, timed=bool(timed))
-        self._compare_unit_of_time(data)
+    def read(
+        self, X: SequencesLike, traits: Traits | None = None, *, takes_bag: bool = False
+    ) -> Sequences:
+        """Validate a later X, and compare it with that of the fit.
+
+        A plain table after a fit on sequences gets a warning or, from a model of time,
+        an error. Without `traits`, it is as good as sequences, and no times are read.
+        """
+        timed = traits is not None and traits.is_timed
+        if takes_bag and is_bag(X):
+            return Partitions(X).read(partial(_read, self, timed))
+        data = _read(self, timed, X)
+        if traits is not None and not self.is_table and forms.is_table(X):
+            forms.refuse_or_warn(refuse=traits.is_of_time)
         return data
+
+    def read_frame(self, frame: ArrayLike) -> Array:
+        """Validate one frame of a stream, and return it as a row."""
+        cells = self.frame_cells(frame)
+        absent = self.absent(int(np.prod(np.shape(frame))))
+        names = [] if self.names is None else np.delete(self.names, absent).tolist()
+        if names and containers.feature_names(frame) not in ([], names):
+            raise ValueError(f"The feature names should be {names}, in that order.")
+        if cells.shape[1] != self.n_features:
+            raise ValueError(
+                f"frame has {cells.shape[1]} values, but the model expects "
+                f"{self.n_features} features."
+            )
+        if self.alphabets:
+            cells = encode(Sequences.from_lengths(cells, [1]), self.alphabets).frames
+        row = np.array(cells, np.float64)  # a copy, as the caller may reuse its buffer
+        if np.isinf(row).any():
+            raise ValueError("frame contains infinity; pass NaN for an unknown value.")
+        return row
+
+    def read_time(
+        self, time: object, origin: object, latest: float, *, timed: bool
+    ) -> float:
+        """Return a frame's time since `origin`, which must be past the `latest`.
+
+        Where there are no times, frames are counted.
+        """
+        needs_dates = self.spacing == times.UNEVEN
+        if (timed or needs_dates) == (time is None):
+            raise ValueError(
+                'Pass `time` if, and only if, the model has dt="index", or was fitted '
+                "on unevenly spaced dates."
+            )
+        if time is None:
+            return max(latest + 1, 0.0)
+        if needs_dates and not times.is_dated(time):
+            raise TypeError(
+                f"time must be a date or a timedelta, as in fit; got {time!r}."
+            )
+        elapsed = times.time_between(origin, time) / (self.date_gap or 1.0)
+        if not latest < elapsed < np.inf:
+            raise ValueError(
+                f"time {time!r} is not finite, or not later than the last frame's."
+            )
+        return elapsed
 
     def counted(self, data: Sequences, sample_weight: ArrayLike | None) -> Sequences:
         """Attach any weights, as counts; drop the sequences of weight zero."""
-        return (
-            data
-            if sample_weight is None
-            else weighted(data, sample_weight, self.weight_unit)
-        )
+        if isinstance(data, Scattered):
+            require_unweighted(sample_weight)
+        if sample_weight is None:
+            return data
+        return weighted(data, sample_weight, self.weight_unit)
 
-    def check_form(self, X: SequencesLike, *, of_time: bool) -> None:
-        """Warn of a plain table after a fit on sequences; a model of time raises."""
-        if not self.is_table and is_table(X):
-            refuse_or_warn(refuse=of_time)
-
-    def with_spacing(self, gaps: Array) -> Self:
-        """Take the unit of time from the `date_gaps` of the training sequences."""
-        spacing, gap = spacing_of(gaps)
-        return replace(self, spacing=spacing, date_gap=gap, usual_gap=gap and 1.0)
+    def widened(self, X: SequencesLike, sample_weight: ArrayLike | None) -> Self:
+        """Add the symbols of more training data; return this schema if none is new."""
+        if is_bag(X):
+            require_unweighted(sample_weight)
+        if not self.alphabets:
+            return self
+        sizes = {column: each.size for column, each in self.alphabets.items()}
+        find = partial(_symbols_in, self, sizes, sample_weight)
+        found = Partitions(X).map(find) if is_bag(X) else [find(X)]
+        return _with_symbols(self, found, sizes)
 
     def cells(self, X: SequencesLike) -> Sequences:
         """Stack X and compare its columns, but leave its symbols as they are."""
-        return self._cells(X, sequences_in(X), symbols=True)
+        return _cells(self, X, sequences_in(X), symbols=True)
 
-    def with_symbols(self, findings: list[Findings], sizes: Sizes) -> Self:
-        """Add symbols to the alphabets; return this very schema if none is new."""
-        known = {
-            column: each.symbols.tolist() for column, each in self.alphabets.items()
-        }
-        alphabets = alphabets_of([known, *findings], sizes)
-        if {column: len(each) for column, each in alphabets.items()} == {
-            column: len(each) for column, each in known.items()
-        }:
-            return self
-        return replace(self, alphabets=alphabets)
-
-    def widened(self, X: SequencesLike, sample_weight: ArrayLike | None) -> Self:
-        """Add the symbols of more training data."""
-        if not self.alphabets:
-            return self
-        found = find_symbols(weighted(self.cells(X), sample_weight), self.alphabets)
-        return self.with_symbols([found], self.alphabet_sizes)
-
-    @property
-    def alphabet_sizes(self) -> Sizes:
-        """Any fixed size of each alphabet."""
-        return {column: each.size for column, each in self.alphabets.items()}
+    def frame_cells(self, frame: ArrayLike) -> Array:
+        """Return the values of one frame as a row, with NaN for a missing one."""
+        values = forms.as_cells(frame)
+        if values.size != np.atleast_1d(values).shape[-1]:
+            raise ValueError(
+                f"update takes one frame of {self.n_features} features, got "
+                f"shape {values.shape}."
+            )
+        if isinstance(frame, np.ma.MaskedArray):
+            values = np.where(frame.mask, np.nan, values)
+        row = values.reshape(1, -1)
+        if absent := self.absent(row.size):
+            row = row.astype(float if row.dtype.kind in "biuf" else object)
+            return np.insert(row, absent, np.nan, axis=1)
+        return row
 
     def decode(self, codes: Array, columns: Sequence[int] | None = None) -> Array:
         """Give back the symbols of frames that hold all columns, or these."""
@@ -216,29 +271,20 @@ class DataSchema:
 
     def fill(self, X: SequencesLike, data: Sequences, frames: Array) -> Array:
         """Decode `frames` into the columns of X, which was read as `data`."""
-        filled = self._with_symbols(X, data, frames) if self.alphabets else frames
-        return np.delete(filled, self._absent(X, sequences_in(X)), axis=1)
+        if self.alphabets:
+            # A symbol from outside the alphabet has no code, so those of X are kept.
+            is_given = ~np.isnan(data.frames)
+            is_given &= [column in self.alphabets for column in range(self.n_features)]
+            decoded = self.decode(np.where(is_given, 0, frames))
+            frames = np.where(is_given, self.cells(X).frames, decoded)
+            plain = frames.astype(decoded.dtype)
+            frames = plain if (plain == frames).all() else frames
+        return np.delete(frames, _absent(self, X, sequences_in(X)), axis=1)
 
     def absent(self, width: int) -> list[int]:
         """Return the optional column if frames of this width lack it, or nothing."""
         is_short = width == self.n_features - 1
         return [self.optional] if is_short and self.optional is not None else []
-
-    def _absent(self, X: Any, items: Any) -> list[int]:
-        if self.optional is None:
-            return []
-        shape = np.shape(X if items is None else items[0])
-        return self.absent(shape[1] if len(shape) > 1 else 1)
-
-    def _with_symbols(self, X: SequencesLike, data: Sequences, frames: Array) -> Array:
-        """Decode `frames`, but keep each symbol of X."""
-        # A symbol from outside the alphabet has no code of its own.
-        is_given = ~np.isnan(data.frames)
-        is_given &= [column in self.alphabets for column in range(self.n_features)]
-        filled, given = self.decode(np.where(is_given, 0, frames)), self.cells(X).frames
-        result = np.where(is_given, given, filled)
-        plain = result.astype(filled.dtype)
-        return plain if (plain == result).all() else result
 
     def of_columns(self, columns: Sequence[int]) -> DataSchema:
         """Return the schema of sequences that hold only some of the columns."""
@@ -263,7 +309,7 @@ class DataSchema:
         return replace(self, owner=type(estimator).__name__)
 
     @property
-    def column_names(self) -> list[str | None]:
+    def column_names(self) -> Names:
         """The name of each column, or None for each."""
         return [None] * self.n_features if self.names is None else list(self.names)
 
@@ -289,81 +335,119 @@ class DataSchema:
                 "Fit afresh on data in which it varies."
             )
 
-    def _cells(self, X: SequencesLike, items: Any, *, symbols: bool) -> Sequences:
-        if absent := self._absent(X, items):
-            present = [i for i in range(self.n_features) if i not in absent]
-            labels = [self.labels[i] for i in present] if self.labels else []
-            shorter = replace(self.of_columns(present), labels=labels)
-            cells = shorter._cells(X, items, symbols=symbols)
-            return replace(
-                cells, frames=np.insert(cells.frames, absent, np.nan, axis=1)
-            )
-        if items is None:
-            self._refuse_rows_of_frames(X)
-            return _read_table(self._features(), X, reset=False, symbols=symbols)
-        dimensions_of(X, self.dimensions)
-        cells = stack(items, symbols=symbols)
-        self._compare_columns(items, cells)
-        return cells
 
-    def _checked(self, cells: Sequences, items: Any, *, timed: bool) -> Sequences:
-        """Encode, refuse infinity, and attach any times; a table has no `items`."""
-        data = encode(cells, self.alphabets)
-        if any(data.map(lambda chunk: np.isinf(chunk.frames).any())):
-            row = int(np.isinf(data.frames).any(axis=1).argmax())
-            raise ValueError(
-                f"Sequence {data.id_of_frame(row)} contains infinity. Replace it, with "
-                "NaN if the value is unknown."
-            )
-        if items is None:
-            return replace(data, times=np.zeros(len(data))) if timed else data
-        if timed:
-            return with_times(data, items)
-        if self.date_gap and self.spacing in (EVEN, UNEVEN):
-            return with_dates(data, items, self.spacing, self.date_gap)
-        return data
+Schema = TypeVar("Schema", bound=DataSchema)
 
-    def _features(self) -> BaseEstimator:
-        features = _stand_in(self.owner)()
-        self.describe(features)
-        return features
 
-    def _refuse_rows_of_frames(self, X: Any) -> None:
+def _read(schema: DataSchema, timed: bool, X: SequencesLike) -> Sequences:
+    """Validate sequences that are in this process."""
+    items = sequences_in(X)
+    cells = _cells(schema, X, items, symbols=bool(schema.alphabets))
+    data = _encoded(schema, cells, items, timed=timed)
+    gap, known = _usual_gap(data), schema.usual_gap
+    if gap and known and max(gap / known, known / gap) > _SUSPICIOUS_RATIO:
+        unit = schema.date_gap or 1.0
+        warnings.warn(
+            f"The frames of X are about {gap * unit:.3g} apart, and those in fit "
+            f"were {known * unit:.3g}. Is the index in another unit, or was it "
+            "reset? Datetimes and timedeltas count in seconds.",
+            UserWarning,
+            stacklevel=3,
+        )
+    return data
+
+
+def _cells(
+    schema: DataSchema, X: SequencesLike, items: Items | None, *, symbols: bool
+) -> Sequences:
+    """Stack X, and compare its columns with the fit's; a table has no `items`."""
+    n_expected = schema.n_features
+    if absent := _absent(schema, X, items):
+        present = [i for i in range(n_expected) if i not in absent]
+        labels = [schema.labels[i] for i in present] if schema.labels else []
+        shorter = replace(schema.of_columns(present), labels=labels)
+        cells = _cells(shorter, X, items, symbols=symbols)
+        return replace(cells, frames=np.insert(cells.frames, absent, np.nan, axis=1))
+    if items is None:
         width = np.prod(_shape(X)[1:], dtype=int)
-        if width > 1 and self.n_features == 1 and not self.is_table:
+        if width > 1 and n_expected == 1 and not schema.is_table:
             raise ValueError(
-                f"X has {width} features, but {self.owner} is expecting 1 features as "
-                "input. Flat rows of equal length are read as a table; for sequences "
-                "of one feature, pass np.asarray(X)[:, :, None]."
+                f"X has {width} features, but {schema.owner} is expecting 1 features "
+                "as input. Flat rows of equal length are read as a table; for "
+                "sequences of one feature, pass np.asarray(X)[:, :, None]."
             )
+        return _read_table(_features(schema), X, reset=False, symbols=symbols)
+    forms.dimensions_of(X, schema.dimensions)
+    cells = stack(items, symbols=symbols)
+    if cells.n_features != n_expected == cells.offsets[1]:
+        raise ValueError(
+            f"X has {cells.n_features} features, but {schema.owner} is expecting "
+            f"{n_expected} features as input. If it is channels-first, "
+            f"{forms.TRANSPOSE}"
+        )
+    if cells.n_features == n_expected and schema.names is None and not _named(items):
+        return cells  # `validate_data` would take as long as scoring a short sequence
+    labels = _check_columns(_features(schema), items, cells.frames, reset=False)
+    if labels and schema.labels and labels != schema.labels:
+        raise ValueError(
+            "The feature names should match those that were passed during fit, in "
+            f"order: {schema.labels}, not {labels}."
+        )
+    return cells
 
-    def _compare_columns(self, items: Sequence[object], data: Sequences) -> None:
-        length, n_features = data.offsets[1], data.frames.shape[1]
-        if n_features != self.n_features == length:
-            raise ValueError(
-                f"X has {n_features} features, but {self.owner} is expecting {length} "
-                f"features as input. If it is channels-first, {TRANSPOSE}"
-            )
-        if n_features == self.n_features and self.names is None and not _named(items):
-            return  # `validate_data` would take as long as scoring a short sequence
-        labels = _check_columns(self._features(), items, data.frames, reset=False)
-        if labels and self.labels and labels != self.labels:
-            raise ValueError(
-                "The feature names should match those that were passed during fit, in "
-                f"order: {self.labels}, not {labels}."
-            )
 
-    def _compare_unit_of_time(self, data: Sequences) -> None:
-        gap, known = _usual_gap(data), self.usual_gap
-        if gap and known and max(gap / known, known / gap) > _SUSPICIOUS_RATIO:
-            unit = self.date_gap or 1.0
-            warnings.warn(
-                f"The frames of X are about {gap * unit:.3g} apart, and those in fit "
-                f"were {known * unit:.3g}. Is the index in another unit, or was it "
-                "reset? Datetimes and timedeltas count in seconds.",
-                UserWarning,
-                stacklevel=3,
-            )
+def _encoded(
+    schema: DataSchema, cells: Sequences, items: Items | None, *, timed: bool
+) -> Sequences:
+    """Put codes in place of symbols, refuse infinity, and attach any times."""
+    data = encode(cells, schema.alphabets)
+    if any(data.map(lambda chunk: np.isinf(chunk.frames).any())):
+        row = int(np.isinf(data.frames).any(axis=1).argmax())
+        raise ValueError(
+            f"Sequence {data.id_of_frame(row)} contains infinity. Replace it, with "
+            "NaN if the value is unknown."
+        )
+    if items is None:
+        return replace(data, times=np.zeros(len(data))) if timed else data
+    if timed:
+        return times.with_times(data, items)
+    if schema.date_gap and schema.spacing in (times.EVEN, times.UNEVEN):
+        return times.with_dates(data, items, schema.spacing, schema.date_gap)
+    return data
+
+
+def _absent(schema: DataSchema, X: SequencesLike, items: Items | None) -> list[int]:
+    if schema.optional is None:
+        return []
+    shape = _shape(X if items is None else items[0])
+    return schema.absent(shape[1] if len(shape) > 1 else 1)
+
+
+def _with_spacing(schema: Schema, gaps: Array) -> Schema:
+    """Take the unit of time from the `date_gaps` of the training sequences."""
+    spacing, gap = times.spacing_of(gaps)
+    return replace(schema, spacing=spacing, date_gap=gap, usual_gap=gap and 1.0)
+
+
+def _symbols_in(
+    schema: DataSchema, sizes: Sizes, sample_weight: ArrayLike | None, X: SequencesLike
+) -> Findings:
+    return find_symbols(weighted(schema.cells(X), sample_weight), sizes)
+
+
+def _with_symbols(schema: Schema, findings: list[Findings], sizes: Sizes) -> Schema:
+    """Add symbols to the alphabets; return the very same schema if none is new."""
+    known = {column: each.symbols.tolist() for column, each in schema.alphabets.items()}
+    alphabets = alphabets_of([known, *findings], sizes)
+    if sum(map(len, alphabets.values())) == sum(map(len, known.values())):
+        return schema
+    return replace(schema, alphabets=alphabets)
+
+
+def _features(schema: DataSchema) -> BaseEstimator:
+    features = _stand_in(schema.owner)()
+    schema.describe(features)
+    return features
 
 
 @cache
@@ -375,7 +459,7 @@ def _stand_in(owner: str) -> type[BaseEstimator]:
 def _read_table(
     features: BaseEstimator, X: Any, *, reset: bool, symbols: bool
 ) -> Sequences:
-    X = from_xarray(X) if is_xarray(X) else X
+    X = containers.from_xarray(X) if containers.is_xarray(X) else X
     if symbols and isinstance(X, list | tuple) and isinstance(X[0], str):
         raise ValueError(
             "X is a flat list of text. Pass [X] for one sequence of words, or "
@@ -388,11 +472,11 @@ def _read_table(
         )
     if isinstance(X, list | tuple) or type(X) is np.ndarray:
         cells = np.asarray(X)
-        X = without_na(cells) if cells.dtype == object else X
-    elif is_pandas(X) and (X.dtypes == np.dtype(object)).any():
+        X = containers.without_na(cells) if cells.dtype == object else X
+    elif containers.is_pandas(X) and (X.dtypes == np.dtype(object)).any():
         X = X.mask(X.isna())
-    is_foreign = foreign_frame(X) is not None
-    array = np.asarray(unwrapped(X) if symbols or is_foreign else ())
+    is_foreign = containers.foreign_frame(X) is not None
+    array = np.asarray(containers.unwrapped(X) if symbols or is_foreign else ())
     if array.ndim == 2 and array.size and array.dtype.kind != "c":
         # Any other table gets scikit-learn's own refusal, below.
         validate_data(features, X, reset=reset, skip_check_array=True)
@@ -406,11 +490,11 @@ def _read_table(
     return Sequences.from_lengths(frames, np.ones(len(frames), np.int64))
 
 
-def _shape(table: Any) -> tuple[int, ...]:
+def _shape(table: object) -> tuple[int, ...]:
     return tuple((table if hasattr(table, "shape") else np.asarray(table)).shape)
 
 
-def _named(items: Sequence[object]) -> list[tuple[int, Any]]:
+def _named(items: Items) -> list[tuple[int, object]]:
     """Return the sequences that have column labels, with their places."""
     if isinstance(items, np.ndarray) and items.ndim == 3:
         return []
@@ -418,7 +502,7 @@ def _named(items: Sequence[object]) -> list[tuple[int, Any]]:
 
 
 def _check_columns(
-    features: BaseEstimator, items: Sequence[object], frames: Array, *, reset: bool
+    features: BaseEstimator, items: Items, frames: Array, *, reset: bool
 ) -> list[str]:
     """Check the names that scikit-learn knows; return all labels, as text."""
     if frames.shape[1] == 0:
@@ -426,9 +510,9 @@ def _check_columns(
     named = _named(items)
     first, example = named[0] if named else (0, frames)
     validate_data(features, example, reset=reset, skip_check_array=True)
-    columns = column_labels(example)
+    columns = containers.column_labels(example)
     for index, item in named:
-        if (own := column_labels(item)) != columns:
+        if (own := containers.column_labels(item)) != columns:
             raise ValueError(
                 f"Sequence {index} has the columns {own}, but sequence "
                 f"{first} has {columns}. The feature names should match, in order."

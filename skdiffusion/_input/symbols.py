@@ -5,8 +5,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from numbers import Real
@@ -16,16 +15,14 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.containers import LARGEST_EXACT
+from skdiffusion._input.containers import LARGEST_EXACT, is_missing
 from skdiffusion._input.forms import as_numbers
 from skdiffusion._persistence import stored_as
 
 Sizes: TypeAlias = dict[int, int | None]
 """The columns that hold symbols, each with any size that is fixed for its alphabet."""
-Findings: TypeAlias = dict[int, list[Any]]
+Findings: TypeAlias = dict[int, list[Hashable]]
 """The distinct symbols that were found in some columns."""
-SymbolColumns: TypeAlias = Callable[[list[str | None]], Sizes]
-"""Picks those columns, given the names of all."""
 
 _NO_NAMES = date, timedelta, np.datetime64, np.timedelta64, complex
 _ONE_TYPE = "Give a column's symbols one type, and mark a missing one with None or NaN."
@@ -166,11 +163,11 @@ def _refuse_negative_codes(cells: Sequences, columns: list[int]) -> None:
         )
 
 
-def _factorise(cells: Sequences, column: int) -> tuple[list[Any], Array]:
+def _factorise(cells: Sequences, column: int) -> tuple[list[Hashable], Array]:
     """Return a column's distinct symbols, and each frame's place among them or -1."""
     values = cells.frames[:, column]
     if values.dtype == object:
-        seen: dict[Any, int] = {}
+        seen: dict[Hashable, int] = {}
         try:
             places = np.array([seen.setdefault(value, len(seen)) for value in values])
         except TypeError as error:
@@ -182,7 +179,7 @@ def _factorise(cells: Sequences, column: int) -> tuple[list[Any], Array]:
     else:
         unique, places = _unique(values)
         distinct = unique.tolist()
-    symbols: list[Any] = []
+    symbols: list[Hashable] = []
     renumbered = np.full(len(distinct), -1)
     problems = [None if is_missing(value) else _problem(value) for value in distinct]
     if any(problems):
@@ -216,15 +213,7 @@ def _unique(values: Array) -> tuple[Array, Array]:
     return np.unique(values, return_inverse=True)
 
 
-def is_missing(value: Any) -> bool:
-    """Tell whether this is None, NaN or one of pandas' marks for a missing value."""
-    pandas = sys.modules.get("pandas")
-    if value is None or (pandas and (value is pandas.NA or value is pandas.NaT)):
-        return True
-    return isinstance(value, float | np.floating) and value != value
-
-
-def _problem(value: Any) -> str | None:
+def _problem(value: object) -> str | None:
     """Return the template of a message, if this is no symbol."""
     if isinstance(value, _NO_NAMES):
         return "Sequence {} holds {!r}, which is no symbol; times belong in the index."

@@ -11,21 +11,22 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
-from skdiffusion._input.containers import is_pandas, is_xarray, plain_column
+from skdiffusion._input.containers import Labelled, is_pandas, is_xarray, plain_column
 from skdiffusion._input.forms import SequencesLike, sequences_in
+
+if TYPE_CHECKING:
+    import pandas
 
 EVEN, UNEVEN, BUSINESS = "even", "uneven", "business"
 
-_JITTER = (
-    0.2  # of the usual gap; months and rounded stamps vary less, a lost frame more
-)
+_JITTER = 0.2  # of the usual gap; months and rounded stamps vary less than that
 _HOLIDAYS = 0.1  # of the business days; exchanges close on 3 to 7%
 
 
@@ -101,7 +102,7 @@ def spacing_of(gaps: Array) -> tuple[str | None, float | None]:
     return UNEVEN, float(weighted_quantile(medians, counts))
 
 
-def dates_of(item: Any) -> Any:
+def dates_of(item: object) -> pandas.Index | None:
     """Return a sequence's index as datetimes or timedeltas; None if it holds others."""
     if not is_pandas(item) or item.index.dtype.kind in "fiub":
         return None
@@ -163,7 +164,7 @@ def _require_rising(data: Sequences, times: Array, advice: str) -> None:
         )
 
 
-def _elapsed(item: Any, index: int) -> Array:
+def _elapsed(item: object, index: int) -> Array:
     """Return the time since the first frame; seconds, for an index of dates."""
     if not is_pandas(item):
         raise ValueError(
@@ -186,7 +187,7 @@ def _elapsed(item: Any, index: int) -> Array:
     return (times - times[0]).astype(np.float64)
 
 
-def _clock(item: Any) -> Any:
+def _clock(item: Labelled) -> pandas.Index:
     """Return the index in an ordinary type; a period stands for its start."""
     import pandas
 
@@ -199,12 +200,12 @@ def _clock(item: Any) -> Any:
     return clock if is_plain else plain_column(clock)
 
 
-def _seconds(dates: Any) -> Array:
+def _seconds(dates: pandas.Index) -> Array:
     values = dates.values  # in UTC, and far quicker to subtract than the index
     return np.asarray((values - values[0]) / np.timedelta64(1, "s"))
 
 
-def _n_business_steps(dates: Any) -> int:
+def _n_business_steps(dates: pandas.Index) -> int:
     """Count the dates that follow the last by one business day, at the same hour."""
     if "Business" in type(dates.freq).__name__:
         return len(dates) - 1

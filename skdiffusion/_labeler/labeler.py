@@ -14,15 +14,16 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
+from skdiffusion._input.columns import Traits
 from skdiffusion._input.faults import Monitor
 from skdiffusion._input.forms import SequencesLike, is_table
-from skdiffusion._input.frame_labels import (
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.targets import (
     Unlabelled,
+    check_weights,
     choose_unlabelled,
     read_frame_labels,
 )
-from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.targets import check_weights
 from skdiffusion._labeler.model import evenly_spaced
 from skdiffusion._labeler.online import OnlineLabelFilter
 from skdiffusion._labeler.training import Recording, learn
@@ -119,7 +120,7 @@ class SequenceLabeler(StoredEstimator):
         """
         seed = 0 if self.random_state is None else draw_seed(self.random_state)
         template = self._template(seed)
-        schema, data = DataSchema.learn(self, _refuse_table(X), timed=None)
+        schema, data = DataSchema.learn(self, _refuse_table(X), Traits(timing=None))
         rows = _check_rows(y, data)
         unlabelled = choose_unlabelled(rows, self.unlabelled)
         classes, codes = read_frame_labels(rows, unlabelled)

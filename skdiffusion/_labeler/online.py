@@ -13,7 +13,6 @@ from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._input.faults import Monitor
-from skdiffusion._input.online import check_frame
 from skdiffusion._labeler.model import Labeling
 from skdiffusion._persistence import Stored
 
@@ -71,7 +70,7 @@ class OnlineLabelFilter(Stored):
             The `index` of that frame, its `label` and the `probabilities` of the
             classes. None for the first `delay` frames.
         """
-        row, monitor = check_frame(self._schema, frame)[0], self._monitor
+        row, monitor = self._schema.read_frame(frame)[0], self._monitor
         if monitor is not None:
             monitor, row = monitor.advanced(self._schema, row)
         frames = [*self._frames, row]

@@ -23,7 +23,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.fisher.patches import PatchScores, Reading
 from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.layout import frames_first
+from skdiffusion._input.forms import frames_first
 from skdiffusion._persistence import stored_as
 
 _READINGS = (Reading("levels", 3, 12), Reading("outline", 9, 12))

@@ -28,7 +28,7 @@ from skdiffusion._training.stopping import StoppingRule, Tolerance
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class TrainingSettings:
-    """The arguments that every density takes; `base.density` describes them."""
+    """The arguments that every density takes; `base.arguments` describes them."""
 
     alpha: float | None = None
     solver: str = "em"

@@ -6,15 +6,17 @@ matplotlib.
 """
 
 from skdiffusion import _persistence
-from skdiffusion.plotting._bank import EvidenceDisplay
+from skdiffusion.plotting._classifiers import (
+    EvidenceDisplay,
+    ExplanationDisplay,
+    SegmentDisplay,
+)
 from skdiffusion.plotting._densities import (
     ForecastDisplay,
     HistoryDisplay,
     SampleDisplay,
     StateDisplay,
 )
-from skdiffusion.plotting._explanation import ExplanationDisplay
-from skdiffusion.plotting._segments import SegmentDisplay
 
 __all__ = [
     "EvidenceDisplay",

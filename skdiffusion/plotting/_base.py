@@ -4,19 +4,12 @@ from __future__ import annotations
 
 from abc import ABCMeta, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.pipeline import Pipeline
+from numpy.typing import ArrayLike
 
-from skdiffusion._input.containers import (
-    foreign_frame,
-    from_xarray,
-    is_pandas,
-    is_xarray,
-    oriented,
-)
+from skdiffusion._input.containers import Labelled, as_sequence
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -71,26 +64,11 @@ def _escaped(name: str) -> str:
     return start + name.replace("$", r"\$")
 
 
-def split_steps(estimator: BaseEstimator) -> tuple[Pipeline | None, BaseEstimator]:
-    """Return any transformers of a pipeline or a search, and the last step."""
-    best = getattr(estimator, "best_estimator_", estimator)
-    if not isinstance(best, Pipeline):
-        return None, best
-    return best[:-1] if len(best) > 1 else None, best[-1]
-
-
-def alone(sequence: Any) -> list[Any]:
+def alone(sequence: ArrayLike) -> list[Labelled]:
     """Return an X that holds one sequence."""
-    if (
-        isinstance(sequence, list | tuple)
-        and len(sequence)
-        and np.ndim(sequence[0]) > 1
-    ):
+    if isinstance(sequence, list | tuple) and sequence and np.ndim(sequence[0]) > 1:
         raise ValueError("This display takes one sequence, such as X[0].")
-    if is_xarray(sequence):
-        return [from_xarray(oriented(sequence))]
-    is_labelled = is_pandas(sequence) or foreign_frame(sequence) is not None
-    return [sequence if is_labelled else np.asanyarray(sequence)]
+    return [as_sequence(sequence)]
 
 
 def pattern(index: int, patterns: list[Pattern]) -> Pattern:

@@ -12,8 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._densities.base.density import BaseDensity, fitted
 from skdiffusion._input.arguments import Seed, check_integer, check_number
 from skdiffusion._input.columns import column_indices
 from skdiffusion._input.forms import SequencesLike

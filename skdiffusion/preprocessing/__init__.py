@@ -8,16 +8,18 @@ so gives arrays. `ChannelsFirst` always gives a list.
 
 from skdiffusion import _persistence
 from skdiffusion.preprocessing._channels import ChannelsFirst
-from skdiffusion.preprocessing._clock import ClockFeatures
-from skdiffusion.preprocessing._deltas import DeltaFeatures
-from skdiffusion.preprocessing._framewise import Framewise
-from skdiffusion.preprocessing._intervals import (
+from skdiffusion.preprocessing._framewise import Framewise, SequenceScaler
+from skdiffusion.preprocessing._tables import (
     intervals_to_labels,
     labels_to_intervals,
+    split_frames,
+    split_table,
 )
-from skdiffusion.preprocessing._scaler import SequenceScaler
-from skdiffusion.preprocessing._split import split_frames, split_table
-from skdiffusion.preprocessing._trajectory import TrajectoryFeatures
+from skdiffusion.preprocessing._trajectory import (
+    ClockFeatures,
+    DeltaFeatures,
+    TrajectoryFeatures,
+)
 
 __all__ = [
     "ChannelsFirst",

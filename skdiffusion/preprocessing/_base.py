@@ -3,48 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
-from sklearn.base import (
-    OneToOneFeatureMixin,
-    TransformerMixin,
-)
+from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.containers import is_pandas
-from skdiffusion._input.forms import SequenceList, SequencesLike, is_table, sequences_in
+from skdiffusion._input.forms import (
+    Items,
+    SequenceList,
+    SequencesLike,
+    is_table,
+    sequences_in,
+)
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import StoredEstimator
 
 
-class TableOutput(OneToOneFeatureMixin, TransformerMixin, StoredEstimator):
+class _TableTransformer(OneToOneFeatureMixin, TransformerMixin, StoredEstimator):
     """The path of a plain table, which scikit-learn wraps to honour `set_output`."""
+
+    def transform(self, X: SequencesLike) -> Items:
+        return self._transform(X).frames
+
+    def _transform(self, X: SequencesLike) -> Sequences:
+        """Validate X, and return its sequences with their new frames."""
+        raise NotImplementedError
+
+
+class SequenceTransformer(  # type: ignore[call-arg]
+    _TableTransformer, auto_wrap_output_keys=None
+):
+    """Adds the path of sequences, unwrapped: `set_output` would make them one table."""
 
     _schema: DataSchema
 
-    def transform(self, X: SequencesLike) -> Array:
-        return self._transform(X)[1]
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        tags.input_tags.three_d_array = True
-        return tags
-
-
-class SequenceOutput:
-    """The path of sequences, which `set_output` would try to make into one table.
-
-    scikit-learn wraps the `transform` and `fit_transform` that a subclass of
-    `TransformerMixin` defines, so this class is not one, and precedes `TableOutput`
-    among the bases. An estimator defines `_transform`, which returns the validated X
-    and its new frames.
-    """
-
-    def transform(self: Any, X: SequencesLike) -> Any:
+    def transform(self, X: SequencesLike) -> Items:
         """Transform each sequence.
 
         Parameters
@@ -61,12 +58,12 @@ class SequenceOutput:
         """
         check_is_fitted(self)
         if is_table(X):
-            return TableOutput.transform(self, X)
-        return SequenceList(self._sequences(X, *self._transform(X)))
+            return super().transform(X)
+        return SequenceList(self._sequences(X, self._transform(X)))
 
     def fit_transform(
-        self: Any, X: SequencesLike, y: object = None, **fit_params: object
-    ) -> Any:
+        self, X: SequencesLike, y: object = None, **fit_params: object
+    ) -> Items:
         """Fit to the sequences, then transform them.
 
         Parameters
@@ -85,18 +82,34 @@ class SequenceOutput:
         """
         return self.fit(X, y, **fit_params).transform(X)
 
-    def _sequences(self: Any, X: SequencesLike, data: Sequences, frames: Array) -> Any:
-        return like(X, data, frames, self.get_feature_names_out)
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
+        return tags
+
+    def _sequences(self, X: SequencesLike, data: Sequences) -> Items:
+        return _like(X, data, self.get_feature_names_out)
+
+    def _inverse(
+        self, X: SequencesLike, n_features: int, function: Callable[[Array], Array]
+    ) -> Items:
+        """Map the frames of an output back; its columns may have any names."""
+        _, data = DataSchema.learn(None, X)
+        if data.n_features != n_features:
+            raise ValueError(
+                f"X has {data.n_features} features, but inverse_transform is "
+                f"expecting the {n_features} that transform gives."
+            )
+        data = replace(data, frames=function(data.frames))
+        return _like(X, data, super().get_feature_names_out)
 
 
-def like(
-    X: SequencesLike, data: Sequences, frames: Array, names: Callable[[], Array]
-) -> Any:
+def _like(X: SequencesLike, data: Sequences, names: Callable[[], Array]) -> Items:
     """Give new frames the form that X has."""
     items = sequences_in(X)
     if items is None:
-        return frames
-    sequences = data.split(frames)
+        return data.frames
+    sequences = data.split(data.frames)
     if not any(map(is_pandas, items)):
         return sequences
     import pandas
@@ -106,14 +119,3 @@ def like(
         pandas.DataFrame(values, item.index, columns) if is_pandas(item) else values
         for item, values in zip(items, sequences, strict=True)
     ]
-
-
-def check_transformed(X: SequencesLike, n_features: int) -> Sequences:
-    """Validate the input of an inverse, whose columns need not be named as in `fit`."""
-    _, data = DataSchema.learn(None, X)
-    if data.frames.shape[1] != n_features:
-        raise ValueError(
-            f"X has {data.frames.shape[1]} features, but inverse_transform is "
-            f"expecting the {n_features} that transform gives."
-        )
-    return data

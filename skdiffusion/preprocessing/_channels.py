@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +10,10 @@ from scipy.sparse import issparse
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 
+from skdiffusion._core.arrays import Array
 from skdiffusion._input.containers import (
+    Labelled,
+    as_sequence,
     column_labels,
     from_xarray,
     has_cases_in_index,
@@ -77,7 +81,7 @@ class ChannelsFirst(  # type: ignore[call-arg]
             self.feature_names_in_ = np.array(names, dtype=object)
         return self
 
-    def transform(self, X: SequencesLike) -> list[Any]:
+    def transform(self, X: SequencesLike) -> SequenceList:
         """Put the frames of each case before its channels.
 
         Parameters
@@ -121,7 +125,7 @@ class ChannelsFirst(  # type: ignore[call-arg]
         return tags
 
 
-def _sequences(X: Any) -> list[Any]:
+def _sequences(X: Any) -> list[Labelled]:
     require_sequences(X)
     if issparse(X):
         raise TypeError("X is sparse; convert it with .toarray().")
@@ -132,8 +136,7 @@ def _sequences(X: Any) -> list[Any]:
         cases = X.groupby(X.index.droplevel(-1).factorize()[0])
         return [_two_d(case.droplevel(levels)) for _, case in cases]
     if is_xarray(X) and X.ndim == 3:
-        X = oriented(X, swap=True)
-        return [from_xarray(case) for case in X]
+        return [from_xarray(case) for case in oriented(X, swap=True)]
     if not (isinstance(X, list | tuple) or is_xarray(X)):
         X = np.atleast_1d(np.asanyarray(unwrapped(X)))
     sequences = [_transposed(case, index) for index, case in enumerate(X)]
@@ -148,9 +151,9 @@ def _sequences(X: Any) -> list[Any]:
     return sequences
 
 
-def _transposed(case: Any, index: int) -> Any:
+def _transposed(case: Labelled | Array, index: int) -> Labelled | Array:
     if is_xarray(case):
-        return _two_d(from_xarray(oriented(case, swap=True)))
+        return _two_d(as_sequence(case, swap=True))
     rows = case.index if is_pandas(case) else ()
     if _are_text(column_labels(case)) and not _are_text(rows):
         raise ValueError(
@@ -166,11 +169,11 @@ def _transposed(case: Any, index: int) -> Any:
     return _two_d(case.T)
 
 
-def _two_d(sequence: Any) -> Any:
+def _two_d(sequence: Labelled | Array) -> Labelled | Array:
     if sequence.ndim == 2:
         return sequence
     return sequence.to_frame(0) if is_pandas(sequence) else sequence[:, None]
 
 
-def _are_text(labels: Any) -> bool:
+def _are_text(labels: Collection[object]) -> bool:
     return len(labels) > 0 and all(isinstance(label, str) for label in labels)

@@ -1,20 +1,18 @@
-"""Stock transformers, applied to frames."""
+"""Transformers that treat every frame alike: the scaler, and any of scikit-learn."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import issparse
+from scipy.sparse import csr_array, issparse
 from sklearn import get_config
-from sklearn.base import (
-    BaseEstimator,
-    MetaEstimatorMixin,
-    clone,
-)
+from sklearn.base import BaseEstimator, MetaEstimatorMixin, clone
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import (
     MetadataRouter,
@@ -26,15 +24,83 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.forms import SequencesLike
+from skdiffusion._core.summary import column_moments
+from skdiffusion._input.forms import Items, SequencesLike
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.targets import check_weights
-from skdiffusion.preprocessing._base import (
-    SequenceOutput,
-    TableOutput,
-    check_transformed,
-    like,
-)
+from skdiffusion._input.targets import check_weights, weighted
+from skdiffusion.preprocessing._base import SequenceTransformer
+
+
+class SequenceScaler(SequenceTransformer):
+    """Standardise each feature over the frames of all sequences.
+
+    All sequences get the same shift and scale, so differences of level and amplitude
+    between them survive. Missing entries are left out of the moments and stay missing.
+
+    Attributes
+    ----------
+    mean_ : ndarray of shape (n_features,)
+        The mean of each feature; zero if it was never observed.
+    scale_ : ndarray of shape (n_features,)
+        The standard deviation of each feature; one if it is constant.
+    n_features_in_ : int
+        The number of features in a frame.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Only when the sequences are DataFrames whose column names are strings.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skdiffusion.preprocessing import SequenceScaler
+    >>> X = [np.array([1.0, 1.0, 5.0]), np.array([5.0])]
+    >>> [x.ravel() for x in SequenceScaler().fit_transform(X)]
+    [array([-1., -1.,  1.]), array([1.])]
+    """
+
+    def fit(
+        self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Measure the mean and the standard deviation of each feature.
+
+        Parameters
+        ----------
+        X : sequences
+            Each of shape (n_frames, n_features).
+        y : ignored
+            Present for the sake of pipelines.
+        sample_weight : array-like of shape (n_sequences,), default=None
+            How often each sequence counts.
+
+        Returns
+        -------
+        self
+        """
+        schema, data = DataSchema.learn(self, X)
+        self.mean_, self.scale_, _, _ = column_moments(weighted(data, sample_weight))
+        self._schema = schema.describe(self)
+        return self
+
+    def inverse_transform(self, X: SequencesLike) -> Items:
+        """Bring standardised sequences back to the original units.
+
+        Parameters
+        ----------
+        X : sequences
+            Each of shape (n_frames, n_features).
+
+        Returns
+        -------
+        list of ndarray or DataFrame, or ndarray
+            In the form of X, as for `transform`.
+        """
+        check_is_fitted(self)
+        return self._inverse(
+            X, self.n_features_in_, lambda frames: frames * self.scale_ + self.mean_
+        )
+
+    def _transform(self, X: SequencesLike) -> Sequences:
+        data = self._schema.read(X)
+        return replace(data, frames=(data.frames - self.mean_) / self.scale_)
 
 
 def _can_invert(framewise: Framewise) -> bool:
@@ -42,7 +108,7 @@ def _can_invert(framewise: Framewise) -> bool:
     return hasattr(transformer, "inverse_transform")
 
 
-class Framewise(MetaEstimatorMixin, SequenceOutput, TableOutput):
+class Framewise(MetaEstimatorMixin, SequenceTransformer):
     """Apply a scikit-learn transformer to every frame.
 
     The transformer sees the frames of all sequences as the rows of one table: a
@@ -81,7 +147,7 @@ class Framewise(MetaEstimatorMixin, SequenceOutput, TableOutput):
     def __init__(self, transformer: BaseEstimator) -> None:
         self.transformer = transformer
 
-    def fit(self, X: SequencesLike, y: object = None, **fit_params: Any) -> Self:
+    def fit(self, X: SequencesLike, y: object = None, **fit_params: object) -> Self:
         """Fit a clone of the transformer to the frames.
 
         Parameters
@@ -113,7 +179,7 @@ class Framewise(MetaEstimatorMixin, SequenceOutput, TableOutput):
         return self
 
     @available_if(_can_invert)
-    def inverse_transform(self, X: SequencesLike) -> Any:
+    def inverse_transform(self, X: SequencesLike) -> Items:
         """Apply the transformer's inverse to every frame.
 
         Parameters
@@ -127,11 +193,9 @@ class Framewise(MetaEstimatorMixin, SequenceOutput, TableOutput):
             In the form of X, as for `transform`.
         """
         check_is_fitted(self)
-        data = check_transformed(X, self._n_features_out)
-        frames = _map_frames(
-            self.transformer_.inverse_transform, data.frames, self.n_features_in_
-        )
-        return like(X, data, frames, super().get_feature_names_out)
+        inverse = self.transformer_.inverse_transform
+        function = partial(_map_frames, inverse, self.n_features_in_)
+        return self._inverse(X, self._n_features_out, function)
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the transformer's names for its output, or "framewise0" and so on.
@@ -209,13 +273,12 @@ class Framewise(MetaEstimatorMixin, SequenceOutput, TableOutput):
                 raise
             return fit(rows)
 
-    def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
-        data = self._schema.read(X)
-        return data, _map_frames(
-            self._transform_frames, data.frames, self._n_features_out
-        )
+    def _transform(self, X: SequencesLike) -> Sequences:
+        data, width = self._schema.read(X), self._n_features_out
+        frames = _map_frames(self._transform_frames, width, data.frames)
+        return replace(data, frames=frames)
 
-    def _transform_frames(self, frames: Array) -> object:
+    def _transform_frames(self, frames: Array) -> ArrayLike:
         return self.transformer_.transform(_named(self._schema, frames))
 
 
@@ -233,7 +296,7 @@ def _one_per_sequence(value: object, data: Sequences) -> bool:
 
 
 def _map_frames(
-    function: Callable[[Array], object], frames: Array, n_features_out: int
+    function: Callable[[Array], ArrayLike], n_features_out: int, frames: Array
 ) -> Array:
     """Apply a transformer's method to all frames, or else to the complete ones."""
     try:
@@ -259,8 +322,10 @@ def _rows_to_retry(frames: Array, error: ValueError) -> Array:
     return np.flatnonzero(complete)
 
 
-def _as_table(output: Any, n_frames: int) -> Array:
-    table = np.asarray(output.toarray() if issparse(output) else output, np.float64)
+def _as_table(output: ArrayLike, n_frames: int) -> Array:
+    table = np.asarray(
+        csr_array(output).toarray() if issparse(output) else output, np.float64
+    )
     if table.ndim != 2 or len(table) != n_frames:
         raise ValueError(
             f"transformer must give one row for each frame, but gave shape "

@@ -1,26 +1,30 @@
-"""The front end of the default bank."""
+"""Features of the course of a sequence: deltas, a clock, and the bank's front end."""
 
 from __future__ import annotations
 
 from copy import copy
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import softmax
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaned, Cleaning
+from skdiffusion._core.features.deltas import METHODS, append_deltas
 from skdiffusion._core.features.front_end import NARROW, FrontEnd
+from skdiffusion._core.features.trajectories import progress
+from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input import bags
-from skdiffusion._input.arguments import check_dt, timing
+from skdiffusion._input.arguments import check_dt, check_integer, check_option
+from skdiffusion._input.columns import Traits
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
 from skdiffusion._input.forms import SequencesLike
-from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import class_codes
-from skdiffusion.preprocessing._base import SequenceOutput, TableOutput
+from skdiffusion.preprocessing._base import SequenceTransformer
 
 _PRIVATE = ("speeds", "cleaning")
 _ATTRIBUTES = {
@@ -29,7 +33,199 @@ _ATTRIBUTES = {
 }
 
 
-class TrajectoryFeatures(SequenceOutput, TableOutput):
+class _TimeFeatures(SequenceTransformer):
+    """A transformer that reads the times of frames as its `dt` says."""
+
+    dt: float | str
+
+    def fit(self, X: SequencesLike, y: ArrayLike | None = None) -> Self:
+        """Check the arguments and record the features; nothing is learned.
+
+        Parameters
+        ----------
+        X : sequences
+            Each of shape (n_frames, n_features).
+        y : ignored
+            Present for the sake of pipelines.
+
+        Returns
+        -------
+        self
+        """
+        schema, data = DataSchema.learn(self, X, self._checked_traits(), y=y)
+        self._check_data(data)
+        self._schema = schema.describe(self)
+        return self
+
+    def _check_arguments(self) -> None:
+        pass
+
+    def _check_data(self, data: Sequences) -> None:
+        pass
+
+    def _checked_traits(self) -> Traits:
+        self._check_arguments()
+        check_dt(self.dt)
+        return Traits.of_time(self.dt)
+
+    def _read(self, X: SequencesLike) -> Sequences:
+        data = self._schema.read(X, self._checked_traits())
+        self._check_data(data)
+        return data
+
+
+class DeltaFeatures(_TimeFeatures):
+    """Append each feature's rate of change to the frames.
+
+    A delta is the slope of the least-squares line through a window of frames. Missing
+    entries and frames beyond the ends of the sequence are left out of the window.
+
+    Parameters
+    ----------
+    method : {"regression", "backward"}, default="regression"
+        The window. "regression" runs from ``t - width`` to ``t + width``, as is usual
+        in speech recognition. "backward" gives ``(x[t] - x[t - 1]) / dt``, which
+        never looks ahead.
+    width : int, default=1
+        Frames on each side in the regression window. One gives central differences.
+        The backward difference ignores it.
+    order : {1, 2}, default=1
+        With 2, the deltas of the deltas are appended too.
+    dt : float, "index" or "auto", default="auto"
+        The time between frames, or "index" to read each sequence's times from its
+        index, where datetimes and timedeltas give slopes per second. "auto" gives
+        slopes per frame or, for unevenly spaced dates, per usual gap in `fit`.
+
+    Attributes
+    ----------
+    n_features_in_ : int
+        The number of features in a frame.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Only when the sequences are DataFrames whose column names are strings.
+
+    Notes
+    -----
+    A delta is NaN where its entry is missing, or where all the others in its window
+    are. It is zero where the window holds no other frame: in a sequence of one frame,
+    and at the first frame of a backward difference.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skdiffusion.preprocessing import DeltaFeatures
+    >>> DeltaFeatures().fit_transform([np.array([0.0, 1.0, 4.0, 9.0])])[0].T
+    array([[0., 1., 4., 9.],
+           [1., 2., 4., 5.]])
+    """
+
+    def __init__(
+        self,
+        method: str = "regression",
+        *,
+        width: int = 1,
+        order: int = 1,
+        dt: float | str = "auto",
+    ) -> None:
+        self.method = method
+        self.width = width
+        self.order = order
+        self.dt = dt
+
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
+        """Return the input's names, then those names after `delta_` and `delta2_`.
+
+        Parameters
+        ----------
+        input_features : array-like of str, default=None
+            By default `feature_names_in_`, or else "x0", "x1" and so on.
+
+        Returns
+        -------
+        ndarray of str objects
+        """
+        names = super().get_feature_names_out(input_features)
+        prefixes = ("", "delta_", "delta2_")[: self.order + 1]
+        return np.array([f"{p}{name}" for p in prefixes for name in names], object)
+
+    def _check_arguments(self) -> None:
+        check_option(self.method, "method", METHODS)
+        check_integer(self.width, "width", minimum=1)
+        check_integer(self.order, "order", minimum=1)
+        if self.order > 2:
+            raise ValueError(f"order must be 1 or 2, got {self.order}.")
+
+    def _transform(self, X: SequencesLike) -> Sequences:
+        data, dt = self._read(X), 1.0 if isinstance(self.dt, str) else float(self.dt)
+        frames = append_deltas(
+            data, method=self.method, width=self.width, order=self.order, dt=dt
+        )
+        return replace(data, frames=frames)
+
+
+class ClockFeatures(_TimeFeatures):
+    """Append bumps that rise and fall in turn over each sequence's own duration.
+
+    As the `input_columns` of a diffusion network, they let its mean follow a path. The
+    density is then conditional on the duration. A clock is of no use on periodic data.
+
+    Parameters
+    ----------
+    n_bumps : int, default=10
+        The number of new columns. They are Gaussian, evenly spaced, and sum to one.
+    dt : float, "index" or "auto", default="auto"
+        "index" reads each sequence's times from its index, and "auto" does if that
+        holds unevenly spaced dates. Any number means that frames are evenly spaced.
+
+    Attributes
+    ----------
+    n_features_in_ : int
+        The number of features in a frame.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Only when the sequences are DataFrames whose column names are strings.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skdiffusion.preprocessing import ClockFeatures
+    >>> ClockFeatures(2).fit_transform([np.array([5.0, 6.0, 7.0])])[0].round(2)
+    array([[5.  , 0.88, 0.12],
+           [6.  , 0.5 , 0.5 ],
+           [7.  , 0.12, 0.88]])
+    """
+
+    def __init__(self, n_bumps: int = 10, *, dt: float | str = "auto") -> None:
+        self.n_bumps = n_bumps
+        self.dt = dt
+
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
+        """Return the input's names, then "clock0", "clock1" and so on.
+
+        Parameters
+        ----------
+        input_features : array-like of str, default=None
+            By default `feature_names_in_`, or else "x0", "x1" and so on.
+
+        Returns
+        -------
+        ndarray of str objects
+        """
+        names = super().get_feature_names_out(input_features)
+        return np.array([*names, *(f"clock{i}" for i in range(self.n_bumps))], object)
+
+    def _check_arguments(self) -> None:
+        check_integer(self.n_bumps, "n_bumps", minimum=2)
+
+    def _check_data(self, data: Sequences) -> None:
+        require_memory(3.0 * len(data.frames) * self.n_bumps, f"n_bumps={self.n_bumps}")
+
+    def _transform(self, X: SequencesLike) -> Sequences:
+        data = self._read(X)
+        place = progress(data)[:, None] * (self.n_bumps - 1)
+        bumps = softmax(-2 * (place - np.arange(self.n_bumps)) ** 2, axis=1)
+        return replace(data, frames=np.hstack([data.frames, bumps]))
+
+
+class TrajectoryFeatures(_TimeFeatures):
     """Describe each frame by its place on the path and by the motion around it.
 
     This is the front end of the default bank. It drops padding, glitches, clocks, the
@@ -106,11 +302,9 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
         -------
         self
         """
-        check_dt(self.dt)
         schema, data = DataSchema.learn(
-            self, X, timed=timing(self.dt), sample_weight=sample_weight
+            self, X, self._checked_traits(), y=y, sample_weight=sample_weight
         )
-        check_table(X, data, y)
         codes, data = class_codes(y, data), schema.counted(data, sample_weight)
         fit_front_end(self, schema, data, codes[data.ids])
         return self
@@ -136,19 +330,13 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
         made = [kind + name for kind in kinds for name in names]
         return np.array(made + ["clock"] * self.aligned_, dtype=object)
 
-    def _transform(self, X: SequencesLike) -> tuple[Sequences, Array]:
-        check_dt(self.dt)
-        front_end = front_end_of(self)
-        self._schema.check_form(X, of_time=True)
-        data = self._schema.read(X, timed=self.dt == "index")
+    def _transform(self, X: SequencesLike) -> Sequences:
+        front_end, data = front_end_of(self), self._read(X)
         warn_of_faults(self._schema, front_end.cleaning, data)
-        data = front_end.apply(data)
-        return data, data.frames
+        return front_end.apply(data)
 
-    def _sequences(
-        self, X: SequencesLike, data: Sequences, frames: Array
-    ) -> list[Array]:
-        return data.split(frames)
+    def _sequences(self, X: SequencesLike, data: Sequences) -> list[Array]:
+        return data.split(data.frames)
 
 
 def fit_front_end(

@@ -17,7 +17,7 @@ from oracles import network as oracle
 from scipy.stats import norm
 
 from skdiffusion import DiffusionNetworkDensity
-from skdiffusion._densities.base.fitted import fitted as handle_of
+from skdiffusion._densities.base.density import fitted as handle_of
 
 
 def assert_tracks(runs, expected):

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from oracles.lags import GNP_GROWTH, autoregression
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity
-from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._densities.base.density import fitted
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

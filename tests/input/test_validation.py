@@ -12,15 +12,15 @@ from skdiffusion._input.arguments import (
     check_probabilities,
     check_values,
 )
-from skdiffusion._input.columns import column_indices
+from skdiffusion._input.columns import Traits, column_indices
 from skdiffusion._input.forms import is_table
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import check_weights, weighted
 from skdiffusion.preprocessing import SequenceScaler
 
 
-def validate(X, **kwargs):
-    return DataSchema.learn(BaseEstimator(), X, **kwargs)[1]
+def validate(X, timed=False):
+    return DataSchema.learn(BaseEstimator(), X, Traits(timing=timed))[1]
 
 
 def fitted_on(X):

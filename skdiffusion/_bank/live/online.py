@@ -19,7 +19,6 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import FilterState
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input.online import check_frame, check_time
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import Stored
 
@@ -71,10 +70,10 @@ class OnlineBankFilter(Stored):
         """
         origin = time if self.n_frames == 0 else self._origin
         latest = self._times[-1] if self.n_frames else -np.inf
-        clock = check_time(
-            self._schema, time, origin, latest, timed=self._reader.is_timed
+        clock = self._schema.read_time(
+            time, origin, latest, timed=self._reader.is_timed
         )
-        row, reader = check_frame(self._schema, frame), self._reader
+        row, reader = self._schema.read_frame(frame), self._reader
         n_kept = int(_BUFFER * reader.summary.length * reader.block_size)
         before = copy.copy(vars(self))
         try:

@@ -17,8 +17,8 @@ from skdiffusion._core.features.facts import LENGTH
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._densities.base.density import BaseDensity, fitted
+from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._input.faults import Monitor
 from skdiffusion._persistence import stored_as
 

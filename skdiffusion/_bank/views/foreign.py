@@ -18,7 +18,7 @@ from sklearn.utils.validation import has_fit_parameter
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.containers import is_pandas
-from skdiffusion._input.forms import is_table, sequences_in, stack
+from skdiffusion._input.forms import sequences_in, stack
 
 
 def learn(
@@ -52,9 +52,8 @@ def learn(
 
 def subset(X: Any, data: Sequences) -> Any:
     """Return some sequences of X; tables and pandas objects stay what they are."""
-    if is_table(X):
+    if (items := sequences_in(X)) is None:
         return X.iloc[data.ids] if hasattr(X, "iloc") else data.frames
-    items = sequences_in(X)
     return [
         items[index] if hasattr(items[index], "iloc") else frames
         for index, frames in zip(data.ids, data.split(data.frames), strict=True)

@@ -19,9 +19,14 @@ from skdiffusion._core.model import add
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitted import Fitted, fitted
-from skdiffusion._densities.base.fitting import fit_afresh, measure, update
+from skdiffusion._densities.base.density import (
+    BaseDensity,
+    fit_afresh,
+    fitted,
+    measure,
+    update,
+)
+from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._input import bags
 from skdiffusion._input.schema import DataSchema

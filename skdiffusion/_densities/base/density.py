@@ -1,111 +1,59 @@
-"""The public methods that all densities share, and the docs of their arguments."""
+"""The base class of all densities: an estimator around a core model.
+
+A subclass adds arguments. Its `_build_model` makes a core `Model` of them, and `_load`
+and `_store` convert that model's parameters from and to the fitted attributes. Those
+are the only copy of the parameters, so every method sees a change that is made to them.
+
+Other code, such as a bank or an enclosing HMM, calls the functions at the end of this
+file and of `emission`, and never a private method. None of them changes a density.
+"""
 
 from __future__ import annotations
 
+import copy
 import warnings
-from dataclasses import replace
-from textwrap import indent
-from typing import Any, Self, TypeVar
+from abc import ABCMeta, abstractmethod
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.base import DensityMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.mean_paths import pair_covariance
+from skdiffusion._core.model import Model, Params, Statistics, add, branch, scaled
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.fit_arguments import (
-    matter_to_partial_fit,
-    matter_to_warm_start,
-    record,
-    require_unchanged,
-)
-from skdiffusion._densities.base.fitted import fitted
-from skdiffusion._densities.base.fitting import (
-    fit_afresh,
-    fit_further,
-    measure,
-    update,
-    widened,
-)
-from skdiffusion._densities.base.hooks import Trainable, Traits, check
-from skdiffusion._input.arguments import Seed, check_number
-from skdiffusion._input.bags import require_unweighted, scatter
-from skdiffusion._input.containers import is_pandas
-from skdiffusion._input.forms import SequencesLike, is_bag, is_table, sequences_in
-from skdiffusion._input.layout import check_table
+from skdiffusion._core.summary import Summary, summarise, summarise_robustly
+from skdiffusion._densities.base import arguments
+from skdiffusion._densities.base.fitted import FitState, Fitted, Handle, Snapshot
+from skdiffusion._input.arguments import Seed, check_number, check_option, draw_seed
+from skdiffusion._input.columns import Traits
+from skdiffusion._input.containers import Labelled, is_pandas
+from skdiffusion._input.forms import SequencesLike, sequences_in
 from skdiffusion._input.schema import DataSchema
+from skdiffusion._migrations import State
+from skdiffusion._persistence import StoredEstimator
+from skdiffusion._training.loop import Run, TrainingSettings, check_settings, train
+from skdiffusion._training.solvers import Iterate, Problem
 
-Class = TypeVar("Class", bound=type)
-
-_PARAMETERS = """\
-max_iter : int, default=1000
-    The most iterations. With 0, the model stays at its start values.
-tol : float or "auto", default="auto"
-    With "auto", training stops when the rate at which the gains shrink shows that
-    little is left to gain, and slow EM is accelerated. With a number, it stops when
-    an iteration gains less than this in the objective, per frame. With 0 it runs
-    exactly `max_iter` iterations.
-n_iter_no_change : int, default=5
-    How many iterations are judged together, with ``tol="auto"`` or a noisy
-    objective, and how many `early_stopping` waits for a better held-out score.
-n_init : int, default=1
-    The number of restarts, of which the best is kept.
-warm_start : bool, default=False
-    Whether `fit` goes on from the fitted parameters.
-learning_rate : float, default=0.05
-    The first step size of ``solver="gradient"``, in units of the model's noise.
-batch_size : int, default=32
-    The number of sequences in one step of ``solver="gradient"``.
-criterion : callable, default=None
-    What a gradient solver maximises in place of the summed log-likelihood.
-    ``criterion(log_likelihoods, sample_weight)`` gets one entry for each training
-    sequence, and returns a number and its derivative for each log-likelihood.
-early_stopping : bool, default=False
-    Whether to keep the parameters that score best on held-out sequences.
-validation_fraction : float, default=None
-    The share of the sequences that is held out and scored after each iteration.
-    None means none, or 0.1 with `early_stopping`.
-callback : callable, default=None
-    Called after each iteration with a copy of the estimator as fitted so far.
-    Training ends if it returns true.
-random_state : int, RandomState instance or None, default=None
-    Fixes the start, the batches and all Monte Carlo noise.
-n_jobs : int, default=None
-    The number of threads. It does not change any result.
-verbose : int, default=0
-    Whether to show a progress bar over the iterations of each start."""
-
-_ATTRIBUTES = """\
-history_ : ndarray of shape (n_iter,)
-    The objective after each iteration: the log-likelihood plus the log prior,
-    divided by the total weight of the sequences.
-validation_history_ : ndarray of shape (n_iter,) or (0,)
-    The `score` of the held-out sequences after each iteration.
-n_iter_ : int
-    The number of iterations of the best restart.
-converged_ : bool
-    Whether `tol` or `early_stopping` ended it.
-n_features_in_ : int
-    The number of columns of each sequence.
-feature_names_in_ : ndarray of shape (n_columns,)
-    Their names, if the sequences were DataFrames."""
+Density = TypeVar("Density", bound="BaseDensity")
 
 
-def with_training_docs(cls: Class) -> Class:
-    """Fill in ``{training_parameters}`` and ``{training_attributes}``."""
-    doc = cls.__doc__ or ""
-    for name, text in ("parameters", _PARAMETERS), ("attributes", _ATTRIBUTES):
-        mark = f"{{training_{name}}}"
-        margin = doc.partition(mark)[0].rpartition("\n")[2]
-        doc = doc.replace(margin + mark, indent(text, margin))
-    cls.__doc__ = doc
-    return cls
+@dataclass(kw_only=True, repr=False, eq=False)
+class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABCMeta):
+    """A density over sequences."""
 
+    __slots__ = ("_memo",)  # a slot is neither copied nor stored
+    _solvers: ClassVar[tuple[str, ...]] = ("em", "viterbi", "gradient")
 
-class BaseDensity(Trainable):
-    """A density over sequences. A subclass adds arguments, and builds a core model."""
+    if TYPE_CHECKING:  # fitted, and so not fields of the dataclass
+        _memo: tuple[Snapshot, Handle] = field(init=False)
+        _state: FitState = field(init=False)
 
     def fit(
         self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
@@ -127,18 +75,23 @@ class BaseDensity(Trainable):
         self : estimator
             Fitted; or, if an error is raised, as it was before.
         """
-        check(self)
-        if resume := self.warm_start and hasattr(self, "n_iter_"):
-            require_unchanged(self, self._state.arguments, matter_to_warm_start)
-        traits = self._get_traits()
-        schema, data = self._read(
-            X, sample_weight, traits, reset=not resume, training=True
-        )
-        if not resume and traits.is_of_time:
-            check_table(X, data, y, needs_y=True)
-        if resume:
-            result, exhausted = fit_further(widened(self, schema), data)
+        self._check_arguments()
+        if self.warm_start and hasattr(self, "n_iter_"):
+            self._check_warm_start()
+            draft, data = self._read_more(X, sample_weight)
+            state = state_of(draft).with_n_frames(data.n_frames)
+            result, exhausted = _trained(draft, state, data, resume=True)
         else:
+            schema, data = DataSchema.learn(
+                self,
+                X,
+                self._get_traits(),
+                y=y,
+                needs_y=True,
+                sample_weight=sample_weight,
+                takes_bag=True,
+            )
+            data = schema.counted(data, sample_weight)
             summary = measure(self, schema, data, np.zeros(len(data), dtype=np.intp))
             result, exhausted = fit_afresh(self, schema, summary, data)
         if exhausted:
@@ -185,10 +138,11 @@ class BaseDensity(Trainable):
         check_number(past_weight, "past_weight")
         if not hasattr(self, "n_iter_"):
             return self.fit(X, y, sample_weight)
-        check(self)
-        require_unchanged(self, self._state.arguments, matter_to_partial_fit)
-        schema, data = self._read(X, sample_weight, self._get_traits(), training=True)
-        self.__dict__ = update(widened(self, schema), data, past_weight).__dict__
+        self._check_arguments()
+        changed = arguments.changes(self, self._state.arguments)
+        changed = [name for name in changed if not arguments.is_constraint(name)]
+        arguments.refuse_changes(self, changed)
+        self.__dict__ = update(*self._read_more(X, sample_weight), past_weight).__dict__
         return self
 
     def score_samples(self, X: SequencesLike) -> Array:
@@ -205,7 +159,7 @@ class BaseDensity(Trainable):
             The log densities.
         """
         handle = fitted(self)
-        return handle.score(self._read(X, None, handle.traits)[1])
+        return handle.score(handle.read(X, takes_bag=True))
 
     def score(
         self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
@@ -227,7 +181,7 @@ class BaseDensity(Trainable):
             The mean of `score_samples`.
         """
         handle = fitted(self)
-        _, data = self._read(X, sample_weight, handle.traits)
+        data = self._state.schema.counted(handle.read(X, takes_bag=True), sample_weight)
         return float(np.average(handle.score(data), weights=data.weights))
 
     def score_frames(self, X: SequencesLike) -> list[Array]:
@@ -247,7 +201,7 @@ class BaseDensity(Trainable):
         data = handle.read(X)
         return data.split(np.concatenate(handle.map(handle.model.score_frames, data)))
 
-    def impute(self, X: Any) -> list[Any]:
+    def impute(self, X: SequencesLike) -> list[Array | Labelled]:
         """Fill in each missing entry from the rest of its sequence.
 
         Parameters
@@ -268,9 +222,8 @@ class BaseDensity(Trainable):
             handle.map(handle.model.impute, data)
         )
         filled = data.split(handle.state.schema.fill(X, data, frames))
-        if is_table(X):
-            return filled
-        return [_like(*pair) for pair in zip(sequences_in(X), filled, strict=True)]
+        items = sequences_in(X)
+        return filled if items is None else list(map(_like, items, filled))
 
     def sample(
         self,
@@ -339,10 +292,10 @@ class BaseDensity(Trainable):
         penalty = handle.model.n_parameters(handle.params) * np.log(len(data.frames))
         return float(penalty - 2 * handle.score(data).sum())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
         if "_state" in state and not self._state.arguments:  # formats 1 and 2 have none
-            self._state = replace(self._state, arguments=record(self))
+            self._state = replace(self._state, arguments=arguments.record(self))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -350,44 +303,255 @@ class BaseDensity(Trainable):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _read(
-        self,
-        X: SequencesLike,
-        sample_weight: ArrayLike | None,
-        traits: Traits,
-        *,
-        reset: bool = False,
-        training: bool = False,
-    ) -> tuple[DataSchema, Sequences]:
-        """Read X, which may be a Dask bag.
+    # What a subclass defines, or may extend.
 
-        With `reset` the schema is new; in other `training`, it takes in new symbols.
+    @abstractmethod
+    def _build_model(self) -> Model[Any]:
+        """Build the core model, from the arguments and the `FitState`."""
+
+    @abstractmethod
+    def _load(self, model: Any) -> object:
+        """Return that model's parameters, from attributes that a user may have set."""
+
+    @abstractmethod
+    def _store(self, model: Any, params: Any) -> None:
+        """Set the fitted attributes from that model's parameters."""
+
+    def _get_traits(self) -> Traits:
+        return Traits()
+
+    def _check_arguments(self) -> None:
+        check_option(self.solver, "solver", self._solvers)
+        check_settings(self)
+
+    def _check_training(self, data: Sequences, *, takes_em_steps: bool) -> None:
+        """Refuse a training that cannot work, on data that could be scored."""
+
+    def _extend_summary(
+        self, schema: DataSchema, summary: Summary, data: Sequences, codes: Array | None
+    ) -> Summary:
+        """Add what is chosen once, for all the classes of the data; see `measure`."""
+        return summary
+
+    def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
+        """Take over the attributes of a density whose alphabets are narrower.
+
+        Returns the statistics of its family, which may be empty, in the new codes.
         """
-        timed = traits.timing if reset else traits.is_timed
-        symbols = traits.symbol_columns
-        if not reset:
-            check_is_fitted(self)
-            if not (training and self._state.schema.alphabets):
-                symbols = None
+        return statistics
 
-        def read(X: SequencesLike) -> tuple[DataSchema, Sequences]:
-            if reset:
-                return DataSchema.learn(
-                    self, X, timed=timed, symbols=symbols, sample_weight=sample_weight
-                )
-            schema = self._state.schema
-            schema = schema.widened(X, sample_weight) if training else schema
-            return schema, schema.read(X, timed=timed)
+    # What all densities do alike.
 
-        if is_bag(X):
-            require_unweighted(sample_weight)
-            return scatter(X, lambda x: read(x)[0], timed=timed, symbols=symbols)
-        schema, data = read(X)
-        schema.check_form(X, of_time=traits.is_of_time)
-        return schema, schema.counted(data, sample_weight)
+    def _handle(self) -> Handle:
+        """Keep the latest handle: to build one takes longer than a short score."""
+        memo: tuple[Snapshot, Handle] | None = getattr(self, "_memo", None)
+        if memo and memo[0].holds(self):
+            return memo[1]
+        check_is_fitted(self, "n_iter_")
+        state = self._state
+        arguments.refuse_changes(self, arguments.changes(self, state.arguments))
+        model, traits = self._build_model(), self._get_traits()
+        handle = Fitted(
+            model,
+            self._load(model),
+            traits.columns(state.schema.column_names),
+            state,
+            traits,
+            self.n_jobs,
+            self.random_state,
+            partial(_with_params, copied(self), model),
+        )
+        self._memo = Snapshot(self), handle
+        return handle
+
+    def _check_warm_start(self) -> None:
+        """Name the changed arguments under which the fitted attributes are no start."""
+        changed = arguments.changes(self, self._state.arguments)
+        arguments.refuse_changes(self, list(filter(arguments.is_structure, changed)))
+        if changed:
+            model = self._build_model()
+            try:
+                self._load(model)
+            except ValueError:
+                arguments.refuse_changes(self, changed)
+
+    def _read_more(
+        self, X: SequencesLike, sample_weight: ArrayLike | None
+    ) -> tuple[Self, Sequences]:
+        """Read more training data; also return the density with any new symbols."""
+        schema = self._state.schema.widened(X, sample_weight)
+        data = schema.read(X, self._get_traits(), takes_bag=True)
+        return widened(self, schema), schema.counted(data, sample_weight)
+
+    def _train(self, data: Sequences, resume: bool, past: Statistics | None) -> bool:
+        """Train this copy in place, and tell whether `max_iter` ended the training.
+
+        With `past` statistics, it takes one step of EM on those and the data's.
+        """
+        is_em = past is not None or (self.solver == "em" and self.max_iter > 0)
+        self._check_training(data, takes_em_steps=is_em)
+        columns = self._get_traits().columns(self._state.schema.column_names)
+        data = columns.separate(data)
+        if resume:
+            self._state.require_same_scale(columns, data)
+        model, seed = self._build_model(), self._state.seed
+        start = self._load(model) if resume else None
+        if past is None:
+            run = train(self, model, data, seed, start, partial(self._report, model))
+        else:
+            problem = Problem(model, data, self.n_jobs)
+            draw = draw_seed(seed) + self.n_iter_
+            statistics = add(past, problem.visit(start, draw).statistics)
+            params = model.maximise(start, statistics)
+            objective = problem.visit(params, draw).objective
+            history = [*self.history_, objective / data.weights.sum()]
+            run = Run(Iterate(params, objective, statistics), history)
+        self._store_run(model, run)
+        return run.exhausted
+
+    def _report(self, model: Model[Params], run: Run[Params]) -> bool | None:
+        """Hand the density, as trained so far, to any callback."""
+        if self.callback is None:
+            return None
+        self._store_run(model, run)
+        # As it would be stored, and so without what a pipeline has hung on it for now.
+        checkpoint = object.__new__(type(self))
+        checkpoint.__setstate__(self.__getstate__())
+        return self.callback(checkpoint)
+
+    def _store_run(self, model: Model[Params], run: Run[Params]) -> None:
+        statistics, record = run.kept.statistics, arguments.record(self)
+        self._state = replace(self._state, statistics=statistics, arguments=record)
+        self.history_: Array = np.array(run.history)
+        self.validation_history_: Array = np.array(run.validation_history)
+        self.n_iter_: int = len(run.history)
+        self.converged_: bool = run.converged
+        self._store(model, run.kept.params)
 
 
-def _like(item: Any, frames: Array) -> ArrayLike:
+def check(density: BaseDensity) -> None:
+    """Refuse any argument that is wrong whatever the data."""
+    density._check_arguments()
+
+
+def traits_of(density: BaseDensity) -> Traits:
+    """Return the traits of a density whose arguments have been checked."""
+    return density._get_traits()
+
+
+def state_of(density: BaseDensity) -> FitState:
+    """Return the private state of a fitted density."""
+    return density._state
+
+
+def fitted(density: BaseDensity) -> Handle:
+    """Return the handle of a fitted density, as its attributes are now."""
+    return density._handle()
+
+
+def copied(density: Density, state: FitState | None = None) -> Density:
+    """Return a shallow copy, with any new state."""
+    result = copy.copy(density)
+    if state is not None:
+        result._state = replace(state, schema=state.schema.describe(result))
+    return result
+
+
+def measure(
+    density: BaseDensity,
+    schema: DataSchema,
+    data: Sequences,
+    codes: Array | None = None,
+) -> Summary:
+    """Return the scale of the data, and the choices that all its classes share.
+
+    `codes` number those classes; None means that they are not known.
+    """
+    traits = traits_of(density)
+    columns = traits.columns(schema.column_names)
+    data = columns.separate(data)
+    # The pooled prior is meant to be as wide as all the data.
+    summary = summarise(data) if traits.is_pooled else summarise_robustly(data)
+    schema.require_observed(summary.maxima, columns.features)
+    if traits.is_pooled:
+        classes = np.zeros(len(data), dtype=np.intp) if codes is None else codes
+        summary = summary._replace(pairs=pair_covariance(data, summary, classes))
+    return density._extend_summary(schema, summary, data, codes)
+
+
+def fit_afresh(
+    density: Density, schema: DataSchema, summary: Summary, data: Sequences
+) -> tuple[Density, bool]:
+    """Train a copy from the start; also tell whether `max_iter` ended the training."""
+    columns = traits_of(density).columns(schema.column_names)
+    schema = replace(schema, optional=columns.state)
+    state = FitState(schema, summary, draw_seed(density.random_state))
+    return _trained(density, state.with_n_frames(data.n_frames), data, resume=False)
+
+
+def update(density: Density, data: Sequences, past_weight: float) -> Density:
+    """Return a copy that has added the statistics of more data, and maximised once."""
+    if density.criterion is not None:
+        raise ValueError("partial_fit takes steps of EM, which follow no criterion.")
+    state = state_of(density)
+    state = state.with_n_frames(past_weight * state.summary.n_frames + data.n_frames)
+    past = scaled(state.statistics, past_weight)
+    if len(data) == 0:  # a bank's batch need not hold every class
+        return copied(density, replace(state, statistics=past))
+    return _trained(density, state, data, resume=True, past=past)[0]
+
+
+def widened(density: Density, schema: DataSchema) -> Density:
+    """Return a fitted density with the wider alphabets of another schema."""
+    state = state_of(density)
+    if schema is state.schema:
+        return density
+    past = state.statistics
+    draft, inner = in_schema(density, schema, branch(past, "emission") if past else {})
+    statistics: Statistics = {**past, "emission": inner} if past else {}
+    summary = widened_summary(density, schema, state.summary)
+    state = replace(state_of(draft), summary=summary, statistics=statistics)
+    return copied(draft, state)
+
+
+def widened_summary(density: Density, schema: DataSchema, summary: Summary) -> Summary:
+    """Let the largest code of each feature follow its alphabet."""
+    maxima = summary.maxima.copy()
+    features = traits_of(density).columns(schema.column_names).features
+    for place, column in enumerate(features):
+        if column in schema.alphabets:
+            maxima[place] = len(schema.alphabets[column]) - 1
+    return summary._replace(maxima=maxima)
+
+
+def in_schema(
+    density: Density, schema: DataSchema, statistics: Statistics
+) -> tuple[Density, Statistics]:
+    """Return a fitted density and its family's statistics, in wider alphabets."""
+    result = copied(density, replace(state_of(density), schema=schema))
+    return result, result._widen_alphabets(density, statistics)
+
+
+def _trained(
+    density: Density,
+    state: FitState,
+    data: Sequences,
+    *,
+    resume: bool,
+    past: Statistics | None = None,
+) -> tuple[Density, bool]:
+    """Train a copy, so that an error or an interrupt leaves nothing to undo."""
+    draft = copied(density, state)
+    return draft, draft._train(data, resume, past)
+
+
+def _with_params(density: Density, model: Model[Params], params: Params) -> Density:
+    result = copied(density)
+    result._store(model, params)
+    return result
+
+
+def _like(item: object, frames: Array) -> Array | Labelled:
     """Give frames the labels of the pandas object that they came from."""
     if not is_pandas(item):
         return frames

@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeGuard
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, get_tags
 
+from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.transitions import Topology
-from skdiffusion._core.model import Attributes, Family
+from skdiffusion._core.model import Attributes, Family, Model
+from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fit_arguments import record
-from skdiffusion._densities.base.hooks import (
-    Core,
-    FitState,
-    Traits,
-    alpha_of,
-    copied,
-    in_schema,
-    state_of,
-)
+from skdiffusion._densities.base.arguments import alpha_of, record
+from skdiffusion._densities.base.density import BaseDensity, copied, in_schema, state_of
+from skdiffusion._densities.base.fitted import FitState
 from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input.arguments import check_option
-from skdiffusion._input.columns import Columns, column_indices
+from skdiffusion._input.columns import Columns, Names, Traits, column_indices
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.symbols import Sizes, SymbolColumns
 
 
 class Emission(BaseDensity):
@@ -45,10 +39,24 @@ class Emission(BaseDensity):
     ) -> Family[Any]:
         """Build the core of `n_states` such densities that share the `tied` names."""
 
+    def _check_parameter(self, name: str, value: object, label: str) -> Array:
+        """Check a start value or a fitted attribute, which messages call `label`."""
+        return np.asarray(value)
+
+    def _start_values(self, names: Iterable[str]) -> Attributes:
+        """Return the checked start values that are given for these parameters."""
+        return {
+            name: self._check_parameter(name, value, f"{name}_init")
+            for name in names
+            if (value := getattr(self, f"{name}_init")) is not None
+        }
+
     def _get_parameters(self) -> Attributes:
         """Read the fitted attributes; a user may have set them."""
-        names = self._state.parameter_names
-        return {name: np.asarray(getattr(self, f"{name}_")) for name in names}
+        return {
+            name: self._check_parameter(name, getattr(self, f"{name}_"), f"{name}_")
+            for name in self._state.parameter_names
+        }
 
     def _set_parameters(self, attributes: Attributes) -> None:
         """Set the fitted attributes from those of one state of the family."""
@@ -56,8 +64,8 @@ class Emission(BaseDensity):
         for name, values in attributes.items():
             setattr(self, f"{name}_", np.array(values))
 
-    def _build_core(self) -> Core:
-        model = HMM(
+    def _build_model(self) -> Model[Any]:
+        return HMM(
             family=self._build_family(1, alpha_of(self), frozenset()),
             topology=Topology.single_state(),
             summary=self._state.summary,
@@ -65,19 +73,13 @@ class Emission(BaseDensity):
             hard=self.solver == "viterbi",
             seed=self._state.seed,
         )
-        return Core(model, _load_single_state, _store_single_state)
 
-    def _get_sources(self) -> tuple[list[object], list[object]]:
-        return [*vars(self).values()], [*self._state.parameters_of(self)]
+    def _load(self, model: Any) -> object:
+        emission = model.family.from_attributes([self._get_parameters()])
+        return HMMParams(model.topology.initial, emission)
 
-
-def _load_single_state(density: Emission, model: HMM) -> HMMParams:
-    emission = model.family.from_attributes([attributes_of(density)])
-    return HMMParams(model.topology.initial, emission)
-
-
-def _store_single_state(density: Emission, model: HMM, params: HMMParams) -> None:
-    set_attributes(density, *model.family.to_attributes(params.emission))
+    def _store(self, model: Any, params: Any) -> None:
+        self._set_parameters(*model.family.to_attributes(params.emission))
 
 
 def family_of(
@@ -90,11 +92,6 @@ def family_of(
 def attributes_of(emission: Emission) -> Attributes:
     """Return the checked parameters of a fitted emission, as its family names them."""
     return emission._get_parameters()
-
-
-def set_attributes(emission: Emission, attributes: Attributes) -> None:
-    """Set the fitted attributes of an emission from one state of its family."""
-    emission._set_parameters(attributes)
 
 
 def is_of_frames(density: object) -> TypeGuard[Emission]:
@@ -120,7 +117,7 @@ def as_fitted_part(
     result = copied(emission)
     for name in "n_iter_", "converged_", "history_", "validation_history_":
         setattr(result, name, getattr(whole, name))
-    set_attributes(result, attributes)
+    result._set_parameters(attributes)
     return result
 
 
@@ -141,7 +138,7 @@ def in_alphabets(emission: Emission, schema: DataSchema) -> Emission:
 
 
 def columns_of_states(
-    state_column: int | str | None, templates: list[Traits], names: list[str | None]
+    state_column: int | str | None, n_states: int, templates: list[Traits], names: Names
 ) -> Columns:
     """Give each column of X its role, from the traits of an HMM's emissions."""
     rest, state = list(range(len(names))), None
@@ -165,31 +162,59 @@ def columns_of_states(
         for emission in templates
         if not emission.is_of_time
     ]
+    # A column holds symbols, or needs no scale, only if that is so in every state.
+    every = [inner, *of_frames]
+    symbols = {
+        column: min(filter(None, (each.symbols[i] for each in every)), default=None)
+        for i, column in enumerate(features)
+        if all(i in each.symbols for each in every)
+    }
+    checks = [check for each in of_frames for check in each.checks]
     return replace(
         inner,
         features=features,
         inputs=inputs,
         state=state,
-        checks=[check for each in of_frames for check in each.checks],
+        symbols=symbols,
+        checks=[*checks, partial(_check_known_states, n_states)],
         scale_free=[
             i for i in inner.scale_free if all(i in c.scale_free for c in of_frames)
         ],
     )
 
 
-def symbols_of_states(
-    columns: Callable[[list[str | None]], Columns],
-    pickers: list[SymbolColumns],
-    names: list[str | None],
-) -> Sizes:
-    """Pick the columns that every state takes for symbols."""
-    features = columns(names).features
-    picks = [pick([names[i] for i in features]) for pick in pickers]
-    return {
-        column: min(filter(None, (each[i] for each in picks)), default=None)
-        for i, column in enumerate(features)
-        if all(i in each for each in picks)
-    }
+def _check_known_states(n_states: int, data: Sequences) -> None:
+    if data.states is None:
+        return
+    wrong = ~np.isin(data.states, np.arange(-1, n_states))
+    if wrong.any():
+        raise ValueError(
+            f"Sequence {data.id_of_frame(int(wrong.argmax()))} has the known state "
+            f"{data.states[wrong][0]:g}. Number states from 0 to {n_states - 1}, and "
+            "mark unknown ones with NaN or -1."
+        )
+
+
+def check_whole_numbers(
+    largest: float, excess: str, advice: str, data: Sequences
+) -> None:
+    """Refuse all but 0, 1, 2 and so on; `excess` names what is above `largest`."""
+
+    def check_chunk(chunk: Sequences) -> None:
+        values = chunk.frames
+        for wrong, problem in (
+            (values < 0, "Negative values in data"),
+            (values > np.floor(values), "Fractional values in data"),
+            (values > largest, excess),
+        ):
+            if wrong.any():
+                row = int(wrong.any(axis=1).argmax())
+                raise ValueError(
+                    f"{problem}: sequence {chunk.id_of_frame(row)} holds "
+                    f"{values[wrong][0]:.16g}. {advice}"
+                )
+
+    list(data.map(check_chunk))
 
 
 def inherit_tags(tags: Tags, parts: Iterable[object]) -> Tags:

@@ -1,42 +1,89 @@
-"""A fitted density as the rest of the library uses it."""
+"""What a fit leaves in a density, and the handle through which the library uses it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from operator import is_
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import BaseEstimator
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Model, Params
+from skdiffusion._core.model import Model, Params, Statistics
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import map_chunks
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.fit_arguments import require_unchanged
-from skdiffusion._densities.base.hooks import (
-    FitState,
-    Trainable,
-    Traits,
-    copied,
-    core_of,
-    state_of,
-    traits_of,
-)
+from skdiffusion._core.summary import Summary
+from skdiffusion._densities.base.arguments import Record, fingerprint, is_array
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
-from skdiffusion._input.columns import Columns
+from skdiffusion._input.columns import Columns, Traits
 from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._persistence import stored_as
 from skdiffusion._training.solvers import Problem
 
 CoreModel = TypeVar("CoreModel", bound=Model[Any])
 Result = TypeVar("Result")
 
+stored_as("summary")(Summary)
+
+
+@stored_as("fit")
+@dataclass(frozen=True, eq=False)
+class FitState:
+    """All that a fitted density holds beside its public attributes.
+
+    Attributes
+    ----------
+    schema : DataSchema
+        The columns of X.
+    summary : Summary
+        The scale of the data, which the first fit fixes.
+    seed : int
+        Of all Monte Carlo noise.
+    statistics : dict
+        The sufficient statistics of the training data, to which `partial_fit` adds.
+    parameter_names : list of str
+        The fitted attributes of an emission that are its parameters.
+    holds_gaps : bool
+        Whether switching diffusions smooth by the zero-order hold. Those that release 1
+        stored do, so that they answer as they did until they are fitted afresh.
+    arguments : dict
+        The record of the arguments that the parameters were fitted with.
+    """
+
+    schema: DataSchema
+    summary: Summary
+    seed: int
+    statistics: Statistics = field(default_factory=dict)
+    parameter_names: list[str] = field(default_factory=list)
+    holds_gaps: bool = False
+    arguments: Record = field(default_factory=dict)
+
+    def with_n_frames(self, n_frames: float) -> FitState:
+        """Return the state of a fit on this many frames, on the same scale."""
+        return replace(self, summary=self.summary._replace(n_frames=n_frames))
+
+    def require_same_scale(self, columns: Columns, data: Sequences) -> None:
+        """Raise if a feature that was constant in `fit` varies in separated data."""
+        center, is_constant = self.summary.center, ~self.summary.varies
+        is_constant[columns.scale_free] = False
+        if is_constant.any():
+            slack = 1e-12 * np.abs(center)
+            moves = data.map(lambda x: (np.abs(x.frames - center) > slack).any(axis=0))
+            moved = np.any(list(moves), axis=0) & is_constant
+            self.schema.require_constant(moved, columns.features)
+
 
 @dataclass(frozen=True, eq=False)
 class Fitted(Generic[CoreModel, Params]):
     """A core model, its parameters, and the way from X to its data.
+
+    It never changes: a later fit of the density does not reach it.
 
     Attributes
     ----------
@@ -44,58 +91,51 @@ class Fitted(Generic[CoreModel, Params]):
         What the core computes with.
     columns : Columns
         The role of each column of X.
-    density : density
-        A copy, so that a later fit does not reach this handle.
     state : FitState
         The schema, the scale, the seed and the sufficient statistics.
-    traits : Traits
+    traits, n_jobs, random_state
         Of the density.
-    store : callable
-        That of its `Core`.
+    with_params : callable
+        Returns a copy of the density that has other parameters.
     """
 
     model: CoreModel
     params: Params
     columns: Columns
-    density: Trainable
     state: FitState
     traits: Traits
-    store: Callable[..., None]
+    n_jobs: int | None
+    random_state: Seed
+    with_params: Callable[[Params], BaseEstimator]
 
-    def read(self, X: SequencesLike) -> Sequences:
+    def read(self, X: SequencesLike, *, takes_bag: bool = False) -> Sequences:
         """Validate X."""
-        schema = self.state.schema
-        data = schema.read(X, timed=self.traits.is_timed)
-        schema.check_form(X, of_time=self.traits.is_of_time)
-        return data
+        return self.state.schema.read(X, self.traits, takes_bag=takes_bag)
 
     def separate(self, data: Sequences) -> Sequences:
         """Turn validated X into what the model takes."""
-        return self.traits.separate(self.columns, data)
+        return self.columns.separate(data)
 
     def map(
         self, method: Callable[..., Result], data: Sequences, *args: object
     ) -> list[Result]:
         """Call a method of the model, with the parameters, on each chunk."""
         chunks = self.model.chunks(self.separate(data))
-        n_jobs = self.density.n_jobs
+        n_jobs = self.n_jobs
         return list(map_chunks(lambda c: method(self.params, c, *args), chunks, n_jobs))
 
     def score(self, data: Sequences) -> Array:
         """Return the log density of each sequence."""
-        n_jobs = self.density.n_jobs
-        return Problem(self.model, self.separate(data), n_jobs).score(self.params)
+        return Problem(self.model, self.separate(data), self.n_jobs).score(self.params)
 
-    def with_params(self, params: Params) -> Trainable:
-        """Return a copy of the density that has other parameters."""
-        result = copied(self.density)
-        self.store(result, self.model, params)
-        return result
+    def check_further(self, data: Sequences) -> None:
+        """Refuse data that could not be learned on the scale of the first fit."""
+        self.state.require_same_scale(self.columns, self.separate(data))
 
     def rng(self, random_state: Seed) -> np.random.Generator:
         """Return a generator; None means the density's own `random_state`."""
         if random_state is None:
-            random_state = self.density.random_state
+            random_state = self.random_state
         return np.random.default_rng(draw_seed(random_state))
 
     def lengths(self, n_samples: int, n_frames: ArrayLike | None) -> Array:
@@ -118,21 +158,50 @@ class Fitted(Generic[CoreModel, Params]):
         return np.broadcast_to(lengths, n_samples)
 
 
-def fitted(density: Trainable) -> Fitted[Any, Any]:
-    """Return the handle of a fitted density.
+Handle: TypeAlias = Fitted[Any, Any]
+"""That of a density of any kind."""
 
-    Building one takes longer than scoring a short sequence, so the latest is kept for
-    as long as no argument and no fitted attribute has changed, in place or otherwise.
+
+class Snapshot:
+    """All that a density holds, to tell whether anything has changed since.
+
+    The density is searched once, for inner densities, containers and arrays. So
+    `holds`, which runs at every prediction, only compares identities and bytes.
     """
-    if "n_iter_" not in vars(density):
-        check_is_fitted(density, "n_iter_")
-    return density._memoised(_build_handle)
 
+    def __init__(self, density: BaseEstimator) -> None:
+        self._inner: list[BaseEstimator] = []
+        self._containers: list[Iterable[object]] = []
+        self._arrays: list[Array] = []
+        self._tables: list[object] = []
+        self._search(vars(density).values(), {id(density)})
+        self._objects, self._contents = self._read(density)
 
-def _build_handle(density: Trainable) -> Fitted[Any, Any]:
-    state = state_of(density)
-    require_unchanged(density, state.arguments)
-    density = copied(density)
-    (model, load, store), traits = core_of(density), traits_of(density)
-    columns = traits.columns(state.schema.column_names)
-    return Fitted(model, load(density, model), columns, density, state, traits, store)
+    def holds(self, density: BaseEstimator) -> bool:
+        """Tell whether nothing in the density has been replaced, or edited in place."""
+        objects, contents = self._read(density)
+        is_same = contents == self._contents and len(objects) == len(self._objects)
+        return is_same and all(map(is_, objects, self._objects))
+
+    def _read(self, density: BaseEstimator) -> tuple[list[object], list[object]]:
+        attributes = (vars(each).values() for each in (density, *self._inner))
+        contents = *map(np.ndarray.tobytes, self._arrays), fingerprint(self._tables)
+        return list(chain(*attributes, *self._containers)), list(contents)
+
+    def _search(self, values: Iterable[object], seen: set[int]) -> None:
+        for value in values:
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            if isinstance(value, BaseEstimator):
+                self._inner.append(value)
+                self._search(vars(value).values(), seen)
+            elif isinstance(value, list | tuple | set | dict):
+                entries = value.values() if isinstance(value, dict) else value
+                if not isinstance(value, tuple):
+                    self._containers.append(entries)
+                self._search(entries, seen)
+            elif isinstance(value, np.ndarray) and value.dtype != object:
+                self._arrays.append(value)
+            elif is_array(value):
+                self._tables.append(value)

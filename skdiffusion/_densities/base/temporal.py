@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import copy
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,14 +26,11 @@ from skdiffusion._core.network import model as network
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitted import Fitted, fitted
-from skdiffusion._densities.base.hooks import portable
+from skdiffusion._densities.base.density import BaseDensity, fitted
+from skdiffusion._densities.base.fitted import Handle
 from skdiffusion._input.arguments import Seed, check_integer, check_values
-from skdiffusion._input.containers import unwrapped
+from skdiffusion._input.containers import is_missing, unwrapped
 from skdiffusion._input.forms import SequencesLike
-from skdiffusion._input.online import check_frame, check_time, frame_cells
-from skdiffusion._input.symbols import is_missing
 from skdiffusion._input.times import BUSINESS, is_dated, new_times, steps
 
 _QUANTILE_PATHS = 4000  # the edge of a 95% band is then right to 4% of a deviation
@@ -61,8 +57,7 @@ class TemporalDensity(BaseDensity):
             ``probabilities``, and a network ``hidden_mean`` and ``hidden_std``.
         """
         handle = fitted(self)
-        data = handle.read(X)
-        return _tracked(handle, X, data, handle.model.filter)
+        return _tracked(handle, X, handle.model.filter)
 
     def smooth(self, X: SequencesLike) -> list[Bunch]:
         """Describe each frame, given its whole sequence.
@@ -78,8 +73,7 @@ class TemporalDensity(BaseDensity):
             As from `filter`.
         """
         handle = fitted(self)
-        data = handle.read(X)
-        return _tracked(handle, X, data, handle.model.smooth)
+        return _tracked(handle, X, handle.model.smooth)
 
     def forecast(
         self,
@@ -156,10 +150,16 @@ class TemporalDensity(BaseDensity):
             )
         ]
         _add_symbols(handle, results)
-        if levels is not None:
-            _add_quantiles(handle, whole, results, levels)
+        if levels is not None and _is_gaussian(handle.model):
+            for bunch in results:
+                bunch.quantiles = bunch.mean + ndtri(levels)[:, None, None] * bunch.std
+        elif levels is not None:
+            simulate = partial(_quantiles, handle, horizon, levels)
+            _add_simulated(handle, whole, results, "quantiles", simulate)
         if n_samples is not None:
-            _add_samples(handle, whole, results, n_samples, random_state)
+            seed = int(handle.rng(random_state).integers(2**63))
+            simulate = partial(_samples, handle, horizon, n_samples, seed)
+            _add_simulated(handle, whole, results, "samples", simulate)
         return results
 
     def online_filter(self) -> OnlineFilter:
@@ -197,7 +197,9 @@ class OnlineFilter:
     """
 
     def __init__(self, estimator: BaseDensity) -> None:
-        self._estimator = copy.deepcopy(portable(estimator))
+        estimator = copy.copy(estimator)
+        estimator.callback = None  # which may be neither copied nor stored
+        self._estimator = copy.deepcopy(estimator)
         self._state: object = None
         self._origin: object = None
         self._clock = -np.inf
@@ -224,8 +226,8 @@ class OnlineFilter:
         origin = time if self.n_frames == 0 else self._origin
         handle = self._handle
         schema, timed = handle.state.schema, handle.traits.is_timed
-        clock = check_time(schema, time, origin, self._clock, timed=timed)
-        row = check_frame(schema, frame)
+        clock = schema.read_time(time, origin, self._clock, timed=timed)
+        row = schema.read_frame(frame)
         data = Sequences.from_lengths(row, [1], np.array([clock]))
         self._state, result = handle.model.advance(
             handle.params, self._state, handle.separate(data)
@@ -233,7 +235,7 @@ class OnlineFilter:
         self._origin, self._clock = origin, clock
         self.n_frames += 1
         self.log_likelihood += float(result["log_density"])
-        given = frame_cells(frame, schema) if schema.alphabets else row
+        given = schema.frame_cells(frame) if schema.alphabets else row
         return Bunch(**_in_symbols(handle, result, given[0]))
 
     def __getstate__(self) -> dict[str, object]:
@@ -241,12 +243,12 @@ class OnlineFilter:
         return {k: value for k, value in vars(self).items() if k != "_handle"}
 
     @cached_property
-    def _handle(self) -> Fitted[Any, Any]:
+    def _handle(self) -> Handle:
         return fitted(self._estimator)
 
 
 def _blank(
-    handle: Fitted[Any, Any],
+    handle: Handle,
     lengths: Array,
     times: ArrayLike | None,
     inputs: ArrayLike | None,
@@ -276,7 +278,7 @@ def _blank(
     return replace(blank, times=grid.ravel() / columns.dt)
 
 
-def _clock(handle: Fitted[Any, Any], times: Array, past: SequencesLike | None) -> Array:
+def _clock(handle: Handle, times: Array, past: SequencesLike | None) -> Array:
     """Return times as numbers in the unit of the fit, for all sequences or for each."""
     if not is_dated(times[0]):
         return times
@@ -294,7 +296,7 @@ def _clock(handle: Fitted[Any, Any], times: Array, past: SequencesLike | None) -
 
 
 def blank_sample(
-    handle: Fitted[Any, Any],
+    handle: Handle,
     n_samples: int,
     n_frames: ArrayLike | None,
     times: ArrayLike | None,
@@ -317,12 +319,10 @@ def _length(n_frames: ArrayLike | None, times: ArrayLike | None) -> ArrayLike | 
 
 
 def _tracked(
-    handle: Fitted[Any, Any],
-    X: SequencesLike,
-    data: Sequences,
-    method: Callable[..., Attributes],
+    handle: Handle, X: SequencesLike, method: Callable[..., Attributes]
 ) -> list[Bunch]:
-    """Describe each frame of X, which was read as `data`."""
+    """Describe each frame of X by a method of the model."""
+    data = handle.read(X)
     bunches, schema = _bunches(data, handle.map(method, data)), handle.state.schema
     if not schema.alphabets:
         return bunches
@@ -341,9 +341,7 @@ def _bunches(data: Sequences, chunks: list[Attributes]) -> list[Bunch]:
     ]
 
 
-def _in_symbols(
-    handle: Fitted[Any, Any], result: Attributes, given: Array
-) -> Attributes:
+def _in_symbols(handle: Handle, result: Attributes, given: Array) -> Attributes:
     """Put the `given` symbols in the mean, in place of their codes; text has none."""
     alphabets = handle.state.schema.alphabets
     if not alphabets:
@@ -361,7 +359,7 @@ def _in_symbols(
     return {**result, "mean": mean, "std": std}
 
 
-def _add_symbols(handle: Fitted[Any, Any], forecasts: list[Bunch]) -> None:
+def _add_symbols(handle: Handle, forecasts: list[Bunch]) -> None:
     """Add the probability of each symbol, and the likeliest, to an HMM's forecasts."""
     model, schema = handle.model, handle.state.schema
     if not isinstance(model, hmm.HMM):
@@ -387,48 +385,34 @@ def _check_levels(quantiles: ArrayLike) -> Array:
     return levels
 
 
-def _add_quantiles(
-    handle: Fitted[Any, Any],
+def _add_simulated(
+    handle: Handle,
     data: Sequences,
     forecasts: list[Bunch],
-    levels: Array,
+    name: str,
+    simulate: Callable[[Sequences], Array],
 ) -> None:
-    """Add ``quantiles`` to the forecasts of the blank frames that end the sequences."""
-    model, horizon = handle.model, len(forecasts[0].mean)
-    if _is_gaussian(model):
-        for bunch in forecasts:
-            bunch.quantiles = bunch.mean + ndtri(levels)[:, None, None] * bunch.std
-        return
-
-    def simulate(one: Sequences) -> Array:
-        rng = np.random.default_rng(handle.state.seed)
-        paths = _draw(handle, one, horizon, _QUANTILE_PATHS, rng)
-        # Without interpolation, the quantile of a count or a symbol is one itself.
-        return np.quantile(paths, levels, axis=0, method="inverted_cdf")
-
-    for bunch, values in zip(forecasts, _each(handle, simulate, data), strict=True):
-        bunch.quantiles = handle.state.schema.decode(values, handle.columns.features)
+    """Add to each forecast what `simulate` gives for its sequence, decoded."""
+    results = map_threads(simulate, handle.separate(data).chunks(1), handle.n_jobs)
+    for bunch, values in zip(forecasts, results, strict=True):
+        bunch[name] = handle.state.schema.decode(values, handle.columns.features)
 
 
-def _add_samples(
-    handle: Fitted[Any, Any],
-    data: Sequences,
-    forecasts: list[Bunch],
-    n_samples: int,
-    random_state: Seed,
-) -> None:
-    """Add ``samples`` to the forecasts of the blank frames that end the sequences."""
-    seed = int(handle.rng(random_state).integers(2**63))
-    horizon = len(forecasts[0].mean)
+def _quantiles(handle: Handle, horizon: int, levels: Array, one: Sequences) -> Array:
+    """Return quantiles of the `horizon` blank frames that end one sequence."""
+    rng = np.random.default_rng(handle.state.seed)
+    paths = _draw(handle, one, horizon, _QUANTILE_PATHS, rng)
+    # Without interpolation, the quantile of a count or a symbol is one itself.
+    return np.quantile(paths, levels, axis=0, method="inverted_cdf")
 
-    def simulate(one: Sequences) -> Array:
-        # Different pasts get independent noise, whatever their places in X.
-        past = np.nan_to_num(one.frames[:-horizon])
-        rng = np.random.default_rng([seed, zlib.crc32(past.tobytes())])
-        return _draw(handle, one, horizon, n_samples, rng)
 
-    for bunch, values in zip(forecasts, _each(handle, simulate, data), strict=True):
-        bunch.samples = handle.state.schema.decode(values, handle.columns.features)
+def _samples(
+    handle: Handle, horizon: int, n_samples: int, seed: int, one: Sequences
+) -> Array:
+    """Draw those frames; different pasts get independent noise, wherever in X."""
+    past = np.nan_to_num(one.frames[:-horizon])
+    rng = np.random.default_rng([seed, zlib.crc32(past.tobytes())])
+    return _draw(handle, one, horizon, n_samples, rng)
 
 
 def _is_gaussian(model: object) -> bool:
@@ -439,7 +423,7 @@ def _is_gaussian(model: object) -> bool:
 
 
 def _draw(
-    handle: Fitted[Any, Any],
+    handle: Handle,
     one: Sequences,
     horizon: int,
     n_paths: int,
@@ -449,10 +433,3 @@ def _draw(
     if isinstance(model, network.Network):
         return network.sample_ahead(model, params, one, horizon, n_paths, rng)
     return hmm.sample_ahead(model, params, one, horizon, n_paths, rng)
-
-
-def _each(
-    handle: Fitted[Any, Any], function: Callable[[Sequences], Array], data: Sequences
-) -> Iterable[Array]:
-    singles = handle.separate(data).chunks(1)
-    return map_threads(function, singles, handle.density.n_jobs)

@@ -1,32 +1,41 @@
-"""From the two common stacked layouts to a list of sequences."""
+"""From long tables to sequences, and between intervals and the labels of frames."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping
 from itertools import pairwise
-from typing import Any
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._input.arguments import check_integer
 from skdiffusion._input.containers import (
+    Labelled,
+    as_sequence,
     foreign_frame,
-    from_xarray,
     is_pandas,
-    is_xarray,
-    oriented,
     plain_column,
+    unwrapped,
     without_na,
 )
+from skdiffusion._input.targets import Unlabelled, choose_unlabelled, read_frame_labels
 from skdiffusion._input.times import is_dated
 
+if TYPE_CHECKING:
+    from pandas import DataFrame, Index
+
 _ROW_NUMBERS = r"Unnamed: \d+|index|level_\d+"  # from read_csv and reset_index
+_INTERVAL_COLUMNS = ("starts", "stops", "labels")
 
 
-def split_frames(frames: Any, lengths: ArrayLike) -> list[Any]:
+def split_frames(frames: Labelled | ArrayLike, lengths: ArrayLike) -> list[Labelled]:
     """Cut stacked frames, as hmmlearn takes them, into sequences.
 
     Parameters
@@ -47,10 +56,7 @@ def split_frames(frames: Any, lengths: ArrayLike) -> list[Any]:
     >>> [x.shape for x in split_frames([[0.0], [1.0], [2.0]], [2, 1])]
     [(2, 1), (1, 1)]
     """
-    if is_xarray(frames):
-        frames = from_xarray(oriented(frames))
-    if not is_pandas(frames) and foreign_frame(frames) is None:
-        frames = np.asanyarray(frames)
+    frames = as_sequence(frames)
     if getattr(frames, "ndim", 2) not in (1, 2):
         raise ValueError(
             f"frames has shape {frames.shape}; it must be (n_frames, n_features)."
@@ -70,7 +76,7 @@ def split_frames(frames: Any, lengths: ArrayLike) -> list[Any]:
 
 
 def split_table(
-    table: Any,
+    table: DataFrame,
     *,
     id_column: Hashable | list[Hashable],
     time_column: Hashable | None = None,
@@ -178,7 +184,7 @@ def split_table(
     return Bunch(data=data, target=target, groups=groups, ids=ids)
 
 
-def _mend_repeats(features: Any, repeats: Array, roles: list[Hashable]) -> str:
+def _mend_repeats(features: DataFrame, repeats: Array, roles: list[Hashable]) -> str:
     """Say how to give each time one row; `repeats` marks those that the next shares."""
     for name, column in features.items():
         codes = column.factorize()[0]
@@ -199,11 +205,11 @@ def _mend_repeats(features: Any, repeats: Array, roles: list[Hashable]) -> str:
     )
 
 
-def _as_pandas(table: Any) -> Any:
+def _as_pandas(table: object) -> DataFrame:
     if is_pandas(table) and table.ndim == 2:
         return table
     frame = foreign_frame(table)
-    if not hasattr(frame, "columns"):
+    if not isinstance(frame, nw.DataFrame):
         raise TypeError(
             "table must be a pandas DataFrame, or one of polars or pyarrow, got "
             f"{type(table).__name__}."
@@ -213,11 +219,11 @@ def _as_pandas(table: Any) -> Any:
     return pandas.DataFrame({name: plain_column(frame[name]) for name in frame.columns})
 
 
-def _listed(names: Any) -> list[Any]:
+def _listed(names: Any) -> list[Hashable]:
     return list(names) if np.ndim(names) and not isinstance(names, tuple) else [names]
 
 
-def _column(table: Any, name: Hashable) -> Any:
+def _column(table: DataFrame, name: Hashable) -> Index:
     """Return a column, or a level of the index, as an index."""
     count = list(table.columns).count(name)
     if count == 1:
@@ -229,7 +235,7 @@ def _column(table: Any, name: Hashable) -> Any:
     )
 
 
-def _require_known(column: Any, name: Hashable) -> None:
+def _require_known(column: Index, name: Hashable) -> None:
     if column.hasnans:
         raise ValueError(
             f"Column {name!r} is missing in row {column.isna().argmax()} of the table. "
@@ -237,7 +243,9 @@ def _require_known(column: Any, name: Hashable) -> None:
         )
 
 
-def _features(table: Any, chosen: list[Hashable] | None, roles: list[Hashable]) -> Any:
+def _features(
+    table: DataFrame, chosen: list[Hashable] | None, roles: list[Hashable]
+) -> DataFrame:
     rest = [name for name in table.columns if name not in roles]
     names = rest if chosen is None else _listed(chosen)
     columns = {name: _column(table, name) for name in names}
@@ -257,7 +265,7 @@ def _features(table: Any, chosen: list[Hashable] | None, roles: list[Hashable]) 
     return type(table)(columns).set_axis(table.index)
 
 
-def _refuse_notes(features: Any, firsts: Array) -> None:
+def _refuse_notes(features: DataFrame, firsts: Array) -> None:
     """Refuse text that is constant in each sequence: a label or a note, not symbols."""
     for name, column in features.items():
         if column.dropna().infer_objects().dtype.kind in "fiub":
@@ -270,7 +278,7 @@ def _refuse_notes(features: Any, firsts: Array) -> None:
             )
 
 
-def _ranks(column: Any) -> Array:
+def _ranks(column: Index) -> Array:
     """Return the place of each id in their natural order."""
     codes, unique = column.factorize()
     values = unique.tolist()
@@ -279,17 +287,136 @@ def _ranks(column: Any) -> Array:
     return np.argsort(sorted(range(len(values)), key=values.__getitem__))[codes]
 
 
-def _natural(text: str) -> tuple[Any, ...]:
+def _natural(text: str) -> tuple[str | float, ...]:
     if re.fullmatch(r"-?\d+(\.\d*)?", text):
         return "", float(text)
     parts = re.split(r"(\d+)", text)
     return tuple(int(part) if place % 2 else part for place, part in enumerate(parts))
 
 
-def _clock(column: Any) -> Array:
+def _clock(column: Index) -> Array:
     if column.dtype.kind not in "fiumM" and not is_dated(column[0]):
         raise TypeError(
             f"Column {column.name!r} holds {column.dtype}, not times. Convert it with "
             "pandas.to_datetime, to_timedelta or to_numeric."
         )
     return np.asarray(column.factorize(sort=True)[0])
+
+
+def intervals_to_labels(
+    intervals: Mapping[str, ArrayLike] | ArrayLike, frames: int | ArrayLike
+) -> Array:
+    """Give each frame of one recording the label of the interval that it lies in.
+
+    Parameters
+    ----------
+    intervals : DataFrame, mapping, or list of (start, stop, label)
+        A table of any library, a mapping or each record of a list has the names
+        "starts", "stops" and "labels", or the same in the singular. An interval
+        includes its start and not its stop.
+    frames : int or array-like of shape (n_frames,)
+        The number of frames, if the intervals count frames. Or else the ascending time
+        of each frame, such as a DataFrame's index, in the intervals' unit.
+
+    Returns
+    -------
+    ndarray of shape (n_frames,)
+        Outside every interval, -1 among numbers and None among text.
+
+    Examples
+    --------
+    >>> from skdiffusion.preprocessing import intervals_to_labels
+    >>> intervals_to_labels([(0, 2, "sit"), (3, 5, "walk")], 5).tolist()
+    ['sit', 'sit', None, 'walk', 'walk']
+    """
+    starts, stops, labels = _interval_columns(intervals)
+    if isinstance(frames, Integral):
+        check_integer(frames, "frames", minimum=0)
+        frames = np.arange(int(frames))
+    times = _times(frames)
+    if times.ndim != 1 or not (times[1:] >= times[:-1]).all():
+        raise ValueError("frames must be a number of frames, or their ascending times.")
+    classes, codes = read_frame_labels([labels])
+    found = np.full(len(times), -1)
+    for index, (start, stop, code) in enumerate(zip(starts, stops, codes, strict=True)):
+        if not start <= stop:
+            raise ValueError(f"Interval {index} runs from {start} to {stop}.")
+        inside = found[bisect_left(times, start) : bisect_left(times, stop)]
+        if code < 0:
+            continue
+        if ((inside >= 0) & (inside != code)).any():
+            raise ValueError(f"Interval {index} overlaps one with another label.")
+        inside[:] = code
+    names = [*classes.tolist(), None if classes.dtype.kind == "U" else -1]
+    return np.array(names)[found]
+
+
+def labels_to_intervals(labels: ArrayLike, *, unlabelled: Unlabelled = "auto") -> Bunch:
+    """Find the runs of equal labels in one recording.
+
+    Parameters
+    ----------
+    labels : array-like of shape (n_frames,)
+        With None, NaN or `unlabelled` where a frame has none. Those are in no interval.
+    unlabelled : "auto", label or None, default="auto"
+        As in `SequenceLabeler`.
+
+    Returns
+    -------
+    Bunch
+        The `starts`, `stops` and `labels` of the intervals, in frames. A stop is the
+        first frame after its interval. ``pandas.DataFrame`` makes a table of it.
+
+    Examples
+    --------
+    >>> from skdiffusion.preprocessing import labels_to_intervals
+    >>> labels_to_intervals([7, 7, -1, 4])
+    {'starts': array([0, 3]), 'stops': array([2, 4]), 'labels': array([7, 4])}
+    """
+    unlabelled = choose_unlabelled([labels], unlabelled)
+    classes, codes = read_frame_labels([labels], unlabelled)
+    edges = np.flatnonzero(np.diff(codes, prepend=-1, append=-1))
+    is_labelled = codes[edges[:-1]] >= 0
+    starts, stops = edges[:-1][is_labelled], edges[1:][is_labelled]
+    return Bunch(starts=starts, stops=stops, labels=classes[codes[starts]])
+
+
+def _interval_columns(intervals: Any) -> list[Array]:
+    """Return the starts, the stops and the labels: by name, if there are names."""
+    table = _by_name(intervals)
+    for names in (
+        _INTERVAL_COLUMNS,
+        [name.removesuffix("s") for name in _INTERVAL_COLUMNS],
+    ):
+        if all(name in table for name in names):
+            starts, stops, labels = (table[name] for name in names)
+            return [_times(starts), _times(stops), labels]
+    # Named tuples with other names are still tuples.
+    if table and not (isinstance(intervals, list) and isinstance(intervals[0], tuple)):
+        raise ValueError(
+            f"intervals needs the columns {_INTERVAL_COLUMNS}, not {list(table)}."
+        )
+    rows = np.array(intervals, dtype=object)
+    if rows.size and rows.shape[1:] != (3,):
+        raise ValueError("Each interval must be a (start, stop, label).")
+    return list(rows.reshape(-1, 3).T)
+
+
+def _by_name(intervals: Any) -> dict[str, Array]:
+    """Return the columns of a table or of records; plain rows have none."""
+    if hasattr(intervals, "keys"):
+        return dict(intervals)
+    if isinstance(frame := foreign_frame(intervals), nw.DataFrame):
+        return {name: frame[name].to_native() for name in frame.columns}
+    if isinstance(intervals, np.ndarray):
+        return {name: intervals[name] for name in intervals.dtype.names or ()}
+    rows = [row._asdict() if hasattr(row, "_asdict") else row for row in intervals]
+    if not (rows and all(isinstance(row, Mapping) for row in rows)):
+        return {}
+    return {name: np.array([row[name] for row in rows], object) for name in rows[0]}
+
+
+def _times(values: ArrayLike) -> Array:
+    """Return numbers or dates as an array; NumPy would drop a foreign column's zone."""
+    has_zone = getattr(getattr(foreign_frame(values), "dtype", None), "time_zone", None)
+    return np.asarray(unwrapped(values) if has_zone else values)

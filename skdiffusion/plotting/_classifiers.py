@@ -1,0 +1,338 @@
+"""Displays of the bank and of the labeler."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils import Bunch
+from sklearn.utils.validation import check_is_fitted
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._densities.base.density import BaseDensity, state_of
+from skdiffusion._input.arguments import check_integer
+from skdiffusion._input.containers import Labelled, is_pandas
+from skdiffusion._input.forms import stack
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.targets import Unlabelled, choose_unlabelled
+from skdiffusion._input.times import UNEVEN
+from skdiffusion.plotting._base import Display, Drawn, alone, pattern
+from skdiffusion.preprocessing import labels_to_intervals
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_CURVE_HEIGHT = 0.8  # of a feature's band
+_SHADE = 1.4  # the colours end this far beyond the evidence, so curves stay visible
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class EvidenceDisplay(Display):
+    """The probability of each class, as the frames of a sequence arrive.
+
+    Parameters
+    ----------
+    lengths : ndarray of shape (n_points,)
+        How many frames have been seen.
+    probabilities : ndarray of shape (n_points, n_classes)
+        What the classifier says of the sequence so far.
+    display_labels : array-like of shape (n_classes,)
+        The names of the classes.
+    """
+
+    lengths: Array
+    probabilities: Array
+    display_labels: Array
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: BaseEstimator,
+        sequence: ArrayLike,
+        *,
+        n_points: int = 100,
+        display_labels: ArrayLike | None = None,
+        ax: Axes | None = None,
+    ) -> Self:
+        """Classify ever longer beginnings of one sequence.
+
+        On words and strokes, the default bank's `predict_proba` reads a beginning as a
+        whole one, so its `online_filter` answers instead.
+
+        Parameters
+        ----------
+        estimator : classifier
+            A fitted bank, or a pipeline or search that ends in one.
+        sequence : array-like of shape (n_frames, n_features)
+            One sequence.
+        n_points : int, default=100
+            The most beginnings to classify.
+        display_labels : array-like of shape (n_classes,), default=None
+            None means the estimator's `classes_`.
+        ax : matplotlib Axes, default=None
+            Where to draw. None makes a new figure.
+
+        Returns
+        -------
+        EvidenceDisplay
+        """
+        check_integer(n_points, "n_points", minimum=1)
+        if not hasattr(estimator, "predict_proba"):
+            raise TypeError(f"This needs a classifier, got {type(estimator).__name__}.")
+        check_is_fitted(estimator)
+        names = np.asarray(
+            estimator.classes_ if display_labels is None else display_labels
+        )
+        if names.shape != estimator.classes_.shape:
+            raise ValueError(f"display_labels needs {len(estimator.classes_)} names.")
+        (whole,) = alone(sequence)
+        stops = np.unique(-(-len(whole) * np.arange(1, n_points + 1) // n_points))
+        steps, final = _split_steps(estimator)
+        if _needs_filter(final):
+            (seen,) = [whole] if steps is None else steps.transform([whole])
+            # A transformer may have changed the number of frames.
+            places = -(-stops * len(seen) // len(whole)) - 1
+            probabilities = _filtered(final, seen)[places]
+        else:
+            rows = whole.iloc if is_pandas(whole) else whole
+            probabilities = estimator.predict_proba([rows[:stop] for stop in stops])
+        display = cls(lengths=stops, probabilities=probabilities, display_labels=names)
+        return display.plot(ax=ax)
+
+    def _draw(self, ax: Axes) -> Drawn:
+        lines = ax.plot(self.lengths, self.probabilities)
+        for index, line in enumerate(lines):
+            line.set_linestyle(pattern(index, ["-", "--", ":", "-."]))
+        ax.set_ylim(-0.03, 1.03)
+        entries = zip(lines, map(str, self.display_labels), strict=True)
+        return "frames seen", "probability", list(entries)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ExplanationDisplay(Display):
+    """Each feature of a sequence, on a band coloured by its evidence for a class.
+
+    Parameters
+    ----------
+    frames : ndarray of shape (n_frames, n_features)
+        The sequence. Each feature is scaled to fill its band.
+    evidence : ndarray of shape (n_frames, n_features)
+        Red where it speaks for the class, and blue where it speaks against it.
+    label : str
+        The name of the class.
+    feature_names : list of str
+        The name of each band.
+    """
+
+    frames: Array
+    evidence: Array
+    label: str
+    feature_names: list[str]
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: BaseEstimator,
+        sequence: ArrayLike,
+        *,
+        feature_names: ArrayLike | None = None,
+        ax: Axes | None = None,
+    ) -> Self:
+        """Explain the prediction for one sequence.
+
+        Parameters
+        ----------
+        estimator : classifier
+            A fitted bank, or a pipeline or search that ends in one. Of a pipeline, the
+            picture shows the frames and features that reach the bank.
+        sequence : array-like of shape (n_frames, n_features)
+            One sequence.
+        feature_names : array-like of shape (n_features,), default=None
+            None means the names of the columns, or else their positions.
+        ax : matplotlib Axes, default=None
+            Where to draw. None makes a new figure.
+
+        Returns
+        -------
+        ExplanationDisplay
+        """
+        steps, bank = _split_steps(estimator)
+        X = alone(sequence) if steps is None else steps.transform(alone(sequence))
+        if not hasattr(bank, "explain"):
+            raise TypeError(f"This needs a bank, got {type(bank).__name__}.")
+        (evidence,), n_features = bank.explain(X), bank.n_features_in_
+        if feature_names is None:
+            feature_names = getattr(bank, "feature_names_in_", range(n_features))
+        if np.shape(feature_names) != (n_features,):
+            raise ValueError(f"feature_names needs {n_features} names.")
+        member = bank.estimators_[0] if bank.front_end_ is None else None
+        if isinstance(member, BaseDensity):
+            schema = state_of(member).schema
+            frames = schema.numbers(schema.cells(X).frames)
+        else:
+            frames = DataSchema.learn(None, X)[1].frames
+        display = cls(
+            frames=frames,
+            evidence=evidence,
+            label=str(bank.predict(X)[0]),
+            feature_names=[str(name) for name in np.asarray(feature_names)],
+        )
+        return display.plot(ax=ax)
+
+    def _draw(self, ax: Axes) -> Drawn:
+        limit = _SHADE * (np.abs(self.evidence).max() or 1.0)
+        image = ax.imshow(
+            self.evidence.T,
+            cmap="RdBu_r",
+            vmin=-limit,
+            vmax=limit,
+            aspect="auto",
+            interpolation="nearest",
+        )
+        low, high = np.fmin.reduce(self.frames), np.fmax.reduce(self.frames)
+        heights = (self.frames - (low + high) / 2) / np.where(high > low, high - low, 1)
+        bands = np.arange(len(self.feature_names))
+        # An image's vertical axis points down.
+        ax.plot(bands - _CURVE_HEIGHT * heights, color="black", linewidth=1)
+        ax.set_yticks(bands, self.feature_names, parse_math=False)
+        entries = [  # of empty patches, which only the legend shows
+            (ax.fill([], [], color=image.cmap(shade))[0], f"{side} {self.label}")
+            for side, shade in (("for", 0.8), ("against", 0.2))
+        ]
+        return "frame", "", entries
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SegmentDisplay(Display):
+    """The true segments of a recording, above those that were found.
+
+    Parameters
+    ----------
+    true, found : Bunch
+        The `starts`, `stops` and `labels` of segments, as from
+        `preprocessing.labels_to_intervals` or a bank's ``decode``.
+    """
+
+    true: Bunch
+    found: Bunch
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: BaseEstimator,
+        sequence: ArrayLike,
+        y: ArrayLike,
+        *,
+        ax: Axes | None = None,
+    ) -> Self:
+        """Label one recording, and draw the result.
+
+        Parameters
+        ----------
+        estimator : SequenceLabeler
+            Fitted; or a pipeline or search that ends in one.
+        sequence : array-like of shape (n_frames, n_features)
+            One recording.
+        y : array-like of shape (n_frames,)
+            Its true labels, as in ``fit``. Frames without one stay blank.
+        ax : matplotlib Axes, default=None
+            Where to draw. None makes a new figure.
+
+        Returns
+        -------
+        SegmentDisplay
+        """
+        (found,) = estimator.predict(alone(sequence))
+        unlabelled = getattr(_split_steps(estimator)[1], "unlabelled_", "auto")
+        return cls.from_predictions(y, found, unlabelled=unlabelled, ax=ax)
+
+    @classmethod
+    def from_predictions(
+        cls,
+        y_true: ArrayLike,
+        y_pred: ArrayLike,
+        *,
+        unlabelled: Unlabelled = "auto",
+        ax: Axes | None = None,
+    ) -> Self:
+        """Draw two labellings of one recording.
+
+        Parameters
+        ----------
+        y_true, y_pred : array-like of shape (n_frames,)
+            A label for each frame. Frames with None, NaN or `unlabelled` stay blank.
+        unlabelled : "auto", label or None, default="auto"
+            As in `SequenceLabeler`.
+        ax : matplotlib Axes, default=None
+            Where to draw. None makes a new figure.
+
+        Returns
+        -------
+        SegmentDisplay
+        """
+        if np.shape(y_true) != np.shape(y_pred):
+            raise ValueError(
+                f"The true labels have shape {np.shape(y_true)} and the found ones "
+                f"{np.shape(y_pred)}; both need a label for each frame."
+            )
+        rows = y_true, y_pred
+        unlabelled = choose_unlabelled(rows, unlabelled)
+        true, found = (labels_to_intervals(row, unlabelled=unlabelled) for row in rows)
+        return cls(true=true, found=found).plot(ax=ax)
+
+    def _draw(self, ax: Axes) -> Drawn:
+        entries = []
+        for index, name in enumerate(sorted({*self.true.labels, *self.found.labels})):
+            for height, row in enumerate([self.found, self.true]):
+                spans = np.column_stack([row.starts, row.stops - row.starts])
+                bars = ax.broken_barh(
+                    spans[row.labels == name].tolist(),
+                    (height - 0.4, 0.8),
+                    facecolor=f"C{index}",
+                    hatch=pattern(index, ["", "//", "..", "xx"]),
+                )
+            entries.append((bars, str(name)))
+        ax.set_yticks([0, 1], ["found", "true"])
+        ax.set_xlim(0, 1.25 * ax.get_xlim()[1])  # room for the legend
+        return "frame", "", entries
+
+
+def _split_steps(estimator: BaseEstimator) -> tuple[Pipeline | None, BaseEstimator]:
+    """Return any transformers of a pipeline or a search, and the last step."""
+    best = getattr(estimator, "best_estimator_", estimator)
+    if not isinstance(best, Pipeline):
+        return None, best
+    return best[:-1] if len(best) > 1 else None, best[-1]
+
+
+def _needs_filter(bank: BaseEstimator) -> bool:
+    """Tell whether a bank lays a clock over its sequences, and can do without."""
+    if not getattr(getattr(bank, "front_end_", None), "aligned_", False):
+        return False
+    try:
+        bank.online_filter()
+    except ValueError:  # stored in format 1, which this has always drawn
+        warnings.warn(
+            "This bank lays its clock over each beginning as if that were whole, so "
+            "its early probabilities mislead. Fit it again to get an online filter.",
+            UserWarning,
+            stacklevel=3,
+        )
+        return False
+    return True
+
+
+def _filtered(bank: BaseEstimator, sequence: Labelled) -> Array:
+    """Return what the bank's online filter says after each frame."""
+    bank.predict_proba([sequence])  # refuses what the bank cannot read
+    frames = stack([sequence]).frames
+    is_timed = bank.front_end_.dt == "index" or bank._schema.spacing == UNEVEN
+    times = sequence.index if is_timed else [None] * len(frames)
+    live = bank.online_filter()
+    pairs = zip(frames, times, strict=True)
+    return np.array([live.update(x, time=time).probabilities for x, time in pairs])
