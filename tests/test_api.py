@@ -4,6 +4,7 @@ import ast
 import importlib
 import inspect
 import pickle
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -69,12 +70,38 @@ def public_api():
                     and home.startswith("skdiffusion")
                 ):
                     yield f"    {name}.{key}{arguments(member)}"
+            if attributes := documented_attributes(public):
+                yield f"    {name}: {' '.join(attributes)}"
+
+
+def documented_attributes(public):
+    """Return the names under "Attributes" in a docstring, as the manual shows them."""
+    section = re.search(
+        r"(?ms)^Attributes\n-+\n(.*?)(?=^[A-Z][\w ]+\n-+$|\Z)", inspect.getdoc(public)
+    )
+    entries = re.findall(r"(?m)^(\w[\w, ]*) :", section[1] if section else "")
+    return sorted(name for entry in entries for name in entry.split(", "))
+
+
+def test_the_manual_lists_every_public_name():
+    manual = (Path(__file__).parents[1] / "doc" / "api.rst").read_text()
+    modules = [importlib.import_module(f"skdiffusion{suffix}") for suffix in MODULES]
+    exported = [name for module in modules for name in module.__all__]
+    listed = re.findall(r"(?m)^   (?:\w+\.)?(\w+)$", manual)
+    assert sorted(listed) == sorted(exported)
+
+
+def test_a_fit_sets_only_the_attributes_that_the_manual_shows():
     X, y, _ = strokes(6)
     X, labels = [abs(x) // 1 for x in X], [np.arange(len(x)) // 6 for x in X]
     models = [clone(each).fit(X, y) for each in (ESTIMATORS | TRANSFORMERS).values()]
     for fitted in *models, skdiffusion.SequenceLabeler().fit(X, labels):
-        names = sorted(key for key in vars(fitted) if key[-1] == "_" != key[0])
-        yield f"{type(fitted).__name__}: {' '.join(names)}"
+        shown = set(documented_attributes(type(fitted)))
+        assert {key for key in vars(fitted) if key[-1] == "_" != key[0]} <= shown
+        # These need column names, symbols or an option.
+        optional = "feature_names_in_", "categories_", "lag_", "dispersion_[kc]"
+        for name in shown:
+            assert hasattr(fitted, name) or re.match("|".join(optional), name), name
 
 
 def test_the_public_api_is_as_released():

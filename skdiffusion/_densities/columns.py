@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, TypeAlias
 
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils import Bunch, Tags
@@ -48,6 +48,9 @@ from skdiffusion._input.columns import (
     column_indices,
 )
 from skdiffusion._input.symbols import Sizes
+
+_Part: TypeAlias = tuple[str, Emission, list[int]]
+"""The name of one density of the product, that density, and its columns' positions."""
 
 
 @with_training_docs
@@ -166,12 +169,12 @@ class ColumnDensity(Emission):
             raise ValueError(
                 "A ColumnDensity has no parameters of its own. Set a part's frozen."
             )
-        for (name, *_), template in zip(_triples(self), _templates(self), strict=True):
+        for name, part, _ in _triples(self):
             with _blaming(name):
-                check(template)
+                check(part)
 
     def _get_traits(self) -> Traits:
-        inner = [traits_of(template) for template in _templates(self)]
+        inner = [traits_of(part) for _, part, _ in _triples(self)]
         return Traits(
             has_symbols=any(each.has_symbols for each in inner),
             is_pooled=any(each.is_pooled for each in inner),
@@ -192,7 +195,7 @@ class ColumnDensity(Emission):
         self, n_states: int, alpha: float, tied: frozenset[str]
     ) -> ColumnProduct[Any]:
         parts, families = placed_parts(self), []
-        shared: dict[str, set[str]] = {part.name: set() for part in parts}
+        shared: dict[str, set[str]] = {name: set() for name, _, _ in parts}
         for entry in sorted(tied):
             name, _, parameter = entry.partition("__")
             if name not in shared or not parameter:
@@ -205,7 +208,7 @@ class ColumnDensity(Emission):
             with _blaming(name):
                 own = alpha_of(part, alpha), frozenset(shared[name])
                 families.append(family_of(part, n_states, *own))
-        return ColumnProduct(families, [part.columns for part in parts])
+        return ColumnProduct(families, [columns for _, _, columns in parts])
 
     def _get_parameters(self) -> Attributes:
         return join_parts([attributes_of(_as_part(d)) for _, d, _ in self.densities_])
@@ -227,35 +230,27 @@ class ColumnDensity(Emission):
         return widened if statistics else {}
 
 
-class _Part(NamedTuple):
-    """One density of the product, with the positions of its columns."""
-
-    name: str
-    density: Emission
-    columns: list[int]
-
-
 def placed_parts(whole: ColumnDensity) -> list[_Part]:
     """Return copies of the parts with the schema and scale of their columns."""
     state, placed = state_of(whole), []
     for name, part, columns in _parts(whole, state.schema.column_names):
         summary = state.summary.of_features(columns)
         part = of_columns(clone(part), state, columns, summary)
-        placed.append(_Part(name, part, columns))
+        placed.append((name, part, columns))
     return placed
 
 
 def _parts(whole: ColumnDensity, names: Names) -> list[_Part]:
     """Find each part's columns; refuse one that no part, or two parts, claim."""
     parts = [
-        _Part(name, _as_part(density), column_indices(own, f"Part {name!r}", names))
+        (name, density, column_indices(own, f"Part {name!r}", names))
         for name, density, own in _triples(whole)
     ]
-    for part in parts:
-        if not part.columns:
-            raise ValueError(f"Part {part.name!r} has no columns.")
+    for name, _, columns in parts:
+        if not columns:
+            raise ValueError(f"Part {name!r} has no columns.")
     for column, label in enumerate(names):
-        owners = [part.name for part in parts if column in part.columns]
+        owners = [name for name, _, columns in parts if column in columns]
         if len(owners) != 1:
             whose = f"the parts {owners}" if owners else "no part"
             raise ValueError(
@@ -265,17 +260,13 @@ def _parts(whole: ColumnDensity, names: Names) -> list[_Part]:
     return parts
 
 
-def _triples(whole: ColumnDensity) -> Sequence[tuple[str, BaseDensity, ColumnsLike]]:
+def _triples(whole: ColumnDensity) -> list[tuple[str, Emission, ColumnsLike]]:
     parts = whole.densities
     if not (isinstance(parts, list | tuple) and parts and all(map(_is_triple, parts))):
         raise ValueError(
             f"densities must be a list of (name, density, columns), got {parts!r}."
         )
-    return parts
-
-
-def _templates(whole: ColumnDensity) -> list[Emission]:
-    return [_as_part(density) for _, density, _ in _triples(whole)]
+    return [(name, _as_part(density), columns) for name, density, columns in parts]
 
 
 def _is_triple(part: object) -> bool:

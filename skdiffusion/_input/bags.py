@@ -56,9 +56,8 @@ class Scattered(Sequences):
         import dask
 
         parts = list(dask.persist(*parts))
-        outlines = dask.compute(*_lazily(_outline, parts))
-        sizes = [len(outline) for outline in outlines]
-        return cls._whole(Sequences.joined(list(outlines)), parts, sizes)
+        empty = list(dask.compute(*_lazily(_without_features, parts)))
+        return cls._whole(Sequences.joined(empty), parts, list(map(len, empty)))
 
     @property
     def n_features(self) -> int:
@@ -68,8 +67,8 @@ class Scattered(Sequences):
     def take(self, indices: Array) -> Scattered:
         """Choose sequences. Only `fetched` and `lazily` take them out of order."""
         chosen = replace(self, weights=self.weights[indices], ids=self.ids[indices])
-        outline = chosen.with_lengths(self.lengths[indices])
-        return replace(self, **vars(outline), places=self.places[indices])
+        fields = vars(chosen.with_lengths(self.lengths[indices]))
+        return replace(self, **fields, places=self.places[indices])
 
     def thin(self, n_frames: int) -> Sequences:
         """Fetch the sequences that `Sequences.thin` would keep."""
@@ -135,7 +134,8 @@ class Scattered(Sequences):
         cls, data: Sequences, parts: list[Delayed], sizes: list[int]
     ) -> Scattered:
         edges, places = np.cumsum([0, *sizes]), np.arange(len(data))
-        return cls(**vars(_outline(data)), parts=parts, edges=edges, places=places)
+        fields = vars(_without_features(data))
+        return cls(**fields, parts=parts, edges=edges, places=places)
 
     def _by_part(self) -> Iterator[tuple[int, Array]]:
         """Yield the number of each part that holds some of the sequences, and those."""
@@ -268,7 +268,7 @@ def _counting(
     return replace(part, ids=first + part.ids) if isinstance(part, Sequences) else part
 
 
-def _outline(data: Sequences) -> Sequences:
+def _without_features(data: Sequences) -> Sequences:
     return data.with_lengths(data.lengths)
 
 

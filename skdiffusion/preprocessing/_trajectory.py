@@ -58,10 +58,10 @@ class _TimeFeatures(SequenceTransformer):
         return self
 
     def _check_arguments(self) -> None:
-        pass
+        """Refuse any wrong argument besides `dt`."""
 
     def _check_data(self, data: Sequences) -> None:
-        pass
+        """Refuse validated data that could not be transformed."""
 
     def _checked_traits(self) -> Traits:
         self._check_arguments()
@@ -233,7 +233,7 @@ class TrajectoryFeatures(_TimeFeatures):
     then standardises the features, fills in missing entries, shortens long sequences,
     and appends velocities.
     Paths of up to three features also get accelerations and longer displacements, and
-    sequences that follow a common outline get a clock. The manual gives the rules.
+    sequences that follow a common course get a clock. The manual gives the rules.
 
     The new frames are evenly spaced, and need not be as many as the old. So sequences
     come back as arrays, also if they were DataFrames.
@@ -256,7 +256,7 @@ class TrajectoryFeatures(_TimeFeatures):
     step_ : float
         The time between resampled frames, or one if there are no times.
     aligned_ : bool
-        Whether the sequences of a class follow a common outline, as words and strokes
+        Whether the sequences of a class follow a common course, as words and strokes
         do and repeated movements do not.
     block_size_ : int
         About how many frames are averaged into one.

@@ -98,6 +98,55 @@ def test_every_method_asks_for_a_fit_and_one_mends_it(method, change):
     assert model.set_params(warm_start=False).fit(X).score(X) == expected
 
 
+@pytest.mark.parametrize("forth", [True, False])
+@pytest.mark.parametrize(
+    ("density", "name", "values"),
+    [
+        (StudentTDensity(), "covariance_type", ("diag", "full")),
+        (
+            HMMDensity(2, emission=StudentTDensity()),
+            "emission__covariance_type",
+            ("diag", "full"),
+        ),
+        (
+            ColumnDensity([("a", StudentTDensity(), [0, 1])]),
+            "a__covariance_type",
+            ("diag", "full"),
+        ),
+        (CategoricalDensity(), "probabilities_init", ([1 / 12] * 12, [1 / 14] * 14)),
+        (HMMDensity(), "min_duration", ([1, 1], [1, 1, 1])),
+    ],
+)
+def test_a_warm_start_names_the_argument_that_reshapes_the_attributes(
+    density, name, values, forth
+):
+    before, after = values if forth else values[::-1]
+    model = clone(density).set_params(**SHORT, warm_start=True, **{name: before}).fit(X)
+    with pytest.raises(ValueError, match=f"{name.rpartition('__')[2]} has changed"):
+        model.set_params(**{name: after}).fit(X)
+    assert np.isfinite(model.set_params(**{name: before}).fit(X).score(X))
+
+
+def test_a_warm_start_goes_on_unless_it_lacks_a_table():
+    mixture = fit("mixture", warm_start=True).set_params(covariance_type="tied").fit(X)
+    assert_allclose(*mixture.covariances_)
+    with pytest.raises(ValueError, match="exitprob_init has changed"):
+        fit("hmm", warm_start=True).set_params(exitprob_init="last").fit(X)
+
+
+def test_an_attribute_of_an_inner_density_is_read_again_after_any_edit():
+    model = HMMDensity(2, emission=DENSITIES["columns"], **SHORT).fit(X)
+    part, scores = model.emissions_[1].named_densities_["a"], [model.score(X)]
+    part.rates_[0] += 1
+    scores.append(model.score(X))
+    part.rates_ = [2.0]
+    scores.append(model.score(X))
+    part.rates_[0] = 5.0
+    scores.append(model.score(X))
+    model.emissions_[1] = model.emissions_[0]
+    assert len({*scores, model.score(X)}) == 5
+
+
 def test_an_array_that_is_edited_in_place_is_noticed_until_it_is_put_back():
     capacitance, arcs = np.ones(3), [[0.5, 0.5], [0.5, 0.5]]
     for model, values in (

@@ -310,7 +310,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         """Build the core model, from the arguments and the `FitState`."""
 
     @abstractmethod
-    def _load(self, model: Any) -> object:
+    def _load(self, model: Any) -> Any:
         """Return that model's parameters, from attributes that a user may have set."""
 
     @abstractmethod
@@ -350,7 +350,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         check_is_fitted(self, "n_iter_")
         state = self._state
         arguments.refuse_changes(self, arguments.changes(self, state.arguments))
-        model, traits = self._build_model(), self._get_traits()
+        own = copied(self)  # which a later fit does not reach
+        model, traits = self._build_model(), traits_of(own)
         handle = Fitted(
             model,
             self._load(model),
@@ -359,7 +360,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
             traits,
             self.n_jobs,
             self.random_state,
-            partial(_with_params, copied(self), model),
+            partial(_with_params, own, model),
         )
         self._memo = Snapshot(self), handle
         return handle
@@ -371,7 +372,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         if changed:
             model = self._build_model()
             try:
-                self._load(model)
+                # Arrays of the wrong shape may load, but do not come back.
+                _with_params(self, model, self._load(model))
             except ValueError:
                 arguments.refuse_changes(self, changed)
 
