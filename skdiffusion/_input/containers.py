@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from xarray import DataArray
 
 Labelled: TypeAlias = "pandas.DataFrame | pandas.Series"
-Foreign: TypeAlias = nw.DataFrame[Any] | nw.Series[Any]
+Foreign: TypeAlias = "nw.DataFrame[Any] | nw.Series[Any]"
 
 LARGEST_EXACT = 2**53  # from here on, a float cannot tell whole numbers apart
 
