@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, TypeAlias
 
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils import Bunch, Tags
@@ -22,7 +22,14 @@ from skdiffusion._core.emissions.columns import (
 )
 from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.density import BaseDensity, with_training_docs
+from skdiffusion._densities.base.arguments import alpha_of, with_training_docs
+from skdiffusion._densities.base.density import (
+    BaseDensity,
+    check,
+    in_schema,
+    state_of,
+    traits_of,
+)
 from skdiffusion._densities.base.emission import (
     Emission,
     as_fitted_part,
@@ -32,16 +39,18 @@ from skdiffusion._densities.base.emission import (
     is_of_frames,
     of_columns,
 )
-from skdiffusion._densities.base.hooks import (
+from skdiffusion._input.columns import (
+    Columns,
+    ColumnsLike,
+    Names,
     Traits,
-    alpha_of,
-    check,
-    in_schema,
-    state_of,
-    traits_of,
+    all_features,
+    column_indices,
 )
-from skdiffusion._input.columns import Columns, ColumnsLike, column_indices
 from skdiffusion._input.symbols import Sizes
+
+_Part: TypeAlias = tuple[str, Emission, list[int]]
+"""The name of one density of the product, that density, and its columns' positions."""
 
 
 @with_training_docs
@@ -100,13 +109,13 @@ class ColumnDensity(Emission):
         check_is_fitted(self)
         found: dict[int, Array] = {}
         for _, part, columns in self.densities_:
-            if pick := traits_of(_as_part(part)).symbol_columns:
-                own = sorted(pick(state_of(part).schema.column_names))
+            names = state_of(part).schema.column_names
+            if own := sorted(traits_of(part).columns(names).symbols):
                 places = (columns[i] for i in own)
                 found |= dict(zip(places, part.categories_, strict=True))
         return [found[column] for column in sorted(found)]
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
+    def get_params(self, deep: bool = True) -> dict[str, object]:
         """Get the arguments.
 
         Parameters
@@ -119,7 +128,7 @@ class ColumnDensity(Emission):
         dict
             Their values by name.
         """
-        params: dict[str, Any] = super().get_params(deep)
+        params: dict[str, object] = super().get_params(deep)
         for name, density in self._named().items() if deep else ():
             inner = {f"{name}__{k}": v for k, v in density.get_params().items()}
             params = params | {name: density} | inner | params
@@ -160,44 +169,33 @@ class ColumnDensity(Emission):
             raise ValueError(
                 "A ColumnDensity has no parameters of its own. Set a part's frozen."
             )
-        for (name, *_), template in zip(_triples(self), _templates(self), strict=True):
+        for name, part, _ in _triples(self):
             with _blaming(name):
-                check(template)
+                check(part)
 
     def _get_traits(self) -> Traits:
-        inner = [traits_of(template) for template in _templates(self)]
-        has_symbols = any(each.symbol_columns for each in inner)
+        inner = [traits_of(part) for _, part, _ in _triples(self)]
         return Traits(
-            has_scale=any(each.has_scale for each in inner),
+            has_symbols=any(each.has_symbols for each in inner),
             is_pooled=any(each.is_pooled for each in inner),
             columns=self._columns,
-            symbol_columns=self._symbol_columns if has_symbols else None,
         )
 
-    def _columns(self, names: list[str | None]) -> Columns:
-        checks, scale_free = [], []
-        for part in _parts(self, names):
-            traits = traits_of(part.density)
-            own = traits.columns(part.names(names))
-            checks.append(partial(_check_frames, part, traits, own))
-            free = own.scale_free if traits.has_scale else own.features
-            scale_free += [part.columns[i] for i in free]
-        features = list(range(len(names)))
-        return Columns(features, [], checks=checks, scale_free=scale_free)
-
-    def _symbol_columns(self, names: list[str | None]) -> Sizes:
-        return {
-            part.columns[i]: size
-            for part in _parts(self, names)
-            if (pick := traits_of(part.density).symbol_columns)
-            for i, size in pick(part.names(names)).items()
-        }
+    def _columns(self, names: Names) -> Columns:
+        symbols, checks, scale_free = Sizes(), [], []
+        for name, part, places in _parts(self, names):
+            own = traits_of(part).columns([names[i] for i in places])
+            symbols |= {places[i]: size for i, size in own.symbols.items()}
+            checks.append(partial(_check_part, name, places, own))
+            scale_free += [places[i] for i in own.scale_free]
+        whole = all_features(names)
+        return replace(whole, symbols=symbols, checks=checks, scale_free=scale_free)
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
     ) -> ColumnProduct[Any]:
         parts, families = placed_parts(self), []
-        shared: dict[str, set[str]] = {part.name: set() for part in parts}
+        shared: dict[str, set[str]] = {name: set() for name, _, _ in parts}
         for entry in sorted(tied):
             name, _, parameter = entry.partition("__")
             if name not in shared or not parameter:
@@ -210,7 +208,7 @@ class ColumnDensity(Emission):
             with _blaming(name):
                 own = alpha_of(part, alpha), frozenset(shared[name])
                 families.append(family_of(part, n_states, *own))
-        return ColumnProduct(families, [part.columns for part in parts])
+        return ColumnProduct(families, [columns for _, _, columns in parts])
 
     def _get_parameters(self) -> Attributes:
         return join_parts([attributes_of(_as_part(d)) for _, d, _ in self.densities_])
@@ -231,38 +229,6 @@ class ColumnDensity(Emission):
         self.densities_ = densities
         return widened if statistics else {}
 
-    def _get_sources(self) -> tuple[list[object], list[object]]:
-        return settings_of(self), parameters_of(self)
-
-
-class _Part(NamedTuple):
-    """One density of the product, with the positions of its columns."""
-
-    name: str
-    density: Emission
-    columns: list[int]
-
-    def names(self, whole: list[str | None]) -> list[str | None]:
-        """Pick its own from the names of all columns."""
-        return [whole[column] for column in self.columns]
-
-
-def settings_of(emission: Emission) -> list[object]:
-    """Return all that the family of an emission is built from, and of any parts."""
-    values: list[object] = [*vars(emission).values()]
-    if isinstance(emission, ColumnDensity):
-        for template in _templates(emission):
-            values += settings_of(template)
-    return values
-
-
-def parameters_of(emission: Emission) -> list[object]:
-    """Return the arrays that are the parameters of an emission, or of its parts."""
-    if not isinstance(emission, ColumnDensity):
-        return [*state_of(emission).parameters_of(emission)]
-    parts = (_as_part(part) for _, part, _ in emission.densities_)
-    return [values for part in parts for values in parameters_of(part)]
-
 
 def placed_parts(whole: ColumnDensity) -> list[_Part]:
     """Return copies of the parts with the schema and scale of their columns."""
@@ -270,21 +236,21 @@ def placed_parts(whole: ColumnDensity) -> list[_Part]:
     for name, part, columns in _parts(whole, state.schema.column_names):
         summary = state.summary.of_features(columns)
         part = of_columns(clone(part), state, columns, summary)
-        placed.append(_Part(name, part, columns))
+        placed.append((name, part, columns))
     return placed
 
 
-def _parts(whole: ColumnDensity, names: list[str | None]) -> list[_Part]:
+def _parts(whole: ColumnDensity, names: Names) -> list[_Part]:
     """Find each part's columns; refuse one that no part, or two parts, claim."""
     parts = [
-        _Part(name, _as_part(density), column_indices(own, f"Part {name!r}", names))
+        (name, density, column_indices(own, f"Part {name!r}", names))
         for name, density, own in _triples(whole)
     ]
-    for part in parts:
-        if not part.columns:
-            raise ValueError(f"Part {part.name!r} has no columns.")
+    for name, _, columns in parts:
+        if not columns:
+            raise ValueError(f"Part {name!r} has no columns.")
     for column, label in enumerate(names):
-        owners = [part.name for part in parts if column in part.columns]
+        owners = [name for name, _, columns in parts if column in columns]
         if len(owners) != 1:
             whose = f"the parts {owners}" if owners else "no part"
             raise ValueError(
@@ -294,17 +260,13 @@ def _parts(whole: ColumnDensity, names: list[str | None]) -> list[_Part]:
     return parts
 
 
-def _triples(whole: ColumnDensity) -> Sequence[tuple[str, BaseDensity, ColumnsLike]]:
+def _triples(whole: ColumnDensity) -> list[tuple[str, Emission, ColumnsLike]]:
     parts = whole.densities
     if not (isinstance(parts, list | tuple) and parts and all(map(_is_triple, parts))):
         raise ValueError(
             f"densities must be a list of (name, density, columns), got {parts!r}."
         )
-    return parts
-
-
-def _templates(whole: ColumnDensity) -> list[Emission]:
-    return [_as_part(density) for _, density, _ in _triples(whole)]
+    return [(name, _as_part(density), columns) for name, density, columns in parts]
 
 
 def _is_triple(part: object) -> bool:
@@ -322,11 +284,9 @@ def _as_part(density: object) -> Emission:
     return density
 
 
-def _check_frames(
-    part: _Part, traits: Traits, columns: Columns, data: Sequences
-) -> None:
-    with _blaming(part.name):
-        traits.separate(columns, select(data, part.columns))
+def _check_part(name: str, places: list[int], own: Columns, data: Sequences) -> None:
+    with _blaming(name):
+        own.separate(select(data, places))
 
 
 @contextmanager
