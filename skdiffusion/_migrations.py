@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
+from scipy.special import logit
 
 State = dict[str, Any]
 
@@ -213,10 +214,67 @@ def _diffusion_map(fields: State) -> State:
     return fields | {"links": links, "is_spherical": True}
 
 
+def _network_filter(network: object, old: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Give the online state of each inference method of a network today's one layout.
+
+    That is the latest frames, the belief's two arrays, and the frame's position.
+    """
+    arguments, count = vars(network), None
+    if "hidden_std_init" not in arguments:  # an HMM
+        return old
+    is_linear, n_lags = arguments["activation"] == "linear", arguments["n_lags"]
+    if arguments["step"] == "exact" and not is_linear:
+        old = old[0]  # it lay beside a copy of the last frame, for the sub-steps
+    elif n_lags > 1 and not isinstance(old[0], str):
+        old, _, count = old  # and this beside the earlier frames, which its inputs hold
+    if isinstance(old[0], str):  # the Kalman filter
+        return *old[1:], 0
+    (values, spread), frame, *position = old
+    if not position:  # the linearised filter kept the units of two frames
+        n = len(values) // 2
+        return frame, values[:n], spread[:n, :n], 0
+    if (
+        is_linear
+        and arguments["inference"] == "auto"
+        and not arguments["state_dispersion"]
+    ):
+        # Format 1 had particles where there is now a Kalman filter.
+        weights = np.exp(spread)
+        covariance = np.atleast_2d(np.cov(values, aweights=weights, ddof=0))
+        return frame, np.average(values, axis=1, weights=weights), covariance, 0
+    if count is None:
+        return frame, values, spread, *position
+    d = frame["frames"].shape[1]
+    inputs, earlier = np.hsplit(frame["inputs"], [-d * (n_lags - 1)])
+    earlier = earlier.reshape(-1, d)[::-1]
+    if not is_linear:  # the inputs are activations
+        share = (earlier - arguments["activation_offset"]) / arguments[
+            "activation_gain"
+        ]
+        center, scale = arguments["activation_center_"], arguments["activation_scale_"]
+        earlier = center[:d] + scale[:d] * logit(share.clip(1e-16, 1 - 1e-16))
+    recent = frame | {
+        "frames": np.vstack([earlier, frame["frames"]]),
+        "offsets": np.array([0, n_lags]),
+        "times": frame["times"] + np.arange(1 - n_lags, 1),
+        "inputs": inputs.repeat(n_lags, axis=0) if inputs.size else None,
+    }
+    return recent, values, spread, count - 1
+
+
+def _fit(old: State) -> State:
+    """Rename the one sufficient statistic that has a new name."""
+    statistics = old["statistics"]
+    if "curves" in statistics:
+        statistics["curves"]["gradient"] = statistics["curves"].pop("pull")
+    return old
+
+
 # For each tag, what turns the fields of such a record in format 2 into today's.
 _RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
     "cleaning": _cleaning,
     "ensemble": lambda old: old | {"views": _by_new_names(old["views"])},
+    "fit": _fit,
     "fisher view": lambda old: old | {"abstention": 8},
     "glitches": lambda old: old | {"highest": np.inf, "fewest_entries": 5},
     "log-linear": lambda old: old | {"weights": _by_new_names(old["weights"])},
@@ -243,6 +301,8 @@ def _from_format_2(cls: type, state: State) -> State:
         state["_weight_units"] = np.ones(len(state["classes_"]))
     if cls.__name__ in ("OnlineBankFilter", "OnlineLabelFilter"):
         state["_monitor"] = None
+    if cls.__name__ == "OnlineFilter" and state["_state"] is not None:
+        state["_state"] = _network_filter(state["_estimator"], state["_state"])
     if cls.__name__ == "OnlineBankFilter":
         state["_believed"] = state["_frames"]
     if any(base.__name__ == "SequenceLabeler" for base in cls.__mro__):

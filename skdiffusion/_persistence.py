@@ -58,7 +58,7 @@ class Stored:
 
     def __setstate__(self, state: State) -> None:
         state = dict(state)
-        stored = state.pop("_format")
+        stored = state.pop("_format", 2)  # until then, an online filter had no number
         if stored > FORMAT:
             raise ValueError(
                 f"This {type(self).__name__} was stored in format {stored}, and this "

@@ -27,6 +27,7 @@ import skops.io
 from numpy.testing import assert_array_equal
 from ragged import ESTIMATORS, TRANSFORMERS, densities, outputs, strokes
 from sklearn.base import clone
+from stored import filters
 from stored.scenarios import SCENARIOS
 
 from skdiffusion import (
@@ -226,6 +227,35 @@ def test_stored_work_goes_on_as_it_would_have(file, name, tool):
     expected = pickle.loads(files[f"{name}.answers"])
     rounding = rounding_of(files[f"{name}.pickle"])
     assert_as_stored(lambda: answers_of(files, name, tool), expected, rounding)
+
+
+@pytest.mark.parametrize("name", [*filters.KINDS, "bank, lags", "bank, noisy"])
+def test_a_stored_filter_of_each_inference_method_goes_on(name):
+    file, frames, times, expected = files_in(filters.FILE)[name]
+    assert_as_stored(
+        lambda: filters.go_on(pickle.loads(file), frames, times), expected, 1e-6
+    )
+
+
+def test_a_stored_filter_of_particles_goes_on_as_the_kalman_filter():
+    net = DiffusionNetworkDensity(
+        1, activation="linear", inference="particles", random_state=0
+    )
+    online = (
+        net.set_params(max_iter=2, n_tracking_particles=20_000).fit(X).online_filter()
+    )
+    for frame in X[0][:3]:
+        online.update(frame)
+    state = online.__getstate__()
+    frame, values, log_weights, position = state["_state"]
+    del state["_format"]  # as format 1 stored it
+    state["_state"] = (values, log_weights), frame, position
+    state["_estimator"].inference = net.inference = "auto"
+    online.__setstate__(state)
+    del online._handle
+    means = [online.update(frame).hidden_mean for frame in X[0][3:]]
+    (exact,) = net.filter(X[:1])
+    assert (abs(means - exact.hidden_mean[3:]) < 0.03 * exact.hidden_std[3:]).all()
 
 
 def answers_of(files, name, tool="pickle"):

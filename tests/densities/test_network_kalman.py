@@ -76,17 +76,6 @@ def test_the_filter_is_the_smoother_of_each_beginning(settings):
         assert_allclose(online.log_likelihood, exact.score, atol=1e-9)
 
 
-def test_a_filter_that_began_with_particles_goes_on_with_them():
-    net = linear(inference="particles")
-    ((x,), _), online = sequences(net, [6], [0.2]), net.online_filter()
-    for frame in x[:3]:
-        online.update(frame)
-    online._estimator.inference = "auto"  # as a stored one is after its migration
-    online = pickle.loads(pickle.dumps(online))
-    means = [online.update(frame).hidden_mean for frame in x[3:]]
-    assert_allclose(means, net.filter([x])[0].hidden_mean[3:], atol=1e-9)
-
-
 @pytest.mark.parametrize("settings", [{}, NOISY])
 def test_a_forecast_describes_the_frames_with_their_noise(settings):
     net = linear(**settings)

@@ -32,6 +32,7 @@ from skdiffusion._input.arguments import Seed, check_integer, check_values
 from skdiffusion._input.containers import is_missing, unwrapped
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.times import BUSINESS, is_dated, new_times, steps
+from skdiffusion._persistence import Stored
 
 _QUANTILE_PATHS = 4000  # the edge of a 95% band is then right to 4% of a deviation
 
@@ -174,7 +175,7 @@ class TemporalDensity(BaseDensity):
         return OnlineFilter(self)
 
 
-class OnlineFilter:
+class OnlineFilter(Stored):
     """The running filter of one sequence, at a constant cost a frame.
 
     It is made by the ``online_filter`` method of a fitted HMM or network, and gives
@@ -239,8 +240,9 @@ class OnlineFilter:
         return Bunch(**_in_symbols(handle, result, given[0]))
 
     def __getstate__(self) -> dict[str, object]:
-        # The estimator carries the format number, and gives the model again.
-        return {k: value for k, value in vars(self).items() if k != "_handle"}
+        state = copy.copy(self)
+        vars(state).pop("_handle", None)  # the estimator gives it again
+        return Stored.__getstate__(state)
 
     @cached_property
     def _handle(self) -> Handle:
