@@ -171,7 +171,7 @@ def harm(folder):
         n_glitches = np.isnan(cleaning.readings(data).frames).sum()
         n_glitches -= np.isnan(bare.frames).sum()
         cut = 1 - len(cleaning.apply(data).paths.frames) / len(data.frames)
-        n_warnings = cleaning.faults(data).any(axis=1).sum()
+        n_warnings = cleaning.apply(data).faults.any(axis=1).sum()
         if cut or n_glitches or n_warnings or len(cleaning.static):
             yield path.stem, f"{cut:.2%}", n_glitches, len(cleaning.static), n_warnings
 

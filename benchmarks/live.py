@@ -9,8 +9,8 @@ from common import folds, load, parser, print_table, take
 from scipy.special import softmax
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
-from skdiffusion._bank.live import online
-from skdiffusion._bank.live.companions import Companions
+from skdiffusion._bank import online
+from skdiffusion._bank.companions import Companions
 
 SHARES = (0.25, 0.5, 1.0)
 N_CHECKED = 3  # sequences that go through `update`, to check the answers in bulk
@@ -31,10 +31,10 @@ def in_bulk(bank, beginnings):
     """Return the filter's answer after each beginning, in a small part of its time."""
     if not bank.front_end_.aligned_:
         return bank.predict_proba(beginnings)
-    reader = bank._fitted().reader()
-    size, companions = reader.block_size, reader.causal
-    batch = bank._fitted().read([x[: len(x) // size * size] for x in beginnings])
-    data = reader.described(batch.data)
+    fitted = bank._fitted()
+    size, companions = fitted.block_size, fitted.causal
+    batch = fitted.read([x[: len(x) // size * size] for x in beginnings])
+    data = fitted.causal_frames(batch.data)
     scores = companions.log_densities(replace(batch, data=data))
     scores *= online._SHARPNESS / companions.plan.units(data)[:, None]
     early = softmax(scores + np.log(bank.class_prior_), axis=1)
@@ -44,7 +44,8 @@ def in_bulk(bank, beginnings):
     )
     places = np.linspace(0, 1, states.shape[2] + 1)[1:]
     progress = states @ np.interp(places, online._LATE_STATES, (0, 1))
-    elapsed = np.array([len(x) for x in beginnings]) / (reader.summary.length * size)
+    usual = fitted.causal_summary.length * size
+    elapsed = np.array([len(x) for x in beginnings]) / usual
     weight = np.maximum(
         np.interp(elapsed, online._LATE_TIME, (0, 1)), (early * progress.T).sum(axis=1)
     )[:, None]
@@ -57,7 +58,7 @@ def costs(X, y):
     bank, seconds = timed(LikelihoodBankClassifier(random_state=0).fit, X, y)
     codes = np.searchsorted(bank.classes_, y)
     learned, part = timed(
-        Companions.learn, bank._fitted().ensemble.members, bank._fitted().read(X), codes
+        Companions.learn, bank._fitted().members, bank._fitted().read(X), codes
     )
     return bank, f"{part / seconds:.0%}", f"{len(pickle.dumps(learned)) / 1e6:.1f}"
 

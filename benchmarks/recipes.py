@@ -11,13 +11,12 @@ class Default(LikelihoodBankClassifier):
     def predict_ablated(self, X):
         """Silence one view at a time; the others keep the weights that they learned."""
         bank = self._fitted()
-        ensemble, shares = bank.ensemble, bank.weights.shares
-        batch = ensemble.cleaned(bank.read(X))
-        views = {"members": ensemble.members, **ensemble.views}
+        batch = bank.cleaned(bank.read(X))
+        views = {"members": bank.members, **bank.views}
         evidence = {name: view.evidence(batch) for name, view in views.items()}
         predictions = {}
         for name, scores in evidence.items():
             rest = evidence | {name: np.zeros_like(scores)}
-            logits = ensemble.calibrator.logits(rest, self.class_prior_, shares)
+            logits = bank.calibrator.logits(rest, self.class_prior_, bank.shares)
             predictions[f"without {name}"] = self.classes_[logits.argmax(axis=1)]
         return predictions

@@ -2,8 +2,8 @@
 
 from skdiffusion import _persistence
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
-from skdiffusion._bank.live.online import OnlineBankFilter
-from skdiffusion._clustering.estimator import SequenceMixture
+from skdiffusion._bank.online import OnlineBankFilter
+from skdiffusion._clustering import SequenceMixture
 from skdiffusion._densities.base.temporal import OnlineFilter
 from skdiffusion._densities.categorical import CategoricalDensity
 from skdiffusion._densities.columns import ColumnDensity
@@ -15,7 +15,7 @@ from skdiffusion._densities.poisson import PoissonDensity
 from skdiffusion._densities.student import StudentTDensity
 from skdiffusion._fisher import FisherScores
 from skdiffusion._labeler.labeler import SequenceLabeler
-from skdiffusion._labeler.online import OnlineLabelFilter
+from skdiffusion._labeler.model import OnlineLabelFilter
 
 __version__ = "0.3.0"
 

@@ -15,8 +15,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
-from skdiffusion._core.features.gradients import GradientScores
-from skdiffusion._core.fisher.patches import PatchScores
+from skdiffusion._core.fisher.gradients import GradientScores
+from skdiffusion._core.fisher.patches import PatchScores, with_static
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import BaseDensity
@@ -26,7 +26,7 @@ from skdiffusion._densities.base.fitting import fit_afresh, measure
 from skdiffusion._densities.base.hooks import check, traits_of
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import Seed, check_dt, draw_seed, timing
-from skdiffusion._input.faults import learn_cleaning, warn_of_faults
+from skdiffusion._input.faults import clean, learn_cleaning
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
@@ -165,13 +165,19 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         data = bags.read(self._schema, X, timed=self._is_timed)
         of_time = not is_of_frames(self.estimator_)
         self._schema.check_form(X, of_time=of_time)
-        warn_of_faults(self._schema, self._cleaning, data)
-        n_scores = self._n_features_out
+        scores, n_scores = self._scores, self._n_features_out
         dtype = np.dtype(np.float32 if self.estimator_ is None else np.float64)
-        # Without `self`, so that a later fit does not reach a lazy table.
-        table = partial(
-            _table, self._scores, self._cleaning, self.estimator_, self.n_jobs
-        )
+        # `table` does without `self`, so that a later fit does not reach a lazy one.
+        if isinstance(scores, PatchScores):
+            assert self._cleaning is not None
+            cleaned = clean(self._schema, self._cleaning, data)
+            data = cleaned.paths
+            table = partial(_patch_table, scores, cleaned.static, n_jobs=self.n_jobs)
+        else:
+            assert self.estimator_ is not None
+            handle = fitted(self.estimator_)
+            data, core = handle.separate(data), (handle.model, handle.params)
+            table = partial(scores.transform, *core, n_jobs=self.n_jobs)
         if isinstance(data, bags.Scattered):
             return data.table(table, n_scores, dtype)
         require_memory(
@@ -214,8 +220,8 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         seed = draw_seed(0 if self.random_state is None else self.random_state)
         with stage(self.verbose, "mixtures of patches"):
             data, rows = bags.sample(data, np.zeros(len(data), dtype=int))
-            cleaning = learn_cleaning(schema, data, codes[rows])
-            scores = PatchScores.learn(cleaning.apply(data).paths, seed, self.n_jobs)
+            cleaning, cleaned = learn_cleaning(schema, data, codes[rows])
+            scores = PatchScores.learn(cleaned.paths, seed, self.n_jobs)
         self.estimator_, self._cleaning, self._scores = None, cleaning, scores
 
     def _fit_density(
@@ -241,20 +247,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         self.estimator_, self._cleaning, self._scores = density, None, scores
 
 
-def _table(
-    scores: GradientScores | PatchScores,
-    cleaning: Cleaning | None,
-    density: BaseDensity | None,
-    n_jobs: int | None,
-    data: Sequences,
+def _patch_table(
+    patches: PatchScores, static: Array, paths: Sequences, n_jobs: int | None
 ) -> Array:
-    """Return the row of scores of each sequence."""
-    if isinstance(scores, PatchScores):
-        assert cleaning is not None
-        cleaned = cleaning.apply(data)
-        table = scores.transform(cleaned.paths, n_jobs)
-        static = np.nan_to_num(cleaned.static).astype(table.dtype)
-        return np.hstack([table, static]) if static.size else table
-    assert density is not None
-    handle = fitted(density)
-    return scores.transform(handle.model, handle.params, handle.separate(data), n_jobs)
+    return with_static(patches.transform(paths, n_jobs), static[paths.ids])

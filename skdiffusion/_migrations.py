@@ -135,21 +135,17 @@ def _cleaning(old: State) -> State:
 
 def _no_cleaning(front_end: State) -> State:
     """Return the record that stands for format 1's front end having no cleaning."""
-    unset, none = np.full(len(front_end["mean_"]), np.nan), np.zeros(0, dtype=int)
-    never, pair = np.zeros(2, dtype=bool), np.array([unset, unset])
+    unset = np.full(len(front_end["mean_"]), np.nan)
     glitches: State = dict.fromkeys(["floor", "ceiling", "height"], unset)
     glitches |= {TAG: "glitches", "in_bursts": False}
-    padding = {"zeros": never, "repeats": never, "fill": unset, "jump": unset}
-    sensors = dict.fromkeys(["bounds", "levels", "spreads"], pair)
-    sensors |= dict.fromkeys(["patience", "dullest", "longest_gap"], unset)
     stillness = {"usual": np.ones((2, 2), int), "longest": np.full((2, 2), np.inf)}
-    return {
+    in_format_2 = {
         TAG: "cleaning",
-        "clocks": {TAG: "clocks", "columns": none},
-        "padding": {TAG: "padding", **padding},
+        "padding": {TAG: "padding", "zeros": np.zeros(2, dtype=bool)},
         "bursts": glitches,
         "spikes": glitches,
-        "sensors": {TAG: "sensors", "length": 1.0, **sensors},
+        "extremes": dict.fromkeys(["low", "high", "dullest"], unset)
+        | {"narrowest": [unset]},
         "stillness": {
             TAG: "stillness",
             "length": 0,
@@ -159,12 +155,11 @@ def _no_cleaning(front_end: State) -> State:
         "mean": front_end["mean_"],
         "scale": np.ones(len(unset)),
         "channels": np.flatnonzero(front_end["support_"]),
-        "static": none,
+        "static": np.zeros(0, dtype=int),
         "step": front_end["step_"],
         "fills": False,
-        "overhang": 1e-6,
-        "longest_gap": 20.0,
     }
+    return _cleaning(in_format_2) | {"overhang": 1e-6}
 
 
 def _patch_mixture(old: State) -> State:
@@ -198,6 +193,30 @@ def _with_sparse_shares(forest: State) -> State:
     return forest | {"shares": shares, "n_classes": table.shape[1]}
 
 
+def _bank_of_filter(state: State) -> State:
+    """Gather what an online filter kept of its bank into one record."""
+    reader = state.pop("_reader")
+    return reader["ensemble"] | {
+        TAG: "bank",
+        "schema": state.pop("_schema"),
+        "classes": state["classes_"],
+        "priors": reader["priors"],
+        "totals": reader["shares"],
+        "units": np.ones(len(reader["shares"])),
+        "has_learned_sharpness": False,
+    }
+
+
+def _with_levels(clusters: State, cleaning: State) -> State:
+    """Give the points their levels, at a scale of zero."""
+    n_levels = len(cleaning["channels"]) + len(cleaning["static"])
+    landmarks = np.pad(clusters["diffusion_map"]["landmarks"], [(0, 0), (0, n_levels)])
+    return clusters | {
+        "scores": clusters["scores"] | {"level_scales": np.zeros(n_levels)},
+        "diffusion_map": clusters["diffusion_map"] | {"landmarks": landmarks},
+    }
+
+
 def _diffusion_map(fields: State) -> State:
     landmarks = fields.pop("landmarks")
     links = {
@@ -216,7 +235,7 @@ def _diffusion_map(fields: State) -> State:
 # For each tag, what turns the fields of such a record in format 2 into today's.
 _RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
     "cleaning": _cleaning,
-    "ensemble": lambda old: old | {"views": _by_new_names(old["views"])},
+    "bank": lambda old: old | {"views": _by_new_names(old["views"])},
     "fisher view": lambda old: old | {"abstention": 8},
     "glitches": lambda old: old | {"highest": np.inf, "fewest_entries": 5},
     "log-linear": lambda old: old | {"weights": _by_new_names(old["weights"])},
@@ -230,7 +249,6 @@ _RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
     "smoother": lambda fields: fields | {"factors": np.ones_like(fields["bias"])},
     "window forest": _with_sparse_shares,
     "diffusion map": _diffusion_map,
-    "principal scores": lambda fields: fields | {"level_scales": None},
 }
 
 
@@ -244,7 +262,9 @@ def _from_format_2(cls: type, state: State) -> State:
     if cls.__name__ in ("OnlineBankFilter", "OnlineLabelFilter"):
         state["_monitor"] = None
     if cls.__name__ == "OnlineBankFilter":
-        state["_believed"] = state["_frames"]
+        state["_believed"], state["_bank"] = state["_frames"], _bank_of_filter(state)
+    if state.get("_clusters"):
+        state["_clusters"] = _with_levels(state["_clusters"], state["_cleaning"])
     if any(base.__name__ == "SequenceLabeler" for base in cls.__mro__):
         state.setdefault("unlabelled", -1)
         if "classes_" in state:

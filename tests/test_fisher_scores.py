@@ -21,7 +21,7 @@ from skdiffusion import (
     FrameDensity,
     HMMDensity,
 )
-from skdiffusion._core.features.gradients import sequence_gradients
+from skdiffusion._core.fisher.gradients import sequence_gradients
 from skdiffusion._densities.base.fitted import fitted
 
 X, _, _ = strokes(12)

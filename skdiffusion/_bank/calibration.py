@@ -1,19 +1,16 @@
-"""From the evidence of a bank's views to the log odds of its classes.
+"""What is learned from out-of-fold scores: their weights, and the scale of novelty.
 
-    logits = sum_v weight[v] * evidence[v] + log priors - log training shares
+Several sources ``v`` score each class, for rows that they were not trained on. `pool`
+joins them by a logistic regression (stacking), for a bank and for a labeler alike:
 
-The log training shares are one of the sources ``v``. The weights are learned from
-evidence that each view gave on sequences which it had not seen. They are
-``default[v] * trust[v] * exp(log_scale)``, with ``trust >= 0``, and minimise
-
-    -sum_i count[i] * log softmax(logits[i])[class of i]
-    + sum_v ((trust[v] - 1) / TRUST_STD)^2 / 2 + (log_scale / SCALE_STD)^2 / 2.
+    logits = exp(log_scale) * sum_v weight[v] * scores[v] + bias + offsets
+    loss = -sum_i count[i] * log softmax(logits[i])[class of i] - log prior
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import minimize
@@ -21,6 +18,7 @@ from scipy.special import log_softmax
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import indicators, log
+from skdiffusion._core.summary import weighted_quantile
 from skdiffusion._persistence import stored_as
 
 SHARES = "shares"
@@ -32,26 +30,89 @@ _SCALE_STD = 0.6
 _LEAST_TRUST = 1e-3  # as good as none, but a class that a view rules out stays out
 _TOLERANCE = 1e-12  # so that the order of the sequences moves no digit that matters
 
+# A noisy sequence of a known class is unlikely under all members, but its own stands
+# out. The logarithm keeps that from outweighing a density that is far too low.
+_CONTRAST = 2.0
+_LEAST_COMPONENT = -1.0  # or a constant sequence's high density would hide the other
+_USUAL_SHARE = 0.95  # of held-out sequences have a novelty of at most one
+_FAR = 3.0  # a difference in a fact that gives a novelty of one
+_LEAST_SPREAD = 1e-6  # less is rounding: the held-out sequences were all alike
 
-class Calibrator(Protocol):
-    """Joins the evidence of the views, which is keyed by their names."""
 
-    def fitted(
-        self, held_out: dict[str, Array], codes: Array, counts: Array, shares: Array
-    ) -> Self:
-        """Return the calibrator that has learned from held-out evidence.
+class Prior(NamedTuple):
+    """Independent normal priors of `pool`. A deviation of zero leaves a term out.
 
-        Sequence ``i`` is of class ``codes[i]``, and counts ``counts[i]`` times.
-        """
+    Attributes
+    ----------
+    means : ndarray of shape (n_sources,)
+        Of the weights, which have the deviation `std` and are at least `least`.
+    scale_std, bias_std : float
+        Of the logarithm of the common scale, and of each bias. Their means are zero.
+    """
 
-    def logits(self, evidence: dict[str, Array], priors: Array, shares: Array) -> Array:
-        """Return the log posteriors, up to a constant for each sequence."""
+    means: Array
+    std: float
+    least: float
+    scale_std: float = 0.0
+    bias_std: float = 0.0
+
+
+def pool(
+    scores: Array,
+    offsets: Array,
+    is_own: Array,
+    counts: Array,
+    prior: Prior,
+    *,
+    tol: float | None = None,
+    max_iter: int = 15_000,
+) -> tuple[Array, Array]:
+    """Return the weights, times their common scale, and the biases at their mode.
+
+    `scores` have the shape (n_sources, n_classes, n_rows). `is_own` marks each row's
+    class and, like `offsets`, lacks the first axis. `counts` weigh the rows.
+    """
+    n_sources, n_classes, n_rows = scores.shape
+    design = scores.reshape(n_sources, n_classes * n_rows)
+    start = np.append(prior.means, np.zeros(1 + n_classes))
+    stds = np.repeat(
+        [prior.std, prior.scale_std, prior.bias_std], [n_sources, 1, n_classes]
+    )
+    precisions = np.where(stds > 0, stds, np.inf) ** -2.0
+    size = counts.sum() + prior.std**-2  # keeps the first step of the search short
+
+    def unpacked(point: Array) -> tuple[Array, Array]:
+        return point[:n_sources] * np.exp(point[n_sources]), point[n_sources + 1 :]
+
+    def loss(point: Array) -> tuple[float, Array]:
+        (weights, bias), step = unpacked(point), point - start
+        logits = (weights.astype(design.dtype) @ design).reshape(is_own.shape)
+        log_proba = log_softmax(logits + (offsets + bias[:, None]), axis=0)
+        errors = counts * (np.exp(log_proba) - is_own)
+        slopes = design @ errors.ravel().astype(design.dtype)
+        gradient = np.hstack(
+            [np.exp(point[n_sources]) * slopes, weights @ slopes, errors.sum(axis=1)]
+        )
+        value = precisions @ step**2 / 2 - counts @ log_proba.T[is_own.T]
+        return value / size, (gradient * (stds > 0) + precisions * step) / size
+
+    bounds = (
+        [(prior.least, None)] * n_sources + [(-20, 20)] + [(None, None)] * n_classes
+    )
+    options = {"maxiter": max_iter}
+    return unpacked(
+        minimize(loss, start, jac=True, bounds=bounds, tol=tol, options=options).x
+    )
 
 
 @stored_as("log-linear")
 @dataclass(frozen=True)
 class LogLinearPool:
-    """A weighted sum of evidence. With no weights, it is Bayes' rule.
+    """A weighted sum of the views' evidence. With no weights, it is Bayes' rule.
+
+    The logarithms of the classes' shares in training are one more source, and
+
+        logits = sum_v weight[v] * evidence[v] + log priors - log shares.
 
     Attributes
     ----------
@@ -59,17 +120,18 @@ class LogLinearPool:
         Of the sources whose weight is learned; before `fitted`, the defaults.
     """
 
-    weights: dict[str, float]
+    weights: dict[str, float] = field(default_factory=dict)
 
     def fitted(
-        self, held_out: dict[str, Array], codes: Array, counts: Array, shares: Array
+        self, out_of_fold: dict[str, Array], codes: Array, counts: Array, shares: Array
     ) -> Self:
         """Minimise the log loss, under a prior that is centred on these weights.
 
-        A sequence is left out if any evidence on it is NaN, or rules out its class.
+        Sequence ``i`` is of class ``codes[i]``, and counts ``counts[i]`` times. It is
+        left out if any evidence on it is NaN, or rules out its class.
         """
         is_own = indicators(codes, len(shares)).T
-        sources = held_out | {SHARES: np.broadcast_to(log(shares), is_own.shape)}
+        sources = out_of_fold | {SHARES: np.broadcast_to(log(shares), is_own.shape)}
         possible = np.all([np.isfinite(each) for each in sources.values()], axis=0)
         rows = possible[is_own]
         possible, is_own, counts = possible[rows], is_own[rows], counts[rows]
@@ -78,31 +140,12 @@ class LogLinearPool:
         names = [name for name in sources if name in self.weights]
         defaults = np.array([self.weights[name] for name in names])
         offsets = log(possible * 1.0) + evidence[~free].sum(axis=0)
-        evidence = evidence[free]
-
-        def loss(point: Array) -> tuple[float, Array]:
-            trust, log_scale = point[:-1], point[-1]
-            units = defaults * np.exp(log_scale)
-            logits = offsets + np.tensordot(units * trust, evidence, 1)
-            log_proba = log_softmax(logits, axis=1)
-            errors = counts[:, None] * (np.exp(log_proba) - is_own)
-            by_trust = units * np.tensordot(evidence, errors, 2)
-            deviations = (point - start) / spreads
-            value = deviations @ deviations / 2 - counts @ log_proba[is_own]
-            return value, np.append(by_trust, by_trust @ trust) + deviations / spreads
-
-        start = np.append(np.ones(len(names)), 0.0)
-        spreads = np.append(np.full(len(names), _TRUST_STD), _SCALE_STD)
-        best = minimize(
-            loss,
-            start,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=[(_LEAST_TRUST, None)] * len(names) + [(-20, 20)],
-            tol=_TOLERANCE,
+        terms = defaults[:, None, None] * evidence[free].swapaxes(1, 2)
+        prior = Prior(np.ones(len(names)), _TRUST_STD, _LEAST_TRUST, _SCALE_STD)
+        trust, _ = pool(terms, offsets.T, is_own.T, counts, prior, tol=_TOLERANCE)
+        return replace(
+            self, weights=dict(zip(names, (defaults * trust).tolist(), strict=True))
         )
-        learned = (defaults * best.x[:-1] * np.exp(best.x[-1])).tolist()
-        return replace(self, weights=dict(zip(names, learned, strict=True)))
 
     def logits(self, evidence: dict[str, Array], priors: Array, shares: Array) -> Array:
         """Return the log posteriors, up to a constant for each sequence."""
@@ -111,3 +154,79 @@ class LogLinearPool:
         base = log(priors) + (self.weights.get(SHARES, 1.0) - 1) * log_shares
         terms = (self.weights.get(name, 1.0) * term for name, term in evidence.items())
         return sum(terms, start=base)
+
+
+@stored_as("novelty")
+@dataclass(frozen=True)
+class Novelty:
+    """How unlike all of a bank's classes a sequence is (open-set recognition).
+
+    It has two components. With ``s`` the members' log densities per `Plan.units`,
+    and ``p`` the indicators that the Fisher view predicts, they are
+
+        -max(s) - CONTRAST * log(1 + max(s) - median(s))   and   -max(p).
+
+    The first finds what is like nothing at all, and the second a new class among
+    similar ones. Each is scaled by its out-of-fold values, and so is their sum.
+
+    Both see the cleaned path. So a sequence is also novel if one of its facts, such as
+    a spike that was removed, lies far from those of all training sequences.
+
+    Attributes
+    ----------
+    scales : list of (float, float)
+        The origin and the unit of each component, and last of their sum. Empty for a
+        bank that held nothing out, and so has only members.
+    """
+
+    scales: list[tuple[float, float]] = field(default_factory=list)
+
+    @classmethod
+    def learn(cls, scores: Array, indicators: Array | None, weights: Array) -> Self:
+        """Take the scales from held-out sequences; a row of NaN is left out."""
+        components = _components(scores, indicators)
+        scales = [_scale(component, weights) for component in components]
+        return cls([*scales, _scale(_sum(components, scales), weights)])
+
+    def score(
+        self, scores: Array, indicators: Array | None, distances: Array | None = None
+    ) -> Array:
+        """Return the novelty of each sequence; `distances` are those of its facts."""
+        components = _components(scores, indicators)
+        if not self.scales:
+            return components[0]
+        *scales, (origin, unit) = self.scales
+        novelty = (_sum(components, scales) - origin) / unit
+        if distances is None:
+            return novelty
+        return np.where(
+            distances > _FAR, np.maximum(novelty, 0) + distances / _FAR, novelty
+        )
+
+
+def _components(scores: Array, indicators: Array | None) -> list[Array]:
+    """Return each view's component. The median is over the possible classes."""
+    best, median = scores.max(axis=1), np.zeros(len(scores))
+    rows = np.isfinite(best)
+    median[rows] = np.ma.median(np.ma.masked_invalid(scores[rows]), axis=1)
+    contrast = np.log1p(np.maximum(best - median, 0))
+    components = [-best - _CONTRAST * contrast]
+    return components if indicators is None else [*components, -indicators.max(axis=1)]
+
+
+def _scale(values: Array, weights: Array) -> tuple[float, float]:
+    """Return the median, and how far above it the usual values end."""
+    rows = np.isfinite(values)
+    if not rows.any():
+        return 0.0, 1.0
+    median, end = (
+        weighted_quantile(values[rows], weights[rows], share)
+        for share in (0.5, _USUAL_SHARE)
+    )
+    return median, end - median if end - median > _LEAST_SPREAD else 1.0
+
+
+def _sum(components: list[Array], scales: list[tuple[float, float]]) -> Array:
+    origins, units = np.transpose(scales)
+    scaled = (np.column_stack(components) - origins) / units
+    return np.asarray(np.maximum(scaled, _LEAST_COMPONENT).sum(axis=1))

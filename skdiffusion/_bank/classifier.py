@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import fields
-from functools import partial
 from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin
+from sklearn.base import ClassifierMixin, MetaEstimatorMixin
 from sklearn.utils import Bunch, Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skdiffusion._bank import explanation, fitting
-from skdiffusion._bank.ensemble import Ensemble
-from skdiffusion._bank.fitting import FittedBank
-from skdiffusion._bank.live import decoding
-from skdiffusion._bank.live.online import OnlineBankFilter
-from skdiffusion._bank.settings import Settings
+from skdiffusion._bank import decoding, explanation, fitting
+from skdiffusion._bank.fitted import FittedBank
+from skdiffusion._bank.online import OnlineBankFilter
+from skdiffusion._bank.recipe import Arguments, check_arguments, resolve
 from skdiffusion._bank.views.members import Members
-from skdiffusion._bank.weights import ClassWeight, ClassWeights
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.numerics.tables import log
-from skdiffusion._input.arguments import Seed, check_number
+from skdiffusion._input.arguments import check_number
 from skdiffusion._input.forms import SequencesLike, computed, require_sequences
-from skdiffusion._persistence import StoredEstimator
 
 
 def _can_go_on(bank: LikelihoodBankClassifier) -> bool:
     return bank.estimator is None or hasattr(bank.estimator, "partial_fit")
 
 
-class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstimator):
+class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     """Fit one density to each class, and classify by Bayes' rule.
 
     With no arguments this is the recommended recipe, and takes raw sequences: a
@@ -117,35 +110,6 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
     # Without this, routing `groups` to a splitter would be an error.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": False}
 
-    def __init__(
-        self,
-        estimator: BaseEstimator | None = None,
-        *,
-        n_states: int | None = None,
-        dt: float | str = "auto",
-        alpha: float | None = None,
-        discriminative: bool | str = "auto",
-        fisher: bool | str = "auto",
-        sharpness: float | str | None = "auto",
-        priors: ArrayLike | None = None,
-        class_weight: ClassWeight = None,
-        random_state: Seed = None,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.n_states = n_states
-        self.dt = dt
-        self.alpha = alpha
-        self.discriminative = discriminative
-        self.fisher = fisher
-        self.sharpness = sharpness
-        self.priors = priors
-        self.class_weight = class_weight
-        self.random_state = random_state
-        self.n_jobs = n_jobs
-        self.verbose = verbose
-
     def fit(
         self,
         X: SequencesLike,
@@ -176,9 +140,9 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         self : estimator
             Fitted; or, if an error is raised, as it was before.
         """
-        settings = self._settings(has_groups=groups is not None)
-        settings.check()
-        self._keep(fitting.start(self, settings, X, y, sample_weight, groups=groups))
+        check_arguments(self)
+        choices = resolve(self, has_groups=groups is not None)
+        self._keep(fitting.start(self, choices, X, y, sample_weight, groups=groups))
         return self
 
     @available_if(_can_go_on)
@@ -228,15 +192,12 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             or np.array_equal(np.unique(classes), self.classes_)
         ):
             raise ValueError(f"classes differs from the first ones, {self.classes_}.")
-        settings = self._settings()
-        settings.check()
+        check_arguments(self)
         if is_first:
-            settings = settings.generative()
-            bank = fitting.start(self, settings, X, y, sample_weight, classes=classes)
+            choices = resolve(self)._replace(discriminative=False)
+            bank = fitting.start(self, choices, X, y, sample_weight, classes=classes)
         else:
-            bank = fitting.go_on(
-                self._fitted(), settings, X, y, sample_weight, past_weight
-            )
+            bank = fitting.go_on(self._fitted(), self, X, y, sample_weight, past_weight)
         self._keep(bank)
         return self
 
@@ -265,8 +226,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             With the new labels sorted into `classes_`; or, if an error is raised, as it
             was before.
         """
-        known = self._fitted()
-        self._keep(fitting.add_classes(known, self._settings(), X, y, sample_weight))
+        self._keep(fitting.add_classes(self._fitted(), self, X, y, sample_weight))
         return self
 
     def score_classes(self, X: SequencesLike) -> Array:
@@ -283,7 +243,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             The members' scores, without the priors. In the recipe they are of the
             front end's output.
         """
-        return self._fitted().answers(Ensemble.log_densities, X, self.n_jobs)
+        return self._fitted().answers(FittedBank.log_densities, X, self.n_jobs)
 
     def predict_log_proba(self, X: SequencesLike) -> Array:
         """Return the logarithm of each class's posterior probability.
@@ -299,10 +259,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             A sequence that no class can produce gets the priors, with a warning.
         """
         bank = self._fitted()
-        logits = partial(
-            Ensemble.logits, priors=bank.priors, shares=bank.weights.shares
-        )
-        joint = bank.answers(logits, X, self.n_jobs)
+        joint = bank.answers(FittedBank.logits, X, self.n_jobs)
         if (hopeless := joint.max(axis=1) == -np.inf).any():
             warnings.warn(
                 f"Every class gives probability zero to {hopeless.sum()} sequences, "
@@ -310,9 +267,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
                 UserWarning,
                 stacklevel=2,
             )
-            joint[hopeless] = log(self.class_prior_)
-        joint -= joint.max(axis=1, keepdims=True)
-        return joint - np.logaddexp.reduce(joint, axis=1, keepdims=True)
+        return bank.log_posteriors(joint)
 
     def predict_proba(self, X: SequencesLike) -> Array:
         """Return each class's posterior probability.
@@ -398,7 +353,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
             with `groups`, half of those scored above 0 and one in twenty above 1.
             Otherwise, take a threshold from sequences of your own.
         """
-        return self._fitted().answers(Ensemble.score_novelty, X, self.n_jobs)
+        return self._fitted().answers(FittedBank.score_novelty, X, self.n_jobs)[:, 0]
 
     def explain(self, X: SequencesLike) -> list[Array]:
         """Return the evidence for the predicted class in each frame and feature.
@@ -442,12 +397,11 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         """
         require_sequences(X)
         bank = self._fitted()
-        data, reader = bank.read(X).data, bank.reader()
-        if monitor := reader.monitor():
-            data = monitor.checked(bank.schema, data)
         return [
             Bunch(labels=self.classes_[codes], starts=starts, stops=stops)
-            for _, codes, starts, stops in decoding.decode(reader, data, self.n_jobs)
+            for _, codes, starts, stops in decoding.decode(
+                bank, bank.read(X, self.n_jobs)
+            )
         ]
 
     def online_filter(self) -> OnlineBankFilter:
@@ -458,8 +412,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
         OnlineBankFilter
             It holds all the state; the bank does not change.
         """
-        bank = self._fitted()
-        return OnlineBankFilter(bank.reader(), bank.schema, bank.classes)
+        return OnlineBankFilter(self._fitted())
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -471,41 +424,34 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, StoredEstima
                 setattr(tags.input_tags, name, getattr(inner, name))
         return tags
 
-    def _settings(self, *, has_groups: bool = False) -> Settings:
-        names = {field.name for field in fields(Settings)} - {"has_groups"}
-        arguments = {name: getattr(self, name) for name in names}
-        return Settings(**arguments, has_groups=has_groups)
-
     def _fitted(self) -> FittedBank:
         """Gather the fitted attributes, which a user may have changed."""
         if "_schema" not in vars(self):  # the check builds all tags, which takes long
             check_is_fitted(self)
-        ensemble = Ensemble(
-            Members(self.front_end_, self.estimators_, self._plan, self.sharpness_),
-            self._views,
-            self._calibrator,
-            self._cleaning,
-            self._companions,
-            novelty=self._novelty,
-        )
         return FittedBank(
             self._schema,
             self.classes_,
             self.class_prior_,
-            ClassWeights(self.class_count_, self._weight_units),
-            ensemble,
+            self.class_count_,
+            self._weight_units,
+            Members(self.front_end_, self.estimators_, self._plan, self.sharpness_),
+            self._cleaning,
             self._has_learned_sharpness,
+            self._views,
+            self._calibrator,
+            self._novelty,
+            self._companions,
         )
 
     def _keep(self, bank: FittedBank) -> None:
         """Set the fitted attributes."""
-        ensemble, members = bank.ensemble, bank.ensemble.members
+        members = bank.members
         self._schema, self.classes_ = bank.schema.describe(self), bank.classes
-        self.class_count_, self._weight_units = bank.weights.totals, bank.weights.units
-        self.class_prior_, self._novelty = bank.priors, ensemble.novelty
+        self.class_count_, self._weight_units = bank.totals, bank.units
+        self.class_prior_, self._novelty = bank.priors, bank.novelty
         self.front_end_, self.estimators_ = members.front_end, members.densities
         self._plan, self.sharpness_ = members.plan, members.sharpness
-        self._views, self._calibrator = ensemble.views, ensemble.calibrator
-        self._cleaning, self._companions = ensemble.cleaning, ensemble.companions
+        self._views, self._calibrator = bank.views, bank.calibrator
+        self._cleaning, self._companions = bank.cleaning, bank.companions
         self._has_learned_sharpness = bank.has_learned_sharpness
         self.n_iter_ = np.array([getattr(d, "n_iter_", 0) for d in members.densities])

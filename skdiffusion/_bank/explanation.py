@@ -12,15 +12,15 @@ feature's mean in training also stands in, and the two drops are averaged.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
-from skdiffusion._bank.ensemble import Ensemble
-from skdiffusion._bank.fitting import FittedBank
+from skdiffusion._bank.fitted import FittedBank
 from skdiffusion._bank.views.base import Batch
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
@@ -44,78 +44,63 @@ class Window(NamedTuple):
     weight: float
 
 
-Removal = Callable[[Sequences, Window], Array | float]
+Removal = Callable[[Window], Array | float]
 """Gives the values that stand in for a window of one sequence."""
 
 
 def explain(bank: FittedBank, batch: Batch, codes: Array) -> list[Array]:
     """Return the evidence in each entry of each sequence, for its class in `codes`."""
-    members = bank.ensemble.members
-    if not members.handles:
+    if not bank.members.handles:
         raise TypeError(
             "explain needs members that can do without some entries, as this "
-            f"library's densities can, and not {members.plan.template!r}."
+            f"library's densities can, and not {bank.members.plan.template!r}."
         )
-    occlusion = _Occlusion(bank.ensemble, batch, bank.priors, bank.weights.shares)
+    if bank.cleaning is not None:  # or a window's stand-in would be a stuck sensor
+        sensors = Sensors.unset(len(bank.cleaning.mean))
+        bank = replace(bank, cleaning=replace(bank.cleaning, sensors=sensors))
     return [
-        occlusion.evidence(batch.data.take(np.array([index])), code)
+        _evidence(bank, batch.data.take(np.array([index])), code, batch.n_jobs)
         for index, code in enumerate(codes)
     ]
 
 
-@dataclass(frozen=True)
-class _Occlusion:
-    """A fitted bank, asked about one sequence at a time."""
+def _evidence(
+    bank: FittedBank, sequence: Sequences, code: int, n_jobs: int | None
+) -> Array:
+    """Return the evidence for a class in each entry of one sequence."""
 
-    ensemble: Ensemble
-    batch: Batch
-    priors: Array
-    shares: Array
+    def log_odds(data: Sequences) -> Array:
+        logits = bank.logits(bank.cleaned(Batch([], data, n_jobs)))
+        rivals = np.where(np.arange(len(bank.priors)) == code, -np.inf, logits)
+        with np.errstate(invalid="ignore"):  # no class may be possible
+            odds = logits[:, code] - logsumexp(rivals, axis=1)
+        return np.asarray(np.nan_to_num(odds, posinf=_CERTAIN, neginf=-_CERTAIN))
 
-    def evidence(self, sequence: Sequences, code: int) -> Array:
-        """Return the evidence for a class in each entry."""
-        result = np.zeros(sequence.frames.shape)
-        rows, front_end = np.arange(len(result)), self.ensemble.members.front_end
-        if front_end is not None:
-            sequence, rows = _recording(front_end_of(front_end).cleaning, sequence)
-        windows, removals = self._plan(sequence)
-        whole = self._log_odds(sequence, code)
-        size = max(_CHUNK_ENTRIES // sequence.frames.size, 1)
-        for removal in removals:
-            for first in range(0, len(windows), size):
-                some = windows[first : first + size]
-                drops = whole - self._log_odds(_variants(sequence, some, removal), code)
-                for window, drop in zip(some, drops, strict=True):
-                    share = window.weight / len(window.rows) / len(removals)
-                    result[rows[window.rows], window.column] += share * drop
-        return result
-
-    def _plan(self, sequence: Sequences) -> tuple[list[Window], list[Removal]]:
-        """Return what to remove, and the ways to remove it."""
-        members = self.ensemble.members
-        if members.front_end is None:
-            return _windows(sequence, members.handles[0].columns.features), [_missing]
-        front_end = front_end_of(members.front_end)
-        cleaning = front_end.cleaning
+    result = np.zeros(sequence.frames.shape)
+    removals: list[Removal]
+    if bank.members.front_end is None:
+        rows, removals = np.arange(len(result)), [lambda window: np.nan]
+        windows = _windows(sequence, bank.members.handles[0].columns.features)
+    else:
+        front_end = front_end_of(bank.members.front_end)
+        cleaning, means = front_end.cleaning, front_end.mean
+        sequence, rows = _recording(cleaning, sequence)
         windows = _windows(sequence, cleaning.channels.tolist())
         windows += _windows(sequence, cleaning.static.tolist(), partitions=(1,))
-        return windows, [partial(removal, front_end.mean) for removal in (_mean, _line)]
-
-    @cached_property
-    def _trusting(self) -> Ensemble:
-        """The bank that does not take a window's stand-in for a stuck sensor."""
-        if (cleaning := self.ensemble.cleaning) is None:
-            return self.ensemble
-        cleaning = replace(cleaning, sensors=Sensors.unset(len(cleaning.mean)))
-        return replace(self.ensemble, cleaning=cleaning)
-
-    def _log_odds(self, data: Sequences, code: int) -> Array:
-        batch = self._trusting.cleaned(replace(self.batch, data=data))
-        logits = self.ensemble.logits(batch, self.priors, self.shares)
-        rivals = np.where(np.arange(len(self.priors)) == code, -np.inf, logits)
-        with np.errstate(invalid="ignore"):  # no class may be possible
-            log_odds = logits[:, code] - logsumexp(rivals, axis=1)
-        return np.asarray(np.nan_to_num(log_odds, posinf=_CERTAIN, neginf=-_CERTAIN))
+        removals = [
+            lambda window: means[window.column],
+            partial(_line, means, sequence),
+        ]
+    whole, size = log_odds(sequence), max(_CHUNK_ENTRIES // sequence.frames.size, 1)
+    for removal, first in product(removals, range(0, len(windows), size)):
+        some = windows[first : first + size]
+        copies = sequence.take(np.zeros(len(some), dtype=np.intp))
+        for frames, window in zip(copies.split(copies.frames), some, strict=True):
+            frames[window.rows, window.column] = removal(window)
+        for window, drop in zip(some, whole - log_odds(copies), strict=True):
+            share = window.weight / len(window.rows) / len(removals)
+            result[rows[window.rows], window.column] += share * drop
+    return result
 
 
 def _recording(cleaning: Cleaning, sequence: Sequences) -> tuple[Sequences, Array]:
@@ -126,7 +111,7 @@ def _recording(cleaning: Cleaning, sequence: Sequences) -> tuple[Sequences, Arra
     )
     assert moving.states is not None
     # A glitch stays, since the facts may count it.
-    is_faulty = np.isnan(moving.frames) & cleaning.faults(sequence)
+    is_faulty = np.isnan(moving.frames) & cleaning.apply(sequence).faults
     frames = np.where(is_faulty, np.nan, sequence.frames[moving.states])
     return replace(moving, frames=frames, states=None), moving.states
 
@@ -149,29 +134,11 @@ def _windows(
     return windows
 
 
-def _variants(
-    sequence: Sequences, windows: list[Window], removal: Removal
-) -> Sequences:
-    """Return one copy of a sequence for each window, with that window removed."""
-    copies = sequence.take(np.zeros(len(windows), dtype=np.intp))
-    for frames, window in zip(copies.split(copies.frames), windows, strict=True):
-        frames[window.rows, window.column] = removal(sequence, window)
-    return copies
-
-
-def _missing(sequence: Sequences, window: Window) -> float:
-    return np.nan
-
-
-def _mean(means: Array, sequence: Sequences, window: Window) -> float:
-    return float(means[window.column])
-
-
 def _line(means: Array, sequence: Sequences, window: Window) -> Array | float:
     """Interpolate. NaN would not do: at an end, the cleaning takes it for padding."""
     values, clock = sequence.frames[:, window.column], sequence.clock
     is_known = ~np.isnan(values)
     is_known[window.rows] = False
     if not is_known.any():
-        return _mean(means, sequence, window)
+        return float(means[window.column])
     return np.interp(clock[window.rows], clock[is_known], values[is_known])

@@ -6,84 +6,66 @@ Each function returns a new `FittedBank` or raises, so a failure changes nothing
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
-from skdiffusion._bank.ensemble import Ensemble
-from skdiffusion._bank.live.reader import Reader
-from skdiffusion._bank.settings import Settings
-from skdiffusion._bank.views.base import Batch, check_groups, labelled
-from skdiffusion._bank.weights import ClassWeights
+from skdiffusion._bank.calibration import SHARES, LogLinearPool, Novelty
+from skdiffusion._bank.companions import Companions
+from skdiffusion._bank.fitted import MEMBERS, FittedBank, require_reachable
+from skdiffusion._bank.recipe import (
+    Arguments,
+    Choices,
+    class_priors,
+    resolve,
+    sized_member,
+)
+from skdiffusion._bank.views.base import (
+    Batch,
+    Learned,
+    TrainingSet,
+    blocks_of,
+    content_ranks,
+    with_new_classes,
+)
+from skdiffusion._bank.views.members import Members, Plan, describe
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.numerics.tables import log
+from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitting import check_further, widened, widened_summary
-from skdiffusion._densities.base.hooks import traits_of
+from skdiffusion._densities.base.hooks import check, traits_of
 from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input import bags
-from skdiffusion._input.arguments import timing
-from skdiffusion._input.faults import warn_of_faults
-from skdiffusion._input.forms import SequencesLike, is_bag
+from skdiffusion._input.arguments import draw_seed, timing
+from skdiffusion._input.containers import unwrapped
+from skdiffusion._input.faults import learn_cleaning, warn_of_faults
+from skdiffusion._input.forms import SequencesLike, computed
 from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
-from skdiffusion.preprocessing._trajectory import front_end_of
+from skdiffusion._input.targets import as_counts, check_labels, weighted
+from skdiffusion._training import workers
+from skdiffusion._training.progress import stage
+from skdiffusion.preprocessing._trajectory import (
+    TrajectoryFeatures,
+    fit_front_end,
+    front_end_of,
+    with_cleaning,
+)
 
 _KINDS = dict.fromkeys("OU", "text") | dict.fromkeys("iuf", "numbers") | {"b": "bools"}
-
-
-class FittedBank(NamedTuple):
-    """All that a bank has learned.
-
-    Attributes
-    ----------
-    classes, priors : ndarray of shape (n_classes,)
-        The labels, and the probability of each.
-    has_learned_sharpness : bool
-        If so, the members' sharpness no longer follows from the arguments.
-    """
-
-    schema: DataSchema
-    classes: Array
-    priors: Array
-    weights: ClassWeights
-    ensemble: Ensemble
-    has_learned_sharpness: bool
-
-    def read(
-        self, X: SequencesLike, n_jobs: int | None = None, verbose: int = 0
-    ) -> Batch:
-        """Validate X as in `fit`; arguments that have changed since do not count."""
-        front_end, template = (
-            self.ensemble.members.front_end,
-            self.ensemble.members.plan.template,
-        )
-        timed = _timing(template) if front_end is None else front_end.dt == "index"
-        _require_reachable(template, X)
-        data = bags.read(self.schema, X, timed=bool(timed))
-        self.schema.check_form(X, of_time=isinstance(template, TemporalDensity))
-        return Batch(X, data, n_jobs, verbose)
-
-    def answers(
-        self,
-        question: Callable[[Ensemble, Batch], Array],
-        X: SequencesLike,
-        n_jobs: int | None,
-    ) -> Array:
-        """Read X, and ask the ensemble for a row for each sequence."""
-        return self.ensemble.answers(question, self.schema, self.read(X, n_jobs))
-
-    def reader(self) -> Reader:
-        """Return what decoding and the online filter work with."""
-        return Reader(self.ensemble, self.priors, self.weights.shares)
+_MEMBERS_WEIGHT = 0.25  # beside other views, which see much of the same
+_SHARES_WEIGHT = 0.5  # a ridge's evidence has the shares in it, and the members' not
+_CERTAIN = 20.0  # log odds; no view is believed beyond them
 
 
 def start(
-    owner: object,
-    settings: Settings,
+    args: Arguments,
+    choices: Choices,
     X: SequencesLike,
     y: ArrayLike,
     sample_weight: ArrayLike | None,
@@ -91,34 +73,58 @@ def start(
     classes: ArrayLike | None = None,
     groups: ArrayLike | None = None,
 ) -> FittedBank:
-    """Fit afresh; messages name the estimator `owner`."""
-    density, symbols = settings.estimator, None
-    timed = timing(settings.dt) if density is None else _timing(density)
+    """Fit afresh."""
+    density = args.estimator
+    timed, symbols = timing(args.dt) if density is None else False, None
     if isinstance(density, BaseDensity):
-        symbols = traits_of(density).symbol_columns
-    _require_reachable(density, X)
+        timed, symbols = traits_of(density).timing, traits_of(density).symbol_columns
+    require_reachable(density, X)
     schema, data = bags.learn(
-        owner, X, timed=timed, symbols=symbols, sample_weight=sample_weight
+        args, X, timed=timed, symbols=symbols, sample_weight=sample_weight
     )
     if isinstance(density, TemporalDensity | None):
         check_table(X, data, y)
-    batch = Batch(X, data, settings.n_jobs, settings.verbose)
-    batch, classes, codes = labelled(batch, y, sample_weight, classes)
+    batch = Batch(X, data, args.n_jobs, args.verbose)
+    batch, classes, codes = _labelled(batch, y, sample_weight, classes)
     if groups is not None:
-        groups = check_groups(groups, data)[batch.data.ids]
-    blank = ClassWeights(*np.zeros((2, len(classes))))
-    weights, batch = blank.counted(batch, codes, is_recipe=settings.is_recipe)
-    priors = weights.priors(classes, settings.priors, settings.class_weight)
-    ensemble = Ensemble.learn(settings, schema, batch, codes, groups, priors)
-    _warn_if_exhausted(ensemble, classes, stacklevel=4)
-    return FittedBank(
-        schema, classes, priors, weights, ensemble, settings.learns_sharpness
+        groups = _check_groups(groups, data)[batch.data.ids]
+    batch, totals, units = _counted(
+        batch, codes, np.zeros(len(classes)), density is None
     )
+    priors = class_priors(args, classes, totals)
+    with stage(args.verbose, "preparation"):
+        front_end, cleaning, batch = _prepared(args, choices, schema, batch, codes)
+        described = describe(front_end, batch)
+        plan = _plan(args, schema, front_end, described.data, codes)
+    members = Members(front_end, [None] * len(classes), plan, choices.sharpness)
+    bank = FittedBank(
+        schema,
+        classes,
+        priors,
+        totals,
+        units,
+        members,
+        cleaning,
+        choices.learns_sharpness,
+    )
+    if choices.sources or choices.learns_sharpness:
+        # Without a seed the recipe has that of its member, so a fit repeats itself.
+        seed = draw_seed(getattr(plan.template, "random_state", args.random_state))
+        blocks = blocks_of(batch.without_clocks, codes, groups)
+        training = TrainingSet(batch, codes, len(classes), blocks, seed)
+        bank = _fit_and_calibrate(bank, choices, training, described)
+    else:
+        members = members.trained(described, codes)
+        if choices.discriminative:
+            members = members.discriminated(described, codes, log(priors))
+        bank = replace(bank, members=members)
+    _warn_if_exhausted(bank, stacklevel=4)
+    return bank
 
 
 def go_on(
     bank: FittedBank,
-    settings: Settings,
+    args: Arguments,
     X: SequencesLike,
     y: ArrayLike,
     sample_weight: ArrayLike | None,
@@ -126,74 +132,266 @@ def go_on(
 ) -> FittedBank:
     """Learn from one more batch of known classes."""
     bank = _with_new_symbols(bank, X, sample_weight)
-    batch = bank.read(X, settings.n_jobs, settings.verbose)
-    batch, _, codes = labelled(batch, y, sample_weight, bank.classes)
-    bank = _update(bank, settings, batch, codes, past_weight)
-    if settings.sharpness == "auto" and bank.has_learned_sharpness:
+    batch = bank.read(X, args.n_jobs, args.verbose)
+    batch, _, codes = _labelled(batch, y, sample_weight, bank.classes)
+    bank = _update(bank, args, batch, codes, past_weight)
+    if args.sharpness == "auto" and bank.has_learned_sharpness:
         return bank
-    return bank._replace(
-        ensemble=bank.ensemble.with_sharpness(settings.initial_sharpness)
-    )
+    members = replace(bank.members, sharpness=resolve(args).sharpness)
+    return replace(bank, members=members)
 
 
 def add_classes(
     bank: FittedBank,
-    settings: Settings,
+    args: Arguments,
     X: SequencesLike,
     y: ArrayLike,
     sample_weight: ArrayLike | None,
 ) -> FittedBank:
     """Learn from a batch of new classes, and sort them in."""
     bank = _with_new_symbols(bank, X, sample_weight)
-    batch = bank.read(X, settings.n_jobs, settings.verbose)
-    batch, new, codes = labelled(batch, y, sample_weight, None)
-    classes = _joined(bank.classes, new)
-    if np.asarray(settings.priors).shape == bank.classes.shape:
+    batch = bank.read(X, args.n_jobs, args.verbose)
+    batch, new, codes = _labelled(batch, y, sample_weight, None)
+    classes = _all_labels(bank.classes, new)
+    if np.asarray(args.priors).shape == bank.classes.shape:
         raise ValueError(
             "priors has no entries for the new classes. First give it one for "
             f"each of {classes.tolist()}, by set_params(priors=...)."
         )
-    members = bank.ensemble.members
-    if members.front_end is None and (handles := members.handles):
+    if bank.members.front_end is None and (handles := bank.members.handles):
         check_further(handles[0].density, batch.data)
     is_known = np.isin(classes, bank.classes)
-    bank = bank._replace(
+    bank = replace(
+        bank,
         classes=classes,
-        weights=bank.weights.widened(is_known),
-        ensemble=bank.ensemble.widened(is_known),
+        totals=with_new_classes(bank.totals, is_known),
+        units=with_new_classes(bank.units, is_known),
+        members=bank.members.widened(is_known),
+        views={name: view.widened(is_known) for name, view in bank.views.items()},
+        companions=bank.companions and bank.companions.widened(is_known),
     )
-    return _update(bank, settings, batch, np.flatnonzero(~is_known)[codes], 1.0)
+    return _update(bank, args, batch, np.flatnonzero(~is_known)[codes], 1.0)
+
+
+def _labelled(
+    batch: Batch,
+    y: ArrayLike,
+    sample_weight: ArrayLike | None,
+    classes: ArrayLike | None,
+) -> tuple[Batch, Array, Array]:
+    """Return the weighted batch, the sorted classes, and each sequence's code."""
+    labels, data = check_labels(y, batch.data), weighted(batch.data, sample_weight)
+    labels = labels[data.ids]
+    classes = np.unique(labels if classes is None else unwrapped(classes))
+    if (unknown := ~np.isin(labels, classes)).any():
+        raise ValueError(f"y holds {labels[unknown][0]!r}, which is not in classes.")
+    batch = replace(batch, data=data, is_weighted=sample_weight is not None)
+    return batch, classes, np.searchsorted(classes, labels)
+
+
+def _counted(
+    batch: Batch, codes: Array, units: Array, is_recipe: bool
+) -> tuple[Batch, Array, Array]:
+    """Return the batch with counts for weights, its classes' totals, and their units.
+
+    The total weight of a class says how likely it is, and not how much is known of it:
+    two sequences of weight ten are still two. So the models see each class's weights in
+    a unit of its own, in which they count sequences. Positive `units` stay.
+
+    To the recipe, a copy of a recording is nothing new either. A density of the user's
+    choice may be of symbols, which do recur, so there whole numbers count.
+    """
+    weights = batch.data.weights
+    sizes = totals = np.bincount(codes, weights, len(units))
+    if is_recipe:
+        distinct = np.unique([codes, content_ranks(batch.data)], axis=1)
+        sizes = np.bincount(distinct[0], minlength=len(units))
+    elif (weights % 1).any():
+        sizes = np.bincount(codes, minlength=len(units))
+    units = np.where(units > 0, units, totals / np.maximum(sizes, 1))
+    data = replace(batch.data, weights=as_counts(weights, units[codes]))
+    return replace(batch, data=data), totals, units
+
+
+def _prepared(
+    args: Arguments, choices: Choices, schema: DataSchema, batch: Batch, codes: Array
+) -> tuple[TrajectoryFeatures | None, Cleaning | None, Batch]:
+    """Learn the front end and the cleaning, if any, and clean the batch."""
+    if args.estimator is None:
+        front_end = TrajectoryFeatures(dt=args.dt)
+        cleaned = fit_front_end(front_end, schema, batch.data, codes)
+        cleaning = front_end_of(front_end).cleaning
+        batch = replace(batch, cleaning_result=cleaned, clocks=cleaning.clocks)
+        return front_end, cleaning, batch
+    if not choices.sources:
+        return None, None, batch
+    sample, rows = bags.sample(batch.data, codes)
+    cleaning, cleaned = learn_cleaning(schema, sample, codes[rows])
+    if sample is not batch.data:
+        cleaned = bags.clean(cleaning, batch.data)
+    return None, cleaning, replace(batch, cleaning_result=cleaned)
+
+
+def _plan(
+    args: Arguments,
+    schema: DataSchema,
+    front_end: TrajectoryFeatures | None,
+    data: Sequences,
+    codes: Array,
+) -> Plan:
+    """Set up the density that each member starts as, to describe such `data`."""
+    if front_end is None:
+        template = clone(args.estimator, safe=False)
+    else:
+        template = sized_member(data, front_end, args.n_states)
+        check(template)
+        schema = DataSchema("", data.n_features, None, [], schema.is_table)
+    if args.alpha is not None:
+        template.alpha = args.alpha
+    if hasattr(template, "random_state"):
+        seed = template.random_state if args.random_state is None else args.random_state
+        template.random_state = draw_seed(seed)
+    schema = replace(schema, owner=type(template).__name__)
+    return Plan.measure(template, schema, data, codes)
+
+
+def _fit_and_calibrate(
+    bank: FittedBank, choices: Choices, training: TrainingSet, described: Batch
+) -> FittedBank:
+    """Fit the members and the other views, and weigh them by out-of-fold evidence."""
+    # The members hold the interpreter's lock for most of their time, and the other
+    # views for little of theirs.
+    outcome, learned = workers.both(
+        lambda: _fit_members(bank.members, choices, training, described),
+        lambda: _fit_views(choices, training),
+        training.batch.n_jobs,
+    )
+    members, companions, evidence = outcome
+    defaults = {name: choices.sources[name].weight for name in learned}
+    if learned:
+        defaults[SHARES] = _SHARES_WEIGHT
+    if choices.learns_sharpness:
+        defaults[MEMBERS] = _MEMBERS_WEIGHT if learned else 1.0
+    scores = {MEMBERS: evidence} | {name: x.out_of_fold for name, x in learned.items()}
+    labels = training.codes, training.batch.data.weights, training.shares
+    pool = LogLinearPool(defaults).fitted(scores, *labels)
+
+    known = _log_ratios(pool, scores, training.shares)
+    for name, residual in _fit_views(choices, replace(training, known=known)).items():
+        learned[name], scores[name] = residual, residual.out_of_fold
+        if residual.out_of_fold.any():
+            defaults[name] = choices.sources[name].weight
+            pool = LogLinearPool(defaults).fitted(scores, *labels)
+
+    # Views that lack a block give weaker evidence than the final ones will.
+    caution = 1 - 1 / max(int(training.blocks.max()) + 1, 2)
+    weights = {name: caution * weight for name, weight in pool.weights.items()}
+    # The members' weight goes into their sharpness, where users can see it.
+    sharpness = members.sharpness and members.sharpness * weights.pop(MEMBERS, 1.0)
+    per_unit = evidence / (
+        members.sharpness or members.plan.units(described.data)[:, None]
+    )
+    return replace(
+        bank,
+        members=replace(members, sharpness=sharpness),
+        views={name: each.view for name, each in learned.items()},
+        calibrator=LogLinearPool(weights),
+        novelty=Novelty.learn(per_unit, scores.get("fisher"), described.data.weights),
+        companions=companions,
+    )
+
+
+def _fit_members(
+    blank: Members, choices: Choices, training: TrainingSet, described: Batch
+) -> tuple[Members, Companions | None, Array]:
+    """Return the members, the recipe's companions, and the out-of-fold evidence."""
+    batch, codes, is_recipe = (
+        training.batch,
+        training.codes,
+        blank.front_end is not None,
+    )
+    if is_recipe:
+        n_jobs = workers.worthwhile(batch.n_jobs, described.data, training.n_classes)
+        batch, described = (replace(each, n_jobs=n_jobs) for each in (batch, described))
+    members = blank.trained(described, codes)
+    companions = Companions.learn(members, batch, codes) if is_recipe else None
+    finish = members.cross_fitted if is_recipe else members.refitted
+    training = replace(training, batch=described)
+    members, evidence = finish(training, discriminative=choices.discriminative)
+    return members, companions, evidence
+
+
+def _fit_views(choices: Choices, training: TrainingSet) -> dict[str, Learned]:
+    """Fit the residual views if the others' evidence is known, or else those."""
+    views = {}
+    for name, source in choices.sources.items():
+        if source.is_residual == (training.known is not None):
+            with stage(training.batch.verbose, f"{name} view"):
+                if learned := source.learn(training):
+                    views[name] = learned
+    return views
+
+
+def _log_ratios(pool: LogLinearPool, scores: dict[str, Array], shares: Array) -> Array:
+    """Return the log-likelihood ratios of some views together, which are finite."""
+    # NaN marks a sequence that a view did not judge.
+    evidence = {name: np.where(np.isnan(x), 0.0, x) for name, x in scores.items()}
+    logits = np.nan_to_num(pool.logits(evidence, np.ones(len(shares)), shares))
+    return np.maximum(logits - logits.max(axis=1, keepdims=True), -_CERTAIN)
 
 
 def _update(
-    bank: FittedBank, settings: Settings, batch: Batch, codes: Array, past_weight: float
+    bank: FittedBank, args: Arguments, batch: Batch, codes: Array, past_weight: float
 ) -> FittedBank:
     """Teach every view a batch; raise if a column that was constant in `fit` varies."""
-    front_end = bank.ensemble.members.front_end
-    weights, batch = bank.weights.counted(
-        batch, codes, past_weight, is_recipe=front_end is not None
-    )
-    priors = weights.priors(bank.classes, settings.priors, settings.class_weight)
+    front_end = bank.members.front_end
+    batch, totals, units = _counted(batch, codes, bank.units, front_end is not None)
+    totals = past_weight * bank.totals + totals
+    priors = class_priors(args, bank.classes, totals)
+    bank = replace(bank, priors=priors, totals=totals, units=units)
     if front_end is not None:
         moved = np.any(batch.data.map_parts(front_end_of(front_end).has_moved), axis=0)
         bank.schema.require_constant(moved, range(len(moved)))
-    ensemble = bank.ensemble.allowing(batch, codes)
-    warn_of_faults(bank.schema, ensemble.cleaning, batch.data)
-    ensemble = ensemble.updated(ensemble.cleaned(batch), codes, past_weight)
-    _warn_if_exhausted(ensemble, bank.classes, stacklevel=5)
-    return bank._replace(priors=priors, weights=weights, ensemble=ensemble)
+    if bank.cleaning is not None:
+        bank = _with_wider_limits(bank, bank.cleaning, batch.data, codes)
+        batch = bank.cleaned(batch)
+        warn_of_faults(bank.schema, batch.cleaned.faults, batch.data.ids)
+    members, views = bank.members.updated(batch, codes, past_weight), {}
+    companions = bank.companions and bank.companions.updated(
+        members, batch, codes, past_weight
+    )
+    for name, view in bank.views.items():
+        with stage(batch.verbose, f"{name} view"):
+            views[name] = view.updated(batch, codes, past_weight)
+    bank = replace(bank, members=members, views=views, companions=companions)
+    _warn_if_exhausted(bank, stacklevel=5)
+    return bank
+
+
+def _with_wider_limits(
+    bank: FittedBank, cleaning: Cleaning, data: Sequences, codes: Array
+) -> FittedBank:
+    """Let the cleaning accept more training data: of new classes, then of the known."""
+    is_new = np.array([density is None for density in bank.members.densities])
+    for are_new in True, False:
+        if (rows := np.flatnonzero(is_new[codes] == are_new)).size:
+            sample, chosen = bags.sample(data.take(rows), codes[rows])
+            cleaning = cleaning.allowing(sample, codes[rows][chosen], are_new=are_new)
+    front_end = bank.members.front_end
+    front_end = front_end and with_cleaning(front_end, cleaning)
+    members = replace(bank.members, front_end=front_end)
+    return replace(bank, members=members, cleaning=cleaning)
 
 
 def _with_new_symbols(
     bank: FittedBank, X: SequencesLike, sample_weight: ArrayLike | None
 ) -> FittedBank:
     """Add the symbols of more training data to the alphabets of all members."""
-    ensemble, members = bank.ensemble, bank.ensemble.members
     wider = bags.widen(bank.schema, X, sample_weight)
     if wider is bank.schema:
         return bank
-    plan = members.plan
-    if ensemble.views or plan.displacements:
+    members, plan = bank.members, bank.members.plan
+    if bank.views or plan.displacements:
         warnings.warn(
             "X has new symbols, which count as unseen: with fisher or discriminative, "
             "a bank keeps its first alphabet. Fit afresh to tell them apart.",
@@ -210,10 +408,10 @@ def _with_new_symbols(
     ]
     plan = replace(plan, schema=shared, summary=summary)
     members = replace(members, densities=densities, plan=plan)
-    return bank._replace(schema=wider, ensemble=replace(ensemble, members=members))
+    return replace(bank, schema=wider, members=members)
 
 
-def _joined(known: Array, new: Array) -> Array:
+def _all_labels(known: Array, new: Array) -> Array:
     """Return all labels, sorted; refuse new ones that do not go with those known."""
     old_kind, new_kind = (_KINDS.get(x.dtype.kind, str(x.dtype)) for x in (known, new))
     if old_kind != new_kind:
@@ -230,24 +428,24 @@ def _joined(known: Array, new: Array) -> Array:
     return np.union1d(known, new)
 
 
-def _warn_if_exhausted(ensemble: Ensemble, classes: Array, stacklevel: int) -> None:
-    members = ensemble.members
-    if members.exhausted:
+def _check_groups(groups: ArrayLike, data: Sequences) -> Array:
+    """Return the number of each sequence's group, in the order of their labels."""
+    labels = np.asarray(computed(groups))
+    if labels.shape != (len(data),):
+        raise ValueError(
+            f"groups has shape {labels.shape}; it needs one label for each of the "
+            f"{len(data)} sequences."
+        )
+    if any(label is None or label != label for label in labels.tolist()):
+        raise ValueError("groups holds NaN or None. Each sequence needs a group.")
+    return np.unique(labels, return_inverse=True)[1]
+
+
+def _warn_if_exhausted(bank: FittedBank, stacklevel: int) -> None:
+    if labels := bank.classes[bank.members.exhausted].tolist():
+        advice = " Raise max_iter or tol." * (bank.members.front_end is None)
         warnings.warn(
-            f"The densities of the classes {classes[members.exhausted].tolist()} did "
-            "not converge." + " Raise max_iter or tol." * (members.front_end is None),
+            f"The densities of the classes {labels} did not converge.{advice}",
             ConvergenceWarning,
             stacklevel=stacklevel,
         )
-
-
-def _require_reachable(density: object, X: SequencesLike) -> None:
-    if is_bag(X) and not isinstance(density, BaseDensity | None):
-        raise TypeError(
-            "A Dask bag needs members that are this library's densities, and "
-            f"{density!r} is not. Pass X.compute()."
-        )
-
-
-def _timing(density: object) -> bool | None:
-    return isinstance(density, BaseDensity) and traits_of(density).timing

@@ -1,21 +1,39 @@
-"""The default bank, from public parts. `doc/accuracy.md` has the evidence for them."""
+"""The arguments of a bank, and the recipe that fills in each None and "auto".
+
+The recipe is made of public parts. `doc/accuracy.md` has the evidence for them.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 import numpy as np
-from sklearn.base import clone
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone
 
-from skdiffusion._bank.views import facts, fisher, measurements
-from skdiffusion._bank.views.base import Source
+from skdiffusion._bank.views import facts, fisher, measurements, mmi
+from skdiffusion._bank.views.base import Learned, TrainingSet
+from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.front_end import NARROW
+from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
 from skdiffusion._densities.base.density import BaseDensity
+from skdiffusion._densities.base.hooks import check
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
 from skdiffusion._densities.network import DiffusionNetworkDensity
+from skdiffusion._input.arguments import (
+    Seed,
+    check_dt,
+    check_integer,
+    check_number,
+    check_option,
+    check_probabilities,
+)
+from skdiffusion._persistence import StoredEstimator
 from skdiffusion.preprocessing import TrajectoryFeatures
 
 _CHAIN_STATES = 10
@@ -24,72 +42,180 @@ _FRAMES_PER_STATE = 1.5  # with fewer, a short sequence could not reach the last
 _MOST_CORRELATED = 40  # features; time and size grow as the square of their number
 _TOL_PER_FEATURE = 0.002
 
-FISHER = "fisher"
-"""The name of the view that the bank's argument of that name turns on and off."""
+MEMBER = HMMDensity(
+    emission=DiffusionNetworkDensity(
+        0, activation="linear", covariance_type="full", prior_type="pooled"
+    ),
+    solver="viterbi",
+    max_iter=100,
+    random_state=0,
+)
+"""The recipe's density, before `sized_member` fits it to the shape of the data."""
 
-FACTS = "facts"
-"""The name of the view that is learned last, from what the others leave open."""
 
-SOURCES: dict[str, Source] = {
-    FISHER: Source(fisher.learn, 8.0),
+class Source(NamedTuple):
+    """A kind of view.
+
+    Attributes
+    ----------
+    learn : callable
+        Fits the view, or returns None if it has nothing to say on such data.
+    weight : float
+        What usually makes a logit of its evidence.
+    is_residual : bool
+        Whether it is learned after the others, from what they leave open.
+    """
+
+    learn: Callable[[TrainingSet], Learned | None]
+    weight: float
+    is_residual: bool = False
+
+
+SOURCES = {
+    "fisher": Source(fisher.learn, 8.0),
     "measurements": Source(measurements.learn, 1.0),
-    FACTS: Source(facts.learn, 1.0),
+    "facts": Source(facts.learn, 1.0, is_residual=True),
 }
 """The views beside the members. Their names are part of the stored state."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What a bank without an `estimator` is made of.
+@dataclass(repr=False, eq=False)
+class Arguments(StoredEstimator):
+    """The constructor of `LikelihoodBankClassifier`, which describes each argument."""
+
+    estimator: BaseEstimator | None = None
+    _: KW_ONLY
+    n_states: int | None = None
+    dt: float | str = "auto"
+    alpha: float | None = None
+    discriminative: bool | str = "auto"
+    fisher: bool | str = "auto"
+    sharpness: float | str | None = "auto"
+    priors: ArrayLike | None = None
+    class_weight: Mapping[object, float] | str | None = None
+    random_state: Seed = None
+    n_jobs: int | None = None
+    verbose: int = 0
+
+
+class Choices(NamedTuple):
+    """What the arguments that may be "auto" come to.
 
     Attributes
     ----------
-    front_end : TrajectoryFeatures
-        Gets the bank's `dt`.
-    member : HMMDensity
-        Gets its size, its topology and its tolerance from the data. Its emission is
-        for narrow paths, the only ones on which dynamics add to the other views.
-    correlated, independent : density
-        The emissions for other paths: with few features, and with many.
+    sharpness : float or None
+        The inverse temperature of the members' scores; if out-of-fold scores are to set
+        it, the centre of its prior.
     """
 
-    front_end: TrajectoryFeatures
-    member: HMMDensity
-    correlated: BaseDensity
-    independent: BaseDensity
+    sources: dict[str, Source]
+    discriminative: bool
+    sharpness: float | None
+    learns_sharpness: bool
 
-    def sized(
-        self, data: Sequences, front_end: TrajectoryFeatures, n_states: int | None
-    ) -> HMMDensity:
-        """Return a member that suits the front end's output."""
-        aligned = front_end.aligned_
-        if n_states is None:
-            length = weighted_quantile(data.lengths, data.weights)
-            room = int(np.ceil(length / _FRAMES_PER_STATE))
-            n_states = min(_CHAIN_STATES if aligned else _ERGODIC_STATES, room)
-        n_features, member = data.n_features, clone(self.member)
-        if n_features > _MOST_CORRELATED:
-            member.set_params(emission=clone(self.independent))
-        elif front_end.support_.sum() > NARROW:
-            member.set_params(emission=clone(self.correlated))
-        return member.set_params(
-            n_states=n_states,
-            topology="left-to-right" if aligned else "ergodic",
-            init="linear" if aligned else "kmeans",
-            tol=_TOL_PER_FEATURE * n_features,
+
+def resolve(bank: Arguments, *, has_groups: bool = False) -> Choices:
+    """Replace each "auto" by what it means."""
+    is_recipe = bank.estimator is None
+    discriminative, has_fisher = (
+        is_recipe if flag == "auto" else bool(flag)
+        for flag in (bank.discriminative, bank.fisher)
+    )
+    sources = {
+        name: source
+        for name, source in SOURCES.items()
+        if (has_fisher if name == "fisher" else is_recipe)
+    }
+    if bank.sharpness != "auto":
+        sharpness = None if bank.sharpness is None else float(bank.sharpness)
+        return Choices(sources, discriminative, sharpness, learns_sharpness=False)
+    learns_sharpness = bool(sources or has_groups)
+    sharpness = mmi.SHARPNESS if learns_sharpness or discriminative else None
+    return Choices(sources, discriminative, sharpness, learns_sharpness)
+
+
+def sized_member(
+    data: Sequences, front_end: TrajectoryFeatures, n_states: int | None
+) -> HMMDensity:
+    """Return a density that suits `data`, which is the front end's output."""
+    aligned = front_end.aligned_
+    if n_states is None:
+        length = weighted_quantile(data.lengths, data.weights)
+        room = int(np.ceil(length / _FRAMES_PER_STATE))
+        n_states = min(_CHAIN_STATES if aligned else _ERGODIC_STATES, room)
+    n_features, member = data.n_features, clone(MEMBER)
+    # Only on narrow paths do dynamics add to the other views.
+    if n_features > _MOST_CORRELATED:
+        member.set_params(emission=DiagonalGMMDensity(prior_type="pooled"))
+    elif front_end.support_.sum() > NARROW:
+        member.set_params(emission=GMMDensity(prior_type="pooled"))
+    return member.set_params(
+        n_states=n_states,
+        topology="left-to-right" if aligned else "ergodic",
+        init="linear" if aligned else "kmeans",
+        tol=_TOL_PER_FEATURE * n_features,
+    )
+
+
+def class_priors(bank: Arguments, classes: Array, totals: Array) -> Array:
+    """Return the probability of each class, whose summed weights are `totals`."""
+    priors, class_weight = bank.priors, bank.class_weight
+    if priors is None:
+        result = normalise(totals)
+    elif isinstance(priors, str):
+        check_option(priors, "priors", ("uniform",))
+        result = normalise(np.ones(len(classes)))
+    else:
+        result = check_probabilities(priors, "priors", classes.shape)
+    if class_weight is None:
+        return result
+    if not isinstance(class_weight, Mapping):
+        check_option(class_weight, "class_weight", ("balanced",))
+        return normalise(1.0 * (result > 0))
+    labels = classes.tolist()
+    unknown = [label for label in class_weight if label not in labels]
+    # As in scikit-learn, a fold may lack a class if all of its own have a weight.
+    if unknown and not all(label in class_weight for label in labels):
+        raise ValueError(f"class_weight names {unknown}, which y lacks.")
+    factors = [class_weight.get(label, 1.0) for label in labels]
+    for factor in factors:
+        check_number(factor, "Each class_weight")
+    if not (result @ factors):
+        raise ValueError("class_weight is zero for every class.")
+    return normalise(result * factors)
+
+
+def check_arguments(bank: Arguments) -> None:
+    """Refuse any argument that is wrong whatever the data."""
+    check_dt(bank.dt)
+    if bank.n_states is not None:
+        check_integer(bank.n_states, "n_states", minimum=1)
+    if bank.alpha is not None:
+        check_number(bank.alpha, "alpha")
+    if bank.discriminative not in (True, False, "auto"):
+        raise ValueError('discriminative must be True, False or "auto".')
+    if bank.fisher not in (True, False, "auto"):
+        raise ValueError('fisher must be True, False or "auto".')
+    if bank.sharpness not in (None, "auto"):
+        check_number(bank.sharpness, "sharpness", positive=True)
+    density = bank.estimator
+    if density is None:
+        return
+    if not (hasattr(density, "fit") and hasattr(density, "score_samples")):
+        raise TypeError(
+            f"estimator must have fit and score_samples, and {density!r} does not."
         )
-
-
-DEFAULT = Recipe(
-    TrajectoryFeatures(),
-    HMMDensity(
-        emission=DiffusionNetworkDensity(
-            0, activation="linear", covariance_type="full", prior_type="pooled"
-        ),
-        solver="viterbi",
-        max_iter=100,
-        random_state=0,
-    ),
-    GMMDensity(prior_type="pooled"),
-    DiagonalGMMDensity(prior_type="pooled"),
-)
+    if bank.n_states is not None or bank.dt not in ("auto", 1.0):
+        raise ValueError(
+            "n_states and dt belong to the default recipe. With an estimator, set "
+            "them on that."
+        )
+    if bank.alpha is not None and not hasattr(density, "alpha"):
+        raise ValueError(f"alpha is set, but {density!r} has none to override.")
+    if isinstance(density, BaseDensity):
+        check(density)
+    elif resolve(bank).discriminative:
+        raise ValueError(
+            "Discriminative training needs members that are this library's "
+            f"densities, and {density!r} is not."
+        )

@@ -215,9 +215,9 @@ def clean(cleaning: Cleaning, data: Sequences) -> Cleaned:
     import dask
 
     parts = dask.persist(*data.delayed_parts(cleaning.apply))
-    tables = dask.compute(*_lazily(attrgetter("static", "facts"), parts))
-    static, facts = map(np.concatenate, zip(*tables, strict=True))
-    return Cleaned(Scattered.of(_lazily(attrgetter("paths"), parts)), static, facts)
+    tables = dask.compute(*_lazily(attrgetter("static", "facts", "faults"), parts))
+    paths = Scattered.of(_lazily(attrgetter("paths"), parts))
+    return Cleaned(paths, *map(np.concatenate, zip(*tables, strict=True)))
 
 
 def sample(data: Sequences, codes: Array) -> tuple[Sequences, Array]:

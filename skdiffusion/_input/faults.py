@@ -9,13 +9,13 @@ from typing import Self
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.cleaning import Cleaning
-from skdiffusion._core.features.clocks import Clocks
+from skdiffusion._core.features.artefacts import Clocks, Glitches
+from skdiffusion._core.features.cleaning import Cleaned, Cleaning
 from skdiffusion._core.features.ends import Padding, Stillness
-from skdiffusion._core.features.glitches import Glitches
 from skdiffusion._core.features.sensors import Sensors
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
+from skdiffusion._input import bags
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
 
@@ -29,20 +29,18 @@ stored_as("stillness")(Stillness)
 
 def learn_cleaning(
     schema: DataSchema, data: Sequences, codes: Array | None = None
-) -> Cleaning:
-    """Learn what is usual in validated data; refuse a feature that is never seen."""
+) -> tuple[Cleaning, Cleaned]:
+    """Learn what is usual in validated data, and clean it; refuse an unseen feature."""
     schema.require_observed(column_moments(data)[3], range(schema.n_features))
     cleaning = Cleaning.learn(data, codes)
-    warn_of_faults(schema, cleaning, data)
-    return cleaning
+    return cleaning, clean(schema, cleaning, data)
 
 
-def warn_of_faults(
-    schema: DataSchema, cleaning: Cleaning | None, data: Sequences
-) -> None:
-    """Name the features whose readings the cleaning will take as missing."""
-    if cleaning is not None:
-        _warn(schema, np.concatenate(data.map_parts(cleaning.faults)), data.ids)
+def clean(schema: DataSchema, cleaning: Cleaning, data: Sequences) -> Cleaned:
+    """Clean validated data, and name the features whose readings count as missing."""
+    cleaned = bags.clean(cleaning, data)
+    warn_of_faults(schema, cleaned.faults, data.ids)
+    return cleaned
 
 
 @stored_as("monitor")
@@ -92,7 +90,7 @@ class Monitor:
         data = self.clocks.removed(data)
         state = self.sensors.start(len(data)) if is_causal else None
         is_faulty = self.sensors.faults_in_streams(data, state)
-        _warn(schema, np.logical_or.reduceat(is_faulty, data.starts), data.ids)
+        warn_of_faults(schema, np.logical_or.reduceat(is_faulty, data.starts), data.ids)
         return data.without(is_faulty)
 
     def advanced(self, schema: DataSchema, row: Array) -> tuple[Self, Array]:
@@ -100,14 +98,16 @@ class Monitor:
         data = self.clocks.removed(Sequences.from_lengths(row.reshape(1, -1), [1]))
         state = self.state.copy()
         is_faulty = self.sensors.faults_in_streams(data, state)
-        _warn(schema, is_faulty & ~self.is_reported)
+        warn_of_faults(schema, is_faulty & ~self.is_reported)
         monitor = replace(
             self, state=state, is_reported=self.is_reported | is_faulty[0]
         )
         return monitor, data.without(is_faulty).frames.reshape(row.shape)
 
 
-def _warn(schema: DataSchema, is_faulty: Array, ids: Array | None = None) -> None:
+def warn_of_faults(
+    schema: DataSchema, is_faulty: Array, ids: Array | None = None
+) -> None:
     """Warn of the features that are marked in any sequence, or in a live stream."""
     if not is_faulty.any():
         return

@@ -23,8 +23,7 @@ from skdiffusion._input.frame_labels import (
 )
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import check_weights
-from skdiffusion._labeler.model import evenly_spaced
-from skdiffusion._labeler.online import OnlineLabelFilter
+from skdiffusion._labeler.model import OnlineLabelFilter, evenly_spaced
 from skdiffusion._labeler.training import Recording, learn
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion._training.workers import each

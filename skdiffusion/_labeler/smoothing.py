@@ -21,9 +21,9 @@ from functools import cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.optimize import minimize
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
+from skdiffusion._bank.calibration import Prior, pool
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.hmm.recursions import forward_backward, log_space
@@ -33,9 +33,7 @@ from skdiffusion._persistence import stored_as
 _MOST_STATES = 8  # of a class; more would make a short segment all but impossible
 _STATE_BUDGET = 1000  # for all classes; the chain's matrix is its square
 _PSEUDO_SEGMENTS = 1.0  # of each class, with the usual duration
-_PRIOR_PRECISION = (
-    30.0  # the precision of the prior on weights and biases, in labelled steps
-)
+_PRIOR_STD = 30**-0.5  # of weights and biases; it counts as 30 labelled steps
 _N_ITERATIONS = 30  # of the search for the weights; further ones change no label
 _CHUNK_STEPS = 1 << 14  # that fixed-lag smoothing holds at a time
 
@@ -174,10 +172,8 @@ def with_unseen(successors: Array) -> Array:
 def learn_durations(codes: Array, durations: Array) -> tuple[Array, Array]:
     """Return the mean and the variance of each class's duration."""
     n_segments = np.bincount(codes)
-    counts, own = (
-        n_segments + _PSEUDO_SEGMENTS,
-        np.bincount(codes, durations) / n_segments,
-    )
+    counts = n_segments + _PSEUDO_SEGMENTS
+    own = np.bincount(codes, durations) / n_segments
     # In logarithms, or one usual segment would outweigh many brief events.
     mean = own * (np.median(durations) / own) ** (_PSEUDO_SEGMENTS / counts)
     # The prior's law is geometric, whose deviation is about its mean.
@@ -208,7 +204,7 @@ def duration_chain(
 def learn_weights(
     scores: Array, steps: Array, codes: Array, widths: Array, strides: Array
 ) -> tuple[Array, Array]:
-    """Fit `Smoother`'s weights and bias by logistic regression on held-out scores.
+    """Fit `Smoother`'s weights and bias by `pool`, on out-of-fold scores.
 
     The given `steps` have the classes `codes`. A window of `widths` strides speaks only
     of the steps in it, and never against its own scores.
@@ -216,7 +212,8 @@ def learn_weights(
     _, n_views, n_classes = scores.shape
     n_lags = (widths * strides).max()
     weights, bias = np.zeros((n_lags, n_lags, n_views)), np.zeros((n_lags, n_classes))
-    log_prior = np.log(normalise(np.bincount(codes, minlength=n_classes) + 1.0))
+    is_own, ones = indicators(codes, n_classes), np.ones(len(codes))
+    log_prior = np.log(normalise(is_own.sum(axis=1) + 1.0))[:, None]
     lags = np.arange(n_lags)[:, None]
     lags, views = np.nonzero((lags % strides == 0) & (lags < widths * strides))
     design = np.empty((len(lags), n_classes, len(steps)), np.float32)
@@ -225,32 +222,11 @@ def learn_weights(
     for n_later in np.unique(lags):
         used = slice(np.sum(lags <= n_later))
         shares = 1 / np.bincount(views[used])[views[used]] / n_views
-        fitted = _regress(design[used], codes, shares, log_prior)
-        # Repeated scores are no new evidence.
-        weights[n_later:, lags[used], views[used]] = fitted[used] / strides[views[used]]
-        bias[n_later:] = fitted[len(shares) :] / strides.max()
-    return weights, bias
-
-
-def _regress(design: Array, codes: Array, shares: Array, log_prior: Array) -> Array:
-    """Return non-negative weights that are drawn to `shares`, and then the biases."""
-    n_weights, n_classes, n_steps = design.shape
-    design = design.reshape(n_weights, n_classes * n_steps)
-    targets = indicators(codes, n_classes)
-    start = np.append(shares, np.zeros(n_classes))
-
-    def loss(point: Array) -> tuple[float, Array]:
-        logits = point[:n_weights].astype(np.float32) @ design
-        logits = logits.reshape(n_classes, n_steps)
-        log_proba = log_softmax(logits + (point[n_weights:] + log_prior)[:, None], 0)
-        errors, step = np.exp(log_proba) - targets, point - start
-        slope = design @ errors.ravel().astype(np.float32)
-        slope = np.append(slope, errors.sum(axis=1)) + _PRIOR_PRECISION * step
-        value = _PRIOR_PRECISION * step @ step / 2 - log_proba[targets].sum()
-        return value / (n_steps + _PRIOR_PRECISION), slope / (
-            n_steps + _PRIOR_PRECISION
+        prior = Prior(shares, _PRIOR_STD, least=0.0, bias_std=_PRIOR_STD)
+        found, offsets = pool(
+            design[used], log_prior, is_own, ones, prior, max_iter=_N_ITERATIONS
         )
-
-    bounds = [(0, None)] * n_weights + [(None, None)] * n_classes
-    options = {"maxiter": _N_ITERATIONS}
-    return np.asarray(minimize(loss, start, jac=True, bounds=bounds, options=options).x)
+        # Repeated scores are no new evidence.
+        weights[n_later:, lags[used], views[used]] = found / strides[views[used]]
+        bias[n_later:] = offsets / strides.max()
+    return weights, bias

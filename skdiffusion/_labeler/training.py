@@ -14,8 +14,11 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from skdiffusion._bank.views.base import deal_folds
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import normalise
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import column_moments
 from skdiffusion._labeler.model import Labeling, cut, step_ends, strided, window_scores
 from skdiffusion._labeler.smoothing import (
     Smoother,
@@ -147,12 +150,12 @@ def learn(
         pairs = zip(recordings, centres, strict=True)
         windows = np.vstack([cut(r.frames, c + length // 2, length) for r, c in pairs])
         examples = Examples(windows, codes, owners, n_classes, _N_FOLDS, scale, seed)
-        classifier, held_out = plan.learn(
+        classifier, without = plan.learn(
             examples.shifted() if plan.shifts else examples
         )
         return (length, classifier), [
             window_scores(
-                lambda x, fold=s.fold: held_out(x, fold),  # type: ignore[misc]
+                without(s.fold).scores,
                 s.frames,
                 strided(s.ends, hop, plan.stride),
                 length,
@@ -197,22 +200,16 @@ def _segments(codes: Array) -> tuple[Array, Array]:
 
 def _scale(recordings: list[Recording]) -> Scale:
     frames = np.vstack([recording.frames for recording in recordings])
-    seen = ~np.isnan(frames)
-    counts = seen.sum(axis=0).clip(1)
-    mean = frames.sum(axis=0, where=seen) / counts
-    std = np.sqrt(np.square(frames - mean).sum(axis=0, where=seen) / counts)
+    mean, std, varies, _ = column_moments(Sequences.from_lengths(frames, [len(frames)]))
     # A feature that never varies says nothing, whatever it does later.
-    varies = np.fmax.reduce(frames) > np.fmin.reduce(frames)
     return Scale(mean, np.where(varies, std, np.inf))
 
 
 def _folds(recordings: list[Recording]) -> list[Array]:
     """Return each frame's fold: by recording or, if those are few, by stretch."""
     if len(recordings) >= _N_FOLDS:
-        # Dealt in the order of their commonest class, every fold gets each class.
         commonest = [np.bincount(r.codes[r.codes >= 0]).argmax() for r in recordings]
-        ranks = np.argsort(np.argsort(commonest, kind="stable"))
-        pairs = zip(recordings, ranks % _N_FOLDS, strict=True)
+        pairs = zip(recordings, deal_folds(np.array(commonest), _N_FOLDS), strict=True)
         return [np.full(len(recording.codes), fold) for recording, fold in pairs]
     counts = np.cumsum(np.concatenate([r.codes >= 0 for r in recordings]))
     folds = (counts - 1).clip(0) * _N_STRETCHES // counts[-1] % _N_FOLDS
@@ -226,17 +223,11 @@ def _sample(labels: list[Array], size: int) -> list[Array]:
     quotas = np.ceil(max(size, 1) * normalise(np.sqrt(counts))).astype(np.intp)
     is_chosen = np.zeros(len(codes), dtype=bool)
     for code in np.flatnonzero(counts):
-        is_chosen[
-            np.flatnonzero(codes == code)[_spread(counts[code], quotas[code])]
-        ] = True
+        # The middle one of each of so many equal runs.
+        size, rows = min(quotas[code], counts[code]), np.flatnonzero(codes == code)
+        is_chosen[rows[(2 * np.arange(size) + 1) * len(rows) // (2 * size)]] = True
     edges = np.cumsum([len(part) for part in labels])[:-1]
     return [np.flatnonzero(part) for part in np.split(is_chosen, edges)]
-
-
-def _spread(n_items: int, most: int) -> Array:
-    """Return the indices of at most so many evenly spaced items."""
-    n_kept = min(n_items, most)
-    return (2 * np.arange(n_kept) + 1) * n_items // (2 * n_kept)
 
 
 def _stretches(

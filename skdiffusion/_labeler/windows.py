@@ -13,11 +13,11 @@ from functools import cache, cached_property
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
 from scipy.sparse import csr_array, vstack
 from sklearn.base import BaseEstimator, clone
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import ExtraTreesClassifier
+from sklearn.kernel_ridge import KernelRidge
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.fisher.patches import PatchScores, Reading
@@ -36,9 +36,9 @@ _LEAST_PROBABILITY = 0.02  # no classifier of windows rules a class out
 _LOSS_RATE = 0.15  # the chance of each further feature to be lost with the first
 _MOST_DEVIATIONS = 1e6  # a wilder value would overflow in float32
 
-HeldOut: TypeAlias = Callable[[Array, int], Array]
-"""Scores windows by a classifier that has not seen the fold with the given number."""
-Learner: TypeAlias = "Callable[[Examples], tuple[WindowClassifier, HeldOut]]"
+Trained: TypeAlias = "tuple[WindowClassifier, Callable[[int], WindowClassifier]]"
+"""A classifier, and what gives its like that has not seen the fold of some number."""
+Learner: TypeAlias = "Callable[[Examples], Trained]"
 
 
 class WindowClassifier(Protocol):
@@ -121,23 +121,23 @@ class FisherRidge:
     intercept: Array
 
     @classmethod
-    def learn(cls, examples: Examples) -> tuple[WindowClassifier, HeldOut]:
+    def learn(cls, examples: Examples) -> Trained:
         """Solve in the dual, where all folds share one Gram matrix."""
         paths = _as_sequences(examples.scale.standardise(examples.windows))
         patches = PatchScores.learn(paths, examples.seed, readings=_READINGS)
         design = _whole_scores(patches, paths)
         gram = design @ design.T + 1
-        gram[np.diag_indices_from(gram)] += _RIDGE
         targets = indicators(examples.codes, examples.n_classes).T.astype(np.float32)
 
         def solve(rows: Array) -> FisherRidge:
-            factor = cho_factor(gram[np.ix_(rows, rows)].T, overwrite_a=True)
+            ridge = KernelRidge(_RIDGE, kernel="precomputed")
+            ridge.fit(gram[np.ix_(rows, rows)], targets[rows])
             dual = np.zeros_like(targets)
-            dual[rows] = _RIDGE_GAIN * cho_solve(factor, targets[rows])
+            dual[rows] = _RIDGE_GAIN * ridge.dual_coef_
             return cls(examples.scale, patches, design.T @ dual, dual.sum(axis=0))
 
-        part = cache(lambda fold: solve(examples.training_sets()[fold]))
-        return solve(np.arange(len(gram))), lambda x, fold: part(fold).scores(x)
+        without = cache(lambda fold: solve(examples.training_sets()[fold]))
+        return solve(np.arange(len(gram))), without
 
     def scores(self, windows: Array) -> Array:
         """Return a score for each window and class."""
@@ -173,7 +173,7 @@ class LevelForest:
     n_classes: int
 
     @classmethod
-    def learn(cls, examples: Examples) -> tuple[WindowClassifier, HeldOut]:
+    def learn(cls, examples: Examples) -> Trained:
         """Grow trees without each fold in turn; together they are the forest."""
         design = _summaries(examples.scale.standardise(examples.windows))
         roots, nodes, leaves, n_nodes = [], [], [], 0
@@ -206,7 +206,7 @@ class LevelForest:
             examples.n_classes,
         )
         parts = [replace(whole, roots=r) for r in whole.roots.reshape(-1, _N_TREES)]
-        return whole, lambda x, fold: parts[fold].scores(x)
+        return whole, parts.__getitem__
 
     def scores(self, windows: Array) -> Array:
         """Return a score for each window and class."""
@@ -244,19 +244,17 @@ class WithFallback:
     fallback: WindowClassifier
 
     @classmethod
-    def learn(
-        cls, learner: Learner, examples: Examples
-    ) -> tuple[WindowClassifier, HeldOut]:
+    def learn(cls, learner: Learner, examples: Examples) -> Trained:
         """Fit both; the fallback on half the windows, which costs about a point."""
-        complete, held_out = learner(examples)
+        complete, without = learner(examples)
         if np.isfinite(examples.scale.std).sum() < 2:
-            return complete, held_out
+            return complete, without
         windows, codes = examples.windows[::2], examples.codes[::2]
         half = examples._replace(
             windows=windows, codes=codes, folds=0 * codes, n_folds=1
         )
         fallback, _ = learner(half.with_lost_features())
-        return cls(examples.scale, complete, fallback), held_out
+        return cls(examples.scale, complete, fallback), without
 
     def scores(self, windows: Array) -> Array:
         """Return a score for each window and class."""
@@ -279,9 +277,7 @@ class GivenClassifier:
     n_classes: int
 
     @classmethod
-    def learn(
-        cls, template: BaseEstimator, examples: Examples
-    ) -> tuple[WindowClassifier, HeldOut]:
+    def learn(cls, template: BaseEstimator, examples: Examples) -> Trained:
         """Fit a clone without each fold, and one to all windows."""
 
         def fit(rows: Array) -> GivenClassifier:
@@ -291,7 +287,7 @@ class GivenClassifier:
             return cls(estimator.fit(windows, codes), examples.n_classes)
 
         parts = [fit(rows) for rows in examples.training_sets()]
-        return fit(np.arange(len(examples.codes))), lambda x, f: parts[f].scores(x)
+        return fit(np.arange(len(examples.codes))), parts.__getitem__
 
     def scores(self, windows: Array) -> Array:
         """Return a score for each window and class."""

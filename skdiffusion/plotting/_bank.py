@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -84,7 +83,7 @@ class EvidenceDisplay(Display):
         (whole,) = alone(sequence)
         stops = np.unique(-(-len(whole) * np.arange(1, n_points + 1) // n_points))
         steps, final = split_steps(estimator)
-        if _needs_filter(final):
+        if getattr(getattr(final, "front_end_", None), "aligned_", False):
             (seen,) = [whole] if steps is None else steps.transform([whole])
             # A transformer may have changed the number of frames.
             places = -(-stops * len(seen) // len(whole)) - 1
@@ -102,23 +101,6 @@ class EvidenceDisplay(Display):
         ax.set_ylim(-0.03, 1.03)
         entries = zip(lines, map(str, self.display_labels), strict=True)
         return "frames seen", "probability", list(entries)
-
-
-def _needs_filter(bank: BaseEstimator) -> bool:
-    """Tell whether a bank lays a clock over its sequences, and can do without."""
-    if not getattr(getattr(bank, "front_end_", None), "aligned_", False):
-        return False
-    try:
-        bank.online_filter()
-    except ValueError:  # stored in format 1, which this has always drawn
-        warnings.warn(
-            "This bank lays its clock over each beginning as if that were whole, so "
-            "its early probabilities mislead. Fit it again to get an online filter.",
-            UserWarning,
-            stacklevel=3,
-        )
-        return False
-    return True
 
 
 def _filtered(bank: BaseEstimator, sequence: Any) -> Array:

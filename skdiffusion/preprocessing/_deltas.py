@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.deltas import METHODS, append_deltas
+from skdiffusion._core.features.trajectories import METHODS, append_deltas
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.arguments import (
     check_dt,

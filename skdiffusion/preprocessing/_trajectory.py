@@ -15,7 +15,7 @@ from skdiffusion._core.features.front_end import NARROW, FrontEnd
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import check_dt, timing
-from skdiffusion._input.faults import learn_cleaning, warn_of_faults
+from skdiffusion._input.faults import clean, learn_cleaning
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
@@ -141,8 +141,7 @@ class TrajectoryFeatures(SequenceOutput, TableOutput):
         front_end = front_end_of(self)
         self._schema.check_form(X, of_time=True)
         data = self._schema.read(X, timed=self.dt == "index")
-        warn_of_faults(self._schema, front_end.cleaning, data)
-        data = front_end.apply(data)
+        data = front_end.apply(clean(self._schema, front_end.cleaning, data))
         return data, data.frames
 
     def _sequences(
@@ -159,8 +158,7 @@ def fit_front_end(
     Returns the data as its cleaning leaves it.
     """
     sample, rows = bags.sample(data, codes)
-    cleaning = learn_cleaning(schema, sample, codes[rows])
-    cleaned = cleaning.apply(sample)
+    cleaning, cleaned = learn_cleaning(schema, sample, codes[rows])
     learned = vars(FrontEnd.learn(cleaning, cleaned, codes[rows]))
     features.__dict__.update(
         {attribute: learned[field] for field, attribute in _ATTRIBUTES.items()},

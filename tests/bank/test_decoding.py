@@ -21,7 +21,7 @@ from skdiffusion import (
     HMMDensity,
     LikelihoodBankClassifier,
 )
-from skdiffusion._bank.live import connected
+from skdiffusion._bank import decoding
 from skdiffusion._core.hmm.chain import Chain
 
 NAMES = np.array(["arc", "loop", "wave", "zigzag"])
@@ -83,7 +83,7 @@ def test_the_word_loop_finds_the_best_of_all_cuts(seed):
         key: Chain.from_matrix(start, arcs * (1 - exits[:, None]), exits)
         for key, (start, arcs, exits) in words.items()
     }
-    loop = connected.WordLoop.join(chains, entries)
+    loop = decoding.WordLoop.join(chains, entries)
     score, *found = loop.best(np.hstack(list(densities.values())).T)
     best_score, best_words = best_cut(words, entries, densities)
     assert_allclose(score, best_score)
@@ -95,7 +95,7 @@ def test_a_chain_that_gains_an_exit_lasts_the_usual_length(is_forward):
     arcs = np.array([[0.9, 0.1, 0.0], [0.0, 0.9, 0.1], [0.0, 0.0, 1.0]])
     if not is_forward:
         arcs[2] = 0.5, 0.0, 0.5
-    chain = connected.with_exit(Chain.from_matrix(np.eye(3)[0], arcs, np.ones(3)), 30)
+    chain = decoding.with_exit(Chain.from_matrix(np.eye(3)[0], arcs, np.ones(3)), 30)
     within = chain.matrix(chain.probability)
     assert_allclose(within.sum(axis=1) + chain.end, 1)
     assert_allclose(np.linalg.inv(np.eye(3) - within)[0].sum(), 30)

@@ -19,9 +19,8 @@ from skdiffusion._core.sequences import Sequences
 
 def batch_of(values):
     data = Sequences.from_lengths(values, np.ones(len(values), dtype=int))
-    return Batch(
-        values, data, cleaning_result=Cleaned(data, values, np.zeros((len(values), 8)))
-    )
+    facts, faults = np.zeros((len(values), 8)), np.zeros(values.shape, dtype=bool)
+    return Batch(values, data, cleaning_result=Cleaned(data, values, facts, faults))
 
 
 def learned(values, codes, blocks=None):
@@ -58,7 +57,7 @@ def test_with_much_data_the_evidence_is_that_of_students_t():
 def test_held_out_evidence_is_that_of_a_fit_without_the_block():
     (values, codes), blocks = table(), np.arange(30) // 6
     view = learned(values[6:], codes[6:]).view
-    got = learned(values, codes, blocks).held_out[:6]
+    got = learned(values, codes, blocks).out_of_fold[:6]
     assert_allclose(got, view.evidence(batch_of(values[:6])))
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import skops.io
-from matplotlib import pyplot as plt
 from numpy.testing import assert_allclose, assert_array_equal
 from ragged import densities, strokes
 from scipy.special import softmax
@@ -271,10 +270,9 @@ def test_a_default_bank_of_format_1_says_what_it_lacks():
     bank, frames = stored("moved bank")
     with pytest.raises(ValueError, match=r"format 1.*companion.*Fit it again"):
         bank.online_filter()
-    plt.switch_backend("Agg")
     bank.front_end_.aligned_ = True
-    with pytest.warns(UserWarning, match="as if that were whole"):
-        plt.close(EvidenceDisplay.from_estimator(bank, frames[0]).figure_)
+    with pytest.raises(ValueError, match="Fit it again"):
+        EvidenceDisplay.from_estimator(bank, frames[0])
     assert trace(bank.fit(X, y), X_new[0])[-1].argmax() == y_new[0]
 
 

@@ -13,9 +13,9 @@ from scipy.stats import norm, rankdata
 from sklearn.linear_model import LogisticRegression
 
 from skdiffusion import LikelihoodBankClassifier
+from skdiffusion._bank.views import measurements
 from skdiffusion._bank.views.base import Batch, TrainingSet, blocks_of
 from skdiffusion._bank.views.measurements import learn
-from skdiffusion._core.features import measurements
 from skdiffusion._core.numerics.logistic import Logistic
 from skdiffusion._core.sequences import Sequences
 
@@ -77,7 +77,7 @@ def test_ranks_are_those_of_the_repeated_values():
     repeated = table.repeat(weights, axis=0)
     expected = rankdata(repeated, axis=0, nan_policy="omit")
     expected /= np.isfinite(repeated).sum(axis=0)
-    ranks = measurements.ranked(repeated, measurements.quantiles(table, weights))
+    ranks = measurements.ranked(repeated, measurements.knots_of(table, weights))
     assert_allclose(ranks, expected, atol=1 / 64)
 
 
@@ -148,8 +148,8 @@ def test_channels_interact():
 def test_held_out_evidence_does_not_know_its_block():
     X, y = visits(120, 0, cue=None, n_classes=2)
     X, y = X + [x + 0.01 for x in X], np.tile(y, 2)
-    with_twin = learned(X, y).held_out
-    without = learned(X, y, groups=np.tile(np.arange(120), 2)).held_out
+    with_twin = learned(X, y).out_of_fold
+    without = learned(X, y, groups=np.tile(np.arange(120), 2)).out_of_fold
     assert np.mean(with_twin.argmax(axis=1) == y) > 0.8
     assert np.mean(without.argmax(axis=1) == y) < 0.5 + 3 * 0.5 / np.sqrt(120)
 
@@ -160,7 +160,7 @@ def test_order_does_not_matter_and_a_weight_is_a_repetition():
     weights = rng.integers(1, 4, len(X))
     rows = rng.permutation(np.arange(len(X)).repeat(weights))
     one, other = learned(X, y, weights), learned([X[row] for row in rows], y[rows])
-    assert_array_equal(one.held_out[rows], other.held_out)
+    assert_array_equal(one.out_of_fold[rows], other.out_of_fold)
     assert_array_equal(one.view.evidence(test), other.view.evidence(test))
 
 

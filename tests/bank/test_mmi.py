@@ -34,9 +34,7 @@ X, y, weights = overlapping_classes()
 
 def bank(name, **arguments):
     """Return a bank that takes one discriminative step on all the sequences."""
-    member = densities().get(name) or clone(recipe.DEFAULT.member).set_params(
-        n_states=3
-    )
+    member = densities().get(name) or clone(recipe.MEMBER).set_params(n_states=3)
     return LikelihoodBankClassifier(member, **{"discriminative": True} | arguments)
 
 

@@ -23,7 +23,7 @@ from skdiffusion import (
     HMMDensity,
     LikelihoodBankClassifier,
 )
-from skdiffusion._bank.novelty import Novelty
+from skdiffusion._bank.calibration import Novelty
 from skdiffusion._core.fisher.ridge import Ridge, Sample
 
 X, y, _ = strokes(60)

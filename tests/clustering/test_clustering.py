@@ -23,7 +23,8 @@ from skdiffusion import (
     HMMDensity,
     SequenceMixture,
 )
-from skdiffusion._clustering import em, spectral
+from skdiffusion._clustering import Mixture
+from skdiffusion._core.fisher import spectral
 from skdiffusion.datasets import load_japanese_vowels
 
 X, y, _ = strokes(45)
@@ -186,14 +187,14 @@ def test_the_likelihood_and_the_fixed_point_of_em_written_out():
 
 
 def test_the_likelihood_rises_at_every_step(monkeypatch):
-    X, history, step = overlapping(), [], em.Mixture.maximised
+    X, history, step = overlapping(), [], Mixture.maximised
 
     def recorded(self, *args):
         scores = np.column_stack([d.score_samples(X) for d in self.densities])
         history.append(logsumexp(scores, b=self.weights, axis=1).sum())
         return step(self, *args)
 
-    monkeypatch.setattr(em.Mixture, "maximised", recorded)
+    monkeypatch.setattr(Mixture, "maximised", recorded)
     SequenceMixture(HMMDensity(2, alpha=0, max_iter=8, tol=0)).fit(X)
     assert len(history) == 8 and (np.diff(history) > 0).all()
 

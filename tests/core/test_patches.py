@@ -11,7 +11,7 @@ from scipy.optimize import approx_fprime
 
 from skdiffusion import LikelihoodBankClassifier
 from skdiffusion._bank.views import fisher
-from skdiffusion._core.features.identity import ranks
+from skdiffusion._core.features.profiles import ranks
 from skdiffusion._core.fisher import patches, ridge
 from skdiffusion._core.fisher.kernels import SOFTNESS
 from skdiffusion._core.fisher.patches import (
@@ -163,10 +163,7 @@ def test_the_memory_holds_the_leading_singular_vectors_and_measures_the_rest():
     assert memory.rest == pytest.approx(overlap / np.trace(tail), rel=1e-3)
 
 
-@pytest.mark.parametrize("n_rows", [3, 20])
-def test_the_ridge_and_its_held_out_predictions_equal_refits(n_rows, monkeypatch):
-    monkeypatch.setattr(ridge, "_PANEL_ROWS", n_rows)
-    monkeypatch.setattr(ridge, "_LAPACK_ROWS", n_rows)
+def test_the_ridge_and_its_held_out_predictions_equal_refits():
     data, new = sample(20), sample(5, 1).scores
     model, predicted = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN).updated(data)
     assert_allclose(model.predict(new), refit(data, ..., new), atol=1e-5)

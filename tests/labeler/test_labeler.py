@@ -175,15 +175,15 @@ def test_held_out_scores_are_those_of_scikit_learn():
     design = windows._summaries(x)
     forest = ExtraTreesClassifier(24, max_features=0.3, max_leaf_nodes=256)
     forest.set_params(random_state=0).fit(design[1::2], codes[1::2])
-    held_out = windows.LevelForest.learn(examples)[1](x, 0)
+    held_out = windows.LevelForest.learn(examples)[1](0).scores(x)
     assert_allclose(np.exp(held_out) - 0.02, forest.predict_proba(design), atol=1e-6)
 
-    model, held_out = windows.FisherRidge.learn(examples)
+    model, without = windows.FisherRidge.learn(examples)
     design = windows._whole_scores(model.patches, windows._as_sequences(x))
     design = np.column_stack([design, np.ones(60)])
     ridge = Ridge(windows._RIDGE, fit_intercept=False)
     ridge.fit(design[1::2], 8 * np.eye(3)[codes[1::2]])
-    assert_allclose(held_out(x, 0), ridge.predict(design), atol=1e-3)
+    assert_allclose(without(0).scores(x), ridge.predict(design), atol=1e-3)
 
 
 def test_shifts_double_the_covariance_of_each_class_and_keep_its_shapes():

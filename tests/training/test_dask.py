@@ -189,7 +189,7 @@ def test_fisher_scores_on_the_workers(client, small_parts, monkeypatch, density)
     monkeypatch.setattr("skdiffusion._input.bags._BLOCK_BYTES", 400_000)
     fisher = FisherScores(density, n_jobs=-1)
     expected = fisher.fit_transform(X)
-    forbid_here(monkeypatch, SCORES, "_core.features.gradients.sequence_gradients")
+    forbid_here(monkeypatch, SCORES, "_core.fisher.gradients.sequence_gradients")
     with joblib.parallel_config(backend="dask"):
         assert_allclose(fisher.transform(X), expected, atol=1e-6)
     table = clone(fisher).fit_transform(bag_of(X))
@@ -251,7 +251,7 @@ def test_a_large_bag_never_comes_here_and_keeps_a_rare_class(client, monkeypatch
     for name, size in {
         "_input.bags._SAMPLE_SEQUENCES": 20,
         "_bank.views.members._MOST_SCORES": 90,
-        "_bank.live.companions._MOST_SEQUENCES": 5,
+        "_bank.companions._MOST_SEQUENCES": 5,
         "_core.fisher.patches._N_SEQUENCES": 20,
         "_core.hmm.model._START_FRAMES": 100,
     }.items():

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.artefacts import Clocks
 from skdiffusion._core.features.cleaning import Cleaned
-from skdiffusion._core.features.identity import ranks
+from skdiffusion._core.features.profiles import ranks
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
-from skdiffusion._input.containers import unwrapped
-from skdiffusion._input.forms import SequencesLike, computed
-from skdiffusion._input.targets import check_labels, weighted
-
-Item = TypeVar("Item")
+from skdiffusion._input.forms import SequencesLike
 
 
 @dataclass(frozen=True)
@@ -34,6 +29,8 @@ class Batch:
         The same, less any of weight zero.
     cleaning_result : Cleaned or None
         None in a bank that has only members of the user's choice.
+    clocks : Clocks or None
+        The columns that only tell the time, for the views that read `data` itself.
     """
 
     X: SequencesLike
@@ -42,29 +39,18 @@ class Batch:
     verbose: int = 0
     is_weighted: bool = False
     cleaning_result: Cleaned | None = None
+    clocks: Clocks | None = None
+
+    @property
+    def without_clocks(self) -> Sequences:
+        """The data with zeros in those columns."""
+        return self.data.transformed(self.clocks.removed) if self.clocks else self.data
 
     @property
     def cleaned(self) -> Cleaned:
         """The data as the bank's cleaning leaves it."""
         assert self.cleaning_result is not None
         return self.cleaning_result
-
-
-def labelled(
-    batch: Batch,
-    y: ArrayLike,
-    sample_weight: ArrayLike | None,
-    classes: ArrayLike | None,
-) -> tuple[Batch, Array, Array]:
-    """Return the weighted batch, the sorted classes, and each sequence's code."""
-    labels, data = check_labels(y, batch.data), weighted(batch.data, sample_weight)
-    labels = labels[data.ids]
-    classes = np.unique(labels if classes is None else unwrapped(classes))
-    unknown = ~np.isin(labels, classes)
-    if unknown.any():
-        raise ValueError(f"y holds {labels[unknown][0]!r}, which is not in classes.")
-    batch = replace(batch, data=data, is_weighted=sample_weight is not None)
-    return batch, classes, np.searchsorted(classes, labels)
 
 
 @dataclass(frozen=True)
@@ -82,7 +68,7 @@ class TrainingSet:
     seed : int
         Of any random choice.
     known : ndarray of shape (n_sequences, n_classes) or None
-        For the view that is learned last, the held-out evidence of the others together.
+        For a residual view, the out-of-fold evidence of the others together.
     """
 
     batch: Batch
@@ -100,10 +86,26 @@ class TrainingSet:
 
     def folds(self, n_folds: int) -> Array:
         """Deal out the blocks, class by class, and return each sequence's fold."""
-        classes = np.full(self.blocks.max() + 1, self.n_classes)
-        np.minimum.at(classes, self.blocks, self.codes)
-        turns = np.argsort(np.argsort(classes, kind="stable"))
-        return turns[self.blocks] % n_folds
+        return deal_folds(least_of_each(self.blocks, self.codes), n_folds)[self.blocks]
+
+
+def deal_folds(classes: Array, n_folds: int) -> Array:
+    """Return the fold of each item, dealt in turn so that each fold gets each class."""
+    return np.argsort(np.argsort(classes, kind="stable")) % n_folds
+
+
+def least_of_each(groups: Array, values: Array) -> Array:
+    """Return the least value in each of some groups, which are numbered from zero."""
+    least = np.full(groups.max() + 1, values.max())
+    np.minimum.at(least, groups, values)
+    return least
+
+
+def class_totals(groups: Array, codes: Array, weights: Array, n_classes: int) -> Array:
+    """Return the weight of each class in each of such groups."""
+    totals = np.zeros((groups.max() + 1, n_classes))
+    np.add.at(totals, (groups, codes), weights)
+    return totals
 
 
 def content_ranks(data: Sequences) -> Array:
@@ -114,19 +116,6 @@ def content_ranks(data: Sequences) -> Array:
         return replace(part, frames=((part.frames - center) / scale)[:, varies])
 
     return ranks(data.transformed(standardised))
-
-
-def check_groups(groups: ArrayLike, data: Sequences) -> Array:
-    """Return the number of each sequence's group, in the order of their labels."""
-    labels = np.asarray(computed(groups))
-    if labels.shape != (len(data),):
-        raise ValueError(
-            f"groups has shape {labels.shape}; it needs one label for each of the "
-            f"{len(data)} sequences."
-        )
-    if any(label is None or label != label for label in labels.tolist()):
-        raise ValueError("groups holds NaN or None. Each sequence needs a group.")
-    return np.unique(labels, return_inverse=True)[1]
 
 
 def blocks_of(data: Sequences, codes: Array, groups: Array | None) -> Array:
@@ -143,7 +132,7 @@ def blocks_of(data: Sequences, codes: Array, groups: Array | None) -> Array:
 
 
 class View(Protocol):
-    """One fitted way to look at the data."""
+    """A fitted source of class scores."""
 
     def evidence(self, batch: Batch) -> Array:
         """Return a score for each sequence and class, for the calibrator to weigh."""
@@ -158,16 +147,10 @@ class View(Protocol):
         """
 
 
-def spread(values: Array, is_known: Array, axis: int = 0) -> Array:
+def with_new_classes(values: Array, is_known: Array, axis: int = 0) -> Array:
     """Insert zeros for new classes along the axis of the classes."""
     places = np.cumsum(is_known)[~is_known]
     return np.insert(values, places, 0, axis=axis)
-
-
-def spread_list(items: list[Item], is_known: Array, blank: Item) -> list[Item]:
-    """Insert `blank` for new classes in a list that has an item for each class."""
-    known = iter(items)
-    return [next(known) if flag else blank for flag in is_known]
 
 
 class Learned(NamedTuple):
@@ -177,15 +160,4 @@ class Learned(NamedTuple):
     """
 
     view: View
-    held_out: Array
-
-
-Learner = Callable[[TrainingSet], Learned | None]
-"""Fits a view, or returns None if that kind of view has nothing to say on the data."""
-
-
-class Source(NamedTuple):
-    """A kind of view, and the weight that usually makes a logit of its evidence."""
-
-    learn: Learner
-    weight: float
+    out_of_fold: Array

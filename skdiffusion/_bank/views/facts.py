@@ -1,4 +1,4 @@
-"""The view of what holds for a whole sequence: static columns, and its `facts_of`.
+"""The view of what holds for a whole sequence: static columns, and `Cleaned.facts`.
 
 A density would count a static column, such as an age, once a frame. Here it counts once
 a sequence, in a naive Bayes model with Student's t for each class and column. Class
@@ -23,10 +23,11 @@ from skdiffusion._bank.views.base import (
     Learned,
     TrainingSet,
     content_ranks,
-    spread,
+    with_new_classes,
 )
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.facts import is_in_path
+from skdiffusion._core.features.cleaning import is_in_path
+from skdiffusion._core.features.profiles import even_sample
 from skdiffusion._core.numerics.neighbours import Examples, Neighbours
 from skdiffusion._core.numerics.tables import indicators, log
 from skdiffusion._persistence import stored_as
@@ -89,7 +90,11 @@ class FactsView:
 
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Return the view that has also learned from a batch of classes `codes`."""
-        blocks = self.examples.blocks.max(initial=-1) + 1 + content_ranks(batch.data)
+        blocks = (
+            self.examples.blocks.max(initial=-1)
+            + 1
+            + content_ranks(batch.without_clocks)
+        )
         # The views' weights stay, so nothing may join that others have counted already.
         is_shared = is_in_path(batch.cleaned.facts.shape[1])
         shared = self.moments.shape[2] + np.flatnonzero(is_shared)
@@ -131,17 +136,15 @@ class FactsView:
         codes = np.flatnonzero(is_known)[self.examples.codes]
         return replace(
             self,
-            moments=spread(self.moments, is_known, axis=1),
+            moments=with_new_classes(self.moments, is_known, axis=1),
             examples=self.examples._replace(codes=codes),
         )
 
     @cached_property
     def _logits(self) -> Array:
         """Of the examples, by naive Bayes."""
-        (points, codes, weights, _), (_, n_classes, n_static) = (
-            self.examples,
-            self.moments.shape,
-        )
+        points, codes, weights, _ = self.examples
+        _, n_classes, n_static = self.moments.shape
         naive = _naive_evidence(self.moments, points[:, :n_static].astype(float))
         return naive + log(np.bincount(codes, weights, n_classes))
 
@@ -158,12 +161,12 @@ def learn(training: TrainingSet) -> Learned:
     )
     examples = Examples(_points(batch), codes, weights, training.blocks)
     view = blank.taught(batch, examples, 1.0, training.known, barred=none)
-    folds, held_out = training.folds(_N_FOLDS), np.zeros((len(codes), n_classes))
+    folds, out_of_fold = training.folds(_N_FOLDS), np.zeros((len(codes), n_classes))
     for fold in np.unique(folds) if values.size else ():
         rest = folds != fold
         moments = _moments(values[rest], weights[rest], codes[rest], n_classes)
-        held_out[~rest] = _naive_evidence(moments, values[~rest])
-    return Learned(view, held_out + view.log_ratios(batch, training.blocks))
+        out_of_fold[~rest] = _naive_evidence(moments, values[~rest])
+    return Learned(view, out_of_fold + view.log_ratios(batch, training.blocks))
 
 
 def _points(batch: Batch) -> Array:
@@ -180,13 +183,9 @@ def _thinned(examples: Examples, capacity: int) -> tuple[Examples, Array]:
     weights, sizes = np.bincount(which.ravel(), weights), np.bincount(codes[first])
     quotas = np.arange(1, sizes.max() + 1)
     fits = np.minimum(quotas[:, None], sizes).sum(axis=1) <= capacity
-    n_kept = np.minimum(max(fits.sum(), 2), sizes)
-    kept = np.concatenate(
-        [
-            stop - size + np.arange(n) * size // max(n, 1)
-            for stop, size, n in zip(np.cumsum(sizes), sizes, n_kept, strict=True)
-        ]
-    )
+    quota, starts = max(fits.sum(), 2), np.cumsum(sizes) - sizes
+    pairs = zip(starts, sizes, strict=True)
+    kept = np.concatenate([start + even_sample(size, quota) for start, size in pairs])
     rows = first[kept]
     return Examples(points[rows], codes[rows], weights[kept], blocks[rows]), rows
 

@@ -9,16 +9,18 @@ from typing import Self, TypeVar
 
 import numpy as np
 
-from skdiffusion._bank.views.base import Batch, Learned, TrainingSet, spread
-from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.identity import distinct
-from skdiffusion._core.fisher.kernels import Grid
-from skdiffusion._core.fisher.patches import (
-    READINGS,
-    PatchMixture,
-    PatchScores,
-    Reading,
+from skdiffusion._bank.views.base import (
+    Batch,
+    Learned,
+    TrainingSet,
+    class_totals,
+    least_of_each,
+    with_new_classes,
 )
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.profiles import distinct
+from skdiffusion._core.fisher.kernels import Grid
+from skdiffusion._core.fisher.patches import PatchMixture, PatchScores
 from skdiffusion._core.fisher.ridge import Memory, Ridge, Sample, choose
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
@@ -59,49 +61,44 @@ class FisherView:
 
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Update the ridge; the mixtures stay."""
-        ridge, n_classes = self.ridge, len(self.ridge.intercepts)
-        examples = _Examples.of(batch, codes, n_classes, np.arange(len(codes)))
-        for part in examples.parts(self.patches):
+        ridge, blocks = self.ridge, np.arange(len(codes))
+        parts = _Parts(self.patches, batch, codes, len(ridge.intercepts), blocks)
+        for rows in parts.rows:
             update = partial(
                 ridge.updated, past_weight=past_weight, n_jobs=batch.n_jobs
             )
-            [(ridge, _)] = examples.solve(update, [part], self.patches, batch.n_jobs)
-            past_weight = 1.0
+            [(ridge, _)], past_weight = parts.solve(update, [rows]), 1.0
         return replace(self, ridge=ridge)
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes, whose indicators were zero on all past rows."""
         ridge = replace(
             self.ridge,
-            coefficients=spread(self.ridge.coefficients, is_known),
-            intercepts=spread(self.ridge.intercepts, is_known),
+            coefficients=with_new_classes(self.ridge.coefficients, is_known),
+            intercepts=with_new_classes(self.ridge.intercepts, is_known),
         )
         return replace(self, ridge=ridge)
 
     def _predict(self, paths: Sequences) -> Array:
-        predicted, usual = (
-            self.ridge.predict(self.patches.transform(paths)),
-            self.ridge.intercepts,
-        )
+        predicted = self.ridge.predict(self.patches.transform(paths))
+        usual = self.ridge.intercepts
         present = 1 - np.isnan(paths.frames[paths.starts]).mean(axis=1, keepdims=True)
         return usual + present**self.abstention * (predicted - usual)
 
 
-def learn(training: TrainingSet, readings: tuple[Reading, ...] = READINGS) -> Learned:
-    """Fit the mixtures, choose the readings' weights, and fit the ridge."""
+def learn(training: TrainingSet) -> Learned:
+    """Fit the mixtures, weigh the groups of scores, and fit the ridge."""
     batch, n_jobs = training.batch, training.batch.n_jobs
-    examples = _Examples.of(batch, training.codes, training.n_classes, training.blocks)
-    patches = PatchScores.learn(batch.cleaned.paths, training.seed, n_jobs, readings)
-    first, *others = examples.parts(patches)
-    held_out = np.empty(examples.targets.shape)
+    patches = PatchScores.learn(batch.cleaned.paths, training.seed, n_jobs)
+    parts = _Parts(patches, batch, training.codes, training.n_classes, training.blocks)
+    (first, *others), out_of_fold = parts.rows, np.empty(parts.targets.shape)
     begin = partial(_begin, patches.group_sizes, training.shares, n_jobs)
-    [(start, ridge, held_out[first])] = examples.solve(begin, [first], patches, n_jobs)
-    solved = examples.solve(
-        partial(start.updated, n_jobs=n_jobs), others, patches, n_jobs
-    )
+    [(start, ridge, out_of_fold[first])] = parts.solve(begin, [first])
+    solved = parts.solve(partial(start.updated, n_jobs=n_jobs), others)
     for index, (new, predicted) in enumerate(solved):
-        ridge, held_out[others[index]] = ridge.averaged(new, 1 / (index + 2)), predicted
-    return Learned(FisherView(patches, ridge), held_out[examples.ranks])
+        ridge = ridge.averaged(new, 1 / (index + 2))
+        out_of_fold[others[index]] = predicted
+    return Learned(FisherView(patches, ridge), out_of_fold[parts.ranks])
 
 
 def _begin(
@@ -114,50 +111,41 @@ def _begin(
     return start, *start.updated(sample, n_jobs=n_jobs)
 
 
-@dataclass(frozen=True)
-class _Examples:
-    """The distinct sequences of a batch; `ranks` says which of them each sequence is.
+class _Parts:
+    """The distinct sequences of a batch, dealt to as few parts as one exact fit allows.
 
-    A target is the share of each class among the copies.
+    `ranks` says which of them each sequence is, and `rows` which are in each part. A
+    target is the share of each class among the copies.
     """
 
-    paths: Sequences
-    targets: Array
-    blocks: Array
-    ranks: Array
-
-    @classmethod
-    def of(cls, batch: Batch, codes: Array, n_classes: int, blocks: Array) -> Self:
-        paths, ranks = distinct(batch.cleaned.paths)
-        targets, least = (
-            np.zeros((len(paths), n_classes)),
-            np.full(len(paths), blocks.max()),
-        )
-        np.add.at(targets, (ranks, codes), batch.data.weights)
-        np.minimum.at(least, ranks, blocks)
-        return cls(paths, targets / paths.weights[:, None], least, ranks)
-
-    def parts(self, patches: PatchScores) -> list[Array]:
-        """Deal the sequences of each class out to as few parts as fit."""
+    def __init__(
+        self,
+        patches: PatchScores,
+        batch: Batch,
+        codes: Array,
+        n_classes: int,
+        blocks: Array,
+    ) -> None:
+        self.patches, self.n_jobs = patches, batch.n_jobs
+        self.paths, self.ranks = distinct(batch.cleaned.paths)
+        self.targets = class_totals(self.ranks, codes, batch.data.weights, n_classes)
+        self.targets /= self.paths.weights[:, None]
+        self.blocks = least_of_each(self.ranks, blocks)
         size = min(_PART_SEQUENCES, max(_PART_SCORES // patches.n_scores, 1))
         n_parts = -(-len(self.paths) // size)
         order = np.argsort(self.targets.argmax(axis=1), kind="stable")
-        return [order[first::n_parts] for first in range(n_parts)]
+        self.rows = [order[first::n_parts] for first in range(n_parts)]
 
     def solve(
-        self,
-        solver: Callable[[Sample], Result],
-        parts: list[Array],
-        patches: PatchScores,
-        n_jobs: int | None,
+        self, solver: Callable[[Sample], Result], parts: list[Array]
     ) -> Iterator[Result]:
         """Score each part and give it to the solver, both in one place."""
 
-        def task(part: Array) -> Callable[[Sequences], Result]:
-            targets, blocks = self.targets[part], self.blocks[part]
-            return partial(_solve, solver, patches, targets, blocks, n_jobs)
+        def task(rows: Array) -> Callable[[Sequences], Result]:
+            targets, blocks = self.targets[rows], self.blocks[rows]
+            return partial(_solve, solver, self.patches, targets, blocks, self.n_jobs)
 
-        return workers.on_subsets(task, self.paths, parts, n_jobs)
+        return workers.on_subsets(task, self.paths, parts, self.n_jobs)
 
 
 def _solve(

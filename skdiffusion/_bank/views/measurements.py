@@ -1,8 +1,12 @@
 """The view of sparse series: logistic regression on what was measured, and when.
 
-It is a Gaussian process classifier over the scores of `Measurements`. The kernel is a
-linear one plus a radial one, which lets channels interact; the latter is expanded on a
-few landmarks (Nystroem's method), so the cost is linear in the number of sequences.
+Nothing is interpolated. Each value is replaced by its rank among the training values of
+its channel, and each channel of a sequence is reduced to the `STATISTICS`. Those are
+ranked in their turn, so neither units nor outliers matter, of values or of time.
+
+A Gaussian process classifies the scores of those `Measurements`. Its kernel is a linear
+one plus a radial one, which lets channels interact; the latter is expanded on a few
+landmarks (Nystroem's method), so the cost is linear in the number of sequences.
 """
 
 from __future__ import annotations
@@ -11,19 +15,40 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import log_softmax, ndtri
 from sklearn.metrics.pairwise import rbf_kernel
 
-from skdiffusion._bank.views.base import Batch, Learned, TrainingSet, spread
+from skdiffusion._bank.views.base import (
+    Batch,
+    Learned,
+    TrainingSet,
+    class_totals,
+    least_of_each,
+    with_new_classes,
+)
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.identity import ranks
-from skdiffusion._core.features.measurements import Measurements, is_sparse
+from skdiffusion._core.features.ends import measured_part
+from skdiffusion._core.features.profiles import ranks
+from skdiffusion._core.features.sensors import is_sparse
 from skdiffusion._core.numerics.logistic import Logistic, log_shares
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import weighted_quantile
 from skdiffusion._input import bags
 from skdiffusion._persistence import stored_as
 
-stored_as("measurements")(Measurements)
+STATISTICS = (
+    *("first", "last", "least", "greatest", "early", "middle", "late", "change"),
+    *("count", "mean time", "last time", "longest wait"),
+)
+"""Eight of a channel's values, and four of the times at which it was measured."""
+
+_LEVELS = (np.arange(64) + 0.5) / 64  # the outermost are 2.4 standard deviations out
+_SLICES = np.array([0.0, 0.5, 1.0])  # their centres, as shares of a sequence's duration
+_SLICE_REACH = 1 / 6  # over this share of the duration, a weight falls by a factor of e
+_DECIMALS = 6  # statistics that differ only by rounding must share a rank
+_BEND = 0.35  # the size of a squared score: an effect is expected to be mostly monotone
+_PRESENCE = 3.0  # one flag stands for the whole channel, so it outweighs a statistic
+
 stored_as("logistic")(Logistic)
 
 _N_FOLDS = 5
@@ -32,6 +57,130 @@ _RELEVANCE_PRIOR = 0.1  # draws a factor to one, as this share of a channel woul
 _N_LANDMARKS = 256  # more gain nothing on thousands of hospital stays
 _LINEAR, _RADIAL = 0.5, 1.5  # the size of each kernel's columns
 _JITTER = 1e-4  # keeps landmarks that are nearly alike from being told apart
+
+
+def knots_of(table: Array, weights: Array) -> Array:
+    """Return each column's weighted quantiles, NaN apart, as one row of the result."""
+    knots = np.zeros((table.shape[1], len(_LEVELS)))
+    for row, column in zip(knots, table.T, strict=True):
+        known = np.flatnonzero(~np.isnan(column))
+        if known.size:
+            order = known[np.argsort(column[known])]
+            cumulated = np.cumsum(weights[order])
+            row[:] = column[order[np.searchsorted(cumulated, _LEVELS * cumulated[-1])]]
+    return knots
+
+
+def ranked(table: Array, knots: Array) -> Array:
+    """Return each entry's level among its column's quantiles; ties get their middle."""
+    levels = np.full(table.shape, np.nan)
+    for rank, column, row in zip(levels.T, table.T, knots, strict=True):
+        known = ~np.isnan(column)
+        from_above = np.interp(column[known], row, _LEVELS)
+        from_below = np.interp(-column[known], -row[::-1], _LEVELS[::-1])
+        rank[known] = (from_above + from_below) / 2
+    return levels
+
+
+def statistics(data: Sequences) -> Array:
+    """Return the `STATISTICS` of sequences that have times.
+
+    Returns
+    -------
+    ndarray of shape (n_sequences, n_channels, n_statistics)
+        NaN where a sequence lacks the channel. "early", "middle" and "late" are means
+        in soft slices of the duration. "change" is the mean absolute difference between
+        neighbouring values. Waits include those at either end. Times are shares of the
+        duration, except for "last time".
+    """
+    n_channels = data.frames.shape[1]
+    result = np.full((len(data), n_channels, len(STATISTICS)), np.nan)
+    channels, rows = np.nonzero(~np.isnan(data.frames.T))
+    values, times = data.frames[rows, channels], data.clock[rows]
+    owners = data.per_frame(np.arange(len(data)))[rows]
+    durations = data.clock[data.offsets[1:] - 1]
+    progress = times / np.where(durations > 0, durations, 1.0)[owners]
+
+    # A run is the measurements of one channel in one sequence, in the order of time.
+    _, first, counts = np.unique(
+        channels * len(data) + owners, return_index=True, return_counts=True
+    )
+    last = first + counts - 1
+    changes = np.abs(values - np.roll(values, 1))
+    waits = progress - np.roll(progress, 1)
+    changes[first], waits[first] = 0.0, progress[first]
+    slices = np.exp(-np.abs(progress[:, None] - _SLICES) / _SLICE_REACH)
+    result[owners[first], channels[first]] = np.column_stack(
+        [
+            values[first],
+            values[last],
+            np.minimum.reduceat(values, first),
+            np.maximum.reduceat(values, first),
+            np.add.reduceat(slices * values[:, None], first)
+            / np.add.reduceat(slices, first),
+            np.add.reduceat(changes, first) / np.maximum(counts - 1, 1),
+            counts,
+            np.add.reduceat(progress, first) / counts,
+            times[last],
+            np.maximum(np.maximum.reduceat(waits, first), 1 - progress[last]),
+        ]
+    )
+    return result
+
+
+@stored_as("measurements")
+@dataclass(frozen=True)
+class Measurements:
+    """The distributions of the training measurements, and of their statistics.
+
+    Attributes
+    ----------
+    duration : float
+        The median of the sequences that have one: the unit of time.
+    value_knots : ndarray of shape (n_channels, n_levels)
+    statistic_knots : ndarray of shape (n_channels * n_statistics, n_levels)
+    """
+
+    duration: float
+    value_knots: Array
+    statistic_knots: Array
+
+    @classmethod
+    def learn(cls, data: Sequences) -> Self:
+        """Measure the training data."""
+        parts = data.map(measured_part)
+        durations = np.concatenate([part.clock[part.offsets[1:] - 1] for part in parts])
+        duration = weighted_quantile(durations, data.weights * (durations > 0)) or 1.0
+        knots = knots_of(data.frames, data.per_frame(data.weights))
+        draft = cls(duration, knots, np.empty(0))
+        table = np.vstack(list(data.map(draft._table)))
+        return replace(draft, statistic_knots=knots_of(table, data.weights))
+
+    def scores(self, data: Sequences) -> Array:
+        """Describe each channel of each sequence.
+
+        Returns
+        -------
+        ndarray of shape (n_sequences, n_channels, 2 * n_statistics + 1)
+            Each statistic is made standard normal, ``z``. Then ``z`` and ``z**2 - 1``
+            are its Fisher scores, for the mean and the variance; both are zero for a
+            channel that was not measured. The last entry marks one that was.
+        """
+        table = np.vstack(list(data.map(self._table)))
+        normal = ndtri(ranked(table, self.statistic_knots), dtype=np.float32)
+        normal = normal.reshape(len(data), -1, len(STATISTICS))
+        presence = np.float32(_PRESENCE) * ~np.isnan(normal[:, :, :1])
+        scores = np.dstack([normal, _BEND * (normal**2 - 1), presence])
+        return np.nan_to_num(scores, copy=False)
+
+    def _table(self, data: Sequences) -> Array:
+        data = measured_part(data)
+        levels, times = (
+            ranked(data.frames, self.value_knots),
+            data.clock / self.duration,
+        )
+        table = statistics(replace(data, frames=levels, times=times))
+        return table.reshape(len(data), -1).round(_DECIMALS)
 
 
 @stored_as("measurement basis")
@@ -90,42 +239,41 @@ class MeasurementView:
             scores = self.measurements.scores(chunk).astype(np.float64)
             return np.asarray(self.gain * self.basis.design(scores) @ self.model.coef)
 
-        return np.vstack(list(batch.data.map(of_chunk, batch.n_jobs)))
+        return np.vstack(list(batch.without_clocks.map(of_chunk, batch.n_jobs)))
 
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Learn the coefficients further; the quantiles and the basis stay."""
         n_classes = len(self.model.counts)
-        data, chosen = bags.sample(batch.data, codes)
+        data, chosen = bags.sample(batch.without_clocks, codes)
         scores, targets, _ = _merged(self.measurements, data, codes[chosen], n_classes)
         design = self.gain * self.basis.design(scores)
         return replace(self, model=self.model.updated(design, targets, past_weight))
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes."""
-        coef = spread(self.model.coef, is_known, axis=1)
-        counts = spread(self.model.counts, is_known)
+        coef = with_new_classes(self.model.coef, is_known, axis=1)
+        counts = with_new_classes(self.model.counts, is_known)
         return replace(self, model=replace(self.model, coef=coef, counts=counts))
 
 
 def learn(training: TrainingSet) -> Learned | None:
     """Fit the view if the data is sparse. Cross-validation chooses the gain."""
-    data = training.batch.data
+    data = training.batch.without_clocks
     if not is_sparse(data):
         return None
     sample, chosen = bags.sample(data, training.codes)
     measurements, codes = Measurements.learn(sample), training.codes[chosen]
     scores, targets, rows = _merged(measurements, sample, codes, training.n_classes)
-    folds = np.full(len(scores), _N_FOLDS)
-    np.minimum.at(folds, rows, training.folds(_N_FOLDS)[chosen])
-    gain, held_out = _cross_validated(scores, targets, folds)
+    folds = least_of_each(rows, training.folds(_N_FOLDS)[chosen])
+    gain, out_of_fold = _cross_validated(scores, targets, folds)
     basis = Basis.learn(scores, targets)
     design = gain * basis.design(scores)
     model = Logistic.blank(design.shape[1], training.n_classes).updated(design, targets)
     view = MeasurementView(measurements, basis, gain, model)
     if len(sample) == len(data):
-        return Learned(view, held_out[rows])
+        return Learned(view, out_of_fold[rows])
     evidence = view.evidence(training.batch)  # the rest of a bag is held out as it is
-    evidence[chosen] = held_out[rows]
+    evidence[chosen] = out_of_fold[rows]
     return Learned(view, evidence)
 
 
@@ -139,8 +287,7 @@ def _merged(
     scores = measurements.scores(data)
     table = scores.reshape(len(data), -1)
     rows = ranks(Sequences.from_lengths(table, np.ones(len(data), dtype=int)))
-    targets = np.zeros((rows.max() + 1, n_classes))
-    np.add.at(targets, (rows, codes), data.weights)
+    targets = class_totals(rows, codes, data.weights, n_classes)
     return scores[np.unique(rows, return_index=True)[1]], targets, rows
 
 

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
-from typing import Any, Self
+from functools import partial, reduce
+from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils.validation import has_fit_parameter
 
-from skdiffusion._bank.views import foreign, mmi
-from skdiffusion._bank.views.base import Batch, TrainingSet, content_ranks, spread_list
+from skdiffusion._bank.views import mmi
+from skdiffusion._bank.views.base import Batch, TrainingSet, content_ranks
+from skdiffusion._bank.views.mmi import Handle, Steps
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.profiles import even_sample
 from skdiffusion._core.hmm.together import Together
 from skdiffusion._core.model import add
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise
 from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitted import Fitted, fitted
+from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._densities.base.fitting import fit_afresh, measure, update
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._input import bags
+from skdiffusion._input.containers import is_pandas
+from skdiffusion._input.forms import is_table, sequences_in, stack
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
 from skdiffusion._training import workers
@@ -35,31 +42,17 @@ _N_FOLDS = 6  # even, so that they make two halves
 _MOST_SCORES = 40_000  # sequences times classes, which would grow as a square
 _MOST_JUDGED = 2_000  # sequences; enough to fix a few weights
 
-Steps = list[list[Array]]
-"""For each member, the steps of its displacement."""
+Result = TypeVar("Result")
+Samples = list[ArrayLike] | Array
+"""What a member of another library gets: a list of sequences, or a table."""
 Outcome = tuple[BaseEstimator | None, bool]
 """A member, and whether its training ran out of iterations."""
 
-
-Handle = Fitted[Any, Any]
-
-
-class _Joined:
-    """Keeps some HMMs joined, which takes longer than to score a short sequence."""
-
-    def __init__(self) -> None:
-        self._latest: tuple[list[Handle], Together[Any]] | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Joined, ()  # a worker joins its own
-
-    def of(self, handles: list[Handle]) -> Together[Any]:
-        """Join HMMs. A handle never changes, so the result lasts as long as these."""
-        latest = self._latest
-        if latest is None or latest[0] != handles:
-            hmms = [(handle.model, handle.params) for handle in handles]
-            latest = self._latest = handles, Together(hmms)
-        return latest[1]
+# Joining a bank's HMMs takes longer than to score one short sequence with them, so the
+# latest join is kept, for as long as the plan lives and the handles are the same.
+_JOINED: WeakKeyDictionary[Plan, tuple[list[Handle], Together[Any]]] = (
+    WeakKeyDictionary()
+)
 
 
 @stored_as("plan")
@@ -91,14 +84,9 @@ class Plan:
     ) -> Self:
         """Plan for the sequences that the members will describe."""
         if not isinstance(template, BaseDensity):
-            return cls(template, None, None, _n_varying(summarise(data)))
+            return cls(template, None, None, max(int(summarise(data).varies.sum()), 1))
         summary = measure(template, schema, data, codes)
-        return cls(template, schema, summary, _n_varying(summary))
-
-    @cached_property
-    def joined(self) -> _Joined:
-        """The members as one, for scoring a single sequence at twice the speed."""
-        return _Joined()
+        return cls(template, schema, summary, max(int(summary.varies.sum()), 1))
 
     def units(self, data: Sequences) -> Array:
         """Return the scale of the differences between each sequence's scores."""
@@ -139,19 +127,18 @@ class Members:
 
     def described(self, batch: Batch) -> Batch:
         """Return the sequences that the densities describe."""
-        if self.front_end is None:
-            return batch
-        data = front_end_of(self.front_end).apply(
-            batch.data, batch.n_jobs, batch.cleaning_result
-        )
-        return replace(batch, data=data)
+        return describe(self.front_end, batch)
 
     def log_densities(self, described: Batch) -> Array:
         """Return a column of log densities for each class."""
         data, densities = described.data, self.densities
         if len(data) == 1 and all(isinstance(d, HMMDensity) for d in densities):
             handles, data = self.handles, data.fetched()
-            if (together := self.plan.joined.of(handles)).widest.is_short(data):
+            joined, together = _JOINED.get(self.plan, (None, None))
+            if together is None or joined != handles:
+                together = Together([(each.model, each.params) for each in handles])
+                _JOINED[self.plan] = handles, together
+            if together.widest.is_short(data):
                 # Members are copies of one template, so their columns' roles agree.
                 return together.score(handles[0].separate(data))[None]
         scores = workers.each(partial(_score, described), densities, described.n_jobs)
@@ -168,23 +155,17 @@ class Members:
             return scores
         return scores * (self.sharpness / self.plan.units(data))[:, None]
 
-    def per_unit(self, evidence: Array, data: Sequences) -> Array:
-        """Turn evidence back into log densities, per `Plan.units`."""
-        if self.sharpness is None:
-            return np.asarray(evidence / self.plan.units(data)[:, None])
-        return evidence / self.sharpness
-
     def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
         """Add a batch to the sufficient statistics of each class."""
         return self.trained(self.described(batch), codes, past_weight)
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes, whose members will have no displacement."""
-        steps = self.plan.displacements
-        plan = replace(
-            self.plan, displacements=steps and spread_list(steps, is_known, [])
-        )
-        densities = spread_list(self.densities, is_known, None)
+        densities, steps = list(self.densities), list(self.plan.displacements)
+        for code in np.flatnonzero(~is_known):
+            densities.insert(code, None)
+            steps.insert(code, [])
+        plan = replace(self.plan, displacements=self.plan.displacements and steps)
         return replace(self, densities=densities, plan=plan, exhausted=[])
 
     def trained(
@@ -205,9 +186,9 @@ class Members:
                 shared = replace(plan, displacements=[])
                 return partial(_learn, shared, member, data, past_weight, steps)
             weights = data.weights if described.is_weighted else None
-            X = foreign.subset(described.X, data)
+            X = _as_given(described.X, data)
             return partial(
-                foreign.learn, plan.template, member, X, weights, past_weight
+                _learn_foreign, plan.template, member, X, weights, past_weight
             )
 
         n_classes = len(self.densities)
@@ -228,32 +209,39 @@ class Members:
         """Move the members towards telling the classes apart."""
         with stage(described.verbose, "discrimination"):
             data, rows = bags.sample(described.data, codes)
-            n_jobs = described.n_jobs
-            steps = self._steps(codes[rows], log_priors, n_jobs, mmi.N_ROUNDS, data)
-        return self._displaced(steps)
+            return self._displaced(
+                self._steps(codes[rows], log_priors, described.n_jobs, data)
+            )
 
     def cross_fitted(
         self, training: TrainingSet, *, discriminative: bool
     ) -> tuple[Self, Array]:
-        """Return the finished members, and their held-out evidence without refits.
+        """Return the finished members, and out-of-fold evidence without refits.
 
         A fold is held out by maximising once on the other folds' statistics. MMI runs
         on the even folds and on the odd ones, and the members take half of each
         displacement; so a fold is also held out by leaving out that of its own half.
         """
-        folds, (chosen, judged) = training.folds(_N_FOLDS), _samples(training)
+        batch, codes, folds = training.batch, training.codes, training.folds(_N_FOLDS)
+        chosen, judged = _samples(training)
         others = [np.flatnonzero(chosen & (folds % 2 != half)) for half in (0, 1)]
+
+        def task(rows: Array) -> Callable[[Sequences], Steps]:
+            # A second round would add little beside the other views.
+            log_priors = log(training.shares)
+            return partial(
+                self._steps, codes[rows], log_priors, batch.n_jobs, n_rounds=1
+            )
+
         members, halves = self, []
         if discriminative and all(rows.size for rows in others):
-            steps = self._half_steps(training, others)
-            halves = collect(
-                steps, training.batch.verbose, "discrimination", len(others)
-            )
-            members = self._displaced(
-                [list(map(np.add, *pair)) for pair in zip(*halves, strict=True)]
-            )
-        scores = self._held_out(training, folds, judged, halves)
-        return members, self.tempered(scores, training.batch.data)
+            results = workers.on_subsets(task, batch.data, others, batch.n_jobs)
+            for steps in collect(results, batch.verbose, "discrimination", len(others)):
+                halves.append([[step / 2 for step in member] for member in steps])
+            pairs = zip(*halves, strict=True)
+            members = self._displaced([list(map(np.add, *pair)) for pair in pairs])
+        scores = self._out_of_fold(training, folds, judged, halves)
+        return members, self.tempered(scores, batch.data)
 
     def refitted(
         self, training: TrainingSet, *, discriminative: bool
@@ -287,25 +275,13 @@ class Members:
         codes: Array,
         log_priors: Array,
         n_jobs: int | None,
-        n_rounds: int,
         data: Sequences,
+        n_rounds: int = mmi.N_ROUNDS,
     ) -> Steps:
         units = self.plan.units(data)
         return mmi.displacements(
             self.handles, data, codes, units, log_priors, n_jobs, n_rounds
         )
-
-    def _half_steps(
-        self, training: TrainingSet, subsets: list[Array]
-    ) -> Iterator[Steps]:
-        log_priors, n_jobs = log(training.shares), training.batch.n_jobs
-
-        def task(rows: Array) -> Callable[[Sequences], Steps]:
-            # A second round would add little beside the other views.
-            return partial(self._steps, training.codes[rows], log_priors, n_jobs, 1)
-
-        for steps in workers.on_subsets(task, training.batch.data, subsets, n_jobs):
-            yield [[step / 2 for step in member] for member in steps]
 
     def _displaced(self, steps: Steps) -> Self:
         return replace(
@@ -314,7 +290,7 @@ class Members:
             plan=replace(self.plan, displacements=steps),
         )
 
-    def _held_out(
+    def _out_of_fold(
         self, training: TrainingSet, folds: Array, judged: Array, halves: list[Steps]
     ) -> Array:
         """Return the scores, or NaN where not `judged`.
@@ -342,9 +318,8 @@ class Members:
                     params = model.maximise(handle.params, reduce(add, others))
                     if halves:
                         params = model.move(params, iter(halves[fold % 2][code]))
-                    scores[judged & (folds == fold)] = Problem(model, part).score(
-                        params
-                    )
+                    rows = judged & (folds == fold)
+                    scores[rows] = Problem(model, part).score(params)
             return scores
 
         batch, n_classes = training.batch, training.n_classes
@@ -353,8 +328,17 @@ class Members:
         return np.column_stack(columns)
 
 
+def describe(front_end: TrajectoryFeatures | None, batch: Batch) -> Batch:
+    """Pass a cleaned batch through the front end, if there is one."""
+    if front_end is None:
+        return batch
+    return replace(
+        batch, data=front_end_of(front_end).apply(batch.cleaned, batch.n_jobs)
+    )
+
+
 def _samples(training: TrainingSet) -> tuple[Array, Array]:
-    """Mark the sequences for MMI, and those for held-out evidence.
+    """Mark the sequences for MMI, and those for out-of-fold evidence.
 
     Both are spread evenly over the classes, and keep copies together.
     """
@@ -362,7 +346,7 @@ def _samples(training: TrainingSet) -> tuple[Array, Array]:
     keys, place = np.unique(training.codes * len(rank) + rank, return_inverse=True)
     most = _MOST_SCORES // training.n_classes
     chosen, judged = (
-        np.isin(place, np.arange(size) * len(keys) // size)
+        np.isin(place, even_sample(len(keys), size))
         for size in (max(most, 1), np.clip(most // 2, 1, _MOST_JUDGED))
     )
     return chosen, judged
@@ -370,10 +354,6 @@ def _samples(training: TrainingSet) -> tuple[Array, Array]:
 
 def _n_seen(data: Sequences) -> Array:
     return data.sum(np.where(np.isnan(data.frames).all(axis=1), 0.0, 1.0))
-
-
-def _n_varying(summary: Summary) -> int:
-    return max(int(summary.varies.sum()), 1)
 
 
 def _learn(
@@ -401,4 +381,93 @@ def _score(described: Batch, member: BaseEstimator | None) -> Array:
         return np.full(len(described.data), -np.inf)
     if isinstance(member, BaseDensity):
         return fitted(member).score(described.data)
-    return foreign.score(member, described.X, described.data)
+    return _score_foreign(member, _as_given(described.X, described.data))
+
+
+def _learn_foreign(
+    template: BaseEstimator,
+    member: BaseEstimator | None,
+    X: Samples,
+    weights: Array | None,
+    past_weight: float | None,
+) -> Outcome:
+    """Fit or update a member of another library, which gives its own warnings."""
+    if past_weight not in (None, 1.0):
+        raise ValueError("past_weight needs members that are this library's densities.")
+    if weights is not None and not has_fit_parameter(template, "sample_weight"):
+        raise ValueError(f"{type(template).__name__}.fit takes no sample_weight.")
+
+    def fit(samples: Samples, stacked: Sequences | None) -> BaseEstimator:
+        new = clone(template, safe=False) if member is None else copy.deepcopy(member)
+        options = {}
+        if weights is not None:
+            options["sample_weight"] = (
+                stacked.per_frame(weights) if stacked else weights
+            )
+        (new.fit if member is None else new.partial_fit)(samples, **options)
+        _require_columns(new, stacked)
+        return new
+
+    return _in_either_form(template, X, fit) if len(X) else member, False
+
+
+def _score_foreign(member: BaseEstimator, X: Samples) -> Array:
+    def score(samples: Samples, stacked: Sequences | None) -> Array:
+        _require_columns(member, stacked)
+        result = np.asarray(member.score_samples(samples), dtype=np.float64)
+        if result.shape != (len(samples),) or not (result < np.inf).all():
+            raise ValueError(
+                f"{type(member).__name__}.score_samples must return one log density "
+                "for each sequence, and neither NaN nor infinity."
+            )
+        return stacked.sum(result) if stacked else result
+
+    return _in_either_form(member, X, score)
+
+
+def _as_given(X: Any, data: Sequences) -> Samples:
+    """Return some sequences of X; tables and pandas objects stay what they are."""
+    if is_table(X):
+        return X.iloc[data.ids] if hasattr(X, "iloc") else data.frames
+    items = sequences_in(X)
+    return [
+        items[index] if hasattr(items[index], "iloc") else frames
+        for index, frames in zip(data.ids, data.split(data.frames), strict=True)
+    ]
+
+
+def _in_either_form(
+    member: BaseEstimator,
+    X: Samples,
+    call: Callable[[Samples, Sequences | None], Result],
+) -> Result:
+    """Call with X or, if that fails, with a table of its frames and their `Sequences`.
+
+    A foreign member takes a list of sequences or, as scikit-learn's densities do, a
+    table of frames, which then count as independent. No tag tells the two apart.
+    """
+    try:
+        return call(X, None)
+    except (TypeError, ValueError) as error:
+        if not isinstance(X, list):
+            raise
+        refusal = error
+    data = stack(X)
+    table: Samples = data.frames
+    first: Any = X[0]
+    if is_pandas(first) and first.ndim == 2:  # A member may pick columns by name.
+        table = type(first)(table, columns=first.columns)
+    try:
+        return call(table, data)
+    except Exception as error:
+        raise ValueError(
+            "A member must take a list of sequences, or a table of frames as "
+            f"scikit-learn's densities do. {type(member).__name__} failed on the list "
+            f"({refusal}) and on the table ({error})."
+        ) from refusal
+
+
+def _require_columns(member: BaseEstimator, stacked: Sequences | None) -> None:
+    """Refuse a member of sequences that has taken each frame of a table for one."""
+    if stacked and getattr(member, "n_features_in_", None) != stacked.n_features:
+        raise ValueError(f"its n_features_in_ is not {stacked.n_features}")

@@ -20,15 +20,15 @@ the next round adds the new rivals.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, Generic
+from itertools import islice
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.gradients import likelihood_gradient
-from skdiffusion._core.model import Model, Params
+from skdiffusion._core.fisher.gradients import likelihood_gradient
 from skdiffusion._core.numerics.optimise import flatten, unflatten
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
@@ -51,66 +51,49 @@ _LEAST_ERROR = 1e-3  # a sequence with less adds nothing to the gradient
 _LONGEST_STEP = 3.0  # in any one coordinate
 
 
-@dataclass(frozen=True)
-class _Contender(Generic[Params]):
-    """A member, with the training sequences as its model takes them."""
-
-    model: Model[Params]
-    start: Params
-    data: Sequences
-    shapes: list[Array]
-
-    @property
-    def size(self) -> int:
-        """The number of coordinates."""
-        return sum(shape.size for shape in self.shapes)
-
-    def moved(self, displacement: Array) -> Params:
-        """Return the parameters at a displacement from the start."""
-        return self.model.move(self.start, unflatten(displacement, self.shapes))
-
-    def score(self, params: Params, chosen: Array) -> Array:
-        """Return the scores of the sequences that a mask chooses."""
-        if not chosen.any():
-            return np.zeros(0)
-        data = self.data if chosen.all() else self.data.take(np.flatnonzero(chosen))
-        return Problem(self.model, data).score(params)
-
-    def gradient(self, params: Params, weights: Array) -> Array:
-        """Differentiate the weighted sum of the scores."""
-        used = np.flatnonzero(weights)
-        if used.size == 0:
-            return np.zeros(self.size)
-        data = replace(self.data, weights=weights).take(used)
-        _, statistics = Problem(self.model, data).expect(params, 0)
-        return likelihood_gradient(self.model, params, statistics)
+Handle = Fitted[Any, Any]
+"""A member, as its core model and its parameters."""
+Steps = list[list[Array]]
+"""For each member, the steps of its displacement."""
 
 
 @dataclass(frozen=True)
 class _Objective:
-    """The objective, negated, as a function of all displacements in one vector."""
+    """The objective, negated, as a function of all displacements in one vector.
 
-    contenders: list[_Contender[Any]]
+    Attributes
+    ----------
+    data : Sequences
+        As the members' models take them. Being copies of one template, they agree.
+    shapes : Steps
+        Arrays whose shapes are those of the steps.
+    """
+
+    members: list[Handle]
+    data: Sequences
+    shapes: Steps
     is_own: Array
-    weights: Array
     scale: Array
     log_priors: Array
     n_jobs: int | None
 
-    def split(self, vector: Array) -> list[Array]:
-        """Return each member's part of a vector."""
-        sizes = [contender.size for contender in self.contenders]
-        return np.split(vector, np.cumsum(sizes)[:-1])
+    def steps(self, vector: Array) -> Steps:
+        """Cut a vector into each member's steps."""
+        steps = unflatten(vector, [shape for own in self.shapes for shape in own])
+        return [list(islice(steps, len(own))) for own in self.shapes]
 
     def rescored(
         self, vector: Array, scores: Array, active: Array
-    ) -> tuple[Array, list[Any]]:
+    ) -> tuple[Array, list[object]]:
         """Return the scores, renewed where `active`, and the members' parameters."""
-        steps, scores = self.split(vector), scores.copy()
+        steps, scores = self.steps(vector), scores.copy()
 
-        def visit(k: int) -> Any:
-            params = self.contenders[k].moved(steps[k])
-            scores[active[:, k], k] = self.contenders[k].score(params, active[:, k])
+        def visit(k: int) -> object:
+            model, rows = self.members[k].model, np.flatnonzero(active[:, k])
+            params = model.move(self.members[k].params, iter(steps[k]))
+            if rows.size:
+                data = self.data if active[:, k].all() else self.data.take(rows)
+                scores[rows, k] = Problem(model, data).score(params)
             return params
 
         return scores, list(map_threads(visit, range(len(steps)), self.n_jobs))
@@ -124,13 +107,13 @@ class _Objective:
         """Return the loss, given the scores at a displacement."""
         log_right = self.log_proba(scores)[self.is_own]
         return float(
-            _PRIOR_PRECISION * (vector @ vector) / 2 - self.weights @ log_right
+            _PRIOR_PRECISION * (vector @ vector) / 2 - self.data.weights @ log_right
         )
 
     def errors(self, scores: Array) -> float:
         """Return the weight of the sequences that get another class."""
         best = (self.scale * scores + self.log_priors).argmax(axis=1)
-        return float(self.weights @ (best != self.is_own.argmax(axis=1)))
+        return float(self.data.weights @ (best != self.is_own.argmax(axis=1)))
 
     def in_contests(
         self, scores: Array, active: Array, vector: Array
@@ -140,43 +123,34 @@ class _Objective:
         scores, params = self.rescored(bounded, scores, active)
         errors = self.is_own - np.exp(self.log_proba(scores))
         errors *= active & (np.abs(errors) > _LEAST_ERROR)
-        slopes = self.weights[:, None] * self.scale * errors
-        gradients = map_threads(
-            lambda k: self.contenders[k].gradient(params[k], slopes[:, k]),
-            range(len(params)),
-            self.n_jobs,
-        )
+        slopes = self.data.weights[:, None] * self.scale * errors
+
+        def differentiate(k: int) -> Array:
+            model, rows = self.members[k].model, np.flatnonzero(slopes[:, k])
+            if not rows.size:
+                return np.zeros_like(flatten(self.shapes[k]))
+            data = replace(self.data, weights=slopes[:, k]).take(rows)
+            _, statistics = Problem(model, data).expect(params[k], 0)
+            return likelihood_gradient(model, params[k], statistics)
+
+        gradients = map_threads(differentiate, range(len(params)), self.n_jobs)
         gradient = flatten(list(gradients)) * (bounded == vector)
         return self.value(vector, scores), _PRIOR_PRECISION * vector - gradient
 
 
 def displacements(
-    members: list[Fitted[Any, Any]],
+    members: list[Handle],
     data: Sequences,
     codes: Array,
     units: Array,
     log_priors: Array,
     n_jobs: int | None,
     n_rounds: int,
-) -> list[list[Array]]:
-    """Return each member's steps for `displaced`.
+) -> Steps:
+    """Return the steps of each class's member, after `n_rounds` choices of rivals.
 
-    Parameters
-    ----------
-    members : list of Fitted
-        One for each class.
-    data : Sequences
-        Their training data.
-    codes : ndarray of shape (n_sequences,)
-        The class of each sequence.
-    units : ndarray of shape (n_sequences,)
-        What a score is divided by, at a sharpness of one.
-    log_priors : ndarray of shape (n_classes,)
-        Of the classes.
-    n_jobs : int or None
-        How many classes are worked on at once.
-    n_rounds : int
-        How often the rivals are chosen.
+    Sequence ``i`` is of class ``codes[i]``. At a sharpness of one, its scores are
+    divided by ``units[i]``.
     """
     is_own = codes[:, None] == range(len(members))
     scores = np.column_stack(
@@ -185,19 +159,19 @@ def displacements(
     # A sequence whose own class is impossible has nothing to teach.
     rows = np.flatnonzero(np.isfinite((scores + log_priors)[is_own]))
     data, scores, is_own = data.take(rows), scores[rows], is_own[rows]
-    contenders = [_contender(member, data) for member in members]
+    data = members[0].columns.separate(data)
+    shapes = [
+        each.model.gradient(each.params, each.state.statistics) for each in members
+    ]
     scale = _TRAINING_SHARPNESS / units[rows, None]
-    objective = _Objective(contenders, is_own, data.weights, scale, log_priors, n_jobs)
-    vector = np.zeros(sum(contender.size for contender in contenders))
+    objective = _Objective(members, data, shapes, is_own, scale, log_priors, n_jobs)
+    vector = np.zeros(sum(shape.size for own in shapes for shape in own))
     active = np.zeros(is_own.shape, dtype=bool)
     for _ in range(n_rounds):
         active |= _contests(objective.log_proba(scores), is_own)
         if active.any():
             vector, scores = _round(objective, vector, scores, active)
-    return [
-        list(unflatten(step, contender.shapes))
-        for contender, step in zip(contenders, objective.split(vector), strict=True)
-    ]
+    return objective.steps(vector)
 
 
 def _round(
@@ -228,7 +202,7 @@ def _round(
     return start, scores
 
 
-def displaced(member: Fitted[Any, Any], steps: list[Array]) -> BaseDensity:
+def displaced(member: Handle, steps: list[Array]) -> BaseDensity:
     """Return a copy of a member, with its parameters moved."""
     return member.with_params(member.model.move(member.params, iter(steps)))
 
@@ -239,10 +213,3 @@ def _contests(log_proba: Array, is_own: Array) -> Array:
     weakest = np.sort(rivals, axis=1)[:, -min(_N_RIVALS, rivals.shape[1])]
     active = rivals >= np.maximum(weakest - 1e-6, _LEAST_LOG_ODDS)[:, None]
     return active | (is_own & active.any(axis=1, keepdims=True))
-
-
-def _contender(member: Fitted[Any, Params], data: Sequences) -> _Contender[Params]:
-    shapes = member.model.gradient(member.params, member.state.statistics)
-    return _Contender(
-        member.model, member.params, member.columns.separate(data), shapes
-    )

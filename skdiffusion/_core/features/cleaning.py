@@ -13,10 +13,8 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features import trajectories
-from skdiffusion._core.features.clocks import Clocks
+from skdiffusion._core.features.artefacts import Clocks, Glitches
 from skdiffusion._core.features.ends import Padding, Stillness, without_empty_ends
-from skdiffusion._core.features.facts import facts_of
-from skdiffusion._core.features.glitches import Glitches
 from skdiffusion._core.features.profiles import profile
 from skdiffusion._core.features.sensors import Sensors
 from skdiffusion._core.sequences import Sequences
@@ -27,6 +25,14 @@ _DIGITS = 9  # beyond these, rounding would decide between columns of one shape
 # In steps. Clocks tick in simple fractions of a step, and this is far from all of them,
 # so the rounding of large times cannot change a length.
 _OVERHANG = 0.382
+
+LENGTH = 0
+"""The column of the fact that is unknown until a sequence has ended."""
+
+_PER_LOG_LENGTH = 3.0  # so three is a factor of 2.7
+_PER_SHARE = 6.0  # half of a channel's entries
+_PER_CUT = 15.0  # a fifth of the frames
+_PER_LOG_HEIGHT = 2.0  # 3.5 deviations
 
 
 @dataclass(frozen=True)
@@ -41,16 +47,20 @@ class Cleaned:
     static : ndarray of shape (n_sequences, n_static)
         Standardised; NaN where it is unknown.
     facts : ndarray of shape (n_sequences, n_facts)
-        What the paths no longer show; see `facts_of`.
+        What the paths no longer show; see `_facts`.
+    faults : ndarray of bool of shape (n_sequences, n_features)
+        The features whose sensor is taken to be broken.
     """
 
     paths: Sequences
     static: Array
     facts: Array
+    faults: Array
 
     def take(self, rows: Array) -> Cleaned:
         """Copy the chosen sequences."""
-        return Cleaned(self.paths.take(rows), self.static[rows], self.facts[rows])
+        tables = self.static, self.facts, self.faults
+        return Cleaned(self.paths.take(rows), *(table[rows] for table in tables))
 
 
 @dataclass(frozen=True)
@@ -136,33 +146,21 @@ class Cleaning:
             Sequences.joined([part.paths for part in parts]),
             np.concatenate([part.static for part in parts]),
             np.concatenate([part.facts for part in parts]),
+            np.concatenate([part.faults for part in parts]),
         )
 
     def readings(self, data: Sequences) -> Sequences:
         """Return what is believed of the data, in its own units."""
-        return without_empty_ends(self._believed(self._recorded(data)))
-
-    def faults(self, data: Sequences) -> Array:
-        """Mark, for each sequence, the features whose sensor is taken to be broken."""
-
-        def of_chunk(chunk: Sequences) -> Array:
-            chunk = self._without_glitches(self._recorded(chunk))
-            return self.sensors.faults(chunk).features
-
-        return np.concatenate(list(data.map(of_chunk)))
+        data = self._without_glitches(self._recorded(data))
+        return without_empty_ends(data.without(self.sensors.faults(data).entries))
 
     def allowing(self, data: Sequences, codes: Array, *, are_new: bool) -> Self:
         """Widen the limits for more training data; see `Sensors.allowing`."""
-        padding = (
-            self.padding.allowing(self.clocks.removed(data))
-            if are_new
-            else self.padding
-        )
-        draft = replace(self, padding=padding)
-        data = draft._without_glitches(draft._recorded(data))
-        return replace(
-            draft, sensors=self.sensors.allowing(data, codes, are_new=are_new)
-        )
+        data = self.clocks.removed(data)
+        padding = self.padding.allowing(data) if are_new else self.padding
+        data = self._without_glitches(padding.removed(data))
+        sensors = self.sensors.allowing(data, codes, are_new=are_new)
+        return replace(self, padding=padding, sensors=sensors)
 
     def in_units(self, paths: Sequences) -> Sequences:
         """Give paths the columns and units of X; other columns are at their mean."""
@@ -180,13 +178,11 @@ class Cleaning:
     def _without_glitches(self, data: Sequences) -> Sequences:
         return self.spikes.removed(self.bursts.removed(data))
 
-    def _believed(self, data: Sequences) -> Sequences:
-        data = self._without_glitches(data)
-        return data.without(self.sensors.faults(data).entries)
-
     def _cleaned(self, data: Sequences) -> Cleaned:
         recorded = self._recorded(data)
-        believed = self.standardised(self._believed(recorded))
+        data = self._without_glitches(recorded)
+        faults = self.sensors.faults(data)
+        believed = self.standardised(data.without(faults.entries))
         data = without_empty_ends(believed)
         static = np.fmax.reduceat(data.frames[:, self.static], data.starts)
         moving = self.stillness.removed(data)
@@ -199,10 +195,69 @@ class Cleaning:
                 data, self.step, self.overhang, self.longest_gap
             )
         stages = self.standardised(recorded), believed, moving, data
-        return Cleaned(data, static, facts_of(*stages, self.channels))
+        return Cleaned(data, static, _facts(*stages, self.channels), faults.features)
 
 
 def _by_shape(data: Sequences) -> Array:
     """Order standardised columns by their mean magnitude, which has no unit."""
     magnitude = column_moments(data, lambda chunk: np.abs(chunk.frames))[0]
     return np.argsort(magnitude.round(_DIGITS), kind="stable")
+
+
+def is_in_path(n_facts: int) -> Array:
+    """Mark the facts that a path hints at too: its length, and its repeats."""
+    by_channel = np.repeat([False, True, False], (n_facts - 5) // 3)
+    return np.append([True, False, False, True, False], by_channel)
+
+
+def _facts(
+    recorded: Sequences,
+    believed: Sequences,
+    moving: Sequences,
+    paths: Sequences,
+    channels: Array,
+) -> Array:
+    """Return what holds for a whole sequence, and its cleaned path hardly shows.
+
+    These facts compare the stages of the cleaning, which are all standardised. Each is
+    scaled so that a difference of three is one that anybody would notice.
+
+    Parameters
+    ----------
+    recorded : Sequences
+        Without padding.
+    believed : Sequences
+        The same rows, with NaN for glitches and for the readings of broken sensors.
+    moving : Sequences
+        Without the still ends of those.
+    paths : Sequences
+        Evenly spaced.
+    channels : ndarray of int
+        The columns that change within a sequence.
+
+    Returns
+    -------
+    ndarray of shape (n_sequences, 5 + 3 * n_channels)
+        The length of the path, and the share of the frames that were cut. Then, for
+        all channels together and for each: the share of missing entries, the share of
+        steps without a change, and the most extreme reading that was removed.
+    """
+    seen = profile(moving)
+    n_entries, n_changes = seen.n_entries[:, channels], seen.n_changes[:, channels]
+    missing = _PER_SHARE * (1 - n_entries / moving.lengths[:, None])
+    n_steps = np.maximum(n_entries - 1, 0)
+    repeated = _PER_SHARE * (n_steps - n_changes) / np.maximum(n_steps, 1)
+    removed = np.zeros(missing.shape)
+    if (is_missing := np.isnan(believed.frames)).any():
+        values = np.nan_to_num(recorded.frames * is_missing)[:, channels]
+        low, high = (f.reduceat(values, recorded.starts) for f in (np.fmin, np.fmax))
+        height = _PER_LOG_HEIGHT * np.log1p(np.maximum(high, -low))
+        removed = np.where(high >= -low, height, -height)
+    columns = [
+        _PER_LOG_LENGTH * np.log(paths.lengths),
+        _PER_CUT * (1 - moving.lengths / recorded.lengths),
+        missing.mean(axis=1),
+        repeated.mean(axis=1),
+        np.abs(removed).max(axis=1),
+    ]
+    return np.column_stack([*columns, missing, repeated, removed])

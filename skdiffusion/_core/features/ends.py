@@ -11,7 +11,12 @@ from typing import Self
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.profiles import marks_a_class, profile, quantiles
+from skdiffusion._core.features.profiles import (
+    increments,
+    marks_a_class,
+    profile,
+    quantiles,
+)
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
 
@@ -67,7 +72,10 @@ class Padding:
         return cls(are_zeros, are_repeats, fill, np.where(jump > 0, jump, np.nan))
 
     def allowing(self, data: Sequences) -> Self:
-        """Keep the rows in which new classes end, unless they fill up to one length."""
+        """Keep the rows in which new classes end, unless they fill up to one length.
+
+        A sequence's class is unknown when it is cleaned, so this holds for all classes.
+        """
         is_cut = self.removed(data).lengths < without_empty_ends(data).lengths
         if len(data) < 3 or 2 * is_cut.sum() <= len(data) or _common_length(data):
             return self
@@ -153,6 +161,21 @@ def without_empty_ends(data: Sequences) -> Sequences:
     return _trimmed(data, _runs(data, np.all(np.isnan(data.frames), axis=1)))
 
 
+def measured_part(data: Sequences) -> Sequences:
+    """Do the same, and keep a single row of a sequence that is all NaN."""
+    cuts = _runs(data, np.all(np.isnan(data.frames), axis=1))
+    cuts[:, 0] = np.minimum(cuts[:, 0], data.lengths - 1)
+    cuts[:, 1] %= data.lengths
+    return _trimmed(data, cuts)
+
+
+def from_time_zero(data: Sequences) -> Sequences:
+    """Count any times from each sequence's first frame."""
+    if data.times is None:
+        return data
+    return replace(data, times=data.times - data.per_frame(data.times[data.starts]))
+
+
 def _is_zero(data: Sequences) -> Array:
     return np.all(data.frames == 0, axis=1)
 
@@ -170,17 +193,13 @@ def _repeats(data: Sequences) -> Array:
 
 
 def _largest_steps(data: Sequences) -> Array:
-    steps = np.abs(np.diff(data.frames, axis=0, prepend=np.nan))
-    steps[data.starts] = np.nan
-    return np.fmax.reduceat(steps, data.starts)
+    return np.fmax.reduceat(np.abs(increments(data)), data.starts)
 
 
 def _is_foreign(data: Sequences, repeats: Array) -> Array:
     """Tell at which end the repeated row mostly lies far outside the rest's range."""
-    rest, ends = (
-        profile(_trimmed(data, repeats + (repeats > 0))),
-        data.frames[_end_rows(data)],
-    )
+    rest = profile(_trimmed(data, repeats + (repeats > 0)))
+    ends = data.frames[_end_rows(data)]
     reach = rest.ceiling - rest.floor
     low, high = (rest.floor - reach)[:, None], (rest.ceiling + reach)[:, None]
     is_far = (((ends < low) | (ends > high)) & (reach > 0)[:, None]).any(axis=2)
@@ -236,10 +255,7 @@ def _trimmed(data: Sequences, cuts: Array) -> Sequences:
     cuts = cuts * (cuts.sum(axis=1) < data.lengths)[:, None]
     kept = data.with_lengths(data.lengths - cuts.sum(axis=1))
     rows = kept.per_frame(data.starts + cuts[:, 0]) + kept.positions
-    data = data.gather(rows, kept.lengths)
-    if data.times is None:
-        return data
-    return replace(data, times=data.times - data.per_frame(data.times[data.starts]))
+    return from_time_zero(data.gather(rows, kept.lengths))
 
 
 def _still_runs(data: Sequences, tolerances: Array) -> Array:
@@ -254,11 +270,11 @@ def _write_still_runs(
 ) -> None:
     """Count the frames from each end on that are near it, and have its gaps."""
     for s, level, side in np.ndindex(runs.shape):
-        end, way = (offsets[s], 1) if side == 0 else (offsets[s + 1] - 1, -1)
+        end, stride = (offsets[s], 1) if side == 0 else (offsets[s + 1] - 1, -1)
         run, is_still = 1, True
         while is_still and run < offsets[s + 1] - offsets[s]:
             for i in range(frames.shape[1]):
-                x, y = frames[end, i], frames[end + way * run, i]
+                x, y = frames[end, i], frames[end + stride * run, i]
                 is_near = abs(x - y) <= tolerances[level]
                 is_still &= is_near or (np.isnan(x) and np.isnan(y))
             run += is_still

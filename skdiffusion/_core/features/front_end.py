@@ -19,7 +19,7 @@ from skdiffusion._core.summary import column_moments, weighted_quantile
 NARROW = 3  # features; so few say little about where in a path a frame lies
 _LEAST_ALIGNMENT = 0.08  # repeated movements reach 0.06, and the vaguest words 0.11
 _ALIGNED_LENGTH = 50  # five frames for each state of a chain
-_UNALIGNED_LENGTH = 300  # without an outline to follow, the detail is all there is
+_UNALIGNED_LENGTH = 300  # with no common course to follow, the detail is all there is
 _REACHES = (0.06, 0.18)  # of a path's length
 
 
@@ -64,12 +64,9 @@ class FrontEnd:
         speeds = [trajectories.usual_size(data, m) for m in draft.motions(data)]
         return replace(draft, speeds=speeds)
 
-    def apply(
-        self, data: Sequences, n_jobs: int | None = 1, cleaned: Cleaned | None = None
-    ) -> Sequences:
-        """Return the new sequences; `cleaned` saves cleaning the data again."""
-        paths = (cleaned or self.cleaning.apply(data)).paths
-        return paths.rebuilt(self._describe, n_jobs)
+    def apply(self, cleaned: Cleaned, n_jobs: int | None = 1) -> Sequences:
+        """Return the new sequences, for data that `cleaning` has been applied to."""
+        return cleaned.paths.rebuilt(self._describe, n_jobs)
 
     def has_moved(self, data: Sequences) -> Array:
         """Mark the features that were left out as constant, and vary in this data."""

@@ -1,7 +1,9 @@
-"""The extremes of each feature within each sequence, and what is usual among them."""
+"""Summaries of each sequence, and how the sequences of a set compare by them."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+from hashlib import sha256
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +13,11 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
 
-_FEWEST_ENTRIES = 5  # fewer do not show the spread of a sequence
+FEWEST_ENTRIES = 5  # fewer do not show what is normal in a sequence
 _BY_CHANCE = 0.005  # how often faults that strike at random may seem to mark a class
+
+_GOLDEN_ANGLE = 2.399963229728653  # its multiples never repeat, and spread evenly
+_FINGERPRINT = np.dtype([("key", float), ("digest", "S32")])
 
 
 class Profile(NamedTuple):
@@ -53,6 +58,19 @@ def moments(data: Sequences) -> Array:
     result = np.empty((2, len(data), data.frames.shape[1]))
     _write_moments(plain(data.frames), np.array(data.offsets), result)
     return result
+
+
+def increments(data: Sequences) -> Array:
+    """Return each entry less the one before it; NaN in a first frame."""
+    result = np.diff(data.frames, axis=0, prepend=np.nan)
+    result[data.starts] = np.nan
+    return result
+
+
+def even_sample(n_items: int, most: int) -> Array:
+    """Return the indices of at most so many evenly spaced items."""
+    n_kept = min(n_items, most)
+    return np.arange(n_kept) * n_items // max(n_kept, 1)
 
 
 def quantiles(values: Array, weights: Array, share: float) -> Array:
@@ -123,6 +141,41 @@ def _write_moments(frames: Array, offsets: Array, result: Array) -> None:
         for t in range(offsets[s], offsets[s + 1]):
             if not np.isnan(frames[t, i]):
                 distance += abs(frames[t, i] - mean)
-        is_enough = n_entries >= _FEWEST_ENTRIES
+        is_enough = n_entries >= FEWEST_ENTRIES
         result[0, s, i] = mean if is_enough else np.nan
         result[1, s, i] = distance / n_entries if is_enough else np.nan
+
+
+def ranks(data: Sequences) -> Array:
+    """Return each sequence's rank among the distinct ones; copies share theirs.
+
+    Whatever picks or deals sequences goes by this, so that their order cannot matter.
+    The numbers follow a smooth function of the frames that treats all features alike.
+    So for standardised data, neither rounding nor the order of the columns moves them.
+    """
+    prints = np.concatenate(list(data.map(_fingerprints)))
+    _, first, which = np.unique(
+        prints["digest"], return_index=True, return_inverse=True
+    )
+    # Sequences that differ only in the order of their columns have the same key.
+    order = np.argsort(prints["key"][first], kind="stable")
+    return np.argsort(order)[which]
+
+
+def _fingerprints(data: Sequences) -> Array:
+    frames = np.nan_to_num(data.frames, nan=_GOLDEN_ANGLE)
+    phases = np.cos(_GOLDEN_ANGLE * (data.positions + 1.0))
+    result = np.empty(len(data), _FINGERPRINT)
+    result["key"] = data.sum(phases * np.sin(frames + 1).sum(axis=1))
+    result["digest"] = [sha256(x.tobytes()).digest() for x in data.split(data.frames)]
+    return result
+
+
+def distinct(data: Sequences) -> tuple[Sequences, Array]:
+    """Return each sequence once, in the order of its rank, and every sequence's rank.
+
+    Copies add their weights, so a weight and a repetition come to the same.
+    """
+    rank = ranks(data)
+    first = np.unique(rank, return_index=True)[1]
+    return replace(data.take(first), weights=np.bincount(rank, data.weights)), rank

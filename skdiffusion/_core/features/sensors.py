@@ -24,7 +24,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.measurements import is_sparse
+from skdiffusion._core.features.ends import measured_part
 from skdiffusion._core.features.profiles import (
     Profile,
     marks_a_class,
@@ -35,6 +35,7 @@ from skdiffusion._core.features.profiles import (
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
 
+_LEAST_MISSING = 0.25  # of a sparse series; with fewer gaps, interpolation loses little
 _FEW_SEQUENCES = 80  # with so many, the caution is three
 _NEW_RANGE = 5  # sequences of a batch; fewer may have a broken sensor
 _IN_A_ROW = 3  # fewer readings out of range are a spike, which may be the signal
@@ -127,9 +128,8 @@ class Sensors:
 
         # Where tails are heavy, new sequences go far beyond the old ones.
         low, high = least(seen.floor), most(seen.ceiling)
-        usual = quantiles(seen.ceiling, weights, 0.9) - quantiles(
-            seen.floor, weights, 0.1
-        )
+        usual = quantiles(seen.ceiling, weights, 0.9)
+        usual -= quantiles(seen.floor, weights, 0.1)
         tail = _ratio(most(spreads), quantiles(spreads, weights, 0.9))
         heavy = np.maximum(tail / _LIGHT_TAIL, 1) ** 2
         stretch = np.minimum(_ratio(high - low, usual) ** 2, _MOST_STRETCH * heavy)
@@ -212,9 +212,11 @@ class Sensors:
         New classes may do anything. A new subject of known ones may have another range,
         if several sequences show it, but no dead sensor.
         """
-        n_faulty, new = self.faults(data).features.sum(axis=0), self.learn(data, codes)
+        n_faulty = self.faults(data).features.sum(axis=0)
         is_tight = n_faulty >= (1 if are_new else _NEW_RANGE)
-        limits = {}
+        if not is_tight.any():
+            return self
+        new, limits = self.learn(data, codes), {}
         for name in "bounds", "levels", "spreads":
             old, other = getattr(self, name), getattr(new, name)
             wider = np.minimum(old[0], other[0]), np.maximum(old[1], other[1])
@@ -228,15 +230,35 @@ class Sensors:
         self, data: Sequences, state: Array, *, looks_back: bool = True
     ) -> tuple[Array, Array]:
         """Return the faulty entries, and each sequence's longest silences."""
-        limits, offsets = (
-            np.vstack([self.bounds, self.patience]),
-            np.array(data.offsets),
-        )
+        limits = np.vstack([self.bounds, self.patience])
+        offsets = np.array(data.offsets)
         is_faulty = np.zeros(data.frames.shape, dtype=np.bool_)
         longest = np.zeros((len(data), len(self.patience)))
         frames, length = plain(data.frames), float(self.length)
         _scan(frames, offsets, limits, length, looks_back, state, is_faulty, longest)
         return is_faulty, longest
+
+
+def is_sparse(data: Sequences) -> bool:
+    """Tell whether so much is missing that the pattern of the gaps is data itself.
+
+    Padding and static columns do not count.
+    """
+
+    def tally(chunk: Sequences) -> Array:
+        chunk = measured_part(chunk)
+        gaps, lengths = chunk.sum(np.isnan(chunk.frames)), chunk.lengths[:, None]
+        low, high = (
+            f.reduceat(chunk.frames, chunk.starts) for f in (np.minimum, np.maximum)
+        )
+        moves = (low != high) & (gaps < lengths)
+        return np.asarray(chunk.weights @ np.broadcast_arrays(gaps, lengths, moves))
+
+    if not data.has_missing():
+        return False
+    gaps, lengths, moves = np.sum(list(data.map(tally)), axis=0)
+    n_missing, n_entries = gaps[moves > 0].sum(), lengths[moves > 0].sum()
+    return bool(n_missing >= _LEAST_MISSING * n_entries > 0)
 
 
 def _ratio(first: Array, second: Array) -> Array:

@@ -20,6 +20,9 @@ _BETWEEN_PACKETS = 0.95  # the quantile of the gaps that stands for the long one
 _SAME_GAP = 0.0137  # of a gap; more than rounding, and no ratio of a clock's ticks
 _ROUNDING = 1e-9  # of standardised values and of shares; less counts as zero
 
+METHODS = ("regression", "backward")
+_CHUNK_FRAMES = 1 << 11  # so that the running sums stay in the cache
+
 
 def limits(data: Sequences) -> Array:
     """Return the lowest and highest value of each feature that is not a glitch.
@@ -126,7 +129,7 @@ def coarsened(data: Sequences, size: int) -> tuple[Sequences, Array]:
 
 
 def displacement(data: Sequences, lags: Array) -> Array:
-    """Return the way from each frame to that `lags` later, one lag a sequence."""
+    """Return the change from each frame to that `lags` later, one lag a sequence."""
     return _at(data, data, _rows(data) + data.per_frame(lags)) - data.frames
 
 
@@ -160,28 +163,28 @@ def progress(data: Sequences) -> Array:
 
 
 def alignment(data: Sequences, codes: Array) -> float:
-    """Return the mean correlation between the outlines of two sequences of one class.
+    """Return the mean correlation of the coarse paths of two sequences of a class.
 
-    An outline is the mean of each slice of time, less the sequence's own mean. Without
-    any two different outlines in a class, the result is one.
+    A coarse path is the mean of each slice of time, less the sequence's own mean.
+    Without any two different ones in a class, the result is one.
     """
     grid = data.with_lengths(np.full(len(data), N_SLICES))
     edges = grid.per_frame(data.lengths) * grid.positions // N_SLICES
     edges += grid.per_frame(data.starts)
     counts = np.maximum(np.diff(edges, append=len(data.frames)), 1)[:, None]
-    outlines = np.add.reduceat(np.nan_to_num(data.frames), edges) / counts
-    outlines = outlines.reshape(len(data), N_SLICES, -1)
-    outlines = (outlines - outlines.mean(axis=1, keepdims=True)).reshape(len(data), -1)
+    paths = np.add.reduceat(np.nan_to_num(data.frames), edges) / counts
+    paths = paths.reshape(len(data), N_SLICES, -1)
+    paths = (paths - paths.mean(axis=1, keepdims=True)).reshape(len(data), -1)
     # A sequence that is there twice agrees with itself, which shows nothing.
     rows, which = np.unique(
-        np.column_stack([codes, outlines]), axis=0, return_inverse=True
+        np.column_stack([codes, paths]), axis=0, return_inverse=True
     )
     weights = np.bincount(which.ravel(), data.weights)
     sizes = np.linalg.norm(rows[:, 1:], axis=1)
     weights = weights * (sizes > _ROUNDING)
     units = rows[:, 1:] * (weights / np.maximum(sizes, _ROUNDING))[:, None]
     starts = np.flatnonzero(np.diff(rows[:, 0], prepend=-1))
-    # The square of a class's sum holds every pair, and each outline with itself.
+    # The square of a class's sum holds every pair, and each path with itself.
     self_pairs = weights @ weights
     agreement = (np.add.reduceat(units, starts) ** 2).sum() - self_pairs
     n_pairs = (np.add.reduceat(weights, starts) ** 2).sum() - self_pairs
@@ -199,3 +202,73 @@ def _at(data: Sequences, target: Sequences, rows: Array) -> Array:
     below = below.astype(np.intp)
     low, high = data.frames[below], data.frames[np.minimum(below + 1, last)]
     return low + share[:, None] * (high - low)
+
+
+def append_deltas(
+    data: Sequences,
+    *,
+    method: str = "regression",
+    width: int = 1,
+    order: int = 1,
+    dt: float = 1.0,
+) -> Array:
+    """Return the frames, followed by their deltas; each order is that of the last.
+
+    The delta of an entry is the slope of the least-squares line through the observed
+    entries of its feature in a window of frames: from ``t - width`` to ``t + width``
+    for the regression, and from ``t - 1`` to ``t`` for the backward difference. In a
+    full, regular window the former is the usual formula of speech recognition,
+
+        sum_k k (x[t + k] - x[t - k]) / (2 sum_k k^2),    k = 1, ..., width.
+
+    Frames beyond either end of a sequence are left out, just as missing entries are.
+    Replicating the end frames instead would halve the slope of a straight line there,
+    and would have to invent times for the copies.
+
+    A delta is NaN where its entry is missing, or where all the others in its window
+    are. It is zero where the window holds no other frame, so that complete sequences
+    stay complete. `dt` is the time between frames, where `data` carries no times.
+    """
+    before, after = (width, width) if method == "regression" else (1, 0)
+    unit = dt if data.times is None else 1.0
+    parts = []
+    for chunk in data.chunks(_CHUNK_FRAMES):
+        blocks = [chunk.frames]
+        for _ in range(order):
+            blocks.append(_slopes(chunk, blocks[-1], before, after) / unit)
+        parts.append(np.hstack(blocks))
+    return np.concatenate(parts)
+
+
+def _slopes(data: Sequences, values: Array, before: int, after: int) -> Array:
+    """Return least-squares slopes over the frames from t - before to t + after."""
+    rows, positions = np.arange(len(values)), data.positions
+    times = positions.astype(np.float64) if data.times is None else data.times
+    lengths = data.per_frame(data.lengths)
+    missing = np.isnan(values)
+    complete = not missing.any()
+
+    # Times and values are measured from the entry itself, so an offset in either
+    # costs no digits. Without missing entries all features share the sums over time.
+    count = np.ones((len(values), 1))
+    sum_t = sum_tt = sum_x = sum_tx = np.zeros((len(values), 1))
+    alone = np.ones(len(values), dtype=bool)
+    reach = int(lengths.max()) - 1
+    for lag in (*range(-min(before, reach), 0), *range(1, min(after, reach) + 1)):
+        inside = (positions + lag >= 0) & (positions + lag < lengths)
+        alone &= ~inside
+        # A frame stands in for the neighbour that it lacks, and so adds zeros.
+        neighbours = np.where(inside, rows + lag, rows)
+        t = (times[neighbours] - times)[:, None]
+        x = values[neighbours] - values
+        seen = inside[:, None]
+        if not complete:
+            seen = seen & ~np.isnan(x)
+            t, x = np.where(seen, t, 0.0), np.where(seen, x, 0.0)
+        count = count + seen
+        sum_t, sum_tt = sum_t + t, sum_tt + t * t
+        sum_x, sum_tx = sum_x + x, sum_tx + t * x
+
+    spread = np.where(count > 1, count * sum_tt - sum_t**2, np.nan)
+    slopes = (count * sum_tx - sum_t * sum_x) / spread
+    return np.where(alone[:, None] & ~missing, 0.0, slopes)

@@ -1,1 +1,1 @@
-"""Fisher scores of patches of sequences, and the ridge regression on them."""
+"""Fisher scores of sequences, and the ridge and the clusters that use them."""

@@ -13,7 +13,6 @@ are fields of the fitted records, so that stored models outlast a change of them
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -22,7 +21,7 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import Mixtures
-from skdiffusion._core.features.identity import distinct
+from skdiffusion._core.features.profiles import distinct, even_sample
 from skdiffusion._core.fisher import kernels
 from skdiffusion._core.fisher.kernels import Grid, Terms
 from skdiffusion._core.runtime.compiled import plain
@@ -70,10 +69,8 @@ class Signal(NamedTuple):
 
     def layout(self, grid: Grid) -> Array:
         """Describe each sequence, as `kernels.write_scores` asks."""
-        lengths, columns = (
-            self.data.lengths,
-            self.data.starts + np.arange(len(self.data)),
-        )
+        lengths = self.data.lengths
+        columns = self.data.starts + np.arange(len(self.data))
         return np.array(
             [columns, lengths, grid.origins(lengths), grid.counts(lengths)]
         ).T.copy()
@@ -81,17 +78,13 @@ class Signal(NamedTuple):
     def rows(self, grid: Grid, sequences: Array, places: Array) -> Array:
         """Return the rows of patches, with the plain size and a shape not divided."""
         columns, lengths, origins, _ = self.layout(grid)[sequences].T[..., None]
-        edges = (
-            origins
-            + grid.stride * places[:, None]
-            + grid.dilation * np.arange(grid.n_taps + 1)
-        )
+        firsts = origins + grid.stride * places[:, None]
+        edges = firsts + grid.dilation * np.arange(grid.n_taps + 1)
         inside = np.minimum(np.maximum(edges, 0), lengths)
         # The end frames go on for ever.
         ends = self.data.starts[sequences, None] + (edges > 0) * (lengths - 1)
-        sums = self.sums.T[columns + inside] + (edges - inside)[
-            ..., None
-        ] * self.data.frames.take(ends, axis=0)
+        beyond = (edges - inside)[..., None] * self.data.frames.take(ends, axis=0)
+        sums = self.sums.T[columns + inside] + beyond
         taps = np.diff(sums, axis=1) / grid.dilation
         means = (sums[:, -1] - sums[:, 0]) / (grid.dilation * grid.n_taps)
         shapes = (taps - means[:, None]).swapaxes(1, 2).reshape(len(taps), -1)
@@ -99,35 +92,12 @@ class Signal(NamedTuple):
         return np.column_stack([shapes, means, sizes, np.ones(len(sizes))])
 
 
-def _levels(values: Sequences, compressed: Array, least_std: float) -> Array:
-    return compressed
-
-
-def _changes(values: Sequences, compressed: Array, least_std: float) -> Array:
-    changes = np.diff(compressed, axis=0, prepend=0.0)
-    # A first frame has the change of the second, if there is one.
-    second = values.starts + (values.lengths > 1)
-    changes[values.starts] = compressed[second] - compressed[values.starts]
-    return changes
-
-
-def _outline(values: Sequences, compressed: Array, least_std: float) -> Array:
-    """Standardise each sequence on its own, with one scale for all features."""
-    lengths = values.lengths[:, None]
-    frames = values.frames - values.per_frame(values.sum(values.frames) / lengths)
-    power = values.sum(frames**2).mean(axis=1, keepdims=True) / lengths
-    return frames / values.per_frame(np.sqrt(power) + least_std)
-
-
-_SIGNALS: dict[str, Callable[[Sequences, Array, float], Array]] = {
-    "levels": _levels,
-    "changes": _changes,
-    "outline": _outline,
-}
-
-
 class Reading(NamedTuple):
-    """A kind of patch: its signal, its length, and the most dimensions of its shape."""
+    """A kind of patch: its signal, its length, and the most dimensions of its shape.
+
+    The signal is the compressed "levels", their "changes", or the "outline": the values
+    standardised within each sequence, with one scale for all features.
+    """
 
     signal: str
     n_taps: int
@@ -212,14 +182,10 @@ class PatchMixture:
     @cached_property
     def _terms(self) -> Terms:
         means, variances, projection = self.means, self.variances, self.projection
-        n_features = (projection.shape[1] - 2) // (self.grid.n_taps + 1)
-        n_axes, n_shape = (
-            len(projection) - n_features - 1,
-            n_features * self.grid.n_taps,
-        )
-        axes = projection[:n_axes, :n_shape].reshape(
-            n_axes, n_features, self.grid.n_taps
-        )
+        n_taps = self.grid.n_taps
+        n_features = (projection.shape[1] - 2) // (n_taps + 1)
+        n_axes, n_shape = len(projection) - n_features - 1, n_features * n_taps
+        axes = projection[:n_axes, :n_shape].reshape(n_axes, n_features, n_taps)
         axes = (axes - axes.mean(axis=2, keepdims=True))[..., 1:]
         scales = np.append(np.ones(n_axes), np.diag(projection[n_axes:, n_shape:]))
         peaks = (
@@ -241,11 +207,9 @@ class PatchMixture:
 
         This is in the Fisher metric, and in the form of `Terms.gradients`.
         """
-        means, variances, (n_components, n) = (
-            self.means,
-            self.variances,
-            self.means.shape,
-        )
+        means = self.means
+        variances = self.variances
+        n_components, n = self.means.shape
         n_lanes = 8 * WIDTH // np.dtype(_PRECISION).itemsize
         result = np.zeros((4, n_components, -(-(2 * n + 1) // n_lanes) * n_lanes))
         own, further, one, constant = result
@@ -297,8 +261,7 @@ class PatchScores:
     ) -> Self:
         """Fit the mixtures. The order of the sequences does not matter."""
         paths, _ = distinct(paths)
-        n_kept = min(len(paths), _N_SEQUENCES)
-        paths = paths.take(np.arange(n_kept) * len(paths) // n_kept).fetched()
+        paths = paths.take(even_sample(len(paths), _N_SEQUENCES)).fetched()
         frames, weights = np.nan_to_num(paths.frames), paths.per_frame(paths.weights)
         axes = None
         if frames.shape[1] > _MOST_FEATURES:
@@ -354,13 +317,25 @@ class PatchScores:
             paths, frames=frames if self.axes is None else frames @ self.axes
         )
         compressed = np.arcsinh((values.frames - self.median) / self.spread)
-        return {
-            name: Signal.of(
-                replace(
-                    values,
-                    frames=_SIGNALS[name](values, compressed, self.least_std) / unit,
-                )
+
+        def signal(name: str) -> Array:
+            if name == "levels":
+                return np.asarray(compressed)
+            if name == "changes":
+                changes = np.diff(compressed, axis=0, prepend=0.0)
+                # A first frame has the change of the second, if there is one.
+                second = values.starts + (values.lengths > 1)
+                changes[values.starts] = compressed[second] - compressed[values.starts]
+                return changes
+            lengths = values.lengths[:, None]
+            centred = values.frames - values.per_frame(
+                values.sum(values.frames) / lengths
             )
+            power = values.sum(centred**2).mean(axis=1, keepdims=True) / lengths
+            return centred / values.per_frame(np.sqrt(power) + self.least_std)
+
+        return {
+            name: Signal.of(replace(values, frames=signal(name) / unit))
             for name, unit in self.units.items()
         }
 
@@ -392,6 +367,12 @@ class PatchScores:
             whole = sliced
 
 
+def with_static(table: Array, static: Array) -> Array:
+    """Append standardised static values to scores; an unknown one is the mean."""
+    static = np.nan_to_num(static).astype(table.dtype)
+    return np.hstack([table, static]) if static.size else table
+
+
 def _chunks(paths: Sequences) -> list[Sequences]:
     mean_length = len(paths.frames) // len(paths)
     return paths.chunks(min(_CHUNK_SEQUENCES * mean_length, _CHUNK_FRAMES))
@@ -412,10 +393,8 @@ def _sample(
     if len(chosen) > _N_PATCHES:
         marks = (np.arange(_N_PATCHES) + rng.random(_N_PATCHES)) / _N_PATCHES
         cumulated = np.cumsum(weights)
-        chosen, weights = (
-            np.searchsorted(cumulated, marks * cumulated[-1]),
-            np.ones(len(marks)),
-        )
+        chosen = np.searchsorted(cumulated, marks * cumulated[-1])
+        weights = np.ones(len(marks))
     sequences = np.searchsorted(patches.offsets, chosen, side="right") - 1
     places = chosen - patches.starts[sequences]
     return signal.rows(grid, sequences, places), weights / weights.sum()
@@ -435,10 +414,8 @@ def _projection(rows: Array, shares: Array, n_shape: int, n_dims: int) -> Array:
     axes = _principal_axes(rows[:, :n_shape], shares, n_dims)
     n_kept, n_rest = axes.shape[1], rows.shape[1] - n_shape - 1
     projection = np.zeros((n_kept + n_rest, rows.shape[1]))
-    projection[:n_kept, :n_shape], projection[n_kept:, n_shape:-1] = (
-        axes.T,
-        np.eye(n_rest),
-    )
+    projection[:n_kept, :n_shape] = axes.T
+    projection[n_kept:, n_shape:-1] = np.eye(n_rest)
     points = rows @ projection.T
     projection[:, -1], std = -shares @ points, _std(points, shares)
     # What never varies says nothing.

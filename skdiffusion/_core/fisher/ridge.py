@@ -9,22 +9,18 @@ and the dual solution is ``H @ targets``, for ``H = inv(K + diag(ridge / counts)
 residuals of a block b of sequences, had it been left out, are
 ``inv(H[b, b]) @ dual[b]``. So held-out predictions are exact and free, and their
 squared error chooses the weights and the ridge.
-
-SciPy's LAPACK holds the interpreter's lock, which would stop a bank's other threads.
-So the large factorisations are made of NumPy's matrix products.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations_with_replacement
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import cholesky, lapack
+from scipy.linalg import lapack
 from scipy.optimize import minimize
 
 from skdiffusion._core.arrays import Array
@@ -41,8 +37,6 @@ _LEAST_NOISE = 5e-5  # on a Gram matrix's diagonal; above the rounding of float3
 _SPARE_ROWS = 32  # of memory, beside one for each target
 _ENOUGH_ROWS = 50  # of a new target, for `Memory.rest` to hold them back in full
 _N_POWERS = 4  # of a Gram matrix, that bring out its leading vectors
-_PANEL_ROWS = 512  # in one task's piece of a Gram matrix
-_LAPACK_ROWS = 128  # so few hold the lock for a moment only
 
 
 class Sample(NamedTuple):
@@ -159,27 +153,18 @@ class Ridge:
         counts = np.append(sample.counts, np.ones(len(past.scores)))
         kernel, rest = self._kernel(rows, n_jobs), past_weight * self.memory.rest
         restraint = np.append(self._restraint(sample), np.ones(len(past.scores)))
-
-        def solve() -> tuple[Self, Array]:
-            white = _whitener(kernel, (self.ridge + rest * restraint) / counts)
-            predicted = sample.scores @ self.coefficients.T + self.intercepts
-            dual = white.T @ (white[:, :n] @ (sample.targets - predicted))
-            errors = _block_inverse(white, sample.blocks) @ dual[:n]
-            change = dual.T.astype(np.float32) @ rows.scores
-            change *= np.repeat(self.weights, self.sizes)
-            result = replace(
-                self,
-                coefficients=self.coefficients + change,
-                intercepts=self.intercepts + rows.constants @ dual,
-            )
-            return result, sample.targets - errors
-
-        def remember() -> Memory:
-            return Memory.of(rows, kernel, counts, self._n_rows, rest)
-
-        tasks: list[Callable[[], Any]] = [solve, remember]
-        (result, held_out), memory = map_threads(lambda task: task(), tasks, n_jobs)
-        return replace(result, memory=memory), held_out
+        white = _whitener(kernel, (self.ridge + rest * restraint) / counts)
+        predicted = sample.scores @ self.coefficients.T + self.intercepts
+        dual = white.T @ (white[:, :n] @ (sample.targets - predicted))
+        change = dual.T.astype(np.float32) @ rows.scores
+        change *= np.repeat(self.weights, self.sizes)
+        result = replace(
+            self,
+            coefficients=self.coefficients + change,
+            intercepts=self.intercepts + rows.constants @ dual,
+            memory=Memory.of(rows, kernel, counts, self._n_rows, rest),
+        )
+        return result, sample.targets - _block_inverse(white, sample.blocks) @ dual[:n]
 
     def averaged(self, other: Self, share: float) -> Self:
         """Join with the map of another part of the data, which has a `share` of it.
@@ -216,26 +201,16 @@ class Ridge:
         return 1 - sample.targets @ relief
 
     def _kernel(self, rows: Rows, n_jobs: int | None = 1) -> Array:
-        n = len(rows.scores)
-        kernel, groups = np.empty((n, n)), _groups(rows.scores, self.sizes)
-        size = -(-n // -(-n // _PANEL_ROWS))
-        panels = [slice(first, first + size) for first in range(0, n, size)]
-
-        def write(pair: tuple[slice, ...]) -> None:
-            i, j = pair
-            piece = np.outer(rows.constants[i], rows.constants[j])
-            for weight, group in zip(self.weights, groups, strict=True):
-                piece += weight * (group[i] @ group[j].T)
-            kernel[i, j], kernel[j, i] = piece, piece.T
-
-        list(map_threads(write, list(combinations_with_replacement(panels, 2)), n_jobs))
+        kernel = np.outer(rows.constants, rows.constants)
+        grams = _grams(rows.scores, self.sizes, n_jobs)
+        for weight, gram in zip(self.weights, grams, strict=True):
+            kernel += weight * gram
         return kernel
 
 
 def choose(sample: Sample, sizes: Array, n_jobs: int | None = 1) -> tuple[Array, float]:
     """Return the weights, which sum to one, and the ridge that predict best."""
-    grams = map_threads(lambda x: x @ x.T, _groups(sample.scores, sizes), n_jobs)
-    kernels = np.array(list(grams), dtype=np.float64)
+    kernels = np.array(list(_grams(sample.scores, sizes, n_jobs)), dtype=np.float64)
     start = np.append(np.full(len(sizes), 1 / len(sizes)), RIDGE)
     steps = minimize(
         lambda steps: search_objective(steps, start, kernels, sample),
@@ -283,8 +258,10 @@ def _stacked(first: Rows, second: Rows) -> Rows:
     return Rows(*map(np.concatenate, zip(first, second, strict=True)))
 
 
-def _groups(scores: Array, sizes: Array) -> list[Array]:
-    return np.split(scores, np.cumsum(sizes)[:-1], axis=1)
+def _grams(scores: Array, sizes: Array, n_jobs: int | None) -> Iterator[Array]:
+    """Yield the Gram matrix of each group of columns."""
+    groups = np.split(scores, np.cumsum(sizes)[:-1], axis=1)
+    return map_threads(lambda group: group @ group.T, groups, n_jobs)
 
 
 def _leading(matrix: Array, n_vectors: int) -> tuple[Array, Array]:
@@ -301,22 +278,9 @@ def _whitener(kernel: Array, noise: Array) -> Array:
     """Return the triangle W for which ``W.T @ W`` inverts a kernel plus a diagonal."""
     matrix = kernel.copy()
     matrix.flat[:: len(matrix) + 1] += np.maximum(noise, _LEAST_NOISE * np.diag(kernel))
-    _to_whitener(matrix)
-    return matrix
-
-
-def _to_whitener(matrix: Array) -> None:
-    """Replace a matrix by the inverse of its Cholesky factor, half by half."""
-    if len(matrix) <= _LAPACK_ROWS:
-        matrix[:], _ = lapack.dtrtri(cholesky(matrix, lower=True), lower=True)
-        return
-    half = len(matrix) // 2
-    first, second = matrix[:half, :half], matrix[half:, half:]
-    _to_whitener(first)
-    factor = matrix[half:, :half] @ first.T
-    second -= factor @ factor.T
-    _to_whitener(second)
-    matrix[half:, :half], matrix[:half, half:] = -second @ (factor @ first), 0.0
+    # Unlike SciPy's, this Cholesky factorisation lets a bank's other threads go on.
+    factor = np.linalg.cholesky(matrix)
+    return np.asarray(lapack.dtrtri(factor.T, overwrite_c=True)[0].T)
 
 
 def _block_inverse(white: Array, blocks: Array) -> sparse.csr_array:

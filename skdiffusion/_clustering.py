@@ -1,10 +1,15 @@
-"""The public clusterer."""
+"""Clustering whole sequences: spectral clusters, and a mixture that starts from them.
+
+The mixture is ``p(x) = sum_k weights[k] * p_k(x)``. Its E-step gives each sequence's
+responsibilities. In the M-step each component takes one step of its own EM, on the
+sequences weighted by them.
+"""
 
 from __future__ import annotations
 
 import warnings
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,23 +20,34 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skdiffusion._clustering.em import Mixture
-from skdiffusion._clustering.spectral import SpectralClusters
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.features.cleaning import Cleaned, Cleaning
+from skdiffusion._core.fisher import spectral
+from skdiffusion._core.fisher.spectral import SpectralClusters
 from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitting import measure
+from skdiffusion._densities.base.fitted import fitted
+from skdiffusion._densities.base.fitting import fit_afresh, measure, update
 from skdiffusion._densities.base.hooks import check, traits_of
 from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
-from skdiffusion._input.faults import learn_cleaning, warn_of_faults
+from skdiffusion._input.faults import clean, learn_cleaning
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.layout import check_table
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._persistence import StoredEstimator
-from skdiffusion._training.progress import stage
+from skdiffusion._persistence import StoredEstimator, stored_as
+from skdiffusion._training.loop import TrainingSettings
+from skdiffusion._training.progress import collect, progress, stage
+from skdiffusion._training.stopping import StoppingRule
+
+stored_as("principal scores")(spectral.PrincipalScores)
+stored_as("links")(spectral.Links)
+stored_as("diffusion map")(spectral.DiffusionMap)
+stored_as("spectral clusters")(spectral.SpectralClusters)
+
+_NEGLIGIBLE = 1e-10  # a responsibility whose sequence is not worth an E-step
 
 
 def _has_density(mixture: SequenceMixture) -> bool:
@@ -165,9 +181,9 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         """
         data = self._read(X)
         if self._clusters is None or self._cleaning is None:
-            return _posteriors(self._mixture(), data)
-        warn_of_faults(self._schema, self._cleaning, data)
-        return np.exp(self._clusters.log_proba(self._cleaning.apply(data), self.n_jobs))
+            return self._mixture().posteriors(data)
+        cleaned = clean(self._schema, self._cleaning, data)
+        return np.exp(self._clusters.log_proba(cleaned, self.n_jobs))
 
     def predict(self, X: SequencesLike) -> Array:
         """Return the likeliest cluster of each sequence.
@@ -221,8 +237,8 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         data = self._read(X)
         if self._clusters is None or self._cleaning is None:
             return float(logsumexp(self._mixture().log_joint(data), axis=1).mean())
-        warn_of_faults(self._schema, self._cleaning, data)
-        return self._clusters.score(self._cleaning.apply(data), self.n_jobs)
+        cleaned = clean(self._schema, self._cleaning, data)
+        return self._clusters.score(cleaned, self.n_jobs)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -256,14 +272,12 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         self._schema.check_form(X, of_time=of_time)
         return data
 
-    def _cluster(
-        self, cleaning: Cleaning, data: Sequences
-    ) -> tuple[SpectralClusters, Array]:
+    def _cluster(self, cleaned: Cleaned) -> tuple[SpectralClusters, Array]:
         """Return the recipe's clusters, and that of each sequence."""
         seed = draw_seed(0 if self.random_state is None else self.random_state)
         with stage(self.verbose, "spectral clusters"):
             clusters, log_proba = SpectralClusters.learn(
-                cleaning.apply(data), self.n_components, seed, self.n_jobs
+                cleaned, self.n_components, seed, self.n_jobs
             )
         if len(clusters.centers) < self.n_components:
             warnings.warn(
@@ -277,8 +291,8 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def _fit_recipe(
         self, schema: DataSchema, data: Sequences, everything: Sequences
     ) -> None:
-        cleaning = learn_cleaning(schema, data)
-        clusters, labels = self._cluster(cleaning, data)
+        cleaning, cleaned = learn_cleaning(schema, data)
+        clusters, labels = self._cluster(cleaned)
         weights = normalise(np.bincount(labels, data.weights, self.n_components))
         if len(data) < len(everything):
             log_proba = clusters.log_proba(cleaning.apply(everything), self.n_jobs)
@@ -302,7 +316,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         summary = measure(template, schema, data)
         columns = traits_of(template).columns(schema.column_names)
         features = replace(data, frames=data.frames.take(columns.features, axis=1))
-        _, labels = self._cluster(Cleaning.learn(features), features)
+        _, labels = self._cluster(Cleaning.learn(features).apply(features))
         members = indicators(labels, self.n_components)
         start = Mixture.start(template, schema, summary, data, members, self.verbose)
         mixture, n_iter, has_converged = start.trained(data, template, self.verbose)
@@ -312,12 +326,76 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
                 ConvergenceWarning,
                 stacklevel=3,
             )
-        self.labels_ = _posteriors(mixture, everything).argmax(axis=1)
+        self.labels_ = mixture.posteriors(everything).argmax(axis=1)
         self._cleaning, self._clusters, self.n_iter_ = None, None, n_iter
         self.estimators_, self.weights_ = mixture
 
 
-def _posteriors(mixture: Mixture, data: Sequences) -> Array:
-    joint = mixture.log_joint(data)
-    joint[np.isneginf(joint).all(axis=1)] = log(mixture.weights)
-    return np.asarray(softmax(joint, axis=1))
+class Mixture(NamedTuple):
+    """Fitted densities, and the probability of each."""
+
+    densities: list[BaseDensity]
+    weights: Array
+
+    @classmethod
+    def start(
+        cls,
+        template: BaseDensity,
+        schema: DataSchema,
+        summary: Summary,
+        data: Sequences,
+        members: Array,
+        verbose: int = 0,
+    ) -> Self:
+        """Fit a density to the sequences that each row of `members` marks.
+
+        That of an empty cluster describes all sequences, and has weight zero.
+        """
+        parts = (data.take(np.flatnonzero(m)) if m.any() else data for m in members)
+        fits = (fit_afresh(template, schema, summary, part)[0] for part in parts)
+        densities = collect(fits, verbose, "components", len(members))
+        return cls(densities, normalise(members @ data.weights))
+
+    def log_joint(self, data: Sequences) -> Array:
+        """Return ``log(weights[k] * p_k(x))`` by sequence and component."""
+        scores = [fitted(density).score(data) for density in self.densities]
+        return np.column_stack(scores) + log(self.weights)
+
+    def posteriors(self, data: Sequences) -> Array:
+        """Return the responsibilities; the weights where no component is possible."""
+        joint = self.log_joint(data)
+        joint[np.isneginf(joint).all(axis=1)] = log(self.weights)
+        return np.asarray(softmax(joint, axis=1))
+
+    def trained(
+        self, data: Sequences, settings: TrainingSettings, verbose: int = 0
+    ) -> tuple[Mixture, int, bool]:
+        """Iterate until the log-likelihood meets the stopping rule of `settings`.
+
+        Also returns the number of iterations, and whether that ended them.
+        """
+        parts = map(fitted, self.densities)
+        n_parameters = sum(part.model.n_parameters(part.params) for part in parts)
+        rule = StoppingRule(
+            settings.tol, settings.n_iter_no_change, True, data.n_frames, n_parameters
+        )
+        mixture, joint = self, self.log_joint(data)
+        objectives = [data.weights @ logsumexp(joint, axis=1)]
+        with progress(verbose, "mixture", settings.max_iter) as advance:
+            for n_iter in range(1, settings.max_iter + 1):
+                mixture = mixture.maximised(data, softmax(joint, axis=1))
+                joint = mixture.log_joint(data)
+                objectives.append(data.weights @ logsumexp(joint, axis=1))
+                advance(objective=objectives[-1] / data.weights.sum())
+                if rule.is_met(objectives):
+                    return mixture, n_iter, True
+        return mixture, settings.max_iter, False
+
+    def maximised(self, data: Sequences, responsibilities: Array) -> Mixture:
+        """Take one M-step. A component that no sequence belongs to stays as it is."""
+        densities = []
+        for density, shares in zip(self.densities, responsibilities.T, strict=True):
+            rows = np.flatnonzero(shares > _NEGLIGIBLE)
+            part = replace(data, weights=data.weights * shares).take(rows)
+            densities.append(update(density, part, 0.0) if rows.size else density)
+        return Mixture(densities, normalise(data.weights @ responsibilities))

@@ -7,20 +7,18 @@ bank's posterior ``v`` for the same frames, the answer is ``(1 - w) * q + w * v`
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import Bunch
 
-from skdiffusion._bank.live.reader import Reader
+from skdiffusion._bank.fitted import FittedBank
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import FilterState
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.online import check_frame, check_time
-from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import Stored
 
 _BUFFER = 4  # usual lengths; few sequences are longer
@@ -44,12 +42,12 @@ class OnlineBankFilter(Stored):
         The number of frames so far.
     """
 
-    def __init__(self, reader: Reader, schema: DataSchema, classes: Array) -> None:
-        self.classes_, self.n_frames = classes.copy(), 0
-        self._reader, self._schema = reader, schema
+    def __init__(self, bank: FittedBank) -> None:
+        self.classes_, self.n_frames = bank.classes.copy(), 0
+        self._bank = bank
         self._origin: object = None
-        self._frames, self._times = np.empty((0, schema.n_features)), np.empty(0)
-        self._monitor, self._believed = reader.monitor(), self._frames
+        self._frames, self._times = np.empty((0, bank.schema.n_features)), np.empty(0)
+        self._monitor, self._believed = bank.monitor(), self._frames
         self._restart()
 
     def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
@@ -69,20 +67,18 @@ class OnlineBankFilter(Stored):
             The ``probabilities`` of the classes, and the likeliest ``label``. After an
             error, the filter is as it was before.
         """
-        origin = time if self.n_frames == 0 else self._origin
+        bank, origin = self._bank, time if self.n_frames == 0 else self._origin
         latest = self._times[-1] if self.n_frames else -np.inf
-        clock = check_time(
-            self._schema, time, origin, latest, timed=self._reader.is_timed
-        )
-        row, reader = check_frame(self._schema, frame), self._reader
-        n_kept = int(_BUFFER * reader.summary.length * reader.block_size)
-        before = copy.copy(vars(self))
+        clock = check_time(bank.schema, time, origin, latest, timed=bank.is_timed)
+        row = check_frame(bank.schema, frame)
+        n_kept = int(_BUFFER * bank.causal_summary.length * bank.block_size)
+        before = dict(vars(self))
         try:
             self._frames = np.vstack([self._frames, row])[-n_kept:]
             self._times = np.append(self._times, clock)[-n_kept:]
             self._origin, self.n_frames = origin, self.n_frames + 1
             self._believe(row)
-            if self.n_frames % reader.block_size == 0:
+            if self.n_frames % bank.block_size == 0:
                 self._advance(len(self._frames))
             probabilities = self._probabilities()
         except BaseException:
@@ -94,7 +90,7 @@ class OnlineBankFilter(Stored):
     def _restart(self) -> None:
         self._states: dict[int, FilterState] = {}
         self._scores = np.full(len(self.classes_), -np.inf)
-        self._scores[list(self._reader.handles)] = 0.0
+        self._scores[list(self._bank.causal_handles)] = 0.0
         self._progress = np.zeros(len(self.classes_))
         self._n_scored = 0
 
@@ -103,38 +99,32 @@ class OnlineBankFilter(Stored):
         if (before := self._monitor) is None:
             self._believed = self._frames
             return
-        self._monitor, row = before.advanced(self._schema, row)
+        self._monitor, row = before.advanced(self._bank.schema, row)
         self._believed = np.vstack([self._believed, row])[-len(self._frames) :]
         has_failed = (self._monitor.is_reported != before.is_reported).any()
         if has_failed and len(self._frames) == self.n_frames:
-            data = before.clocks.removed(self._rows(self._frames, slice(None)))
+            data = before.clocks.removed(self._rows(self._frames))
             self._believed = data.without(before.sensors.faults_in_streams(data)).frames
             self._restart()
-            size = self._reader.block_size
+            size = self._bank.block_size
             for stop in range(size, self.n_frames, size):
                 self._advance(stop)
 
-    def _rows(self, frames: Array, rows: slice) -> Sequences:
-        frames, times = frames[rows], self._times[rows]
-        is_timed = self._origin is not None
-        return Sequences.from_lengths(
-            frames, [len(frames)], times if is_timed else None
-        )
+    def _rows(self, frames: Array, rows: slice = slice(None)) -> Sequences:
+        times = None if self._origin is None else self._times[rows]
+        return Sequences.from_lengths(frames[rows], [len(frames[rows])], times)
 
     def _advance(self, stop: int) -> None:
         """Take each causal density's filter through the block that ends at `stop`."""
-        reader = self._reader
-        has_companions = reader.ensemble.companions is not None
-        data = reader.described(
-            self._rows(
-                self._believed, slice(max(stop - 2 * reader.block_size, 0), stop)
-            )
-        )
+        bank = self._bank
+        has_companions = bank.companions is not None
+        last_two = slice(max(stop - 2 * bank.block_size, 0), stop)
+        data = bank.causal_frames(self._rows(self._believed, last_two))
         data = data.gather(data.offsets[1:] - 1, np.ones(1, dtype=np.int64))
         if not has_companions:
             data = replace(data, times=self._times[stop - 1 : stop])
         states, scores, progress = {}, self._scores.copy(), self._progress.copy()
-        for code, handle in reader.handles.items():
+        for code, handle in bank.causal_handles.items():
             states[code], result = handle.model.advance(
                 handle.params, self._states.get(code), data
             )
@@ -147,27 +137,23 @@ class OnlineBankFilter(Stored):
         self._n_scored += int(not np.isnan(data.frames).all())
 
     def _probabilities(self) -> Array:
-        reader, ensemble = self._reader, self._reader.ensemble
-        has_companions = ensemble.companions is not None
-        sharpness = _SHARPNESS if has_companions else ensemble.members.sharpness
+        bank = self._bank
+        has_companions = bank.companions is not None
+        sharpness = _SHARPNESS if has_companions else bank.members.sharpness
         scores = self._scores
         if sharpness is not None:
-            units = max(self._n_scored, 1) * np.sqrt(reader.causal.plan.n_varying)
+            units = max(self._n_scored, 1) * np.sqrt(bank.causal.plan.n_varying)
             scores = scores * (sharpness / units)
-        early = np.exp(reader.posterior(scores + log(reader.priors)))
-        if not (has_companions or ensemble.views) or np.isnan(self._frames).all():
+        early = np.exp(bank.log_posteriors(scores + log(bank.priors)))
+        if not (has_companions or bank.views) or np.isnan(self._frames).all():
             return early
-        elapsed = self.n_frames / (reader.summary.length * reader.block_size)
+        elapsed = self.n_frames / (bank.causal_summary.length * bank.block_size)
         weight = float(np.interp(elapsed, _LATE_TIME, (0, 1)))
-        if (front_end := ensemble.members.front_end) is not None:
-            # Without an outline, any part of a sequence is as good as a whole one.
+        if (front_end := bank.members.front_end) is not None:
+            # Of a repeated movement, any part is as good as the whole.
             progress = float(early @ self._progress) if front_end.aligned_ else 1.0
             weight = max(weight, progress)
         if weight < _NEGLIGIBLE:
             return early
-        whole = np.exp(
-            reader.log_posteriors(
-                self._rows(self._frames, slice(None)), has_ended=False
-            )[0]
-        )
-        return np.asarray((1 - weight) * early + weight * whole)
+        (whole,) = bank.classify_pieces(self._rows(self._frames), has_ended=False)
+        return np.asarray((1 - weight) * early + weight * np.exp(whole))

@@ -16,6 +16,7 @@ from skdiffusion._bank.views.base import Batch
 from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features import trajectories
+from skdiffusion._core.features.profiles import even_sample
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
@@ -158,7 +159,7 @@ def _sample(
     chosen = np.zeros(len(data), dtype=bool)
     for code in np.unique(codes):
         rows = np.flatnonzero(codes == code)
-        chosen[rows[np.arange(_MOST_SEQUENCES) * len(rows) // _MOST_SEQUENCES]] = True
+        chosen[rows[even_sample(len(rows), _MOST_SEQUENCES)]] = True
     totals = np.bincount(codes, data.weights)
     data, codes = data.take(np.flatnonzero(chosen)).fetched(), codes[chosen]
     weights = data.weights * totals[codes] / np.bincount(codes, data.weights)[codes]

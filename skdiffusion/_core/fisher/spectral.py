@@ -27,13 +27,12 @@ from scipy.special import log_softmax, softmax
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaned
-from skdiffusion._core.features.identity import ranks
-from skdiffusion._core.fisher.patches import PatchScores
+from skdiffusion._core.features.profiles import even_sample, ranks
+from skdiffusion._core.fisher.patches import PatchScores, with_static
 from skdiffusion._core.numerics.kmeans import nearest, refined
 from skdiffusion._core.numerics.tables import indicators, normalise
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import map_threads
-from skdiffusion._persistence import stored_as
 
 _N_SAMPLED = 600  # sequences whose scores are held at once, for the principal axes
 _N_AXES = 64
@@ -55,7 +54,6 @@ _LEAST_VARIANCE = 0.01  # keeps the probabilities finite where a cluster is one 
 _TINY = 1e-5  # less is the rounding of scores in single precision
 
 
-@stored_as("principal scores")
 @dataclass(frozen=True, eq=False)
 class PrincipalScores:
     """From cleaned sequences to points.
@@ -64,22 +62,21 @@ class PrincipalScores:
     ----------
     center : ndarray of shape (n_scores,)
     axes : ndarray of shape (n_scores, n_axes)
-    level_scales : ndarray of shape (n_levels,) or None
-        The Fisher scores alone would not tell more than a few levels apart. Points of
-        format 2 have no levels.
+    level_scales : ndarray of shape (n_levels,)
+        The Fisher scores alone would not tell more than a few levels apart.
     """
 
     patches: PatchScores
     center: Array
     axes: Array
-    level_scales: Array | None
+    level_scales: Array
 
     @classmethod
     def learn(cls, cleaned: Cleaned, seed: int, n_jobs: int | None) -> Self:
         """Fit the mixtures of patches, and the axes of a sample of their scores."""
         patches = PatchScores.learn(cleaned.paths, seed, n_jobs)
-        sample = cleaned.take(_spread(len(cleaned.paths), _N_SAMPLED))
-        scores = _scores(patches, sample, n_jobs)
+        sample = cleaned.take(even_sample(len(cleaned.paths), _N_SAMPLED))
+        scores = with_static(patches.transform(sample.paths, n_jobs), sample.static)
         shares = normalise(sample.paths.weights).astype(scores.dtype)
         center = shares @ scores
         scores -= center
@@ -98,17 +95,15 @@ class PrincipalScores:
         axes = self.axes.astype(np.float64)
 
         def project(rows: Array) -> Array:
-            scores = _scores(self.patches, cleaned.take(rows), n_jobs=1)
+            scores = self.patches.transform(cleaned.paths.take(rows), n_jobs=1)
+            scores = with_static(scores, cleaned.static[rows])
             return np.asarray((scores - self.center) @ axes)
 
         chunks = _chunks(np.arange(len(cleaned.paths)))
         directions = _unit(np.vstack(list(map_threads(project, chunks, n_jobs))))
-        if self.level_scales is None:
-            return directions
         return np.hstack([directions, _levels(cleaned) * self.level_scales])
 
 
-@stored_as("links")
 @dataclass(frozen=True, eq=False)
 class Links:
     """From points to their weights on the landmarks.
@@ -160,7 +155,6 @@ class Links:
         return normalise(np.maximum(reach + self.slack - np.maximum(costs, least), 0))
 
 
-@stored_as("diffusion map")
 @dataclass(frozen=True, eq=False)
 class DiffusionMap:
     """From points to places, where those that a walk connects lie together.
@@ -199,7 +193,6 @@ class DiffusionMap:
         return _unit(places) if self.is_spherical else places
 
 
-@stored_as("spectral clusters")
 @dataclass(frozen=True, eq=False)
 class SpectralClusters:
     """Round Gaussians of one size in the diffusion map.
@@ -227,7 +220,7 @@ class SpectralClusters:
         cleaned, rank = _distinct(cleaned)
         scores = PrincipalScores.learn(cleaned, seed, n_jobs)
         points, weights = scores.transform(cleaned, n_jobs), cleaned.paths.weights
-        rows = _spread(len(points), max(_N_LANDMARKS, _PER_CLUSTER * n_clusters))
+        rows = even_sample(len(points), max(_N_LANDMARKS, _PER_CLUSTER * n_clusters))
         require_memory(5 * len(rows) ** 2, f"n_components={n_clusters}")
         diffusion_map, centers = _partition(points[rows], weights[rows], n_clusters)
         places = diffusion_map.transform(points)
@@ -286,19 +279,8 @@ def _distinct(cleaned: Cleaned) -> tuple[Cleaned, Array]:
     return replace(kept, paths=replace(kept.paths, weights=weights)), rank
 
 
-def _spread(n_items: int, most: int) -> Array:
-    n_kept = min(n_items, most)
-    return np.arange(n_kept) * n_items // n_kept
-
-
 def _chunks(rows: Array) -> list[Array]:
     return np.array_split(rows, -(-len(rows) // _CHUNK_SEQUENCES))
-
-
-def _scores(patches: PatchScores, cleaned: Cleaned, n_jobs: int | None) -> Array:
-    table = patches.transform(cleaned.paths, n_jobs)
-    static = np.nan_to_num(cleaned.static).astype(table.dtype)
-    return np.hstack([table, static]) if static.size else table
 
 
 def _levels(cleaned: Cleaned) -> Array:

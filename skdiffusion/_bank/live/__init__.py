@@ -1,1 +1,0 @@
-"""A bank on recordings that are not one whole sequence: several, or a beginning."""

@@ -1,1 +1,0 @@
-"""Clustering of whole sequences."""
