@@ -11,6 +11,7 @@ from scipy.special import softmax
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
 from skdiffusion._bank import online
 from skdiffusion._bank.companions import Companions
+from skdiffusion._bank.views.base import TrainingSet
 
 SHARES = (0.25, 0.5, 1.0)
 N_CHECKED = 3  # sequences that go through `update`, to check the answers in bulk
@@ -57,9 +58,11 @@ def costs(X, y):
     LikelihoodBankClassifier().fit(X[::10], y[::10])  # loads the compiled code
     bank, seconds = timed(LikelihoodBankClassifier(random_state=0).fit, X, y)
     codes = np.searchsorted(bank.classes_, y)
-    learned, part = timed(
-        Companions.learn, bank._fitted().members, bank._fitted().read(X), codes
+    fitted, blocks = bank._fitted(), np.arange(len(y))
+    training = TrainingSet(
+        **vars(fitted.read(X)), codes=codes, n_classes=len(bank.classes_), blocks=blocks
     )
+    learned, part = timed(Companions.learn, fitted.members, training)
     return bank, f"{part / seconds:.0%}", f"{len(pickle.dumps(learned)) / 1e6:.1f}"
 
 

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from sklearn.base import BaseEstimator, clone
 
-from skdiffusion._bank.views.base import Batch
+from skdiffusion._bank.views.base import TrainingSet
 from skdiffusion._bank.views.members import Members, Plan
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features import trajectories
@@ -104,14 +104,16 @@ class Companions:
     plan: Plan
 
     @classmethod
-    def learn(cls, members: Members, batch: Batch, codes: Array) -> Self:
+    def learn(cls, members: Members, training: TrainingSet) -> Self:
         """Fit HMMs of the members' size and topology."""
         assert members.front_end is not None
         features = CausalFeatures.of(members.front_end)
-        data, codes = _sample(features, members, batch.data, codes)
+        training = _sample(features, members, training)
         # Sequences of one frame show no change at all, which has to have a scale.
-        unseen = np.isnan(data.frames).all(axis=0)
-        data = replace(data, frames=np.where(unseen, 0.0, data.frames))
+        unseen = np.isnan(training.data.frames).all(axis=0)
+        data = replace(
+            training.data, frames=np.where(unseen, 0.0, training.data.frames)
+        )
         n_features = data.frames.shape[1]
         is_sparse = np.isnan(data.frames).mean() > _MOST_MISSING
         n_states = len(members.densities) * members.plan.template.n_states
@@ -122,9 +124,9 @@ class Companions:
             emission=emission(prior_type="pooled"), max_iter=_N_ITER
         )
         schema = DataSchema(type(template).__name__, n_features, None, [])
-        plan = Plan.measure(template, schema, data, codes)
+        plan = Plan.measure(template, schema, data, training.codes)
         blank = cls(features, [None] * len(members.densities), plan)
-        return blank._trained(replace(batch, data=data), codes, None)
+        return blank._trained(replace(training, data=data), None)
 
     @property
     def members(self) -> Members:
@@ -132,37 +134,35 @@ class Companions:
         return Members(None, self.densities, self.plan, None)
 
     def updated(
-        self, members: Members, batch: Batch, codes: Array, past_weight: float
+        self, members: Members, training: TrainingSet, past_weight: float
     ) -> Self:
         """Add a batch to the sufficient statistics of each class."""
-        data, codes = _sample(self.features, members, batch.data, codes)
-        return self._trained(replace(batch, data=data), codes, past_weight)
+        return self._trained(_sample(self.features, members, training), past_weight)
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes, which `updated` then teaches."""
         return replace(self, densities=self.members.widened(is_known).densities)
 
-    def _trained(self, batch: Batch, codes: Array, past_weight: float | None) -> Self:
+    def _trained(self, training: TrainingSet, past_weight: float | None) -> Self:
         assert self.plan.summary is not None
         # What was constant in the first fit has no scale to learn anything on.
         summary = self.plan.summary
-        frames = np.where(summary.varies, batch.data.frames, summary.center)
-        batch = replace(batch, data=replace(batch.data, frames=frames))
-        members = self.members.trained(batch, codes, past_weight, "companions")
+        frames = np.where(summary.varies, training.data.frames, summary.center)
+        training = replace(training, data=replace(training.data, frames=frames))
+        members = self.members.trained(training, past_weight, "companions")
         return replace(self, densities=members.densities)
 
 
 def _sample(
-    features: CausalFeatures, members: Members, data: Sequences, codes: Array
-) -> tuple[Sequences, Array]:
+    features: CausalFeatures, members: Members, training: TrainingSet
+) -> TrainingSet:
     """Describe evenly spaced sequences of each class, which weigh as much as all."""
-    chosen = np.zeros(len(data), dtype=bool)
-    for code in np.unique(codes):
-        rows = np.flatnonzero(codes == code)
-        chosen[rows[even_sample(len(rows), _MOST_SEQUENCES)]] = True
-    totals = np.bincount(codes, data.weights)
-    data, codes = data.take(np.flatnonzero(chosen)).fetched(), codes[chosen]
+    classes = (np.flatnonzero(training.codes == c) for c in np.unique(training.codes))
+    chosen = [rows[even_sample(len(rows), _MOST_SEQUENCES)] for rows in classes]
+    totals = np.bincount(training.codes, training.data.weights)
+    training = training.take(np.sort(np.concatenate(chosen)))
+    data, codes = training.data.fetched(), training.codes
     weights = data.weights * totals[codes] / np.bincount(codes, data.weights)[codes]
     assert members.front_end is not None
-    cleaning = front_end_of(members.front_end).cleaning
-    return features.apply(cleaning.readings(replace(data, weights=weights))), codes
+    data = front_end_of(members.front_end).cleaning.readings(data)
+    return replace(training, data=features.apply(replace(data, weights=weights)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from skdiffusion._bank.calibration import LogLinearPool, Novelty
 from skdiffusion._bank.companions import Companions
-from skdiffusion._bank.views.base import Batch, View
+from skdiffusion._bank.views.base import AnyBatch, Batch, View
 from skdiffusion._bank.views.facts import FactsView
 from skdiffusion._bank.views.members import Members
 from skdiffusion._bank.views.mmi import Handle
@@ -65,7 +65,7 @@ class FittedBank:
     units: Array
     members: Members
     cleaning: Cleaning | None
-    has_learned_sharpness: bool
+    has_learned_sharpness: bool = False
     views: dict[str, View] = field(default_factory=dict)
     calibrator: LogLinearPool = field(default_factory=LogLinearPool)
     novelty: Novelty = field(default_factory=Novelty)
@@ -94,7 +94,7 @@ class FittedBank:
         self.schema.check_form(X, of_time=isinstance(template, TemporalDensity))
         return Batch(X, data, n_jobs, verbose)
 
-    def cleaned(self, batch: Batch) -> Batch:
+    def cleaned(self, batch: AnyBatch) -> AnyBatch:
         """Return the batch, ready for the views."""
         if self.cleaning is None:
             return batch

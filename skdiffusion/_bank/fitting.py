@@ -85,38 +85,29 @@ def start(
     if isinstance(density, TemporalDensity | None):
         check_table(X, data, y)
     batch = Batch(X, data, args.n_jobs, args.verbose)
-    batch, classes, codes = _labelled(batch, y, sample_weight, classes)
+    training, classes = _labelled(batch, y, sample_weight, classes)
     if groups is not None:
-        groups = _check_groups(groups, data)[batch.data.ids]
-    batch, totals, units = _counted(
-        batch, codes, np.zeros(len(classes)), density is None
+        groups = _check_groups(groups, data)[training.data.ids]
+    training, totals, units = _counted(
+        training, np.zeros(len(classes)), density is None
     )
     priors = class_priors(args, classes, totals)
     with stage(args.verbose, "preparation"):
-        front_end, cleaning, batch = _prepared(args, choices, schema, batch, codes)
-        described = describe(front_end, batch)
-        plan = _plan(args, schema, front_end, described.data, codes)
+        front_end, cleaning, training = _prepared(args, choices, schema, training)
+        described = describe(front_end, training)
+        plan = _plan(args, schema, front_end, described)
     members = Members(front_end, [None] * len(classes), plan, choices.sharpness)
-    bank = FittedBank(
-        schema,
-        classes,
-        priors,
-        totals,
-        units,
-        members,
-        cleaning,
-        choices.learns_sharpness,
-    )
+    bank = FittedBank(schema, classes, priors, totals, units, members, cleaning)
     if choices.sources or choices.learns_sharpness:
         # Without a seed the recipe has that of its member, so a fit repeats itself.
         seed = draw_seed(getattr(plan.template, "random_state", args.random_state))
-        blocks = blocks_of(batch.without_clocks, codes, groups)
-        training = TrainingSet(batch, codes, len(classes), blocks, seed)
-        bank = _fit_and_calibrate(bank, choices, training, described)
+        blocks = blocks_of(training.without_clocks, training.codes, groups)
+        training = replace(training, blocks=blocks, seed=seed)
+        bank = _fit_and_calibrate(bank, choices, training, described.data)
     else:
-        members = members.trained(described, codes)
+        members = members.trained(described)
         if choices.discriminative:
-            members = members.discriminated(described, codes, log(priors))
+            members = members.discriminated(described, log(priors))
         bank = replace(bank, members=members)
     _warn_if_exhausted(bank, stacklevel=4)
     return bank
@@ -133,8 +124,8 @@ def go_on(
     """Learn from one more batch of known classes."""
     bank = _with_new_symbols(bank, X, sample_weight)
     batch = bank.read(X, args.n_jobs, args.verbose)
-    batch, _, codes = _labelled(batch, y, sample_weight, bank.classes)
-    bank = _update(bank, args, batch, codes, past_weight)
+    training, _ = _labelled(batch, y, sample_weight, bank.classes)
+    bank = _update(bank, args, training, past_weight)
     if args.sharpness == "auto" and bank.has_learned_sharpness:
         return bank
     members = replace(bank.members, sharpness=resolve(args).sharpness)
@@ -151,7 +142,7 @@ def add_classes(
     """Learn from a batch of new classes, and sort them in."""
     bank = _with_new_symbols(bank, X, sample_weight)
     batch = bank.read(X, args.n_jobs, args.verbose)
-    batch, new, codes = _labelled(batch, y, sample_weight, None)
+    training, new = _labelled(batch, y, sample_weight, None)
     classes = _all_labels(bank.classes, new)
     if np.asarray(args.priors).shape == bank.classes.shape:
         raise ValueError(
@@ -159,7 +150,7 @@ def add_classes(
             f"each of {classes.tolist()}, by set_params(priors=...)."
         )
     if bank.members.front_end is None and (handles := bank.members.handles):
-        check_further(handles[0].density, batch.data)
+        check_further(handles[0].density, training.data)
     is_known = np.isin(classes, bank.classes)
     bank = replace(
         bank,
@@ -170,7 +161,10 @@ def add_classes(
         views={name: view.widened(is_known) for name, view in bank.views.items()},
         companions=bank.companions and bank.companions.widened(is_known),
     )
-    return _update(bank, args, batch, np.flatnonzero(~is_known)[codes], 1.0)
+    codes = np.flatnonzero(~is_known)[training.codes]
+    return _update(
+        bank, args, replace(training, codes=codes, n_classes=len(classes)), 1.0
+    )
 
 
 def _labelled(
@@ -178,21 +172,27 @@ def _labelled(
     y: ArrayLike,
     sample_weight: ArrayLike | None,
     classes: ArrayLike | None,
-) -> tuple[Batch, Array, Array]:
-    """Return the weighted batch, the sorted classes, and each sequence's code."""
+) -> tuple[TrainingSet, Array]:
+    """Weigh and label a batch, one block a sequence; also return the classes."""
     labels, data = check_labels(y, batch.data), weighted(batch.data, sample_weight)
     labels = labels[data.ids]
     classes = np.unique(labels if classes is None else unwrapped(classes))
     if (unknown := ~np.isin(labels, classes)).any():
         raise ValueError(f"y holds {labels[unknown][0]!r}, which is not in classes.")
-    batch = replace(batch, data=data, is_weighted=sample_weight is not None)
-    return batch, classes, np.searchsorted(classes, labels)
+    training = TrainingSet(
+        **vars(replace(batch, data=data)),
+        codes=np.searchsorted(classes, labels),
+        n_classes=len(classes),
+        blocks=np.arange(len(data)),
+        is_weighted=sample_weight is not None,
+    )
+    return training, classes
 
 
 def _counted(
-    batch: Batch, codes: Array, units: Array, is_recipe: bool
-) -> tuple[Batch, Array, Array]:
-    """Return the batch with counts for weights, its classes' totals, and their units.
+    training: TrainingSet, units: Array, is_recipe: bool
+) -> tuple[TrainingSet, Array, Array]:
+    """Turn the weights into counts; also return the classes' totals and their units.
 
     The total weight of a class says how likely it is, and not how much is known of it:
     two sequences of weight ten are still two. So the models see each class's weights in
@@ -201,62 +201,61 @@ def _counted(
     To the recipe, a copy of a recording is nothing new either. A density of the user's
     choice may be of symbols, which do recur, so there whole numbers count.
     """
-    weights = batch.data.weights
+    codes, weights = training.codes, training.data.weights
     sizes = totals = np.bincount(codes, weights, len(units))
     if is_recipe:
-        distinct = np.unique([codes, content_ranks(batch.data)], axis=1)
+        distinct = np.unique([codes, content_ranks(training.data)], axis=1)
         sizes = np.bincount(distinct[0], minlength=len(units))
     elif (weights % 1).any():
         sizes = np.bincount(codes, minlength=len(units))
     units = np.where(units > 0, units, totals / np.maximum(sizes, 1))
-    data = replace(batch.data, weights=as_counts(weights, units[codes]))
-    return replace(batch, data=data), totals, units
+    data = replace(training.data, weights=as_counts(weights, units[codes]))
+    return replace(training, data=data), totals, units
 
 
 def _prepared(
-    args: Arguments, choices: Choices, schema: DataSchema, batch: Batch, codes: Array
-) -> tuple[TrajectoryFeatures | None, Cleaning | None, Batch]:
-    """Learn the front end and the cleaning, if any, and clean the batch."""
+    args: Arguments, choices: Choices, schema: DataSchema, training: TrainingSet
+) -> tuple[TrajectoryFeatures | None, Cleaning | None, TrainingSet]:
+    """Learn the front end and the cleaning, if any, and clean the sequences."""
+    data, codes = training.data, training.codes
     if args.estimator is None:
         front_end = TrajectoryFeatures(dt=args.dt)
-        cleaned = fit_front_end(front_end, schema, batch.data, codes)
+        cleaned = fit_front_end(front_end, schema, data, codes)
         cleaning = front_end_of(front_end).cleaning
-        batch = replace(batch, cleaning_result=cleaned, clocks=cleaning.clocks)
-        return front_end, cleaning, batch
+        training = replace(training, cleaning_result=cleaned, clocks=cleaning.clocks)
+        return front_end, cleaning, training
     if not choices.sources:
-        return None, None, batch
-    sample, rows = bags.sample(batch.data, codes)
+        return None, None, training
+    sample, rows = bags.sample(data, codes)
     cleaning, cleaned = learn_cleaning(schema, sample, codes[rows])
-    if sample is not batch.data:
-        cleaned = bags.clean(cleaning, batch.data)
-    return None, cleaning, replace(batch, cleaning_result=cleaned)
+    cleaned = cleaned if sample is data else bags.clean(cleaning, data)
+    return None, cleaning, replace(training, cleaning_result=cleaned)
 
 
 def _plan(
     args: Arguments,
     schema: DataSchema,
     front_end: TrajectoryFeatures | None,
-    data: Sequences,
-    codes: Array,
+    described: TrainingSet,
 ) -> Plan:
-    """Set up the density that each member starts as, to describe such `data`."""
+    """Set up the density that each member starts as."""
     if front_end is None:
         template = clone(args.estimator, safe=False)
     else:
-        template = sized_member(data, front_end, args.n_states)
+        template = sized_member(described.data, front_end, args.n_states)
         check(template)
-        schema = DataSchema("", data.n_features, None, [], schema.is_table)
+        schema = DataSchema("", described.data.n_features, None, [], schema.is_table)
     if args.alpha is not None:
         template.alpha = args.alpha
     if hasattr(template, "random_state"):
         seed = template.random_state if args.random_state is None else args.random_state
         template.random_state = draw_seed(seed)
     schema = replace(schema, owner=type(template).__name__)
-    return Plan.measure(template, schema, data, codes)
+    return Plan.measure(template, schema, described.data, described.codes)
 
 
 def _fit_and_calibrate(
-    bank: FittedBank, choices: Choices, training: TrainingSet, described: Batch
+    bank: FittedBank, choices: Choices, training: TrainingSet, described: Sequences
 ) -> FittedBank:
     """Fit the members and the other views, and weigh them by out-of-fold evidence."""
     # The members hold the interpreter's lock for most of their time, and the other
@@ -264,7 +263,7 @@ def _fit_and_calibrate(
     outcome, learned = workers.both(
         lambda: _fit_members(bank.members, choices, training, described),
         lambda: _fit_views(choices, training),
-        training.batch.n_jobs,
+        training.n_jobs,
     )
     members, companions, evidence = outcome
     defaults = {name: choices.sources[name].weight for name in learned}
@@ -273,7 +272,7 @@ def _fit_and_calibrate(
     if choices.learns_sharpness:
         defaults[MEMBERS] = _MEMBERS_WEIGHT if learned else 1.0
     scores = {MEMBERS: evidence} | {name: x.out_of_fold for name, x in learned.items()}
-    labels = training.codes, training.batch.data.weights, training.shares
+    labels = training.codes, training.data.weights, training.shares
     pool = LogLinearPool(defaults).fitted(scores, *labels)
 
     known = _log_ratios(pool, scores, training.shares)
@@ -288,36 +287,30 @@ def _fit_and_calibrate(
     weights = {name: caution * weight for name, weight in pool.weights.items()}
     # The members' weight goes into their sharpness, where users can see it.
     sharpness = members.sharpness and members.sharpness * weights.pop(MEMBERS, 1.0)
-    per_unit = evidence / (
-        members.sharpness or members.plan.units(described.data)[:, None]
-    )
+    per_unit = evidence / (members.sharpness or members.plan.units(described)[:, None])
     return replace(
         bank,
         members=replace(members, sharpness=sharpness),
         views={name: each.view for name, each in learned.items()},
         calibrator=LogLinearPool(weights),
-        novelty=Novelty.learn(per_unit, scores.get("fisher"), described.data.weights),
+        novelty=Novelty.learn(per_unit, scores.get("fisher"), described.weights),
         companions=companions,
+        has_learned_sharpness=choices.learns_sharpness,
     )
 
 
 def _fit_members(
-    blank: Members, choices: Choices, training: TrainingSet, described: Batch
+    blank: Members, choices: Choices, training: TrainingSet, data: Sequences
 ) -> tuple[Members, Companions | None, Array]:
     """Return the members, the recipe's companions, and the out-of-fold evidence."""
-    batch, codes, is_recipe = (
-        training.batch,
-        training.codes,
-        blank.front_end is not None,
-    )
-    if is_recipe:
-        n_jobs = workers.worthwhile(batch.n_jobs, described.data, training.n_classes)
-        batch, described = (replace(each, n_jobs=n_jobs) for each in (batch, described))
-    members = blank.trained(described, codes)
-    companions = Companions.learn(members, batch, codes) if is_recipe else None
+    if is_recipe := blank.front_end is not None:
+        n_jobs = workers.worthwhile(training.n_jobs, data, training.n_classes)
+        training = replace(training, n_jobs=n_jobs)
+    described = replace(training, data=data)
+    members = blank.trained(described)
+    companions = Companions.learn(members, training) if is_recipe else None
     finish = members.cross_fitted if is_recipe else members.refitted
-    training = replace(training, batch=described)
-    members, evidence = finish(training, discriminative=choices.discriminative)
+    members, evidence = finish(described, discriminative=choices.discriminative)
     return members, companions, evidence
 
 
@@ -326,7 +319,7 @@ def _fit_views(choices: Choices, training: TrainingSet) -> dict[str, Learned]:
     views = {}
     for name, source in choices.sources.items():
         if source.is_residual == (training.known is not None):
-            with stage(training.batch.verbose, f"{name} view"):
+            with stage(training.verbose, f"{name} view"):
                 if learned := source.learn(training):
                     views[name] = learned
     return views
@@ -341,42 +334,44 @@ def _log_ratios(pool: LogLinearPool, scores: dict[str, Array], shares: Array) ->
 
 
 def _update(
-    bank: FittedBank, args: Arguments, batch: Batch, codes: Array, past_weight: float
+    bank: FittedBank, args: Arguments, training: TrainingSet, past_weight: float
 ) -> FittedBank:
-    """Teach every view a batch; raise if a column that was constant in `fit` varies."""
+    """Teach every view more; raise if a column that was constant in `fit` varies."""
     front_end = bank.members.front_end
-    batch, totals, units = _counted(batch, codes, bank.units, front_end is not None)
+    training, totals, units = _counted(training, bank.units, front_end is not None)
     totals = past_weight * bank.totals + totals
     priors = class_priors(args, bank.classes, totals)
     bank = replace(bank, priors=priors, totals=totals, units=units)
     if front_end is not None:
-        moved = np.any(batch.data.map_parts(front_end_of(front_end).has_moved), axis=0)
+        moved = np.any(
+            training.data.map_parts(front_end_of(front_end).has_moved), axis=0
+        )
         bank.schema.require_constant(moved, range(len(moved)))
     if bank.cleaning is not None:
-        bank = _with_wider_limits(bank, bank.cleaning, batch.data, codes)
-        batch = bank.cleaned(batch)
-        warn_of_faults(bank.schema, batch.cleaned.faults, batch.data.ids)
-    members, views = bank.members.updated(batch, codes, past_weight), {}
+        bank = _with_wider_limits(bank, bank.cleaning, training)
+        training = bank.cleaned(training)
+        warn_of_faults(bank.schema, training.cleaned.faults, training.data.ids)
+    members, views = bank.members.updated(training, past_weight), {}
     companions = bank.companions and bank.companions.updated(
-        members, batch, codes, past_weight
+        members, training, past_weight
     )
     for name, view in bank.views.items():
-        with stage(batch.verbose, f"{name} view"):
-            views[name] = view.updated(batch, codes, past_weight)
+        with stage(training.verbose, f"{name} view"):
+            views[name] = view.updated(training, past_weight)
     bank = replace(bank, members=members, views=views, companions=companions)
     _warn_if_exhausted(bank, stacklevel=5)
     return bank
 
 
 def _with_wider_limits(
-    bank: FittedBank, cleaning: Cleaning, data: Sequences, codes: Array
+    bank: FittedBank, cleaning: Cleaning, training: TrainingSet
 ) -> FittedBank:
     """Let the cleaning accept more training data: of new classes, then of the known."""
     is_new = np.array([density is None for density in bank.members.densities])
     for are_new in True, False:
-        if (rows := np.flatnonzero(is_new[codes] == are_new)).size:
-            sample, chosen = bags.sample(data.take(rows), codes[rows])
-            cleaning = cleaning.allowing(sample, codes[rows][chosen], are_new=are_new)
+        if (rows := np.flatnonzero(is_new[training.codes] == are_new)).size:
+            sample, _ = training.take(rows).sampled()
+            cleaning = cleaning.allowing(sample.data, sample.codes, are_new=are_new)
     front_end = bank.members.front_end
     front_end = front_end and with_cleaning(front_end, cleaning)
     members = replace(bank.members, front_end=front_end)

@@ -266,7 +266,7 @@ def _smoother(
     chain: tuple[Array, Array],
     brevity: Array,
 ) -> tuple[Smoother, Array]:
-    """Weigh the views on held-out scores; return the smoother and the views it uses."""
+    """Weigh the views on out-of-fold scores; return the smoother and those it uses."""
     n_lags = (widths * strides).max()
     # One recording, in which steps without frames part the stretches.
     joined = np.vstack([np.pad(s, [(0, n_lags), (0, 0), (0, 0)]) for s in scores])

@@ -20,13 +20,13 @@ from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.kernel_ridge import KernelRidge
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.fisher.patches import PatchScores, Reading
+from skdiffusion._core.fisher.patches import PatchKind, PatchScores
 from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.layout import frames_first
 from skdiffusion._persistence import stored_as
 
-_READINGS = (Reading("levels", 3, 12), Reading("outline", 9, 12))
+_PATCH_KINDS = (PatchKind("levels", 3, 12), PatchKind("outline", 9, 12))
 _RIDGE = 0.3  # for scores of unit length
 _RIDGE_GAIN = 8.0  # from a regression on indicators to about log probabilities
 _N_TREES = 24  # for each fold
@@ -37,7 +37,7 @@ _LOSS_RATE = 0.15  # the chance of each further feature to be lost with the firs
 _MOST_DEVIATIONS = 1e6  # a wilder value would overflow in float32
 
 Trained: TypeAlias = "tuple[WindowClassifier, Callable[[int], WindowClassifier]]"
-"""A classifier, and what gives its like that has not seen the fold of some number."""
+"""A classifier, and a function that gives one trained without the numbered fold."""
 Learner: TypeAlias = "Callable[[Examples], Trained]"
 
 
@@ -124,7 +124,7 @@ class FisherRidge:
     def learn(cls, examples: Examples) -> Trained:
         """Solve in the dual, where all folds share one Gram matrix."""
         paths = _as_sequences(examples.scale.standardise(examples.windows))
-        patches = PatchScores.learn(paths, examples.seed, readings=_READINGS)
+        patches = PatchScores.learn(paths, examples.seed, kinds=_PATCH_KINDS)
         design = _whole_scores(patches, paths)
         gram = design @ design.T + 1
         targets = indicators(examples.codes, examples.n_classes).T.astype(np.float32)

@@ -82,7 +82,7 @@ def test_evidence_without_refits_is_close_to_that_of_refits(monkeypatch):
         quick = cross_fitted(members, training, discriminative=False)
         seen["quick"] = quick[1]
         seen["slow"] = members.refitted(training, discriminative=False)[1]
-        seen["seen"] = replace(members, front_end=None).evidence(training.batch)
+        seen["seen"] = replace(members, front_end=None).evidence(training)
         return quick
 
     monkeypatch.setattr(Members, "cross_fitted", spy)

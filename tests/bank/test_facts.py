@@ -23,12 +23,15 @@ def batch_of(values):
     return Batch(values, data, cleaning_result=Cleaned(data, values, facts, faults))
 
 
-def learned(values, codes, blocks=None):
+def labelled(values, codes, blocks=None):
     blocks = np.arange(len(codes)) if blocks is None else blocks
-    training = TrainingSet(
-        batch=batch_of(values), codes=codes, n_classes=3, blocks=blocks, seed=0
+    return TrainingSet(
+        **vars(batch_of(values)), codes=codes, n_classes=3, blocks=blocks
     )
-    return facts.learn(training)
+
+
+def learned(values, codes, blocks=None):
+    return facts.learn(labelled(values, codes, blocks))
 
 
 def table(n_rows=30):
@@ -64,7 +67,7 @@ def test_held_out_evidence_is_that_of_a_fit_without_the_block():
 def test_batches_add_up():
     values, codes = table()
     view = learned(values[:10], codes[:10]).view
-    view = view.updated(batch_of(values[10:]), codes[10:], 1.0)
+    view = view.updated(labelled(values[10:], codes[10:]), 1.0)
     assert_allclose(view.moments, learned(values, codes).view.moments)
 
 

@@ -50,10 +50,15 @@ def batch_of(X, weights=None):
     return Batch(X, data if weights is None else replace(data, weights=weights * 1.0))
 
 
-def learned(X, y, weights=None, groups=None, n_classes=None):
+def labelled(X, y, weights=None, groups=None, n_classes=None):
     batch = batch_of(X, weights)
     blocks = blocks_of(batch.data, y, groups)
-    return learn(TrainingSet(batch, y, n_classes or y.max() + 1, blocks, 0))
+    n_classes = n_classes or y.max() + 1
+    return TrainingSet(**vars(batch), codes=y, n_classes=n_classes, blocks=blocks)
+
+
+def learned(*arguments, **options):
+    return learn(labelled(*arguments, **options))
 
 
 def accuracy(view, X, y):
@@ -192,7 +197,13 @@ def test_tiny_data_and_empty_sequences(y):
     X, _ = visits(len(y), 0)
     view = learned(X, np.array(y)).view
     empty = batch_of([X[0] * NAN])
-    view = view.updated(empty, np.array([0]), 0.5)
+    first = np.array([0])
+    view = view.updated(
+        TrainingSet(
+            **vars(empty), codes=first, n_classes=len(view.model.counts), blocks=first
+        ),
+        0.5,
+    )
     assert np.isfinite([view.evidence(empty), view.evidence(batch_of(X[:1]))]).all()
 
 
@@ -201,9 +212,11 @@ def test_updates_learn_a_late_class_and_forget():
     early = np.flatnonzero(y[:90] < 2)
     view = learned([X[row] for row in early], y[early], n_classes=3).view
     for start in range(90, 240, 30):
-        view = view.updated(batch_of(X[start : start + 30]), y[start : start + 30], 1.0)
+        view = view.updated(
+            labelled(X[start : start + 30], y[start : start + 30], n_classes=3), 1.0
+        )
     assert accuracy(view, *test) > 0.9
-    view = view.updated(batch_of(X), (y + 1) % 3, 0.01)
+    view = view.updated(labelled(X, (y + 1) % 3), 0.01)
     assert accuracy(view, test[0], (test[1] + 1) % 3) > 0.9
 
 

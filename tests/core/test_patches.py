@@ -16,9 +16,9 @@ from skdiffusion._core.fisher import patches, ridge
 from skdiffusion._core.fisher.kernels import SOFTNESS
 from skdiffusion._core.fisher.patches import (
     SLICES,
+    PatchKind,
     PatchMixture,
     PatchScores,
-    Reading,
     Signal,
 )
 from skdiffusion._core.sequences import Sequences
@@ -48,7 +48,7 @@ def test_scores_are_the_gradient_of_the_patches_log_density(
     monkeypatch.setattr(patches, "_PRECISION", dtype)
     rng = np.random.default_rng(0)
     X = [rng.normal(size=(n, n_features)).cumsum(axis=0) for n in (1, 7, 70, 200)]
-    reading = Reading("levels", n_taps, 2)
+    reading = PatchKind("levels", n_taps, 2)
     mixture = PatchMixture.learn(Signal.of(stacked(X)), reading, dilation, rng)
     n_dims = mixture.means.shape[1]
     order = np.r_[n_dims : 2 * n_dims, :n_dims, 2 * n_dims]
@@ -74,7 +74,9 @@ def test_scores_are_the_gradient_of_the_patches_log_density(
 def test_single_precision_keeps_a_faint_shape_on_a_high_level(monkeypatch):
     rng = np.random.default_rng(0)
     X = [level + 1e-5 * rng.normal(size=(5000, 1)) for level in (-2, 1, 3)]
-    mixture = PatchMixture.learn(Signal.of(stacked(X)), Reading("levels", 9, 8), 2, rng)
+    mixture = PatchMixture.learn(
+        Signal.of(stacked(X)), PatchKind("levels", 9, 8), 2, rng
+    )
     single = roots(mixture, X, np.float32)
     monkeypatch.setattr(patches, "_PRECISION", np.float64)
     double = roots(replace(mixture), X, np.float64)
@@ -85,7 +87,7 @@ def test_where_a_sequence_lies_in_a_tile_changes_no_digit():
     rng = np.random.default_rng(0)
     x, *others = (rng.normal(size=(n, 2)) for n in (90, *range(1, 34)))
     mixture = PatchMixture.learn(
-        Signal.of(stacked([x])), Reading("levels", 9, 20), 1, rng
+        Signal.of(stacked([x])), PatchKind("levels", 9, 20), 1, rng
     )
     alone = roots(mixture, [x], np.float32)[0]
     for other in others:
@@ -98,7 +100,7 @@ def test_the_projection_standardises_the_training_patches():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 2)).cumsum(axis=0)
     mixture = PatchMixture.learn(
-        Signal.of(stacked([x])), Reading("levels", 5, 4), 2, rng
+        Signal.of(stacked([x])), PatchKind("levels", 5, 4), 2, rng
     )
     points = oracle.rows(x, 5, 2, mixture.least_size) @ mixture.projection.T
     assert_allclose(points.mean(axis=0), 0, atol=1e-9)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from skdiffusion._core.features.profiles import ranks
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
+from skdiffusion._input import bags
 from skdiffusion._input.forms import SequencesLike
 
 
@@ -37,7 +38,6 @@ class Batch:
     data: Sequences
     n_jobs: int | None = None
     verbose: int = 0
-    is_weighted: bool = False
     cleaning_result: Cleaned | None = None
     clocks: Clocks | None = None
 
@@ -53,36 +53,59 @@ class Batch:
         return self.cleaning_result
 
 
-@dataclass(frozen=True)
-class TrainingSet:
-    """The training data of a view.
+AnyBatch = TypeVar("AnyBatch", bound=Batch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSet(Batch):
+    """A batch with labels.
 
     Attributes
     ----------
-    batch : Batch
     codes : ndarray of shape (n_sequences,)
         The class of each sequence, below `n_classes`. A class may have no sequence.
     blocks : ndarray of shape (n_sequences,)
         Sequences of one block are held out together: those of a subject, or copies.
         Blocks are numbered from zero, whatever the order of the sequences.
+    is_weighted : bool
+        Whether the user gave weights.
     seed : int
         Of any random choice.
     known : ndarray of shape (n_sequences, n_classes) or None
         For a residual view, the out-of-fold evidence of the others together.
     """
 
-    batch: Batch
     codes: Array
     n_classes: int
     blocks: Array
-    seed: int
+    is_weighted: bool = False
+    seed: int = 0
     known: Array | None = None
 
     @property
     def shares(self) -> Array:
         """Each class's share of the weight."""
-        counts = np.bincount(self.codes, self.batch.data.weights, self.n_classes)
+        counts = np.bincount(self.codes, self.data.weights, self.n_classes)
         return normalise(counts)
+
+    def take(self, rows: Array) -> Self:
+        """Choose sequences, without what the cleaning has made of them."""
+        data, codes, blocks = self.data.take(rows), self.codes[rows], self.blocks[rows]
+        return replace(
+            self, data=data, codes=codes, blocks=blocks, cleaning_result=None
+        )
+
+    def sampled(self) -> tuple[Self, Array]:
+        """Return what `bags.sample` keeps, and which of the sequences those are."""
+        data, rows = bags.sample(self.data, self.codes)
+        codes, blocks = self.codes[rows], self.blocks[rows]
+        return replace(self, data=data, codes=codes, blocks=blocks), rows
+
+    def class_totals(self, groups: Array) -> Array:
+        """Return the weight of each class in each group, numbered from zero."""
+        totals = np.zeros((groups.max() + 1, self.n_classes))
+        np.add.at(totals, (groups, self.codes), self.data.weights)
+        return totals
 
     def folds(self, n_folds: int) -> Array:
         """Deal out the blocks, class by class, and return each sequence's fold."""
@@ -99,13 +122,6 @@ def least_of_each(groups: Array, values: Array) -> Array:
     least = np.full(groups.max() + 1, values.max())
     np.minimum.at(least, groups, values)
     return least
-
-
-def class_totals(groups: Array, codes: Array, weights: Array, n_classes: int) -> Array:
-    """Return the weight of each class in each of such groups."""
-    totals = np.zeros((groups.max() + 1, n_classes))
-    np.add.at(totals, (groups, codes), weights)
-    return totals
 
 
 def content_ranks(data: Sequences) -> Array:
@@ -137,8 +153,8 @@ class View(Protocol):
     def evidence(self, batch: Batch) -> Array:
         """Return a score for each sequence and class, for the calibrator to weigh."""
 
-    def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
-        """Return the view that has also learned from a batch of classes `codes`."""
+    def updated(self, training: TrainingSet, past_weight: float) -> Self:
+        """Return the view that has also learned from more sequences."""
 
     def widened(self, is_known: Array) -> Self:
         """Return the view with room for new classes, which `updated` then teaches it.

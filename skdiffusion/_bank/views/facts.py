@@ -88,34 +88,25 @@ class FactsView:
         unit = np.maximum(known.std(axis=0), 1)
         return np.asarray(cdist(points / unit, known / unit, "chebyshev").min(axis=1))
 
-    def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
-        """Return the view that has also learned from a batch of classes `codes`."""
-        blocks = (
-            self.examples.blocks.max(initial=-1)
-            + 1
-            + content_ranks(batch.without_clocks)
-        )
+    def updated(self, training: TrainingSet, past_weight: float) -> Self:
+        """Return the view that has also learned from more sequences."""
+        first = self.examples.blocks.max(initial=-1) + 1
+        blocks = first + content_ranks(training.without_clocks)
         # The views' weights stay, so nothing may join that others have counted already.
-        is_shared = is_in_path(batch.cleaned.facts.shape[1])
+        is_shared = is_in_path(training.cleaned.facts.shape[1])
         shared = self.moments.shape[2] + np.flatnonzero(is_shared)
         barred = np.setdiff1d(shared, self.neighbours.columns)
-        new = Examples(_points(batch), codes, batch.data.weights, blocks)
-        return self.taught(batch, new, past_weight, None, barred)
+        return self.taught(replace(training, blocks=blocks), past_weight, barred)
 
-    def taught(
-        self,
-        batch: Batch,
-        new: Examples,
-        past_weight: float,
-        known: Array | None,
-        barred: Array,
-    ) -> Self:
+    def taught(self, training: TrainingSet, past_weight: float, barred: Array) -> Self:
         """Add to the moments and the examples, and choose anew among the columns.
 
-        `known` is that of a `TrainingSet`, so it is for a view without examples.
+        Only a view without examples can use what `training` says is `known`.
         """
-        _, n_classes, n_static = self.moments.shape
-        moments = _moments(batch.cleaned.static, new.weights, new.codes, n_classes)
+        (_, n_classes, n_static), known = self.moments.shape, training.known
+        codes, weights = training.codes, training.data.weights
+        new = Examples(_points(training), codes, weights, training.blocks)
+        moments = _moments(training.cleaned.static, weights, codes, n_classes)
         view = replace(self, moments=past_weight * self.moments + moments)
         if not self.capacity:
             return view
@@ -151,22 +142,21 @@ class FactsView:
 
 def learn(training: TrainingSet) -> Learned:
     """Fit the view. Where no fact tells the classes apart, its evidence is zero."""
-    batch, codes, n_classes = training.batch, training.codes, training.n_classes
-    values, weights, none = batch.cleaned.static, batch.data.weights, np.zeros(0, int)
+    codes, n_classes, none = training.codes, training.n_classes, np.zeros(0, int)
+    values, weights = training.cleaned.static, training.data.weights
     blank = FactsView(
         np.zeros((3, n_classes, values.shape[1])),
         Examples(none, none, none, none),
         Neighbours(none, none, 1.0),
         _N_EXAMPLES,
     )
-    examples = Examples(_points(batch), codes, weights, training.blocks)
-    view = blank.taught(batch, examples, 1.0, training.known, barred=none)
+    view = blank.taught(training, 1.0, barred=none)
     folds, out_of_fold = training.folds(_N_FOLDS), np.zeros((len(codes), n_classes))
     for fold in np.unique(folds) if values.size else ():
         rest = folds != fold
         moments = _moments(values[rest], weights[rest], codes[rest], n_classes)
         out_of_fold[~rest] = _naive_evidence(moments, values[~rest])
-    return Learned(view, out_of_fold + view.log_ratios(batch, training.blocks))
+    return Learned(view, out_of_fold + view.log_ratios(training, training.blocks))
 
 
 def _points(batch: Batch) -> Array:

@@ -13,7 +13,6 @@ from skdiffusion._bank.views.base import (
     Batch,
     Learned,
     TrainingSet,
-    class_totals,
     least_of_each,
     with_new_classes,
 )
@@ -37,7 +36,7 @@ stored_as("ridge memory")(Memory)
 
 # One exact fit is cubic in its sequences, and holds all their scores.
 _PART_SEQUENCES, _PART_SCORES = 2500, 160_000_000
-_SEARCH_SEQUENCES = 700  # that choose the weights of the readings
+_SEARCH_SEQUENCES = 700  # that choose the weights of the groups of scores
 # Patches cannot do without a feature, and the members can. So evidence fades with this
 # power of the share of the features that a sequence has: to a half for one in twelve.
 _ABSTENTION = 8
@@ -59,14 +58,12 @@ class FisherView:
         chunks = paths.chunks(_CHUNK_SEQUENCES * len(paths.frames) // len(paths))
         return np.vstack(list(map_threads(self._predict, chunks, batch.n_jobs)))
 
-    def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
+    def updated(self, training: TrainingSet, past_weight: float) -> Self:
         """Update the ridge; the mixtures stay."""
-        ridge, blocks = self.ridge, np.arange(len(codes))
-        parts = _Parts(self.patches, batch, codes, len(ridge.intercepts), blocks)
+        ridge, n_jobs = self.ridge, training.n_jobs
+        parts = _Parts(self.patches, training)
         for rows in parts.rows:
-            update = partial(
-                ridge.updated, past_weight=past_weight, n_jobs=batch.n_jobs
-            )
+            update = partial(ridge.updated, past_weight=past_weight, n_jobs=n_jobs)
             [(ridge, _)], past_weight = parts.solve(update, [rows]), 1.0
         return replace(self, ridge=ridge)
 
@@ -88,9 +85,9 @@ class FisherView:
 
 def learn(training: TrainingSet) -> Learned:
     """Fit the mixtures, weigh the groups of scores, and fit the ridge."""
-    batch, n_jobs = training.batch, training.batch.n_jobs
-    patches = PatchScores.learn(batch.cleaned.paths, training.seed, n_jobs)
-    parts = _Parts(patches, batch, training.codes, training.n_classes, training.blocks)
+    n_jobs = training.n_jobs
+    patches = PatchScores.learn(training.cleaned.paths, training.seed, n_jobs)
+    parts = _Parts(patches, training)
     (first, *others), out_of_fold = parts.rows, np.empty(parts.targets.shape)
     begin = partial(_begin, patches.group_sizes, training.shares, n_jobs)
     [(start, ridge, out_of_fold[first])] = parts.solve(begin, [first])
@@ -118,19 +115,11 @@ class _Parts:
     target is the share of each class among the copies.
     """
 
-    def __init__(
-        self,
-        patches: PatchScores,
-        batch: Batch,
-        codes: Array,
-        n_classes: int,
-        blocks: Array,
-    ) -> None:
-        self.patches, self.n_jobs = patches, batch.n_jobs
-        self.paths, self.ranks = distinct(batch.cleaned.paths)
-        self.targets = class_totals(self.ranks, codes, batch.data.weights, n_classes)
-        self.targets /= self.paths.weights[:, None]
-        self.blocks = least_of_each(self.ranks, blocks)
+    def __init__(self, patches: PatchScores, training: TrainingSet) -> None:
+        self.patches, self.n_jobs = patches, training.n_jobs
+        self.paths, self.ranks = distinct(training.cleaned.paths)
+        self.targets = training.class_totals(self.ranks) / self.paths.weights[:, None]
+        self.blocks = least_of_each(self.ranks, training.blocks)
         size = min(_PART_SEQUENCES, max(_PART_SCORES // patches.n_scores, 1))
         n_parts = -(-len(self.paths) // size)
         order = np.argsort(self.targets.argmax(axis=1), kind="stable")

@@ -22,7 +22,6 @@ from skdiffusion._bank.views.base import (
     Batch,
     Learned,
     TrainingSet,
-    class_totals,
     least_of_each,
     with_new_classes,
 )
@@ -33,7 +32,6 @@ from skdiffusion._core.features.sensors import is_sparse
 from skdiffusion._core.numerics.logistic import Logistic, log_shares
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
-from skdiffusion._input import bags
 from skdiffusion._persistence import stored_as
 
 STATISTICS = (
@@ -241,11 +239,9 @@ class MeasurementView:
 
         return np.vstack(list(batch.without_clocks.map(of_chunk, batch.n_jobs)))
 
-    def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
+    def updated(self, training: TrainingSet, past_weight: float) -> Self:
         """Learn the coefficients further; the quantiles and the basis stay."""
-        n_classes = len(self.model.counts)
-        data, chosen = bags.sample(batch.without_clocks, codes)
-        scores, targets, _ = _merged(self.measurements, data, codes[chosen], n_classes)
+        scores, targets, _ = _merged(self.measurements, training.sampled()[0])
         design = self.gain * self.basis.design(scores)
         return replace(self, model=self.model.updated(design, targets, past_weight))
 
@@ -258,36 +254,35 @@ class MeasurementView:
 
 def learn(training: TrainingSet) -> Learned | None:
     """Fit the view if the data is sparse. Cross-validation chooses the gain."""
-    data = training.batch.without_clocks
-    if not is_sparse(data):
+    if not is_sparse(training.without_clocks):
         return None
-    sample, chosen = bags.sample(data, training.codes)
-    measurements, codes = Measurements.learn(sample), training.codes[chosen]
-    scores, targets, rows = _merged(measurements, sample, codes, training.n_classes)
+    sample, chosen = training.sampled()
+    measurements = Measurements.learn(sample.without_clocks)
+    scores, targets, rows = _merged(measurements, sample)
     folds = least_of_each(rows, training.folds(_N_FOLDS)[chosen])
     gain, out_of_fold = _cross_validated(scores, targets, folds)
     basis = Basis.learn(scores, targets)
     design = gain * basis.design(scores)
     model = Logistic.blank(design.shape[1], training.n_classes).updated(design, targets)
     view = MeasurementView(measurements, basis, gain, model)
-    if len(sample) == len(data):
+    if len(chosen) == len(training.data):
         return Learned(view, out_of_fold[rows])
-    evidence = view.evidence(training.batch)  # the rest of a bag is held out as it is
+    evidence = view.evidence(training)  # the rest of a bag is held out as it is
     evidence[chosen] = out_of_fold[rows]
     return Learned(view, evidence)
 
 
 def _merged(
-    measurements: Measurements, data: Sequences, codes: Array, n_classes: int
+    measurements: Measurements, training: TrainingSet
 ) -> tuple[Array, Array, Array]:
     """Return the distinct scores, their weight in each class, and each sequence's row.
 
     The rows are sorted by content, so neither order nor repetition leaves a trace.
     """
-    scores = measurements.scores(data)
-    table = scores.reshape(len(data), -1)
-    rows = ranks(Sequences.from_lengths(table, np.ones(len(data), dtype=int)))
-    targets = class_totals(rows, codes, data.weights, n_classes)
+    scores = measurements.scores(training.without_clocks)
+    table = scores.reshape(len(scores), -1)
+    rows = ranks(Sequences.from_lengths(table, np.ones(len(table), dtype=int)))
+    targets = training.class_totals(rows)
     return scores[np.unique(rows, return_index=True)[1]], targets, rows
 
 

@@ -15,7 +15,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import has_fit_parameter
 
 from skdiffusion._bank.views import mmi
-from skdiffusion._bank.views.base import Batch, TrainingSet, content_ranks
+from skdiffusion._bank.views.base import AnyBatch, Batch, TrainingSet, content_ranks
 from skdiffusion._bank.views.mmi import Handle, Steps
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.profiles import even_sample
@@ -125,7 +125,7 @@ class Members:
         """Whether they come from another library, and so read X as it was given."""
         return self.plan.summary is None
 
-    def described(self, batch: Batch) -> Batch:
+    def described(self, batch: AnyBatch) -> AnyBatch:
         """Return the sequences that the densities describe."""
         return describe(self.front_end, batch)
 
@@ -155,9 +155,9 @@ class Members:
             return scores
         return scores * (self.sharpness / self.plan.units(data))[:, None]
 
-    def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
+    def updated(self, training: TrainingSet, past_weight: float) -> Self:
         """Add a batch to the sufficient statistics of each class."""
-        return self.trained(self.described(batch), codes, past_weight)
+        return self.trained(self.described(training), past_weight)
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes, whose members will have no displacement."""
@@ -170,8 +170,7 @@ class Members:
 
     def trained(
         self,
-        described: Batch,
-        codes: Array,
+        described: TrainingSet,
         past_weight: float | None = None,
         name: str = "members",
     ) -> Self:
@@ -180,7 +179,7 @@ class Members:
 
         def task(code: int) -> Callable[[], Outcome]:
             member = self.densities[code]
-            data = described.data.take(np.flatnonzero(codes == code))
+            data = described.data.take(np.flatnonzero(described.codes == code))
             if plan.summary is not None:
                 steps = plan.displacements[code] if plan.displacements else None
                 shared = replace(plan, displacements=[])
@@ -191,13 +190,11 @@ class Members:
                 _learn_foreign, plan.template, member, X, weights, past_weight
             )
 
-        n_classes = len(self.densities)
+        n_classes, n_jobs = described.n_classes, described.n_jobs
         if isinstance(described.data, bags.Scattered):  # this process leads the workers
-            results = workers.each(
-                lambda c: task(c)(), range(n_classes), described.n_jobs
-            )
+            results = workers.each(lambda c: task(c)(), range(n_classes), n_jobs)
         else:
-            results = workers.run(task, n_classes, described.n_jobs)
+            results = workers.run(task, n_classes, n_jobs)
         outcomes = collect(results, described.verbose, name, n_classes)
         return replace(
             self,
@@ -205,13 +202,12 @@ class Members:
             exhausted=[code for code, (_, flag) in enumerate(outcomes) if flag],
         )
 
-    def discriminated(self, described: Batch, codes: Array, log_priors: Array) -> Self:
+    def discriminated(self, described: TrainingSet, log_priors: Array) -> Self:
         """Move the members towards telling the classes apart."""
         with stage(described.verbose, "discrimination"):
-            data, rows = bags.sample(described.data, codes)
-            return self._displaced(
-                self._steps(codes[rows], log_priors, described.n_jobs, data)
-            )
+            (some, _), n_jobs = described.sampled(), described.n_jobs
+            steps = self._steps(some.codes, log_priors, n_jobs, mmi.N_ROUNDS, some.data)
+        return self._displaced(steps)
 
     def cross_fitted(
         self, training: TrainingSet, *, discriminative: bool
@@ -222,61 +218,53 @@ class Members:
         on the even folds and on the odd ones, and the members take half of each
         displacement; so a fold is also held out by leaving out that of its own half.
         """
-        batch, codes, folds = training.batch, training.codes, training.folds(_N_FOLDS)
-        chosen, judged = _samples(training)
+        folds, (chosen, judged) = training.folds(_N_FOLDS), _samples(training)
         others = [np.flatnonzero(chosen & (folds % 2 != half)) for half in (0, 1)]
+        log_priors, n_jobs = log(training.shares), training.n_jobs
 
         def task(rows: Array) -> Callable[[Sequences], Steps]:
             # A second round would add little beside the other views.
-            log_priors = log(training.shares)
-            return partial(
-                self._steps, codes[rows], log_priors, batch.n_jobs, n_rounds=1
-            )
+            return partial(self._steps, training.codes[rows], log_priors, n_jobs, 1)
 
         members, halves = self, []
         if discriminative and all(rows.size for rows in others):
-            results = workers.on_subsets(task, batch.data, others, batch.n_jobs)
-            for steps in collect(results, batch.verbose, "discrimination", len(others)):
+            results = workers.on_subsets(task, training.data, others, n_jobs)
+            for steps in collect(results, training.verbose, "discrimination", 2):
                 halves.append([[step / 2 for step in member] for member in steps])
             pairs = zip(*halves, strict=True)
             members = self._displaced([list(map(np.add, *pair)) for pair in pairs])
         scores = self._out_of_fold(training, folds, judged, halves)
-        return members, self.tempered(scores, batch.data)
+        return members, self.tempered(scores, training.data)
 
     def refitted(
         self, training: TrainingSet, *, discriminative: bool
     ) -> tuple[Self, Array]:
         """Do the same for members of any kind, by fitting them again for each fold."""
-        batch, folds = replace(training.batch, verbose=0), training.folds(_N_FOLDS)
 
-        def finished(members: Self, rows: Array, verbose: int = 0) -> Self:
+        def finished(members: Self, rows: TrainingSet) -> Self:
             if not discriminative or any(d is None for d in members.densities):
                 return members
-            part = replace(batch, data=batch.data.take(rows), verbose=verbose)
-            return members.discriminated(
-                part, training.codes[rows], log(training.shares)
-            )
+            return members.discriminated(rows, log(training.shares))
 
-        scores = np.empty((len(folds), training.n_classes))
+        folds, silent = training.folds(_N_FOLDS), replace(training, verbose=0)
+        scores, used = np.empty((len(folds), training.n_classes)), np.unique(folds)
         blank = replace(self, densities=[None] * training.n_classes)
-        verbose, used = training.batch.verbose, np.unique(folds)
-        with progress(verbose, "held-out scores", len(used)) as advance:
+        with progress(training.verbose, "held-out scores", len(used)) as advance:
             for fold in used:
-                rest = blank.trained(batch, np.where(folds == fold, -1, training.codes))
-                rest = finished(rest, np.flatnonzero(folds != fold))
-                part = batch.data.take(np.flatnonzero(folds == fold))
-                scores[folds == fold] = rest.log_densities(replace(batch, data=part))
+                rest = silent.take(np.flatnonzero(folds != fold))
+                own = silent.take(np.flatnonzero(folds == fold))
+                members = finished(blank.trained(rest), rest)
+                scores[folds == fold] = members.log_densities(own)
                 advance()
-        members = finished(self, np.arange(len(folds)), verbose)
-        return members, self.tempered(scores, batch.data)
+        return finished(self, training), self.tempered(scores, training.data)
 
     def _steps(
         self,
         codes: Array,
         log_priors: Array,
         n_jobs: int | None,
+        n_rounds: int,
         data: Sequences,
-        n_rounds: int = mmi.N_ROUNDS,
     ) -> Steps:
         units = self.plan.units(data)
         return mmi.displacements(
@@ -297,7 +285,7 @@ class Members:
 
         Any `halves` are the steps for the even folds and for the odd ones.
         """
-        data, codes = training.batch.data, training.codes
+        data, codes = training.data, training.codes
         parts = {
             fold: data.take(np.flatnonzero(judged & (folds == fold))).fetched()
             for fold in np.unique(folds[judged])
@@ -322,19 +310,18 @@ class Members:
                     scores[rows] = Problem(model, part).score(params)
             return scores
 
-        batch, n_classes = training.batch, training.n_classes
-        results = workers.each(column, range(n_classes), batch.n_jobs)
-        columns = collect(results, batch.verbose, "held-out scores", n_classes)
+        n_classes = training.n_classes
+        results = workers.each(column, range(n_classes), training.n_jobs)
+        columns = collect(results, training.verbose, "held-out scores", n_classes)
         return np.column_stack(columns)
 
 
-def describe(front_end: TrajectoryFeatures | None, batch: Batch) -> Batch:
+def describe(front_end: TrajectoryFeatures | None, batch: AnyBatch) -> AnyBatch:
     """Pass a cleaned batch through the front end, if there is one."""
     if front_end is None:
         return batch
-    return replace(
-        batch, data=front_end_of(front_end).apply(batch.cleaned, batch.n_jobs)
-    )
+    data = front_end_of(front_end).apply(batch.cleaned, batch.n_jobs)
+    return replace(batch, data=data)
 
 
 def _samples(training: TrainingSet) -> tuple[Array, Array]:
@@ -342,7 +329,7 @@ def _samples(training: TrainingSet) -> tuple[Array, Array]:
 
     Both are spread evenly over the classes, and keep copies together.
     """
-    rank = content_ranks(training.batch.data)
+    rank = content_ranks(training.data)
     keys, place = np.unique(training.codes * len(rank) + rank, return_inverse=True)
     most = _MOST_SCORES // training.n_classes
     chosen, judged = (

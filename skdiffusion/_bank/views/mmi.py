@@ -11,10 +11,10 @@ sequences which are only just right count too.
 
 Scoring every sequence under every class at each step would cost too much. So a *round*
 rescores only the *contests*, each sequence's own class and its strongest rivals, and
-the other scores stand still. That stand-in is right only near the round's start: a
-member can gain on it by swamping sequences that it is not watched on. So each round is
-short, its step is halved until the whole objective has risen without more errors, and
-the next round adds the new rivals.
+keeps the other scores fixed. That approximation holds only near the round's start: a
+member could seem to gain while it raises scores that are not recomputed. So each round
+is short, its step is halved until the whole objective has risen without more errors,
+and the next round adds the new rivals.
 """
 
 from __future__ import annotations

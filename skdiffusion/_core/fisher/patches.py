@@ -2,7 +2,7 @@
 
 A Fisher score is the gradient of a sequence's log-likelihood under a density that was
 fitted to all sequences (Jaakkola and Haussler, 1999). Here the densities are diagonal
-mixtures over patches, one for each `Reading` of the sequences and each dilation. The
+mixtures over patches, one for each `PatchKind` and each dilation. The
 gradient is averaged over the whole sequence, and over soft slices of its duration. Each
 of these two *blocks* then gets a signed square root, is centred, and is scaled to unit
 length (Perronnin, Sánchez and Mensink, 2010).
@@ -63,7 +63,7 @@ class Signal(NamedTuple):
 
     @classmethod
     def of(cls, data: Sequences) -> Self:
-        """Sum the frames, once for all readings and dilations."""
+        """Sum the frames, once for all kinds and dilations."""
         offsets = np.array(data.offsets)
         return cls(data, kernels.running_sums(plain(data.frames), offsets))
 
@@ -92,7 +92,7 @@ class Signal(NamedTuple):
         return np.column_stack([shapes, means, sizes, np.ones(len(sizes))])
 
 
-class Reading(NamedTuple):
+class PatchKind(NamedTuple):
     """A kind of patch: its signal, its length, and the most dimensions of its shape.
 
     The signal is the compressed "levels", their "changes", or the "outline": the values
@@ -104,18 +104,18 @@ class Reading(NamedTuple):
     n_dims: int
 
 
-READINGS = (
-    Reading("levels", 9, 20),
-    Reading("outline", 9, 20),
-    Reading("changes", 5, 20),
-    Reading("levels", 33, 12),
-    Reading("levels", 3, 20),
+KINDS = (
+    PatchKind("levels", 9, 20),
+    PatchKind("outline", 9, 20),
+    PatchKind("changes", 5, 20),
+    PatchKind("levels", 33, 12),
+    PatchKind("levels", 3, 20),
 )
 
 
 @dataclass(frozen=True, eq=False)
 class PatchMixture:
-    """The mixture over the patches of one reading at one dilation.
+    """The mixture over the patches of one kind at one dilation.
 
     Attributes
     ----------
@@ -143,19 +143,19 @@ class PatchMixture:
     def learn(
         cls,
         signal: Signal,
-        reading: Reading,
+        kind: PatchKind,
         dilation: int,
         rng: np.random.Generator,
     ) -> Self:
         """Fit it to a sample of the signal's patches."""
-        is_wide, n_taps = len(signal.sums) >= _WIDE, reading.n_taps
+        is_wide, n_taps = len(signal.sums) >= _WIDE, kind.n_taps
         grid = Grid(n_taps, dilation, stride=max(dilation // 2, 1))
         rows, weights = _sample(signal, grid, rng)
         n_shape, size = len(signal.sums) * n_taps, rows[:, -2]
         least_size = max(_LEAST_SIZE * float(weights @ size), _TINY)
         rows[:, :n_shape] /= (size + least_size)[:, None]
         rows[:, -2] = np.log(size + least_size)
-        projection = _projection(rows, weights, n_shape, reading.n_dims * (1 + is_wide))
+        projection = _projection(rows, weights, n_shape, kind.n_dims * (1 + is_wide))
         n_components = _N_COMPONENTS // (1 + is_wide)
         mixture = _mixture(rows @ projection.T, weights, n_components, rng)
         return cls(grid, SLICES, least_size, projection, *mixture)
@@ -236,7 +236,7 @@ class PatchScores:
     units : dict of ndarray of shape (n_used,)
         The standard deviation of each signal.
     mixtures : list of tuple
-        For each reading, its signal and its mixture at each dilation.
+        For each kind, its signal and its mixture at each dilation.
     center : ndarray of shape (n_scores,)
         The mean of the signed roots.
     least_std : float
@@ -257,7 +257,7 @@ class PatchScores:
         paths: Sequences,
         seed: int,
         n_jobs: int | None = None,
-        readings: tuple[Reading, ...] = READINGS,
+        kinds: tuple[PatchKind, ...] = KINDS,
     ) -> Self:
         """Fit the mixtures. The order of the sequences does not matter."""
         paths, _ = distinct(paths)
@@ -273,7 +273,7 @@ class PatchScores:
             for share in (0.25 - 1e-9, 0.5 - 1e-9, 0.75 - 1e-9)
         )
         # A feature that mostly rests has no spread, and is compressed a thousandfold.
-        units = {reading.signal: np.ones(len(median)) for reading in readings}
+        units = {kind.signal: np.ones(len(median)) for kind in kinds}
         draft = cls(axes, median, high - low + 1e-3, units, [], np.zeros(0))
         units = {
             name: np.maximum(_std(signal.data.frames, weights), _TINY)
@@ -282,15 +282,15 @@ class PatchScores:
         signals = replace(draft, units=units).signals(paths)
         reach = _REACH * weighted_quantile(paths.lengths, paths.weights, 0.5 - 1e-9)
 
-        def fit(reading: Reading) -> tuple[str, list[PatchMixture]]:
-            rng = np.random.default_rng([seed, readings.index(reading)])
-            n_dilations = 1 + int(np.log2(max(reach / reading.n_taps, 1)))
-            return reading.signal, [
-                PatchMixture.learn(signals[reading.signal], reading, 2**power, rng)
+        def fit(kind: PatchKind) -> tuple[str, list[PatchMixture]]:
+            rng = np.random.default_rng([seed, kinds.index(kind)])
+            n_dilations = 1 + int(np.log2(max(reach / kind.n_taps, 1)))
+            return kind.signal, [
+                PatchMixture.learn(signals[kind.signal], kind, 2**power, rng)
                 for power in range(n_dilations)
             ]
 
-        mixtures = list(map_threads(fit, readings, n_jobs))
+        mixtures = list(map_threads(fit, kinds, n_jobs))
         draft = replace(draft, units=units, mixtures=mixtures)
         sums = map_threads(
             lambda chunk: chunk.weights @ draft.roots(chunk), _chunks(paths), n_jobs
@@ -305,7 +305,7 @@ class PatchScores:
 
     @property
     def group_sizes(self) -> Array:
-        """How many scores each reading has in whole blocks, and in sliced ones."""
+        """How many scores each kind has in whole blocks, and in sliced ones."""
         sizes = [sum(m.n_scores for m in mixtures) for _, mixtures in self.mixtures]
         n_slices = [len(mixtures[0].slices) for _, mixtures in self.mixtures]
         return np.column_stack([sizes, np.multiply(sizes, n_slices)]).ravel()
