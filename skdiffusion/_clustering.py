@@ -8,7 +8,7 @@ sequences weighted by them.
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -56,6 +56,7 @@ def _has_density(mixture: SequenceMixture) -> bool:
     return True
 
 
+@dataclass(repr=False, eq=False)
 class SequenceMixture(ClusterMixin, StoredEstimator):
     """Cluster whole sequences, without labels.
 
@@ -102,24 +103,16 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     (1, 1, 2)
     """
 
-    estimators_: list[BaseDensity]
-    _cleaning: Cleaning | None
-    _clusters: SpectralClusters | None
+    estimator: BaseDensity | None = None
+    _: KW_ONLY
+    n_components: int = 2
+    random_state: Seed = None
+    n_jobs: int | None = None
+    verbose: int = 0
 
-    def __init__(
-        self,
-        estimator: BaseDensity | None = None,
-        *,
-        n_components: int = 2,
-        random_state: Seed = None,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.n_components = n_components
-        self.random_state = random_state
-        self.n_jobs = n_jobs
-        self.verbose = verbose
+    estimators_: list[BaseDensity] = field(init=False)
+    _cleaning: Cleaning | None = field(init=False)
+    _clusters: SpectralClusters | None = field(init=False)
 
     def fit(
         self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 stored_as("gradient scores")(GradientScores)
 
 
+@dataclass(repr=False, eq=False)
 class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEstimator):
     """Describe each sequence by how it would change a density of all sequences.
 
@@ -84,24 +86,16 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
     (640, 100)
     """
 
-    estimator_: BaseDensity | None
-    _cleaning: Cleaning | None
-    _scores: GradientScores | PatchScores
+    estimator: BaseDensity | None = None
+    _: KW_ONLY
+    dt: float | str = "auto"
+    random_state: Seed = None
+    n_jobs: int | None = None
+    verbose: int = 0
 
-    def __init__(
-        self,
-        estimator: BaseDensity | None = None,
-        *,
-        dt: float | str = "auto",
-        random_state: Seed = None,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.dt = dt
-        self.random_state = random_state
-        self.n_jobs = n_jobs
-        self.verbose = verbose
+    estimator_: BaseDensity | None = field(init=False)
+    _cleaning: Cleaning | None = field(init=False)
+    _scores: GradientScores | PatchScores = field(init=False)
 
     def fit(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
 from typing import Self
 
 import numpy as np
@@ -29,6 +30,7 @@ from skdiffusion._persistence import StoredEstimator
 from skdiffusion._training.workers import each
 
 
+@dataclass(repr=False, eq=False)
 class SequenceLabeler(StoredEstimator):
     """Label every frame of long recordings, having seen some that are partly labelled.
 
@@ -84,20 +86,12 @@ class SequenceLabeler(StoredEstimator):
     ['rest', 'shake', 'rest', 'shake', 'rest', 'shake']
     """
 
-    def __init__(
-        self,
-        estimator: BaseEstimator | None = None,
-        *,
-        unlabelled: Unlabelled = "auto",
-        random_state: Seed = None,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.unlabelled = unlabelled
-        self.random_state = random_state
-        self.n_jobs = n_jobs
-        self.verbose = verbose
+    estimator: BaseEstimator | None = None
+    _: KW_ONLY
+    unlabelled: Unlabelled = "auto"
+    random_state: Seed = None
+    n_jobs: int | None = None
+    verbose: int = 0
 
     def fit(self, X: SequencesLike, y: Iterable[ArrayLike]) -> Self:
         """Learn the classes, their order and their durations.

@@ -17,10 +17,10 @@ from scipy.sparse import csr_array, vstack
 from sklearn.base import BaseEstimator, clone
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import ExtraTreesClassifier
-from sklearn.kernel_ridge import KernelRidge
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.fisher.patches import PatchKind, PatchScores
+from skdiffusion._core.fisher.ridge import dual_without, whitener
 from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.layout import frames_first
@@ -122,22 +122,23 @@ class FisherRidge:
 
     @classmethod
     def learn(cls, examples: Examples) -> Trained:
-        """Solve in the dual, where all folds share one Gram matrix."""
+        """Solve in the dual, where all folds share one factorisation."""
         paths = _as_sequences(examples.scale.standardise(examples.windows))
         patches = PatchScores.learn(paths, examples.seed, kinds=_PATCH_KINDS)
         design = _whole_scores(patches, paths)
-        gram = design @ design.T + 1
+        white = whitener(design @ design.T + 1, _RIDGE)
         targets = indicators(examples.codes, examples.n_classes).T.astype(np.float32)
+        dual = white.T @ (white @ (_RIDGE_GAIN * targets))
 
-        def solve(rows: Array) -> FisherRidge:
-            ridge = KernelRidge(_RIDGE, kernel="precomputed")
-            ridge.fit(gram[np.ix_(rows, rows)], targets[rows])
-            dual = np.zeros_like(targets)
-            dual[rows] = _RIDGE_GAIN * ridge.dual_coef_
+        def of(dual: Array) -> FisherRidge:
             return cls(examples.scale, patches, design.T @ dual, dual.sum(axis=0))
 
-        without = cache(lambda fold: solve(examples.training_sets()[fold]))
-        return solve(np.arange(len(gram))), without
+        @cache
+        def without(fold: int) -> FisherRidge:
+            block = np.setdiff1d(np.arange(len(dual)), examples.training_sets()[fold])
+            return of(dual_without(white, dual, block))
+
+        return of(dual), without
 
     def scores(self, windows: Array) -> Array:
         """Return a score for each window and class."""

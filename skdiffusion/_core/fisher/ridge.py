@@ -20,7 +20,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
+from scipy.linalg import cholesky, lapack
 from scipy.optimize import minimize
 
 from skdiffusion._core.arrays import Array
@@ -153,7 +153,7 @@ class Ridge:
         counts = np.append(sample.counts, np.ones(len(past.scores)))
         kernel, rest = self._kernel(rows, n_jobs), past_weight * self.memory.rest
         restraint = np.append(self._restraint(sample), np.ones(len(past.scores)))
-        white = _whitener(kernel, (self.ridge + rest * restraint) / counts)
+        white = whitener(kernel, (self.ridge + rest * restraint) / counts)
         predicted = sample.scores @ self.coefficients.T + self.intercepts
         dual = white.T @ (white[:, :n] @ (sample.targets - predicted))
         change = dual.T.astype(np.float32) @ rows.scores
@@ -234,7 +234,7 @@ def search_objective(
     `PRIOR_PRECISION`.
     """
     values, counts = start * np.exp(steps), sample.counts
-    white = _whitener(np.tensordot(values[:-1], kernels, 1) + 1, values[-1] / counts)
+    white = whitener(np.tensordot(values[:-1], kernels, 1) + 1, values[-1] / counts)
     inverse = white.T @ white
     dual = inverse @ (sample.targets - counts @ sample.targets / counts.sum())
     solver = _block_inverse(white, sample.blocks)
@@ -274,13 +274,21 @@ def _leading(matrix: Array, n_vectors: int) -> tuple[Array, Array]:
     return values[-n_vectors:], basis @ vectors[:, -n_vectors:]
 
 
-def _whitener(kernel: Array, noise: Array) -> Array:
+def whitener(kernel: Array, noise: Array | float) -> Array:
     """Return the triangle W for which ``W.T @ W`` inverts a kernel plus a diagonal."""
     matrix = kernel.copy()
     matrix.flat[:: len(matrix) + 1] += np.maximum(noise, _LEAST_NOISE * np.diag(kernel))
-    # Unlike SciPy's, this Cholesky factorisation lets a bank's other threads go on.
-    factor = np.linalg.cholesky(matrix)
-    return np.asarray(lapack.dtrtri(factor.T, overwrite_c=True)[0].T)
+    # The transposes give LAPACK its order of the entries, and so save two copies.
+    factor = cholesky(matrix.T, overwrite_a=True)
+    invert = lapack.get_lapack_funcs("trtri", (factor,))
+    return np.asarray(invert(factor, overwrite_c=True)[0].T)
+
+
+def dual_without(white: Array, dual: Array, block: Array) -> Array:
+    """Return the dual solution had some rows been left out, given the `whitener`."""
+    columns = white[:, block]
+    residuals = np.linalg.solve(columns.T @ columns, dual[block])
+    return np.asarray(dual - white.T @ (columns @ residuals))
 
 
 def _block_inverse(white: Array, blocks: Array) -> sparse.csr_array:
