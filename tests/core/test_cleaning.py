@@ -354,3 +354,15 @@ def test_the_order_of_the_columns_does_not_matter(bank):
     other = LikelihoodBankClassifier(random_state=0).fit(list(map(np.fliplr, X)), y)
     got = other.predict_proba(list(map(np.fliplr, X_TEST)))
     assert_allclose(got, bank.predict_proba(X_TEST), atol=0.01)
+
+
+def test_a_new_class_that_ends_in_zeros_keeps_them_in_all_classes():
+    cleaning, new = (
+        Cleaning.learn(pack(X)),
+        [np.pad(x, [(0, 5), (0, 0)]) for x in X[:9]],
+    )
+    wider = cleaning.allowing(pack(new), np.zeros(9, dtype=int), are_new=True)
+    zeros, gaps = (pack(padded(X_TEST, value)) for value in (0, np.nan))
+    assert_array_equal(cleaning.padding.removed(zeros).lengths, pack(X_TEST).lengths)
+    assert_array_equal(wider.padding.removed(zeros).lengths, zeros.lengths)
+    assert_array_equal(wider.padding.removed(gaps).lengths, pack(X_TEST).lengths)

@@ -243,3 +243,12 @@ def test_sparse_measurements_are_no_fault():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         TrajectoryFeatures().fit(sparse[:20]).transform(sparse[20:])
+
+
+def test_a_prediction_scans_once_and_a_sound_batch_learns_no_limits(monkeypatch):
+    bank, faults, calls = LikelihoodBankClassifier().fit(X, y), Sensors.faults, []
+    monkeypatch.setattr(Sensors, "faults", lambda *a: calls.append(a) or faults(*a))
+    monkeypatch.setattr(Sensors, "learn", None)
+    bank.predict(X[:3])
+    assert len(calls) == 1
+    bank.partial_fit(X[:9], y[:9])
