@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -15,8 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
-from skdiffusion._core.features.gradients import GradientScores
-from skdiffusion._core.fisher.patches import PatchScores
+from skdiffusion._core.fisher.gradients import GradientScores
+from skdiffusion._core.fisher.patches import PatchScores, with_static
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import (
@@ -31,7 +32,7 @@ from skdiffusion._densities.base.emission import is_of_frames
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import Seed, check_dt, draw_seed
 from skdiffusion._input.columns import Traits
-from skdiffusion._input.faults import learn_cleaning, warn_of_faults
+from skdiffusion._input.faults import clean, learn_cleaning
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import class_codes
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
 stored_as("gradient scores")(GradientScores)
 
 
+@dataclass(repr=False, eq=False)
 class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEstimator):
     """Describe each sequence by how it would change a density of all sequences.
 
@@ -88,24 +90,16 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
     (640, 100)
     """
 
-    estimator_: BaseDensity | None
-    _cleaning: Cleaning | None
-    _scores: GradientScores | PatchScores
+    estimator: BaseDensity | None = None
+    _: KW_ONLY
+    dt: float | str = "auto"
+    random_state: Seed = None
+    n_jobs: int | None = None
+    verbose: int = 0
 
-    def __init__(
-        self,
-        estimator: BaseDensity | None = None,
-        *,
-        dt: float | str = "auto",
-        random_state: Seed = None,
-        n_jobs: int | None = None,
-        verbose: int = 0,
-    ) -> None:
-        self.estimator = estimator
-        self.dt = dt
-        self.random_state = random_state
-        self.n_jobs = n_jobs
-        self.verbose = verbose
+    estimator_: BaseDensity | None = field(init=False)
+    _cleaning: Cleaning | None = field(init=False)
+    _scores: GradientScores | PatchScores = field(init=False)
 
     def fit(
         self,
@@ -162,13 +156,19 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         check_is_fitted(self)
         traits = Traits(not is_of_frames(self.estimator_), self._is_timed)
         data = self._schema.read(X, traits, takes_bag=True)
-        warn_of_faults(self._schema, self._cleaning, data)
-        n_scores = self._n_features_out
+        scores, n_scores = self._scores, self._n_features_out
         dtype = np.dtype(np.float32 if self.estimator_ is None else np.float64)
-        # Without `self`, so that a later fit does not reach a lazy table.
-        table = partial(
-            _table, self._scores, self._cleaning, self.estimator_, self.n_jobs
-        )
+        # `table` does without `self`, so that a later fit does not reach a lazy one.
+        if isinstance(scores, PatchScores):
+            assert self._cleaning is not None
+            cleaned = clean(self._schema, self._cleaning, data)
+            data = cleaned.paths
+            table = partial(_patch_table, scores, cleaned.static, n_jobs=self.n_jobs)
+        else:
+            assert self.estimator_ is not None
+            handle = fitted(self.estimator_)
+            data, core = handle.separate(data), (handle.model, handle.params)
+            table = partial(scores.transform, *core, n_jobs=self.n_jobs)
         if isinstance(data, bags.Scattered):
             return data.table(table, n_scores, dtype)
         require_memory(
@@ -211,8 +211,8 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         seed = draw_seed(0 if self.random_state is None else self.random_state)
         with stage(self.verbose, "mixtures of patches"):
             data, rows = bags.sample(data, np.zeros(len(data), dtype=int))
-            cleaning = learn_cleaning(schema, data, codes[rows])
-            scores = PatchScores.learn(cleaning.apply(data).paths, seed, self.n_jobs)
+            cleaning, cleaned = learn_cleaning(schema, data, codes[rows])
+            scores = PatchScores.learn(cleaned.paths, seed, self.n_jobs)
         self.estimator_, self._cleaning, self._scores = None, cleaning, scores
 
     def _fit_density(
@@ -238,20 +238,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         self.estimator_, self._cleaning, self._scores = density, None, scores
 
 
-def _table(
-    scores: GradientScores | PatchScores,
-    cleaning: Cleaning | None,
-    density: BaseDensity | None,
-    n_jobs: int | None,
-    data: Sequences,
+def _patch_table(
+    patches: PatchScores, static: Array, paths: Sequences, n_jobs: int | None
 ) -> Array:
-    """Return the row of scores of each sequence."""
-    if isinstance(scores, PatchScores):
-        assert cleaning is not None
-        cleaned = cleaning.apply(data)
-        table = scores.transform(cleaned.paths, n_jobs)
-        static = np.nan_to_num(cleaned.static).astype(table.dtype)
-        return np.hstack([table, static]) if static.size else table
-    assert density is not None
-    handle = fitted(density)
-    return scores.transform(handle.model, handle.params, handle.separate(data), n_jobs)
+    return with_static(patches.transform(paths, n_jobs), static[paths.ids])

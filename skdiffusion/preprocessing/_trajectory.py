@@ -12,15 +12,14 @@ from scipy.special import softmax
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaned, Cleaning
-from skdiffusion._core.features.deltas import METHODS, append_deltas
 from skdiffusion._core.features.front_end import NARROW, FrontEnd
-from skdiffusion._core.features.trajectories import progress
+from skdiffusion._core.features.trajectories import METHODS, append_deltas, progress
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import check_dt, check_integer, check_option
 from skdiffusion._input.columns import Traits
-from skdiffusion._input.faults import learn_cleaning, warn_of_faults
+from skdiffusion._input.faults import clean, learn_cleaning
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import class_codes
@@ -332,8 +331,7 @@ class TrajectoryFeatures(_TimeFeatures):
 
     def _transform(self, X: SequencesLike) -> Sequences:
         front_end, data = front_end_of(self), self._read(X)
-        warn_of_faults(self._schema, front_end.cleaning, data)
-        return front_end.apply(data)
+        return front_end.apply(clean(self._schema, front_end.cleaning, data))
 
     def _sequences(self, X: SequencesLike, data: Sequences) -> list[Array]:
         return data.split(data.frames)
@@ -347,8 +345,7 @@ def fit_front_end(
     Returns the data as its cleaning leaves it.
     """
     sample, rows = bags.sample(data, codes)
-    cleaning = learn_cleaning(schema, sample, codes[rows])
-    cleaned = cleaning.apply(sample)
+    cleaning, cleaned = learn_cleaning(schema, sample, codes[rows])
     learned = vars(FrontEnd.learn(cleaning, cleaned, codes[rows]))
     features.__dict__.update(
         {attribute: learned[field] for field, attribute in _ATTRIBUTES.items()},

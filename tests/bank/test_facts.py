@@ -19,17 +19,19 @@ from skdiffusion._core.sequences import Sequences
 
 def batch_of(values):
     data = Sequences.from_lengths(values, np.ones(len(values), dtype=int))
-    return Batch(
-        values, data, cleaning_result=Cleaned(data, values, np.zeros((len(values), 8)))
+    facts, faults = np.zeros((len(values), 8)), np.zeros(values.shape, dtype=bool)
+    return Batch(values, data, cleaning_result=Cleaned(data, values, facts, faults))
+
+
+def labelled(values, codes, blocks=None):
+    blocks = np.arange(len(codes)) if blocks is None else blocks
+    return TrainingSet(
+        **vars(batch_of(values)), codes=codes, n_classes=3, blocks=blocks
     )
 
 
 def learned(values, codes, blocks=None):
-    blocks = np.arange(len(codes)) if blocks is None else blocks
-    training = TrainingSet(
-        batch=batch_of(values), codes=codes, n_classes=3, blocks=blocks, seed=0
-    )
-    return facts.learn(training)
+    return facts.learn(labelled(values, codes, blocks))
 
 
 def table(n_rows=30):
@@ -58,14 +60,14 @@ def test_with_much_data_the_evidence_is_that_of_students_t():
 def test_held_out_evidence_is_that_of_a_fit_without_the_block():
     (values, codes), blocks = table(), np.arange(30) // 6
     view = learned(values[6:], codes[6:]).view
-    got = learned(values, codes, blocks).held_out[:6]
+    got = learned(values, codes, blocks).out_of_fold[:6]
     assert_allclose(got, view.evidence(batch_of(values[:6])))
 
 
 def test_batches_add_up():
     values, codes = table()
     view = learned(values[:10], codes[:10]).view
-    view = view.updated(batch_of(values[10:]), codes[10:], 1.0)
+    view = view.updated(labelled(values[10:], codes[10:]), 1.0)
     assert_allclose(view.moments, learned(values, codes).view.moments)
 
 

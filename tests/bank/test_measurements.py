@@ -13,9 +13,9 @@ from scipy.stats import norm, rankdata
 from sklearn.linear_model import LogisticRegression
 
 from skdiffusion import LikelihoodBankClassifier
+from skdiffusion._bank.views import measurements
 from skdiffusion._bank.views.base import Batch, TrainingSet, blocks_of
 from skdiffusion._bank.views.measurements import learn
-from skdiffusion._core.features import measurements
 from skdiffusion._core.numerics.logistic import Logistic
 from skdiffusion._core.sequences import Sequences
 
@@ -50,10 +50,15 @@ def batch_of(X, weights=None):
     return Batch(X, data if weights is None else replace(data, weights=weights * 1.0))
 
 
-def learned(X, y, weights=None, groups=None, n_classes=None):
+def labelled(X, y, weights=None, groups=None, n_classes=None):
     batch = batch_of(X, weights)
     blocks = blocks_of(batch.data, y, groups)
-    return learn(TrainingSet(batch, y, n_classes or y.max() + 1, blocks, 0))
+    n_classes = n_classes or y.max() + 1
+    return TrainingSet(**vars(batch), codes=y, n_classes=n_classes, blocks=blocks)
+
+
+def learned(*arguments, **options):
+    return learn(labelled(*arguments, **options))
 
 
 def accuracy(view, X, y):
@@ -77,7 +82,7 @@ def test_ranks_are_those_of_the_repeated_values():
     repeated = table.repeat(weights, axis=0)
     expected = rankdata(repeated, axis=0, nan_policy="omit")
     expected /= np.isfinite(repeated).sum(axis=0)
-    ranks = measurements.ranked(repeated, measurements.quantiles(table, weights))
+    ranks = measurements.ranked(repeated, measurements.knots_of(table, weights))
     assert_allclose(ranks, expected, atol=1 / 64)
 
 
@@ -148,8 +153,8 @@ def test_channels_interact():
 def test_held_out_evidence_does_not_know_its_block():
     X, y = visits(120, 0, cue=None, n_classes=2)
     X, y = X + [x + 0.01 for x in X], np.tile(y, 2)
-    with_twin = learned(X, y).held_out
-    without = learned(X, y, groups=np.tile(np.arange(120), 2)).held_out
+    with_twin = learned(X, y).out_of_fold
+    without = learned(X, y, groups=np.tile(np.arange(120), 2)).out_of_fold
     assert np.mean(with_twin.argmax(axis=1) == y) > 0.8
     assert np.mean(without.argmax(axis=1) == y) < 0.5 + 3 * 0.5 / np.sqrt(120)
 
@@ -160,7 +165,7 @@ def test_order_does_not_matter_and_a_weight_is_a_repetition():
     weights = rng.integers(1, 4, len(X))
     rows = rng.permutation(np.arange(len(X)).repeat(weights))
     one, other = learned(X, y, weights), learned([X[row] for row in rows], y[rows])
-    assert_array_equal(one.held_out[rows], other.held_out)
+    assert_array_equal(one.out_of_fold[rows], other.out_of_fold)
     assert_array_equal(one.view.evidence(test), other.view.evidence(test))
 
 
@@ -192,7 +197,13 @@ def test_tiny_data_and_empty_sequences(y):
     X, _ = visits(len(y), 0)
     view = learned(X, np.array(y)).view
     empty = batch_of([X[0] * NAN])
-    view = view.updated(empty, np.array([0]), 0.5)
+    first = np.array([0])
+    view = view.updated(
+        TrainingSet(
+            **vars(empty), codes=first, n_classes=len(view.model.counts), blocks=first
+        ),
+        0.5,
+    )
     assert np.isfinite([view.evidence(empty), view.evidence(batch_of(X[:1]))]).all()
 
 
@@ -201,9 +212,11 @@ def test_updates_learn_a_late_class_and_forget():
     early = np.flatnonzero(y[:90] < 2)
     view = learned([X[row] for row in early], y[early], n_classes=3).view
     for start in range(90, 240, 30):
-        view = view.updated(batch_of(X[start : start + 30]), y[start : start + 30], 1.0)
+        view = view.updated(
+            labelled(X[start : start + 30], y[start : start + 30], n_classes=3), 1.0
+        )
     assert accuracy(view, *test) > 0.9
-    view = view.updated(batch_of(X), (y + 1) % 3, 0.01)
+    view = view.updated(labelled(X, (y + 1) % 3), 0.01)
     assert accuracy(view, test[0], (test[1] + 1) % 3) > 0.9
 
 

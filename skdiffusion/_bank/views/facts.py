@@ -1,4 +1,4 @@
-"""The view of what holds for a whole sequence: static columns, and its `facts_of`.
+"""The view of what holds for a whole sequence: static columns, and `Cleaned.facts`.
 
 A density would count a static column, such as an age, once a frame. Here it counts once
 a sequence, in a naive Bayes model with Student's t for each class and column. Class
@@ -23,10 +23,11 @@ from skdiffusion._bank.views.base import (
     Learned,
     TrainingSet,
     content_ranks,
-    spread,
+    with_new_classes,
 )
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.facts import is_in_path
+from skdiffusion._core.features.cleaning import is_in_path
+from skdiffusion._core.features.profiles import even_sample
 from skdiffusion._core.numerics.neighbours import Examples, Neighbours
 from skdiffusion._core.numerics.tables import indicators, log
 from skdiffusion._persistence import stored_as
@@ -87,30 +88,25 @@ class FactsView:
         unit = np.maximum(known.std(axis=0), 1)
         return np.asarray(cdist(points / unit, known / unit, "chebyshev").min(axis=1))
 
-    def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
-        """Return the view that has also learned from a batch of classes `codes`."""
-        blocks = self.examples.blocks.max(initial=-1) + 1 + content_ranks(batch.data)
+    def updated(self, training: TrainingSet, past_weight: float) -> Self:
+        """Return the view that has also learned from more sequences."""
+        first = self.examples.blocks.max(initial=-1) + 1
+        blocks = first + content_ranks(training.without_clocks)
         # The views' weights stay, so nothing may join that others have counted already.
-        is_shared = is_in_path(batch.cleaned.facts.shape[1])
+        is_shared = is_in_path(training.cleaned.facts.shape[1])
         shared = self.moments.shape[2] + np.flatnonzero(is_shared)
         barred = np.setdiff1d(shared, self.neighbours.columns)
-        new = Examples(_points(batch), codes, batch.data.weights, blocks)
-        return self.taught(batch, new, past_weight, None, barred)
+        return self.taught(replace(training, blocks=blocks), past_weight, barred)
 
-    def taught(
-        self,
-        batch: Batch,
-        new: Examples,
-        past_weight: float,
-        known: Array | None,
-        barred: Array,
-    ) -> Self:
+    def taught(self, training: TrainingSet, past_weight: float, barred: Array) -> Self:
         """Add to the moments and the examples, and choose anew among the columns.
 
-        `known` is that of a `TrainingSet`, so it is for a view without examples.
+        Only a view without examples can use what `training` says is `known`.
         """
-        _, n_classes, n_static = self.moments.shape
-        moments = _moments(batch.cleaned.static, new.weights, new.codes, n_classes)
+        (_, n_classes, n_static), known = self.moments.shape, training.known
+        codes, weights = training.codes, training.data.weights
+        new = Examples(_points(training), codes, weights, training.blocks)
+        moments = _moments(training.cleaned.static, weights, codes, n_classes)
         view = replace(self, moments=past_weight * self.moments + moments)
         if not self.capacity:
             return view
@@ -131,39 +127,36 @@ class FactsView:
         codes = np.flatnonzero(is_known)[self.examples.codes]
         return replace(
             self,
-            moments=spread(self.moments, is_known, axis=1),
+            moments=with_new_classes(self.moments, is_known, axis=1),
             examples=self.examples._replace(codes=codes),
         )
 
     @cached_property
     def _logits(self) -> Array:
         """Of the examples, by naive Bayes."""
-        (points, codes, weights, _), (_, n_classes, n_static) = (
-            self.examples,
-            self.moments.shape,
-        )
+        points, codes, weights, _ = self.examples
+        _, n_classes, n_static = self.moments.shape
         naive = _naive_evidence(self.moments, points[:, :n_static].astype(float))
         return naive + log(np.bincount(codes, weights, n_classes))
 
 
 def learn(training: TrainingSet) -> Learned:
     """Fit the view. Where no fact tells the classes apart, its evidence is zero."""
-    batch, codes, n_classes = training.batch, training.codes, training.n_classes
-    values, weights, none = batch.cleaned.static, batch.data.weights, np.zeros(0, int)
+    codes, n_classes, none = training.codes, training.n_classes, np.zeros(0, int)
+    values, weights = training.cleaned.static, training.data.weights
     blank = FactsView(
         np.zeros((3, n_classes, values.shape[1])),
         Examples(none, none, none, none),
         Neighbours(none, none, 1.0),
         _N_EXAMPLES,
     )
-    examples = Examples(_points(batch), codes, weights, training.blocks)
-    view = blank.taught(batch, examples, 1.0, training.known, barred=none)
-    folds, held_out = training.folds(_N_FOLDS), np.zeros((len(codes), n_classes))
+    view = blank.taught(training, 1.0, barred=none)
+    folds, out_of_fold = training.folds(_N_FOLDS), np.zeros((len(codes), n_classes))
     for fold in np.unique(folds) if values.size else ():
         rest = folds != fold
         moments = _moments(values[rest], weights[rest], codes[rest], n_classes)
-        held_out[~rest] = _naive_evidence(moments, values[~rest])
-    return Learned(view, held_out + view.log_ratios(batch, training.blocks))
+        out_of_fold[~rest] = _naive_evidence(moments, values[~rest])
+    return Learned(view, out_of_fold + view.log_ratios(training, training.blocks))
 
 
 def _points(batch: Batch) -> Array:
@@ -180,13 +173,9 @@ def _thinned(examples: Examples, capacity: int) -> tuple[Examples, Array]:
     weights, sizes = np.bincount(which.ravel(), weights), np.bincount(codes[first])
     quotas = np.arange(1, sizes.max() + 1)
     fits = np.minimum(quotas[:, None], sizes).sum(axis=1) <= capacity
-    n_kept = np.minimum(max(fits.sum(), 2), sizes)
-    kept = np.concatenate(
-        [
-            stop - size + np.arange(n) * size // max(n, 1)
-            for stop, size, n in zip(np.cumsum(sizes), sizes, n_kept, strict=True)
-        ]
-    )
+    quota, starts = max(fits.sum(), 2), np.cumsum(sizes) - sizes
+    pairs = zip(starts, sizes, strict=True)
+    kept = np.concatenate([start + even_sample(size, quota) for start, size in pairs])
     rows = first[kept]
     return Examples(points[rows], codes[rows], weights[kept], blocks[rows]), rows
 

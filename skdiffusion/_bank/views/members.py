@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
-from typing import Any, Self
+from functools import partial, reduce
+from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils.validation import has_fit_parameter
 
-from skdiffusion._bank.views import foreign, mmi
-from skdiffusion._bank.views.base import Batch, TrainingSet, content_ranks, spread_list
+from skdiffusion._bank.views import mmi
+from skdiffusion._bank.views.base import AnyBatch, Batch, TrainingSet, content_ranks
+from skdiffusion._bank.views.mmi import Handle, Steps
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.profiles import even_sample
 from skdiffusion._core.hmm.together import Together
 from skdiffusion._core.model import add
 from skdiffusion._core.numerics.tables import log
@@ -26,9 +31,10 @@ from skdiffusion._densities.base.density import (
     measure,
     update,
 )
-from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._input import bags
+from skdiffusion._input.containers import is_pandas
+from skdiffusion._input.forms import sequences_in, stack
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
 from skdiffusion._training import workers
@@ -40,31 +46,17 @@ _N_FOLDS = 6  # even, so that they make two halves
 _MOST_SCORES = 40_000  # sequences times classes, which would grow as a square
 _MOST_JUDGED = 2_000  # sequences; enough to fix a few weights
 
-Steps = list[list[Array]]
-"""For each member, the steps of its displacement."""
+Result = TypeVar("Result")
+Samples = list[ArrayLike] | Array
+"""What a member of another library gets: a list of sequences, or a table."""
 Outcome = tuple[BaseEstimator | None, bool]
 """A member, and whether its training ran out of iterations."""
 
-
-Handle = Fitted[Any, Any]
-
-
-class _Joined:
-    """Keeps some HMMs joined, which takes longer than to score a short sequence."""
-
-    def __init__(self) -> None:
-        self._latest: tuple[list[Handle], Together[Any]] | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Joined, ()  # a worker joins its own
-
-    def of(self, handles: list[Handle]) -> Together[Any]:
-        """Join HMMs. A handle never changes, so the result lasts as long as these."""
-        latest = self._latest
-        if latest is None or latest[0] != handles:
-            hmms = [(handle.model, handle.params) for handle in handles]
-            latest = self._latest = handles, Together(hmms)
-        return latest[1]
+# Joining a bank's HMMs takes longer than to score one short sequence with them, so the
+# latest join is kept, for as long as the plan lives and the handles are the same.
+_JOINED: WeakKeyDictionary[Plan, tuple[list[Handle], Together[Any]]] = (
+    WeakKeyDictionary()
+)
 
 
 @stored_as("plan")
@@ -96,14 +88,9 @@ class Plan:
     ) -> Self:
         """Plan for the sequences that the members will describe."""
         if not isinstance(template, BaseDensity):
-            return cls(template, None, None, _n_varying(summarise(data)))
+            return cls(template, None, None, max(int(summarise(data).varies.sum()), 1))
         summary = measure(template, schema, data, codes)
-        return cls(template, schema, summary, _n_varying(summary))
-
-    @cached_property
-    def joined(self) -> _Joined:
-        """The members as one, for scoring a single sequence at twice the speed."""
-        return _Joined()
+        return cls(template, schema, summary, max(int(summary.varies.sum()), 1))
 
     def units(self, data: Sequences) -> Array:
         """Return the scale of the differences between each sequence's scores."""
@@ -142,21 +129,20 @@ class Members:
         """Whether they come from another library, and so read X as it was given."""
         return self.plan.summary is None
 
-    def described(self, batch: Batch) -> Batch:
+    def described(self, batch: AnyBatch) -> AnyBatch:
         """Return the sequences that the densities describe."""
-        if self.front_end is None:
-            return batch
-        data = front_end_of(self.front_end).apply(
-            batch.data, batch.n_jobs, batch.cleaning_result
-        )
-        return replace(batch, data=data)
+        return describe(self.front_end, batch)
 
     def log_densities(self, described: Batch) -> Array:
         """Return a column of log densities for each class."""
         data, densities = described.data, self.densities
         if len(data) == 1 and all(isinstance(d, HMMDensity) for d in densities):
             handles, data = self.handles, data.fetched()
-            if (together := self.plan.joined.of(handles)).widest.is_short(data):
+            joined, together = _JOINED.get(self.plan, (None, None))
+            if together is None or joined != handles:
+                together = Together([(each.model, each.params) for each in handles])
+                _JOINED[self.plan] = handles, together
+            if together.widest.is_short(data):
                 # Members are copies of one template, so their columns' roles agree.
                 return together.score(handles[0].separate(data))[None]
         scores = workers.each(partial(_score, described), densities, described.n_jobs)
@@ -173,29 +159,22 @@ class Members:
             return scores
         return scores * (self.sharpness / self.plan.units(data))[:, None]
 
-    def per_unit(self, evidence: Array, data: Sequences) -> Array:
-        """Turn evidence back into log densities, per `Plan.units`."""
-        if self.sharpness is None:
-            return np.asarray(evidence / self.plan.units(data)[:, None])
-        return evidence / self.sharpness
-
-    def updated(self, batch: Batch, codes: Array, past_weight: float) -> Self:
+    def updated(self, training: TrainingSet, past_weight: float) -> Self:
         """Add a batch to the sufficient statistics of each class."""
-        return self.trained(self.described(batch), codes, past_weight)
+        return self.trained(self.described(training), past_weight)
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes, whose members will have no displacement."""
-        steps = self.plan.displacements
-        plan = replace(
-            self.plan, displacements=steps and spread_list(steps, is_known, [])
-        )
-        densities = spread_list(self.densities, is_known, None)
+        densities, steps = list(self.densities), list(self.plan.displacements)
+        for code in np.flatnonzero(~is_known):
+            densities.insert(code, None)
+            steps.insert(code, [])
+        plan = replace(self.plan, displacements=self.plan.displacements and steps)
         return replace(self, densities=densities, plan=plan, exhausted=[])
 
     def trained(
         self,
-        described: Batch,
-        codes: Array,
+        described: TrainingSet,
         past_weight: float | None = None,
         name: str = "members",
     ) -> Self:
@@ -204,24 +183,22 @@ class Members:
 
         def task(code: int) -> Callable[[], Outcome]:
             member = self.densities[code]
-            data = described.data.take(np.flatnonzero(codes == code))
+            data = described.data.take(np.flatnonzero(described.codes == code))
             if plan.summary is not None:
                 steps = plan.displacements[code] if plan.displacements else None
                 shared = replace(plan, displacements=[])
                 return partial(_learn, shared, member, data, past_weight, steps)
             weights = data.weights if described.is_weighted else None
-            X = foreign.subset(described.X, data)
+            X = _as_given(described.X, data)
             return partial(
-                foreign.learn, plan.template, member, X, weights, past_weight
+                _learn_foreign, plan.template, member, X, weights, past_weight
             )
 
-        n_classes = len(self.densities)
+        n_classes, n_jobs = described.n_classes, described.n_jobs
         if isinstance(described.data, bags.Scattered):  # this process leads the workers
-            results = workers.each(
-                lambda c: task(c)(), range(n_classes), described.n_jobs
-            )
+            results = workers.each(lambda c: task(c)(), range(n_classes), n_jobs)
         else:
-            results = workers.run(task, n_classes, described.n_jobs)
+            results = workers.run(task, n_classes, n_jobs)
         outcomes = collect(results, described.verbose, name, n_classes)
         return replace(
             self,
@@ -229,18 +206,17 @@ class Members:
             exhausted=[code for code, (_, flag) in enumerate(outcomes) if flag],
         )
 
-    def discriminated(self, described: Batch, codes: Array, log_priors: Array) -> Self:
+    def discriminated(self, described: TrainingSet, log_priors: Array) -> Self:
         """Move the members towards telling the classes apart."""
         with stage(described.verbose, "discrimination"):
-            data, rows = bags.sample(described.data, codes)
-            n_jobs = described.n_jobs
-            steps = self._steps(codes[rows], log_priors, n_jobs, mmi.N_ROUNDS, data)
+            (some, _), n_jobs = described.sampled(), described.n_jobs
+            steps = self._steps(some.codes, log_priors, n_jobs, mmi.N_ROUNDS, some.data)
         return self._displaced(steps)
 
     def cross_fitted(
         self, training: TrainingSet, *, discriminative: bool
     ) -> tuple[Self, Array]:
-        """Return the finished members, and their held-out evidence without refits.
+        """Return the finished members, and out-of-fold evidence without refits.
 
         A fold is held out by maximising once on the other folds' statistics. MMI runs
         on the even folds and on the odd ones, and the members take half of each
@@ -248,44 +224,43 @@ class Members:
         """
         folds, (chosen, judged) = training.folds(_N_FOLDS), _samples(training)
         others = [np.flatnonzero(chosen & (folds % 2 != half)) for half in (0, 1)]
+        log_priors, n_jobs = log(training.shares), training.n_jobs
+
+        def task(rows: Array) -> Callable[[Sequences], Steps]:
+            # A second round would add little beside the other views.
+            return partial(self._steps, training.codes[rows], log_priors, n_jobs, 1)
+
         members, halves = self, []
         if discriminative and all(rows.size for rows in others):
-            steps = self._half_steps(training, others)
-            halves = collect(
-                steps, training.batch.verbose, "discrimination", len(others)
-            )
-            members = self._displaced(
-                [list(map(np.add, *pair)) for pair in zip(*halves, strict=True)]
-            )
-        scores = self._held_out(training, folds, judged, halves)
-        return members, self.tempered(scores, training.batch.data)
+            results = workers.on_subsets(task, training.data, others, n_jobs)
+            for steps in collect(results, training.verbose, "discrimination", 2):
+                halves.append([[step / 2 for step in member] for member in steps])
+            pairs = zip(*halves, strict=True)
+            members = self._displaced([list(map(np.add, *pair)) for pair in pairs])
+        scores = self._out_of_fold(training, folds, judged, halves)
+        return members, self.tempered(scores, training.data)
 
     def refitted(
         self, training: TrainingSet, *, discriminative: bool
     ) -> tuple[Self, Array]:
         """Do the same for members of any kind, by fitting them again for each fold."""
-        batch, folds = replace(training.batch, verbose=0), training.folds(_N_FOLDS)
 
-        def finished(members: Self, rows: Array, verbose: int = 0) -> Self:
+        def finished(members: Self, rows: TrainingSet) -> Self:
             if not discriminative or any(d is None for d in members.densities):
                 return members
-            part = replace(batch, data=batch.data.take(rows), verbose=verbose)
-            return members.discriminated(
-                part, training.codes[rows], log(training.shares)
-            )
+            return members.discriminated(rows, log(training.shares))
 
-        scores = np.empty((len(folds), training.n_classes))
+        folds, silent = training.folds(_N_FOLDS), replace(training, verbose=0)
+        scores, used = np.empty((len(folds), training.n_classes)), np.unique(folds)
         blank = replace(self, densities=[None] * training.n_classes)
-        verbose, used = training.batch.verbose, np.unique(folds)
-        with progress(verbose, "held-out scores", len(used)) as advance:
+        with progress(training.verbose, "held-out scores", len(used)) as advance:
             for fold in used:
-                rest = blank.trained(batch, np.where(folds == fold, -1, training.codes))
-                rest = finished(rest, np.flatnonzero(folds != fold))
-                part = batch.data.take(np.flatnonzero(folds == fold))
-                scores[folds == fold] = rest.log_densities(replace(batch, data=part))
+                rest = silent.take(np.flatnonzero(folds != fold))
+                own = silent.take(np.flatnonzero(folds == fold))
+                members = finished(blank.trained(rest), rest)
+                scores[folds == fold] = members.log_densities(own)
                 advance()
-        members = finished(self, np.arange(len(folds)), verbose)
-        return members, self.tempered(scores, batch.data)
+        return finished(self, training), self.tempered(scores, training.data)
 
     def _steps(
         self,
@@ -300,18 +275,6 @@ class Members:
             self.handles, data, codes, units, log_priors, n_jobs, n_rounds
         )
 
-    def _half_steps(
-        self, training: TrainingSet, subsets: list[Array]
-    ) -> Iterator[Steps]:
-        log_priors, n_jobs = log(training.shares), training.batch.n_jobs
-
-        def task(rows: Array) -> Callable[[Sequences], Steps]:
-            # A second round would add little beside the other views.
-            return partial(self._steps, training.codes[rows], log_priors, n_jobs, 1)
-
-        for steps in workers.on_subsets(task, training.batch.data, subsets, n_jobs):
-            yield [[step / 2 for step in member] for member in steps]
-
     def _displaced(self, steps: Steps) -> Self:
         return replace(
             self,
@@ -319,14 +282,14 @@ class Members:
             plan=replace(self.plan, displacements=steps),
         )
 
-    def _held_out(
+    def _out_of_fold(
         self, training: TrainingSet, folds: Array, judged: Array, halves: list[Steps]
     ) -> Array:
         """Return the scores, or NaN where not `judged`.
 
         Any `halves` are the steps for the even folds and for the odd ones.
         """
-        data, codes = training.batch.data, training.codes
+        data, codes = training.data, training.codes
         parts = {
             fold: data.take(np.flatnonzero(judged & (folds == fold))).fetched()
             for fold in np.unique(folds[judged])
@@ -347,27 +310,34 @@ class Members:
                     params = model.maximise(handle.params, reduce(add, others))
                     if halves:
                         params = model.move(params, iter(halves[fold % 2][code]))
-                    scores[judged & (folds == fold)] = Problem(model, part).score(
-                        params
-                    )
+                    rows = judged & (folds == fold)
+                    scores[rows] = Problem(model, part).score(params)
             return scores
 
-        batch, n_classes = training.batch, training.n_classes
-        results = workers.each(column, range(n_classes), batch.n_jobs)
-        columns = collect(results, batch.verbose, "held-out scores", n_classes)
+        n_classes = training.n_classes
+        results = workers.each(column, range(n_classes), training.n_jobs)
+        columns = collect(results, training.verbose, "held-out scores", n_classes)
         return np.column_stack(columns)
 
 
+def describe(front_end: TrajectoryFeatures | None, batch: AnyBatch) -> AnyBatch:
+    """Pass a cleaned batch through the front end, if there is one."""
+    if front_end is None:
+        return batch
+    data = front_end_of(front_end).apply(batch.cleaned, batch.n_jobs)
+    return replace(batch, data=data)
+
+
 def _samples(training: TrainingSet) -> tuple[Array, Array]:
-    """Mark the sequences for MMI, and those for held-out evidence.
+    """Mark the sequences for MMI, and those for out-of-fold evidence.
 
     Both are spread evenly over the classes, and keep copies together.
     """
-    rank = content_ranks(training.batch.data)
+    rank = content_ranks(training.data)
     keys, place = np.unique(training.codes * len(rank) + rank, return_inverse=True)
     most = _MOST_SCORES // training.n_classes
     chosen, judged = (
-        np.isin(place, np.arange(size) * len(keys) // size)
+        np.isin(place, even_sample(len(keys), size))
         for size in (max(most, 1), np.clip(most // 2, 1, _MOST_JUDGED))
     )
     return chosen, judged
@@ -375,10 +345,6 @@ def _samples(training: TrainingSet) -> tuple[Array, Array]:
 
 def _n_seen(data: Sequences) -> Array:
     return data.sum(np.where(np.isnan(data.frames).all(axis=1), 0.0, 1.0))
-
-
-def _n_varying(summary: Summary) -> int:
-    return max(int(summary.varies.sum()), 1)
 
 
 def _learn(
@@ -406,4 +372,92 @@ def _score(described: Batch, member: BaseEstimator | None) -> Array:
         return np.full(len(described.data), -np.inf)
     if isinstance(member, BaseDensity):
         return fitted(member).score(described.data)
-    return foreign.score(member, described.X, described.data)
+    return _score_foreign(member, _as_given(described.X, described.data))
+
+
+def _learn_foreign(
+    template: BaseEstimator,
+    member: BaseEstimator | None,
+    X: Samples,
+    weights: Array | None,
+    past_weight: float | None,
+) -> Outcome:
+    """Fit or update a member of another library, which gives its own warnings."""
+    if past_weight not in (None, 1.0):
+        raise ValueError("past_weight needs members that are this library's densities.")
+    if weights is not None and not has_fit_parameter(template, "sample_weight"):
+        raise ValueError(f"{type(template).__name__}.fit takes no sample_weight.")
+
+    def fit(samples: Samples, stacked: Sequences | None) -> BaseEstimator:
+        new = clone(template, safe=False) if member is None else copy.deepcopy(member)
+        options = {}
+        if weights is not None:
+            options["sample_weight"] = (
+                stacked.per_frame(weights) if stacked else weights
+            )
+        (new.fit if member is None else new.partial_fit)(samples, **options)
+        _require_columns(new, stacked)
+        return new
+
+    return _in_either_form(template, X, fit) if len(X) else member, False
+
+
+def _score_foreign(member: BaseEstimator, X: Samples) -> Array:
+    def score(samples: Samples, stacked: Sequences | None) -> Array:
+        _require_columns(member, stacked)
+        result = np.asarray(member.score_samples(samples), dtype=np.float64)
+        if result.shape != (len(samples),) or not (result < np.inf).all():
+            raise ValueError(
+                f"{type(member).__name__}.score_samples must return one log density "
+                "for each sequence, and neither NaN nor infinity."
+            )
+        return stacked.sum(result) if stacked else result
+
+    return _in_either_form(member, X, score)
+
+
+def _as_given(X: Any, data: Sequences) -> Samples:
+    """Return some sequences of X; tables and pandas objects stay what they are."""
+    if (items := sequences_in(X)) is None:
+        return X.iloc[data.ids] if hasattr(X, "iloc") else data.frames
+    return [
+        items[index] if hasattr(items[index], "iloc") else frames
+        for index, frames in zip(data.ids, data.split(data.frames), strict=True)
+    ]
+
+
+def _in_either_form(
+    member: BaseEstimator,
+    X: Samples,
+    call: Callable[[Samples, Sequences | None], Result],
+) -> Result:
+    """Call with X or, if that fails, with a table of its frames and their `Sequences`.
+
+    A foreign member takes a list of sequences or, as scikit-learn's densities do, a
+    table of frames, which then count as independent. No tag tells the two apart.
+    """
+    try:
+        return call(X, None)
+    except (TypeError, ValueError) as error:
+        if not isinstance(X, list):
+            raise
+        refusal = error
+    data = stack(X)
+    table: Samples = data.frames
+    first: Any = X[0]
+    if is_pandas(first) and first.ndim == 2:  # A member may pick columns by name.
+        table = type(first)(table, columns=first.columns)
+    try:
+        return call(table, data)
+    except Exception as error:
+        raise ValueError(
+            "A member must take a list of sequences, or a table of frames as "
+            f"scikit-learn's densities do. {type(member).__name__} failed on the list "
+            f"({refusal}) and on the table ({error})."
+        ) from refusal
+
+
+def _require_columns(member: BaseEstimator, stacked: Sequences | None) -> None:
+    """Refuse a member of sequences that has taken each frame of a table for one."""
+    if stacked and getattr(member, "n_features_in_", None) != stacked.n_features:
+        raise ValueError(f"its n_features_in_ is not {stacked.n_features}")
