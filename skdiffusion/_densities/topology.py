@@ -13,8 +13,9 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.trajectories import alignment
 from skdiffusion._core.hmm import starts
 from skdiffusion._core.hmm.model import HMM
-from skdiffusion._core.hmm.rules import MinimumDurations, StationaryStart
 from skdiffusion._core.hmm.transitions import (
+    MinimumDurations,
+    StationaryStart,
     Topology,
     entry_probabilities,
     is_connected,

@@ -25,8 +25,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm import batched, sequential
 from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.hmm.recursions import forward_backward, log_space
 from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._persistence import stored_as
 
@@ -98,7 +98,7 @@ class Smoother:
         """Return ``log P(state | steps so far)`` after each of some further steps."""
         chain = replace(self.chain, start=np.exp(log_filtered) @ self.transitions)
         log_density = self._log_density(evidence).T.copy()
-        return log_space.forward(chain, log_density, np.array([0, len(evidence)]))[0]
+        return sequential.forward(chain, log_density, np.array([0, len(evidence)]))[0]
 
     def smooth_tails(self, log_filtered: Array, evidence: Array) -> Array:
         """Smooth the latest steps, given the filter before them, and predict one more.
@@ -141,7 +141,7 @@ class Smoother:
 
     def _posterior(self, chain: Chain, log_density: Array, evidence: Array) -> Array:
         n_sequences, length, n_states = log_density.shape
-        states = forward_backward.posterior(
+        states = batched.posterior(
             chain,
             log_density.reshape(-1, n_states).T.copy(),
             length * np.arange(n_sequences + 1),

@@ -13,17 +13,16 @@ from skdiffusion import (
     DiffusionNetworkDensity,
     HMMDensity,
 )
-from skdiffusion._core.hmm import model
-from skdiffusion._core.hmm.long import kernels, sequence, sweeps
-from skdiffusion._core.hmm.long.sequence import ImpossibleError, LongSequence
-from skdiffusion._core.hmm.recursions import log_space, viterbi
+from skdiffusion._core.hmm import batched, model, sequential
+from skdiffusion._core.hmm import long as pieces
+from skdiffusion._core.hmm.long import LongSequence
 from skdiffusion._core.model import Evaluation
 from skdiffusion._core.sequences import Sequences
 
 
 @pytest.fixture(autouse=True)
 def small_guesses(monkeypatch):
-    monkeypatch.setattr(sequence, "_LEAST_GUESS", 1)
+    monkeypatch.setattr(pieces, "_LEAST_GUESS", 1)
 
 
 def in_pieces(tables, log_density, size, weight=1.0):
@@ -52,8 +51,9 @@ def assert_equals_enumeration(tables, log_density, size):
     best, path = long.best_path()
     assert_allclose(best, truth.best_score, rtol=1e-12)
     if truth.log_likelihood == -np.inf:
-        with pytest.raises(ImpossibleError):
-            long.expect(hard=False)
+        score, counts, statistics = long.expect(hard=False)
+        assert score == -np.inf
+        assert not statistics["states"].any() and not counts.arcs.any()
         return
     assert_array_equal(path, truth.best_path)
     score, counts, statistics = long.expect(hard=False)
@@ -61,10 +61,10 @@ def assert_equals_enumeration(tables, log_density, size):
     assert_allclose(statistics["states"], -2 * truth.states, atol=1e-9)
     assert_allclose(counts.arcs, -2 * truth.arcs[chain.source, chain.target], atol=1e-9)
     assert_allclose([counts.start, counts.end], -2 * truth.states[[0, -1]], atol=1e-9)
-    assert_allclose(long.smooth(None)["probabilities"], truth.states, atol=1e-9)
+    assert_allclose(long.smooth()[1].T, truth.states, atol=1e-9)
     filtered, log_frames = paths.filtered(*tables, log_density)
     log_frames[-1] += truth.log_likelihood - log_frames.sum()
-    assert_allclose(long.filter(None)["probabilities"], filtered, atol=1e-9)
+    assert_allclose(long.filter().T, filtered, atol=1e-9)
     assert_allclose(long.score_frames(), log_frames, rtol=1e-12, atol=1e-9)
 
 
@@ -123,38 +123,35 @@ def test_many_frames_equal_the_other_recursions(kind, n_states, spread):
     assert_equals_logarithms(long, log_density)
 
 
-def test_logarithms_are_used_only_for_the_piece_that_needs_them(monkeypatch):
-    modes, sweep = [], kernels.sweep
-    monkeypatch.setattr(kernels, "sweep", lambda *a: modes.append(a[0]) or sweep(*a))
+def test_a_piece_in_which_states_fall_far_behind_is_exact():
     rng = np.random.default_rng(0)
     tables, log_density = chains(3, rng)["cyclic"], 10 * rng.normal(size=(400, 3))
     log_density[150, 1:] = -1e4
     score = in_pieces(tables, log_density, 100).score()
     assert_allclose(score, paths.log_likelihood(*tables[:2], log_density), rtol=1e-12)
-    assert modes == [kernels.SUMS] * 2 + [kernels.LOGS] + [kernels.SUMS] * 2
 
 
 def assert_equals_logarithms(long, log_density):
     chain, n = long.chain, len(log_density)
     whole = log_density.T.copy(), long.data.offsets
-    expected = np.empty(1), np.empty(whole[0].shape), np.zeros(len(chain.source))
-    log_space.sum_paths(*chain.in_logs, *whole, np.ones(1), np.arange(1), *expected)
-    best = viterbi.posterior(chain, *whole, np.ones(1))
+    expected = batched.posterior(chain, *whole, np.ones(1))
+    best = batched.best_paths(chain, *whole)
+    best = batched.path_posterior(chain, *best, whole[1], np.ones(1))
     assert_allclose(long.score(), expected[0], rtol=1e-12)
     for hard, (score, states, arcs) in enumerate([expected, best]):
         found, counts, statistics = long.expect(hard)
         assert_allclose(found, score, rtol=1e-12)
         assert_allclose(statistics["states"].T, states, atol=1e-9)
         assert_allclose(counts.arcs, arcs, atol=1e-10 * n)
-    log_filtered, log_frames = log_space.forward(chain, *whole)
-    assert_allclose(long.filter(None)["probabilities"], np.exp(log_filtered), atol=1e-9)
+    log_filtered, _, log_frames, *_ = sequential.forward(chain, *whole)
+    assert_allclose(long.filter().T, np.exp(log_filtered), atol=1e-9)
     assert_allclose(long.score_frames()[:-1], log_frames[:-1], atol=1e-9)
 
 
 @pytest.mark.parametrize(
     ("gap", "n_taken"),
     [
-        (slice(0), 6),
+        (slice(0), 3),
         (slice(2790, 2870), None),
         (slice(3264 - 80, 3264), None),
         (slice(3264, 3264 + 80), None),
@@ -164,9 +161,9 @@ def assert_equals_logarithms(long, log_density):
     ids=["none", "between blocks", "before a cut", "behind a cut", "long", "all"],
 )
 def test_a_guess_is_taken_only_where_the_chain_forgets(gap, n_taken, monkeypatch):
-    taken, takes = [], sweeps.Sweep.takes
+    swept, backward = [], sequential.backward
     monkeypatch.setattr(
-        sweeps.Sweep, "takes", lambda *a: taken.append(takes(*a)) or taken[-1]
+        sequential, "backward", lambda *a: swept.append(a) or backward(*a)
     )
     for seed in range(4):
         rng = np.random.default_rng(seed)
@@ -176,9 +173,9 @@ def test_a_guess_is_taken_only_where_the_chain_forgets(gap, n_taken, monkeypatch
         log_density[gap] *= 1e-4
         log_density -= 1.0
         long = in_pieces(tables, log_density, 3200)
-        taken.clear()
-        long.smooth(None)
-        assert 2 <= sum(taken) < 6 if n_taken is None else sum(taken) == n_taken
+        swept.clear()
+        long.smooth()
+        assert 5 - len(swept) in ([1, 2] if n_taken is None else [n_taken])
         assert_equals_logarithms(long, log_density)
 
 
@@ -189,9 +186,10 @@ def test_a_frame_that_no_state_emits_is_noticed(row):
     log_density[row] = -np.inf
     long = in_pieces(chains(2, rng)["ergodic"], log_density, 100)
     assert long.score() == long.best_path()[0] == -np.inf
-    for method in long.smooth, long.filter:
-        with pytest.raises(ImpossibleError):
-            method(None)
+    assert long.smooth()[0] == long.score_frames()[row] == -np.inf
+    whole = sequential.forward(long.chain, log_density.T.copy(), long.data.offsets)
+    filtered = np.exp(whole.log_filtered)
+    assert_allclose(long.filter().T, filtered / filtered.sum(1)[:, None], atol=1e-12)
 
 
 def switching(**settings):

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import paths
 
 from skdiffusion._core.emissions.categorical import Categoricals
+from skdiffusion._core.hmm import batched, sequential
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.hmm.model import HMM
-from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
 from skdiffusion._core.hmm.transitions import Topology, stationary
 from skdiffusion._core.numerics.tables import Table
 from skdiffusion._core.runtime.simd import WIDTH
@@ -40,7 +40,7 @@ def chain_of(start, transitions, exits):
 
 def assert_posterior(tables, log_density, offsets, weights):
     chain = chain_of(*tables)
-    got = forward_backward.posterior(chain, log_density.T.copy(), offsets, weights)
+    got = batched.posterior(chain, log_density.T.copy(), offsets, weights)
     truth = [
         paths.enumerated(*tables, part) for part in np.split(log_density, offsets[1:-1])
     ]
@@ -64,7 +64,7 @@ def test_recursions_equal_enumeration(has_exit, spread, impossible):
         log_density[rng.random(log_density.shape) < impossible] = -np.inf
         weights = np.array([1.0, 2.5, -0.5, 1.0])
         truth = assert_posterior(tables, log_density, OFFSETS, weights)
-        scores, path = viterbi.best_paths(
+        scores, path = batched.best_paths(
             chain_of(*tables), log_density.T.copy(), OFFSETS
         )
         assert_allclose(scores, [exact.best_score for exact in truth], rtol=1e-12)
@@ -94,7 +94,7 @@ def test_a_dense_chain_equals_enumeration(n_states, spread, rarest):
 def test_filter_equals_enumeration(has_exit):
     rng = np.random.default_rng(0)
     tables, log_density = random_tables(rng, has_exit), 3 * rng.normal(size=(6, 3))
-    log_filtered, log_frames = log_space.forward(
+    log_filtered, _, log_frames, *_ = sequential.forward(
         chain_of(*tables), log_density.T.copy(), np.array([0, 6])
     )
     probabilities, expected = paths.filtered(*tables, log_density)
@@ -125,17 +125,17 @@ def test_the_rarest_arcs_starts_and_exits_count(rare, depth):
 
 
 def test_logarithms_are_used_only_where_needed(monkeypatch):
-    redone, in_logs = [], log_space.sum_paths
+    redone, in_logs = [], sequential.forward
 
     def spy(*arguments):
-        redone.extend(arguments[8])
-        in_logs(*arguments)
+        redone.extend(arguments[3])
+        return in_logs(*arguments)
 
-    monkeypatch.setattr(log_space, "sum_paths", spy)
+    monkeypatch.setattr(sequential, "forward", spy)
     tables = np.array([1.0, 0.0]), np.array([[0.5, 0.5], [0, 1]]), None
-    # Sequence 0 is sure of its path. Sequence 1 starts with a frame of a later state.
-    log_density = np.array([[0, -2e3], [-2e3, 0], [-2e3, 0], [0, -1]])
-    assert_posterior(tables, log_density, np.array([0, 2, 4]), np.ones(2))
+    # Sequence 0 is sure of its path. In sequence 1, a path wins from far behind.
+    log_density = np.array([[0, -2e3], [-2e3, 0], [0, 0], [-2e3, 0], [0, -3e3]])
+    assert_posterior(tables, log_density, np.array([0, 2, 5]), np.ones(2))
     assert redone == [1]
 
 
@@ -144,8 +144,10 @@ def test_sampled_paths_follow_the_posterior(has_exit):
     rng, n = np.random.default_rng(1), 20_000
     tables, log_density = random_tables(rng, has_exit), rng.normal(size=(3, 3))
     chain, offsets = chain_of(*tables), 3 * np.arange(n + 1)
-    log_filtered, _ = log_space.forward(chain, np.tile(log_density.T, n), offsets)
-    drawn = log_space.sample_paths(chain, log_filtered, offsets, rng).reshape(n, 3)
+    log_filtered, *_ = sequential.forward(chain, np.tile(log_density.T, n), offsets)
+    drawn = sequential.trace(
+        chain, log_filtered, offsets, chain.in_logs[-1], rng
+    ).reshape(n, 3)
     truth = paths.enumerated(*tables, log_density)
     hits = (drawn[:, None] == truth.paths).all(axis=2)
     common = truth.shares > 1e-3
@@ -189,7 +191,7 @@ def test_chains_side_by_side_equal_enumeration(same_arcs, spread, n_chains):
             transitions /= transitions.sum(axis=1, keepdims=True)
         tables.append((start, transitions, exits))
     log_densities = spread * rng.normal(size=(n_chains, 3, 6))
-    chains = forward_backward.SideBySide([chain_of(*each) for each in tables])
+    chains = batched.SideBySide([chain_of(*each) for each in tables])
     got = chains.log_likelihoods(log_densities)
     truth = [
         paths.enumerated(*each, log_density.T).log_likelihood

@@ -17,8 +17,8 @@ import numpy as np
 from scipy.sparse import block_diag, csr_array, hstack
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.batched import best_paths
 from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.hmm.recursions.viterbi import best_paths
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.simd import WIDTH
 

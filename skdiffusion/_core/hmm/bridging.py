@@ -240,7 +240,7 @@ class _Smoother:
         data, chain = self.data, self.chain
         before = self._beliefs.get(rows - 1).at(slice(None), chain.source)
         inputs = None if data.inputs is None else data.inputs[rows - 1]
-        states = chain.emitters_of(chain.target).astype(np.intp)
+        states = chain.emitters_of(chain.target)
         when = self._elapsed[rows], self._positions[rows]
         return before, *self.networks.step(states, before, inputs, *when)
 

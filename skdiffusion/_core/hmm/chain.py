@@ -8,7 +8,7 @@ A path ``s[0], ..., s[T-1]`` has the probability
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,28 +16,53 @@ from scipy.sparse import csr_array
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import indicators, log
-from skdiffusion._core.runtime.compiled import plain
+from skdiffusion._core.runtime.simd import WIDTH
 
 LEAST_DENSE_ARC = 1e-50
-LEAST_ARC = 1e-100  # the scaled pass raises lesser arcs to this, against underflow
+LEAST_ARC = 1e-100  # `batched` raises lesser arcs to this, against underflow
+NEGLIGIBLE = 1e-14  # a lesser posterior counts as zero, and costs no further work
 
 
-class Arcs(NamedTuple):
-    """The arcs of a chain, grouped by the state at one of their ends.
+class Counts(NamedTuple):
+    """How often paths are expected to use each part of a `Chain`.
 
     Attributes
     ----------
-    edges : ndarray of shape (n_states + 1,)
-        Where each state's arcs start.
-    other : ndarray of shape (n_arcs,)
-        The state at the other end.
-    value : ndarray of shape (n_arcs,)
-        The probability, or its logarithm.
+    start, end : ndarray of shape (n_states,)
+        As the first state, and as the last.
+    arcs : ndarray of shape (n_arcs,)
+    """
+
+    start: Array
+    arcs: Array
+    end: Array
+
+
+class Arcs(NamedTuple):
+    """A sparse matrix of arcs, by groups of `size` consecutive states at one end.
+
+    A group has a row for each state at the other end of any of its arcs.
+
+    Attributes
+    ----------
+    edges : ndarray of shape (n_groups + 1,)
+        Where each group's rows start.
+    other : ndarray of shape (n_rows,)
+        The state at the other end, ascending within a group.
+    value : ndarray of shape (n_rows * size,)
+        The probability, or its logarithm, for each row and member of the group.
+    places : ndarray of shape (n_arcs,)
+        Where each of the chain's arcs is in `value`.
     """
 
     edges: Array
     other: Array
     value: Array
+    places: Array
+
+    def counts(self, taken: Array) -> Array:
+        """Return each arc's probability times its entry in an array like `value`."""
+        return np.asarray(taken[self.places] * self.value[self.places])
 
 
 @dataclass(frozen=True)
@@ -49,7 +74,6 @@ class Chain:
     start : ndarray of shape (n_states,)
         ``P(first state)``.
     source, target : ndarray of shape (n_arcs,)
-        Unsigned, which spares the kernels the test for negative indices.
     probability : ndarray of shape (n_arcs,)
         ``P(target, and no exit | source)``.
     end : ndarray of shape (n_states,)
@@ -72,7 +96,7 @@ class Chain:
     ) -> Chain:
         """Keep the arcs that can be taken."""
         arcs = transitions.nonzero()
-        source, target = arcs[0].astype(np.uint64), arcs[1].astype(np.uint64)
+        source, target = (index.astype(np.int64) for index in arcs)
         return cls(start, source, target, transitions[arcs], end.copy(), emitters)
 
     @classmethod
@@ -87,12 +111,12 @@ class Chain:
     ) -> Chain:
         """Sort arcs that come in any order."""
         order = np.lexsort([target, source])
-        source, target = (index[order].astype(np.uint64) for index in (source, target))
+        source, target = (index[order].astype(np.int64) for index in (source, target))
         return cls(start, source, target, probability[order], end, emitters)
 
     def sparse(self) -> csr_array:
         """Lay out the probabilities by source and target, in memory for the arcs."""
-        arcs = self.source.astype(np.intp), self.target.astype(np.intp)
+        arcs = self.source, self.target
         return csr_array((self.probability, arcs), shape=(len(self.end),) * 2)
 
     def matrix(self, values: Array) -> Array:
@@ -137,36 +161,70 @@ class Chain:
         is_full = len(self.source) == len(self.end) ** 2
         return is_full and self.probability.min() >= LEAST_DENSE_ARC
 
-    @cached_property
-    def for_products(self) -> Array:
-        """A dense chain's matrix and its transpose, filled up to fours of rows."""
-        n = len(self.end)
-        matrices = np.zeros((2, n + -n % 4, n))
-        matrices[0, :n] = self.probability.reshape(n, n)
-        matrices[1, :n] = matrices[0, :n].T
-        return matrices
+    def predict(
+        self, log_filtered: Array | None, join: np.ufunc = np.logaddexp
+    ) -> Array:
+        """Return the log probabilities of the next state, or after None of the first."""
+        log_start, source, target, log_chances, _ = self.in_logs
+        if log_filtered is None:
+            return log_start
+        log_predicted = np.full(len(log_filtered), -np.inf)
+        join.at(log_predicted, target, log_filtered[source] + log_chances)
+        return log_predicted
 
     @cached_property
-    def for_sums(self) -> tuple[Array, Arcs, Arcs, Array]:
-        """The start, the incoming and the outgoing arcs, and the end."""
-        chances = np.maximum(self.probability, LEAST_ARC)
-        incoming = self._grouped(self.target, self.source, chances)
-        outgoing = self._grouped(self.source, self.target, chances)
-        return plain(self.start), incoming, outgoing, self.end
+    def pattern(self) -> tuple[int, bytes, bytes]:
+        """What identifies the arcs: the number of states, the sources, the targets."""
+        return len(self.end), self.source.tobytes(), self.target.tobytes()
 
     @cached_property
-    def for_stacking(self) -> tuple[tuple[bytes, bytes], Array]:
-        """What identifies the arcs; the start, the end and the arcs in one vector."""
-        start, (edges, sources, chances), _, end = self.for_sums
-        return (edges.tobytes(), sources.tobytes()), np.hstack([start, end, chances])
+    def for_batches(self) -> tuple[Array, Array, Arcs, Array, Arcs]:
+        """The start and end in logarithms, and the arcs in groups of four.
+
+        These are the incoming arcs; their values in the lower filter, which a dense
+        chain does without; and the outgoing arcs.
+        """
+        log_start, *_, log_end = self.in_logs
+        raised = np.maximum(self.probability, LEAST_ARC)
+        incoming = self._grouped(raised, 4)
+        upper = incoming.value[:0] if self.is_dense else incoming.value
+        outgoing = self._grouped(raised, 4, leaving=True)
+        return log_start, log_end, incoming, upper * (upper > LEAST_ARC), outgoing
 
     @cached_property
-    def for_maxima(self) -> tuple[Array, Arcs, Array]:
-        """The start, the incoming arcs and the end, in logarithms."""
-        log_start, source, target, log_chances, log_end = self.in_logs
-        return log_start, self._grouped(target, source, log_chances), log_end
+    def log_incoming(self) -> Arcs:
+        """The logarithms of the arcs into each state."""
+        return self._grouped(self.in_logs[3], 1)
 
-    def _grouped(self, key: Array, other: Array, values: Array) -> Arcs:
-        order = key.argsort(kind="stable")
-        edges = key[order].searchsorted(np.arange(len(self.end) + 1, dtype=key.dtype))
-        return Arcs(edges.astype(np.uint64), other[order], values[order])
+    @cached_property
+    def incoming_vectors(self) -> Arcs:
+        """The arcs into each SIMD vector of states."""
+        return self._grouped(self.probability, WIDTH)
+
+    @cached_property
+    def log_incoming_vectors(self) -> Arcs:
+        """Their logarithms."""
+        return self.incoming_vectors._replace(value=log(self.incoming_vectors.value))
+
+    @cached_property
+    def outgoing_vectors(self) -> Arcs:
+        """The arcs out of each SIMD vector of states."""
+        return self._grouped(self.probability, WIDTH, leaving=True)
+
+    def _grouped(self, values: Array, size: int, *, leaving: bool = False) -> Arcs:
+        n_states, source, target = self.pattern
+        ends = (source, target) if leaving else (target, source)
+        edges, other, places = _layout(n_states, *ends, size)
+        value = np.zeros(len(other) * size)
+        value[places] = values
+        return Arcs(edges, other, value, places)
+
+
+@lru_cache(maxsize=32)  # each step of training makes a new chain with the same arcs
+def _layout(n_states: int, near: bytes, far: bytes, size: int) -> tuple[Array, ...]:
+    """Return the `edges`, `other` and `places` of arcs, grouped by their near ends."""
+    groups, members = np.divmod(np.frombuffer(near, np.int64), size)
+    keys = groups * n_states + np.frombuffer(far, np.int64)
+    keys, rows = np.unique(keys, return_inverse=True)
+    edges = keys.searchsorted(n_states * np.arange(-(-n_states // size) + 1))
+    return edges, keys % n_states, rows * size + members

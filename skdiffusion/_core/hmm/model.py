@@ -2,7 +2,7 @@
 
     p(frames) = sum over paths s of P(s) * prod_t p(frame t | s[t], earlier frames)
 
-`Transitions` give ``P(s)`` as a `Chain`, and a `Family` gives the log densities, of
+A `Topology` gives ``P(s)`` as a `Chain`, and a `Family` gives the log densities, of
 shape ``(n_states, n_frames)``. `expect` and `maximise` are the two steps of Baum-Welch.
 
 A frame density on its own is the case of one state, so mixtures and categorical
@@ -12,21 +12,25 @@ densities are trained, filtered and sampled by this same code.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Generic
 
 import numpy as np
-from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Linearised
-from skdiffusion._core.hmm import bridging, sampling, starts, tracking
-from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.hmm.long.sequence import ImpossibleError, LongSequence
-from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
-from skdiffusion._core.hmm.transitions import Counts, Topology, Transitions
+from skdiffusion._core.hmm import (
+    batched,
+    bridging,
+    sampling,
+    sequential,
+    starts,
+    tracking,
+)
+from skdiffusion._core.hmm.chain import Chain, Counts
+from skdiffusion._core.hmm.long import LongSequence
+from skdiffusion._core.hmm.transitions import Topology
 from skdiffusion._core.model import (
     Attributes,
     Evaluation,
@@ -36,7 +40,7 @@ from skdiffusion._core.model import (
     Statistics,
     branch,
 )
-from skdiffusion._core.numerics.tables import indicators, log
+from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import LONG
 from skdiffusion._core.sde.lags import n_lags_of
@@ -58,7 +62,7 @@ class HMMParams(Generic[Params]):
     Attributes
     ----------
     tables : dict of ndarray
-        The parameters of the `Transitions`.
+        The parameters of the `Topology`.
     emission : object
         The parameters of the `Family`.
     to_chain : callable
@@ -83,7 +87,7 @@ class HMM(Generic[Params]):
     ----------
     family : Family
         The emission: the frame densities of all states.
-    topology : Transitions
+    topology : Topology
         Gives the chain, and learns it.
     summary : Summary
     init : str
@@ -99,7 +103,7 @@ class HMM(Generic[Params]):
     """
 
     family: Family[Params]
-    topology: Transitions
+    topology: Topology
     summary: Summary
     init: str
     hard: bool
@@ -235,7 +239,7 @@ class HMM(Generic[Params]):
         if long := self._as_long(params, data):
             return long.score()
         log_density = self.log_density(params, data)
-        return forward_backward.log_likelihood(params.chain, log_density, data.offsets)
+        return batched.log_likelihood(params.chain, log_density, data.offsets)
 
     def score_viterbi(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Keep only the best path."""
@@ -250,20 +254,17 @@ class HMM(Generic[Params]):
     def score_frames(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Return the predictive log densities; the last one includes the exit."""
         if long := self._as_long(params, data):
-            with suppress(ImpossibleError):
-                return long.score_frames()
-        log_filtered, log_frames = self._forward(params, data)
-        last = data.offsets[1:] - 1
-        log_frames[last] += logsumexp(log_filtered[last] + log(params.chain.end), 1)
-        return log_frames
+            return long.score_frames()
+        swept = self._forward(params, data)
+        swept.log_frames[swept.stops - 1] += swept.log_exits
+        return swept.log_frames
 
     def filter(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given it and its past."""
         describe = partial(tracking.describe, self.family, params.emission)
         if long := self._as_long(params, data):
-            with suppress(ImpossibleError):
-                return long.filter(describe)
-        log_filtered, _ = self._forward(params, data)
+            return long.describe(describe, long.filter())
+        log_filtered = self._forward(params, data).log_filtered
         shares = tracking.filter_probabilities(params.chain, log_filtered, data)
         return describe(data, shares)
 
@@ -274,10 +275,13 @@ class HMM(Generic[Params]):
         if self.holds_gaps or (networks is not None and not data.has_missing()):
             networks = None
         if networks is None and (long := self._as_long(params, data)):
-            with suppress(ImpossibleError):
-                return long.smooth(describe)
+            score, shares = long.smooth()
+            require_possible(score, data)
+            return long.describe(describe, shares)
         chain, log_density = params.chain, self.log_density(params, data)
-        shares = _smoothed(chain, log_density, data)
+        found = batched.posterior(chain, log_density, data.offsets, np.ones(len(data)))
+        require_possible(found.log_likelihood, data)
+        shares = chain.collapse(found.states).T
         if networks is None:
             return describe(data, shares)
         return bridging.bridge(networks, chain, log_density, data, shares)
@@ -373,12 +377,15 @@ class HMM(Generic[Params]):
     ) -> tuple[Array, Counts, Statistics]:
         """Return the log-likelihoods, the chain's counts and the emission's."""
         if long := self._as_long(params, data, self.hard):
-            with suppress(ImpossibleError):
-                return long.expect(self.hard)
+            return long.expect(self.hard)
         chain = params.chain
         log_density, accumulate = self._evaluate(params, data, self.hard)
-        infer = viterbi.posterior if self.hard else forward_backward.posterior
-        scores, states, arcs = infer(chain, log_density, data.offsets, data.weights)
+        layout = data.offsets, data.weights
+        if self.hard:
+            best = batched.best_paths(chain, log_density, data.offsets)
+            scores, states, arcs = batched.path_posterior(chain, *best, *layout)
+        else:
+            scores, states, arcs = batched.posterior(chain, log_density, *layout)
         first, last = states.take(data.starts, 1), states.take(data.offsets[1:] - 1, 1)
         counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
         return scores, counts, accumulate(chain.collapse(states))
@@ -389,7 +396,7 @@ class HMM(Generic[Params]):
         if long := self._as_long(params, data):
             return long.best_path()
         log_density = self.log_density(params, data)
-        return viterbi.best_paths(params.chain, log_density, data.offsets)
+        return batched.best_paths(params.chain, log_density, data.offsets)
 
     def _evaluate_safely(
         self, params: HMMParams[Params], data: Sequences, hard: bool = False
@@ -408,11 +415,9 @@ class HMM(Generic[Params]):
             log_density = np.where(possible, log_density, -np.inf)
         return Evaluation(params.chain.expand(log_density), accumulate)
 
-    def _forward(
-        self, params: HMMParams[Params], data: Sequences
-    ) -> tuple[Array, Array]:
+    def _forward(self, params: HMMParams[Params], data: Sequences) -> sequential.Swept:
         log_density = self.log_density(params, data)
-        return log_space.forward(params.chain, log_density, data.offsets)
+        return sequential.forward(params.chain, log_density, data.offsets)
 
 
 def summable(log_density: Array) -> Array:
@@ -439,18 +444,10 @@ def _ahead(
 ) -> sampling.Ahead[Params]:
     family, emission, chain = model.family, params.emission, params.chain
     log_density = model.log_density(params, data)
-    log_filtered, _ = log_space.forward(chain, log_density, data.offsets)
+    log_filtered = sequential.forward(chain, log_density, data.offsets).log_filtered
     shares = tracking.filter_probabilities(chain, log_filtered, data)
     filtered = tracking.describe(family, emission, data, shares)
     return sampling.Ahead(family, emission, chain, data, log_filtered, filtered)
-
-
-def _smoothed(chain: Chain, log_density: Array, data: Sequences) -> Array:
-    """Return ``P(state | all frames)``, of shape (n_frames, n_states)."""
-    weights = np.ones(len(data))
-    posterior = forward_backward.posterior(chain, log_density, data.offsets, weights)
-    require_possible(posterior.log_likelihood, data)
-    return chain.collapse(posterior.states).T
 
 
 def require_possible(scores: Array, data: Sequences) -> None:

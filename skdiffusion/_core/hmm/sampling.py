@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm import sequential
 from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.hmm.recursions import log_space
 from skdiffusion._core.model import (
     Attributes,
     Before,
@@ -63,14 +63,15 @@ def sample_states(chain: Chain, blank: Sequences, rng: np.random.Generator) -> A
     n_values = _PATH_VALUES * len(chain.start) * len(blank.frames)
     require_memory(n_values, "A sample of this size, under this many states,")
     no_evidence = np.zeros((len(chain.start), len(blank.frames)))
-    log_filtered, _ = log_space.forward(chain, no_evidence, blank.offsets)
-    can_end = np.isfinite(log_filtered[blank.offsets[1:] - 1]) @ chain.end > 0
+    swept = sequential.forward(chain, no_evidence, blank.offsets)
+    can_end = swept.log_exits > -np.inf
     if not can_end.all():
         raise ValueError(
             f"No path reaches the exit in {blank.lengths[can_end.argmin()]} "
             "frames; ask for another n_frames."
         )
-    path = log_space.sample_paths(chain, log_filtered, blank.offsets, rng)
+    log_end = chain.in_logs[-1]
+    path = sequential.trace(chain, swept.log_filtered, blank.offsets, log_end, rng)
     return chain.emitters_of(path)
 
 
@@ -131,11 +132,11 @@ class Ahead(Generic[Params]):
         n_features, n_states = self.data.frames.shape[1], len(self.chain.start)
         n_values = 3.0 * n_paths * horizon * (n_features + n_states)
         require_memory(n_values, "This forecast")
-        chain, last = replace(self.chain, end=np.ones(n_states)), stop - horizon - 1
+        chain, no_exit, last = self.chain, np.zeros(n_states), stop - horizon - 1
         rows = np.tile(np.arange(last, stop), n_paths)
         tails = self.data.gather(rows, np.full(n_paths, horizon + 1))
         log_filtered, first = self.log_filtered[rows], None
-        path = log_space.sample_paths(chain, log_filtered, tails.offsets, rng)
+        path = sequential.trace(chain, log_filtered, tails.offsets, no_exit, rng)
         states, n_given = chain.emitters_of(path), 1
         if self.family.has_memory:
             start = self.data.starts[np.searchsorted(self.data.offsets, stop) - 1]

@@ -10,8 +10,8 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
+from skdiffusion._core.hmm.batched import SideBySide
 from skdiffusion._core.hmm.model import HMM, HMMParams, summable
-from skdiffusion._core.hmm.recursions.forward_backward import SideBySide
 from skdiffusion._core.model import Params
 from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.sequences import Sequences

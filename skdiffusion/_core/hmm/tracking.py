@@ -82,11 +82,8 @@ def advance(
     the latest values seen, on which a family with memory conditions the next frame.
     With lags, there is one such frame for each.
     """
-    log_predicted, source, target, log_chances, _ = chain.in_logs
     log_filtered, seen = state or (None, None)
-    if log_filtered is not None:
-        log_predicted = np.full(len(log_filtered), -np.inf)
-        np.logaddexp.at(log_predicted, target, log_filtered[source] + log_chances)
+    log_predicted = chain.predict(log_filtered)
     window = frame if seen is None else Sequences(**seen).followed_by(frame)
     log_joint = log_predicted + score(window)[:, -1]
     log_density = logsumexp(log_joint)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from joblib import cpu_count, effective_n_jobs
 from joblib.parallel import (
@@ -128,7 +128,7 @@ def n_threads(n_jobs: int | None) -> int:
 def map_threads(
     function: Callable[[Item], Result],
     items: Sequence[Item],
-    n_jobs: int | None,
+    n_jobs: int | Literal["inherit"] | None = "inherit",
     *,
     aside: bool = False,
 ) -> Iterator[Result]:
@@ -137,8 +137,10 @@ def map_threads(
     joblib's threads poll for results, which takes longer than many an E-step, and they
     work on after an interrupt. These stop at their next call of this function.
     """
-    n_workers = min(n_threads(n_jobs), len(items)) if len(items) > 1 else 1
     team: _Team | None = getattr(_worker, "team", None)
+    if n_jobs == "inherit":
+        n_jobs = 1 if team is None else team.n_jobs
+    n_workers = min(n_threads(n_jobs), len(items)) if len(items) > 1 else 1
     if team is not None and n_workers > 1:
         yield from team.share(function, items, n_workers)
     elif team is not None:
@@ -152,14 +154,6 @@ def map_threads(
         finally:
             team.is_dismissed = True
             team.pool.shutdown(wait=False, cancel_futures=True)
-
-
-def map_pieces(
-    function: Callable[[Item], Result], items: Sequence[Item]
-) -> Iterator[Result]:
-    """Do the same within a chunk, on the threads that `map_chunks` has to spare."""
-    team: _Team | None = getattr(_worker, "team", None)
-    return map_threads(function, items, 1 if team is None else team.n_jobs)
 
 
 def map_chunks(
