@@ -31,7 +31,7 @@ from skdiffusion._core.runtime.simd import (
     store,
 )
 
-_DROPPED = 1e-150  # a lesser share of the filter is left out of the plain sums
+_DROPPED = 1e-170  # a lesser share of the filter is left out of the plain sums
 _LOG_DROPPED = float(np.log(_DROPPED))
 _LOG_SOUND = float(np.log(1e-130))  # beside a larger sum, that is lost in rounding
 _LOG_ROUNDING = 40.0  # a term this far below another is lost in their sum
@@ -138,46 +138,58 @@ def _forward(
     totals: Array,
 ) -> None:
     """Write each frame's row of the three results, and each sequence's total."""
-    n, log_total = len(log_start), 0.0
+    n, total, log_total = len(log_start), 1.0, 0.0
     size = (len(incoming.edges) - 1) * WIDTH
-    joint, odds, message = empty(size), empty(size), empty(size)
+    logs, joint, odds = empty(size), empty(size), empty(size)
+    flows, message = empty(size), empty(size)
     for j in range(size):
-        joint[j] = -np.inf
+        logs[j] = joint[j] = -np.inf
     for sequence in range(len(starts)):
         for t in range(starts[sequence], stops[sequence]):
+            peak = -np.inf
+            for j in range(n):
+                logs[j] = log_density[j, t]
+                peak = max(peak, logs[j])
             # Predict: the start at the first frame, and later the flow along the arcs.
             is_later, top = t > starts[sequence], -np.inf
+            is_plain = is_later and not best
             for j in range(0, n if is_later else 0, WIDTH):
                 if best:
                     store(message, j, _best_flow(incoming, j, log_filtered, t - 1))
                 else:
-                    flow = maximum(_flow(incoming, j, odds), _DROPPED)
-                    store(message, j, log(flow) - log_total)
+                    flow = maximum(_flow(incoming, j, odds) * (1 / total), _DROPPED)
+                    store(flows, j, flow)
+                    store(message, j, log(flow))
             for j in range(n):
                 value = message[j] if is_later else log_start[j]
                 if value <= _LOG_SOUND and is_later and not best:
-                    value = -np.inf
+                    value, is_plain = -np.inf, False
                     for arc in range(singly.edges[j], singly.edges[j + 1]):
                         before = log_filtered[t - 1, singly.other[arc]]
                         value = _log_add(value, before + singly.value[arc])
-                log_predicted[t, j], joint[j] = value, value + log_density[j, t]
+                log_predicted[t, j], joint[j] = value, value + logs[j]
                 top = max(top, joint[j])
-            # A frame that no state can emit says nothing about the state.
-            log_frames[t], is_possible = top, top > -np.inf
-            if not is_possible:
-                top = 0.0
-                for j in range(n):
-                    joint[j] = log_predicted[t, j]
-            # Update: the frame's predictive density is the normaliser.
-            total = splat(0.0)
-            for j in range(0, 0 if best else n, WIDTH):
-                shares = _plain(load(joint, j) - top)
-                store(odds, j, shares)
-                total += shares
-            log_total = np.log(lane_sum(total)) if is_possible and not best else 0.0
+            # Update. Where plain numbers will do, the next frame waits for no logarithm.
+            is_possible, sums = top > -np.inf, splat(0.0)
+            if is_plain and top > peak - _LOG_ROUNDING:
+                top = peak
+                for j in range(0, n, WIDTH):
+                    store(odds, j, load(flows, j) * _plain(load(logs, j) - peak))
+                    sums += load(odds, j)
+            else:
+                if not is_possible:  # such a frame says nothing about the state
+                    top = 0.0
+                    for j in range(n):
+                        joint[j] = log_predicted[t, j]
+                for j in range(0, 0 if best else n, WIDTH):
+                    store(odds, j, _plain(load(joint, j) - top))
+                    sums += load(odds, j)
+            # The frame's predictive density is the normaliser.
+            total = lane_sum(sums) if is_possible and not best else 1.0
+            log_total = np.log(total)
             for j in range(n):
                 log_filtered[t, j] = joint[j] - top - log_total
-            log_frames[t] += log_total
+            log_frames[t] = top + log_total if is_possible else -np.inf
             totals[sequence] += log_frames[t]
 
 
