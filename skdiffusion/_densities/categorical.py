@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.categorical import Categoricals
-from skdiffusion._core.emissions.tied.whole import Repeated
 from skdiffusion._core.model import Attributes, Statistics, leaf
 from skdiffusion._core.numerics.tables import Table, normalise
+from skdiffusion._core.numerics.ties import Tie
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
@@ -111,16 +111,15 @@ class CategoricalDensity(Emission):
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> Categoricals | Repeated[Array]:
-        if tied:
-            check_tied(tied, ("probabilities",))
-            return Repeated(self._build_family(1, alpha, frozenset()), n_states)
+    ) -> Categoricals:
+        check_tied(tied, ("probabilities",))
+        tie = Tie(n_states if tied else 1)
         summary = self._state.summary
         shape = len(summary.scale), self._n_symbols(summary)
         require_memory(
             8.0 * n_states * shape[0] * shape[1], f"An alphabet of {shape[1]} symbols"
         )
-        allowed, given = np.ones((n_states, *shape), dtype=bool), None
+        allowed, given = np.ones((n_states // tie.n_copies, *shape), dtype=bool), None
         if self.probabilities_init is not None:
             given = check_probabilities(
                 self.probabilities_init, "probabilities_init", shape
@@ -130,7 +129,7 @@ class CategoricalDensity(Emission):
         named, numbers = self._names(shape)
         if self._is_open:
             allowed &= np.arange(shape[1]) <= self._sizes[:, None]
-        table = Table(allowed, alpha, bool(frozen_of(self, ("probabilities",))))
+        table = Table(allowed, alpha, bool(frozen_of(self, ("probabilities",))), tie)
         return Categoricals(table, self._fixed_size is None, given, named, numbers)
 
     def _set_parameters(self, attributes: Attributes) -> None:

@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import RELATIVE_FLOOR, Mixtures
-from skdiffusion._core.emissions.tied.mixture import TiedMixtures
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.runtime.memory import require_memory
@@ -76,7 +75,7 @@ class _BaseGMM(Emission):
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> Mixtures | TiedMixtures:
+    ) -> Mixtures:
         summary = self._state.summary
         shape = self.n_components, len(summary.scale)
         require_memory(
@@ -91,7 +90,7 @@ class _BaseGMM(Emission):
             )
         if self.means_init is not None:
             given["means"] = check_values(self.means_init, "means_init", shape)
-        family = Mixtures(
+        return Mixtures(
             n_states,
             self.n_components,
             summary.center,
@@ -107,8 +106,8 @@ class _BaseGMM(Emission):
             else None,
             within=summary.within,
             reach=summary.reach,
+            tied=tied,
         )
-        return TiedMixtures.of(family, tied) if tied else family
 
     def _floor(self, summary: Summary) -> Array:
         variance = summary.within * summary.scale**2

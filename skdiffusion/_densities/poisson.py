@@ -10,8 +10,8 @@ from sklearn.utils import Tags
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.poisson import Poissons
-from skdiffusion._core.emissions.tied.whole import Repeated
 from skdiffusion._core.model import Attributes
+from skdiffusion._core.numerics.ties import Tie
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import with_training_docs
 from skdiffusion._densities.base.emission import Emission, check_tied
@@ -66,14 +66,14 @@ class PoissonDensity(Emission):
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> Poissons | Repeated[Array]:
+    ) -> Poissons:
         check_tied(tied, ("rates",))
         given, center = self.rates_init, self._state.summary.center
         if given is not None:
             given = _check_rates(given, "rates_init", len(center))
         frozen = bool(frozen_of(self, ("rates",)))
-        family = Poissons(1 if tied else n_states, center, alpha, given, frozen)
-        return Repeated(family, n_states) if tied else family
+        tie = Tie(n_states if tied else 1)
+        return Poissons(n_states, center, alpha, given, frozen, tie)
 
     def _get_parameters(self) -> Attributes:
         rates = super()._get_parameters()["rates"]

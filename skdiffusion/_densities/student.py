@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.student import DF_GRID, Students
-from skdiffusion._core.emissions.tied.student import TiedStudents
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._densities.base.density import with_training_docs
@@ -86,7 +85,7 @@ default=None
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> Students | TiedStudents:
+    ) -> Students:
         check_tied(tied, _NAMES)
         summary = self._state.summary
         n = len(summary.scale)
@@ -97,7 +96,7 @@ default=None
             for name in _NAMES
             if getattr(self, f"{name}_init") is not None
         }
-        family = Students(
+        return Students(
             n_states,
             summary.center,
             summary.scale * summary.within**0.5 * _CORE_SHARE,
@@ -106,8 +105,8 @@ default=None
             alpha,
             given,
             frozen_of(self, _NAMES),
+            tied,
         )
-        return TiedStudents.of(family, tied) if tied else family
 
     def _get_parameters(self) -> Attributes:
         n = self.n_features_in_

@@ -36,7 +36,7 @@ class Categoricals:
     Attributes
     ----------
     table : Table
-        Of shape (n_states, n_features, n_symbols).
+        Of shape (n_states, n_features, n_symbols), or of one state if all are tied.
     is_open : bool
         Whether the last symbol stands for every code from there on.
     given : ndarray of shape (n_features, n_symbols) or None
@@ -57,13 +57,12 @@ class Categoricals:
     @property
     def n_states(self) -> int:
         """The number of distributions."""
-        return len(self.table.allowed)
+        return len(self.table.allowed) * self.table.tie.n_copies
 
     @property
     def width(self) -> int:
         """About how many working values one frame takes."""
-        n_states, n_features, _ = self.table.allowed.shape
-        return int((n_states + 1) * n_features)
+        return int((self.n_states + 1) * self.table.allowed.shape[1])
 
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator
@@ -75,8 +74,8 @@ class Categoricals:
         weights = indicators(labels, self.n_states) * data.per_frame(data.weights)
         counts = leaf(self.evaluate(uniform, data, False).accumulate(weights), "count")
         mode = Table(self.table.allowed, self.table.alpha).maximise(uniform, counts)
-        if self.n_states == 1:
-            return mode
+        if len(mode) == 1:
+            return self.table.tie.repeated(mode)
         # EM cannot leave a zero, nor tell identical states apart.
         blend = (mode.mean(0) + uniform) * rng.random(mode.shape) / 2
         return normalise(mode + blend)
@@ -93,9 +92,11 @@ class Categoricals:
         def accumulate(weights: Array) -> Statistics:
             counts = [
                 np.bincount(cells.ravel(), row, log_table.shape[1])
-                for row in np.tile(weights, n_features)
+                for row in np.tile(self.table.tie.total(weights), n_features)
             ]
-            return {"count": np.reshape(counts, (n_states, n_features, -1))[..., :-1]}
+            return {
+                "count": np.reshape(counts, (len(counts), n_features, -1))[..., :-1]
+            }
 
         return Evaluation(log_table.take(cells, axis=1).sum(axis=1), accumulate)
 
@@ -138,7 +139,10 @@ class Categoricals:
         if self.named is not None:
             params = normalise((params + _LEAST) * self.named)
         for state, feature in np.ndindex(params.shape[:2]):
-            chosen, row = states == state, params[state, feature]
+            chosen, row = (
+                states // self.table.tie.n_copies == state,
+                params[state, feature],
+            )
             codes[chosen, feature] = rng.choice(len(row), chosen.sum(), p=row)
         return codes
 
@@ -148,4 +152,4 @@ class Categoricals:
 
     def from_attributes(self, states: Sequence[Attributes]) -> Array:
         """Stack the states' rows."""
-        return stack(states, "probabilities")
+        return self.table.tie.checked(stack(states, "probabilities"), "probabilities")

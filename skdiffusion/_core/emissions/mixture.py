@@ -9,7 +9,8 @@ The prior gives every component `alpha` pseudo-counts: frames that have the vari
 `within` a state, and no correlation. A share ``within / reach**2`` of them lies about
 the centre of the data, and the rest about the component's own mean, so that a far
 component is not widened by its distance. The pooled prior adds more that bear on the
-covariances alone; see `sde.pooling`.
+covariances alone; see `sde.pooling`. A tied parameter gets the pseudo-counts of one
+state, so states that share everything are the mixture of all frames.
 """
 
 from __future__ import annotations
@@ -17,15 +18,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.components import (
+    LEAST_COUNT,
     Components,
     DiagonalComponents,
+    Ellipsoids,
     FullComponents,
+    Weighted,
 )
 from skdiffusion._core.model import (
     Attributes,
@@ -37,33 +40,16 @@ from skdiffusion._core.model import (
     unstack,
 )
 from skdiffusion._core.numerics import gaussian, products
-from skdiffusion._core.numerics.gaussian import outer, transpose
 from skdiffusion._core.numerics.kmeans import kmeans, nearest
 from skdiffusion._core.numerics.tables import Table, choose, indicators, log
+from skdiffusion._core.numerics.ties import Tie
 from skdiffusion._core.sequences import Sequences
 
 RELATIVE_FLOOR = 1e-6
 """The default floor on a variance, as a share of the prior's variance."""
 
 _CERTAIN = np.ones((1, 1, 1))  # the odds of a sole component
-_LEAST_COUNT = 1e-12  # a component with less weight than this keeps its values
 _RESOLUTION = 1e-13  # of a squared mean: the least variance that its moments can show
-
-
-class _CovarianceType(NamedTuple):
-    """What scores the frames, the public name of the noise, and its form."""
-
-    components: type[Components]
-    noise_name: str
-    is_diagonal: bool
-    is_tied: bool
-
-
-_COVARIANCE_TYPES = {
-    "diag": _CovarianceType(DiagonalComponents, "variances", True, False),
-    "full": _CovarianceType(FullComponents, "covariances", False, False),
-    "tied": _CovarianceType(FullComponents, "covariances", False, True),
-}
 
 
 @dataclass(frozen=True)
@@ -115,6 +101,8 @@ class Mixtures:
         The scatter of each Gaussian's pooled pseudo-counts, and their number.
     within, reach : ndarray of shape (n_features,) or float
         As in `Summary`.
+    tied : frozenset
+        Names of attributes that all states share.
     """
 
     n_states: int
@@ -130,18 +118,26 @@ class Mixtures:
     pooled: tuple[Array, float] | None = None
     within: Array | float = 1.0
     reach: Array | float = 1.0
+    tied: frozenset[str] = frozenset()
     has_memory = False
 
     @property
     def width(self) -> int:
         """About how many working values one frame takes."""
-        n_gaussians = self.n_states * self.n_components
-        return 3 * self._blocks[1] + n_gaussians * (1 + (self.n_components > 1))
+        return 3 * self._form.blocks[1] + self._n_gaussians * (
+            1 + (self.n_components > 1)
+        )
 
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator
     ) -> MixtureParams:
         """Cluster each state's frames, and fit a Gaussian to each cluster."""
+        if self._tie("means").n_copies > 1 and "means" not in self.given:
+            # Find tied means among all frames, so that the states' components agree.
+            alone = replace(self, n_states=1)
+            common = alone.initialise(data, np.minimum(labels, 0), rng)
+            given = self.given | {"means": alone.to_attributes(common)[0]["means"]}
+            return replace(self, given=given).initialise(data, labels, rng)
         start = self.start()
         weights = data.per_frame(data.weights) * ~np.isnan(data.frames).all(axis=1)
         members = np.where(weights > 0, labels, -1)
@@ -154,17 +150,17 @@ class Mixtures:
 
     def start(self) -> MixtureParams:
         """Return the given values, and the centre of the prior for the rest."""
-        n_gaussians = self.n_states * self.n_components
+        n, form = self._n_gaussians, self._form
         pooled = self._params(
             np.full((self.n_states, self.n_components), 1 / self.n_components),
-            np.zeros((n_gaussians, *self._blocks)),
-            np.tile(self._prior[:, :-1, :-1], (n_gaussians, 1, 1, 1)),
+            np.zeros((n, *form.blocks)),
+            np.tile(gaussian.diagonal_matrix(self._variances), (n, 1, 1, 1)),
         )
         states = [state | self.given for state in self.to_attributes(pooled)]
         start = self.from_attributes(states)
-        if self._type.noise_name in self.given and self._type.noise_name in self.frozen:
+        if self._noise_name in self.given and self._noise_name in self.frozen:
             return start
-        return replace(start, covariances=self._floored(start.covariances, start.means))
+        return replace(start, covariances=form.floored(start.means, start.covariances))
 
     def evaluate(
         self, params: MixtureParams, data: Sequences, hard: bool
@@ -199,63 +195,36 @@ class Mixtures:
 
     def maximise(self, params: MixtureParams, statistics: Statistics) -> MixtureParams:
         """Return the posterior mode, with the covariances above the floor."""
-        weights, means, covariances = params.weights, params.means, params.covariances
+        weights, frames = params.weights, self._weighted(leaf(statistics, "moments"))
         if self.n_components > 1:
             weights = self._table.maximise(weights, self._counts(statistics))
-        moments = leaf(statistics, "moments") + self._pseudo_moments
-        if "means" not in self.frozen:
-            means = _mean(moments[..., :-1, -1], moments[..., -1:, -1], means)
-        if self._type.noise_name not in self.frozen:
-            scatter, count = self._tied(*self._scatter(moments, means))
-            covariances = self._floored(
-                _mean(scatter, count[..., None, None], covariances), means
-            )
-        return self._params(weights, means, covariances)
+        best = self._form.maximise(params.means, params.covariances, frames)
+        return self._params(weights, *best)
 
     def log_prior(self, params: MixtureParams) -> float:
         """Return the expected log density of the pseudo-counts."""
-        (scatter, count), means = self._pseudo_scatter, params.means
-        scatter = scatter + outer(self._pseudo_moments[..., -1:, -1] * means, means)
-        frames = gaussian.expected_log_density(params.covariances, scatter, count)
+        prior, means = self._pseudo_frames, params.means
+        scatter = prior.squares + gaussian.outer(prior.mass * means, means)
+        frames = gaussian.expected_log_density(params.covariances, scatter, prior.count)
         return frames + self._table.log_prior(params.weights)
 
     def gradient(self, params: MixtureParams, statistics: Statistics) -> list[Array]:
         """Differentiate for the logits, the whitened means and the covariances."""
-        moments = leaf(statistics, "moments") + self._pseudo_moments
-        offset = moments[..., :-1, -1] - moments[..., -1:, -1] * params.means
-        whiten, _ = gaussian.whitener(params.covariances)
-        scatter, count = self._tied(*self._scatter(moments, params.means))
-        covariances = params.covariances[: len(scatter)]
-        noise = gaussian.covariance_gradient(covariances, scatter, count)
-        free_means, free_noise = self._free
+        frames = self._weighted(leaf(statistics, "moments"))
         return [
             self._table.gradient(params.weights, self._counts(statistics)),
-            (whiten @ offset[..., None])[..., 0] * free_means,
-            noise * free_noise,
+            *self._form.gradient(params.means, params.covariances, frames),
         ]
 
     def move(self, params: MixtureParams, steps: Iterator[Array]) -> MixtureParams:
         """Step along the coordinates of `gradient`."""
-        free_means, free_noise = self._free
         weights = self._table.move(params.weights, next(steps))
-        factor = np.linalg.cholesky(params.covariances)
-        means = params.means + (factor @ (next(steps) * free_means)[..., None])[..., 0]
-        covariances, step = params.covariances, next(steps) * free_noise
-        if free_noise.any():
-            covariances = gaussian.move_covariance(covariances, step)
-            covariances = self._floored(covariances, means)
-        return self._params(weights, means, covariances)
+        moved = self._form.move(params.means, params.covariances, steps)
+        return self._params(weights, *moved)
 
     def n_parameters(self, params: MixtureParams) -> int:
         """Count the weights, means and covariances that are learned."""
-        free_means, free_noise = self._free
-        n_gaussians = self.n_states * self.n_components
-        n_covariances = 1 if self._type.is_tied else n_gaussians
-        return int(
-            self._table.n_parameters()
-            + n_gaussians * free_means.sum()
-            + n_covariances * np.tril(free_noise).sum()
-        )
+        return self._table.n_parameters() + self._form.n_parameters(self._n_gaussians)
 
     def symbols(self, params: MixtureParams) -> None:
         """Tell that frames are numbers."""
@@ -268,8 +237,8 @@ class Mixtures:
         shares = odds / odds.sum(axis=1, keepdims=True)
         means = params.means.reshape(len(params.means), 1, -1)
         variances = gaussian.diagonal(params.covariances).reshape(means.shape)
-        if not self._type.is_diagonal:
-            residuals = self._standardise(data.frames) - means
+        if not self._form.is_diagonal:
+            residuals = self._form.standardise(data.frames) - means
             missing, covariances = np.isnan(data.frames), params.covariances[:, 0]
             completion = gaussian.complete(residuals, missing, covariances)
             means, variances = means + completion.residuals, completion.variances()
@@ -288,92 +257,99 @@ class Mixtures:
     ) -> Array:
         """Draw a component from each of `states`, and a frame from it."""
         chosen = states * self.n_components + choose(params.weights[states], rng)
-        frames = rng.standard_normal((len(states), *self._blocks))
-        for index, factor in enumerate(np.linalg.cholesky(params.covariances)):
-            rows = chosen == index
-            noise = np.einsum("bij,tbj->tbi", factor, frames[rows])
-            frames[rows] = params.means[index] + noise
-        return self.center + self.scale * frames.reshape(len(states), len(self.scale))
+        white = rng.standard_normal((len(states), *self._form.blocks))
+        return self._form.place(params.means, params.covariances, chosen, white)
 
     def to_attributes(self, params: MixtureParams) -> list[Attributes]:
         """Express each state's mixture in the data's units."""
-        n, shape = len(self.scale), params.weights.shape
-        noise_shape = (n,) if self._type.is_diagonal else (n, n)
-        noise = (params.covariances * self._noise_units).reshape(*shape, *noise_shape)
-        means = self.center + self.scale * params.means.reshape(*shape, n)
-        return unstack(
-            {"weights": params.weights, "means": means, self._type.noise_name: noise}
+        weights = params.weights
+        means, noise = self._form.to_units(
+            params.means, params.covariances, weights.shape
         )
+        return unstack({"weights": weights, "means": means, self._noise_name: noise})
 
     def from_attributes(self, states: Sequence[Attributes]) -> MixtureParams:
         """Invert `to_attributes`."""
-        n_gaussians = self.n_states * self.n_components
-        rows = stack(states, "means").reshape(n_gaussians, len(self.scale))
-        means = self._standardise(rows).reshape(n_gaussians, *self._blocks)
-        noise = stack(states, self._type.noise_name)
-        noise = noise.reshape(n_gaussians, *self._noise_units.shape) / self._noise_units
-        return self._params(stack(states, "weights"), means, noise)
+        given = stack(states, "means"), stack(states, self._noise_name)
+        own = self._form.from_units(*given, self._n_gaussians)
+        return self._params(stack(states, "weights"), *own)
+
+    @property
+    def _n_gaussians(self) -> int:
+        return self.n_states * self.n_components
+
+    @property
+    def _noise_name(self) -> str:
+        return "variances" if self.covariance_type == "diag" else "covariances"
+
+    def _tie(self, name: str) -> Tie:
+        return Tie(self.n_states if name in self.tied else 1)
 
     @cached_property
-    def _blocks(self) -> tuple[int, int]:
-        n = len(self.scale)
-        return (n, 1) if self._type.is_diagonal else (1, n)
-
-    @cached_property
-    def _type(self) -> _CovarianceType:
-        return _COVARIANCE_TYPES[self.covariance_type]
-
-    @cached_property
-    def _noise_units(self) -> Array:
-        return outer(self.scale.reshape(self._blocks), self.scale.reshape(self._blocks))
+    def _form(self) -> Ellipsoids:
+        is_diagonal, is_one = (
+            self.covariance_type == kind for kind in ("diag", "tied")
+        )
+        least = RELATIVE_FLOOR * self.within * np.ones(len(self.scale))
+        least = least if self.floor is None else self.floor / self.scale**2
+        least = least[:, None] if is_diagonal else least[None]
+        return Ellipsoids(
+            self.center,
+            self.scale,
+            self.varies,
+            is_diagonal,
+            partial(_floor, least, 0.0 if is_one else _RESOLUTION),
+            learns_centres="means" not in self.frozen,
+            learns_noise=self._noise_name not in self.frozen,
+            centre_tie=self._tie("means"),
+            noise_tie=Tie(self._n_gaussians) if is_one else self._tie(self._noise_name),
+        )
 
     @cached_property
     def _table(self) -> Table:
-        allowed = np.ones((self.n_states, self.n_components), dtype=bool)
+        tie = self._tie("weights")
+        allowed = np.ones(
+            (self.n_states // tie.n_copies, self.n_components), dtype=bool
+        )
         allowed &= self.given.get("weights", 1.0) > 0
-        return Table(allowed, self.alpha, "weights" in self.frozen)
+        return Table(allowed, self.alpha, "weights" in self.frozen, tie)
 
     @cached_property
-    def _prior(self) -> Array:
-        """The moments of one pseudo-count, of which only `_pull` bears on the mean."""
-        variances = self._by_block(self.varies * self.within)
-        return gaussian.diagonal_matrix(np.column_stack([variances, self._pull]))
+    def _variances(self) -> Array:
+        """Those of a pseudo-count, in blocks."""
+        return self._form.by_block(self.varies * self.within)
 
     @cached_property
-    def _pseudo_moments(self) -> Array:
-        """The moments of all pseudo-counts, for each Gaussian."""
-        n_gaussians = self.n_states * self.n_components
-        return np.repeat([self.alpha * self._prior], n_gaussians, axis=0)
+    def _pseudo_frames(self) -> Weighted:
+        """What the prior adds for each Gaussian; the copies of a tied one share it."""
+        form, shape = self._form, (self._n_gaussians, self._form.blocks[0])
+        # The share of the pseudo-counts that lies about the centre, for each block.
+        central = form.by_block(self.within / self.reach**2).min(axis=1, initial=1.0)
+        mass = np.full(shape, self.alpha * central / form.centre_tie.n_copies)[
+            ..., None
+        ]
+        # One matrix for all components has the pseudo-counts of each.
+        count = self.alpha
+        if self.covariance_type != "tied":
+            count /= form.noise_tie.n_copies
+        squares = count * gaussian.diagonal_matrix(self._variances)
+        if self.pooled is not None:
+            shared, n_shared = self.pooled
+            if form.is_diagonal:
+                shared = gaussian.diagonal(shared)[:, None, None]
+            squares, count = squares + shared, count + n_shared
+        return Weighted(mass, 0 * mass, squares, np.full(shape, count), mass > 0)
 
-    @cached_property
-    def _pseudo_scatter(self) -> tuple[Array, Array]:
-        """Their scatter about the centre, and their number."""
-        moments = self._pseudo_moments
-        return self._scatter(moments, np.zeros((len(moments), *self._blocks)))
-
-    @cached_property
-    def _floor(self) -> Array:
-        if self.floor is None:
-            return self._by_block(RELATIVE_FLOOR * self.within)
-        return self._by_block(self.floor / self.scale**2)
-
-    @cached_property
-    def _unpulled(self) -> Array:
-        """For each block, the pseudo-counts that lie about the Gaussian's own mean."""
-        return self.alpha * (1 - self._pull)
-
-    @cached_property
-    def _pull(self) -> Array:
-        """For each block, the share of the pseudo-counts that lies about the centre."""
-        return self._by_block(self.within / self.reach**2).min(axis=1, initial=1.0)
-
-    @cached_property
-    def _free(self) -> tuple[Array, Array]:
-        """Which entries a gradient may move. A constant feature must stay neutral."""
-        varies = self.varies.reshape(self._blocks)
-        return (
-            varies & ("means" not in self.frozen),
-            outer(varies, varies) & (self._type.noise_name not in self.frozen),
+    def _weighted(self, moments: Array) -> Weighted:
+        """Add the prior to the frames' moments."""
+        prior, counts = self._pseudo_frames, moments[..., -1, -1]
+        mass, squares = counts[..., None] + prior.mass, moments[..., :-1, :-1]
+        return Weighted(
+            mass,
+            moments[..., :-1, -1],
+            squares + prior.squares,
+            counts + prior.count,
+            mass > LEAST_COUNT,
         )
 
     def _clusters(
@@ -386,7 +362,7 @@ class Mixtures:
     ) -> Array:
         """Return each frame's Gaussian, among those of its state; or else -1."""
         width = np.sqrt(self.within)
-        points = np.nan_to_num(self._standardise(frames) / width)[:, self.varies]
+        points = np.nan_to_num(self._form.standardise(frames) / width)[:, self.varies]
         centers = self._by_state(start.means.reshape(len(start.means), -1) / width)
         members = np.full(len(states), -1)
         for state in range(self.n_states):
@@ -398,46 +374,19 @@ class Mixtures:
             )
         return members
 
-    def _standardise(self, frames: Array) -> Array:
-        return (frames - self.center) / self.scale
-
     def _by_state(self, values: Array) -> Array:
         return values.reshape(self.n_states, self.n_components, *values.shape[1:])
 
-    def _by_block(self, values: Array | float) -> Array:
-        return np.broadcast_to(values, self.scale.shape).reshape(self._blocks)
-
     def _counts(self, statistics: Statistics) -> Array:
         # Every block has the same count, and a network without hidden units has none.
-        return self._by_state(leaf(statistics, "moments")[:, :1, -1, -1].sum(axis=1))
-
-    def _floored(self, covariances: Array, means: Array) -> Array:
-        floor = self._floor
-        if not self._type.is_tied:
-            floor = np.maximum(floor, _RESOLUTION * means**2)
-        return gaussian.floored(covariances, floor)
-
-    def _scatter(self, moments: Array, means: Array) -> tuple[Array, Array]:
-        """Return the sum of outer products about the means, and the count."""
-        cross = outer(moments[..., :-1, -1] - moments[..., -1:, -1] * means / 2, means)
-        scatter = moments[..., :-1, :-1] - cross - transpose(cross)
-        count = moments[..., -1, -1] + self._unpulled
-        if self.pooled is None:
-            return scatter, count
-        shared, n_shared = self.pooled
-        if self._type.is_diagonal:
-            shared = gaussian.diagonal(shared)[:, None, None]
-        return scatter + shared, count + n_shared
-
-    def _tied(self, scatter: Array, count: Array) -> tuple[Array, Array]:
-        if not self._type.is_tied:
-            return scatter, count
-        return scatter.sum(axis=0, keepdims=True), count.sum(axis=0, keepdims=True)
+        counts = leaf(statistics, "moments")[:, :1, -1, -1].sum(axis=1)
+        return self._table.tie.total(self._by_state(counts))
 
     def _params(
         self, weights: Array, means: Array, covariances: Array
     ) -> MixtureParams:
-        in_units = partial(self._type.components, center=self.center, scale=self.scale)
+        kind = DiagonalComponents if self._form.is_diagonal else FullComponents
+        in_units = partial(kind, center=self.center, scale=self.scale)
         return MixtureParams(weights, means, covariances, in_units)
 
     def _mix(
@@ -460,5 +409,5 @@ class Mixtures:
         return log_density, logs, total
 
 
-def _mean(total: Array, count: Array, otherwise: Array) -> Array:
-    return np.divide(total, count, out=otherwise.copy(), where=count > _LEAST_COUNT)
+def _floor(least: Array, resolution: float, means: Array) -> Array:
+    return np.maximum(least, resolution * means**2)

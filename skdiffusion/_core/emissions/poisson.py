@@ -26,6 +26,7 @@ from skdiffusion._core.model import (
     unstack,
 )
 from skdiffusion._core.numerics.tables import indicators
+from skdiffusion._core.numerics.ties import UNTIED, Tie
 from skdiffusion._core.sequences import Sequences
 
 _START_EVENTS = 0.5  # added to each state's at the start, since EM cannot leave a zero
@@ -46,6 +47,8 @@ class Poissons:
         Start values.
     frozen : bool
         Whether the rates keep them.
+    tie : Tie
+        Of the rates. The statistics and the steps are those of one copy.
     """
 
     n_states: int
@@ -53,6 +56,7 @@ class Poissons:
     alpha: float
     given: Array | None = None
     frozen: bool = False
+    tie: Tie = UNTIED
     has_memory = False
 
     @property
@@ -70,7 +74,7 @@ class Poissons:
         unit = np.ones((self.n_states, len(self.mean)))
         statistics = self.evaluate(unit, data, False).accumulate(weights)
         events, frames = self._with_prior(statistics, _START_EVENTS)
-        return events / frames
+        return self.tie.repeated(events / frames)
 
     def evaluate(self, params: Array, data: Sequences, hard: bool) -> Evaluation:
         """Score the counts; a missing one has probability one."""
@@ -80,10 +84,12 @@ class Poissons:
         log_density -= gammaln(counts + 1).sum(axis=1)
         if is_silent.any():
             log_density[is_silent @ counts.T > 0] = -np.inf
-        return Evaluation(
-            log_density,
-            lambda weights: {"events": weights @ counts, "frames": weights @ seen},
-        )
+
+        def accumulate(weights: Array) -> Statistics:
+            weights = self.tie.total(weights)
+            return {"events": weights @ counts, "frames": weights @ seen}
+
+        return Evaluation(log_density, accumulate)
 
     def maximise(self, params: Array, statistics: Statistics) -> Array:
         """Return the posterior mode. A rate without any frame stays as it is."""
@@ -96,13 +102,14 @@ class Poissons:
         """Return the log probability of the prior's events."""
         if self.frozen:
             return 0.0
-        expected = np.maximum(params, _LEAST_RATE) * self._wait
+        expected = np.maximum(self.tie.first(params), _LEAST_RATE) * self._wait
         return self.alpha * float((np.log(expected) - expected).sum())
 
     def gradient(self, params: Array, statistics: Statistics) -> list[Array]:
         """Differentiate along `move`."""
         events, frames = self._with_prior(statistics, self.alpha)
-        return [(events - frames * params) * _noise(params) * (not self.frozen)]
+        rates = self.tie.first(params)
+        return [(events - frames * rates) * _noise(rates) * (not self.frozen)]
 
     def move(self, params: Array, steps: Iterator[Array]) -> Array:
         """Step in the logarithm of the rates, in units of the counts' noise."""
@@ -111,7 +118,7 @@ class Poissons:
 
     def n_parameters(self, params: Array) -> int:
         """Count the rates that are learned."""
-        return 0 if self.frozen else params.size
+        return 0 if self.frozen else self.tie.first(params).size
 
     def symbols(self, params: Array) -> None:
         """Tell that frames are numbers."""
@@ -132,7 +139,7 @@ class Poissons:
 
     def from_attributes(self, states: Sequence[Attributes]) -> Array:
         """Stack the states' rows."""
-        return stack(states, "rates")
+        return self.tie.checked(stack(states, "rates"), "rates")
 
     @property
     def _wait(self) -> Array:

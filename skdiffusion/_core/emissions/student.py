@@ -21,13 +21,15 @@ A feature that is constant in training is a narrow Gaussian beside the t.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import gammaln, stdtrit
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.components import LEAST_COUNT, Ellipsoids, Weighted
 from skdiffusion._core.model import (
     Attributes,
     Before,
@@ -38,8 +40,9 @@ from skdiffusion._core.model import (
     unstack,
 )
 from skdiffusion._core.numerics import gaussian
-from skdiffusion._core.numerics.gaussian import outer, transpose
+from skdiffusion._core.numerics.gaussian import transpose
 from skdiffusion._core.numerics.interpolation import LogGrid
+from skdiffusion._core.numerics.ties import Tie
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
 
@@ -49,7 +52,6 @@ interpolate the statistics to ten digits."""
 
 _START_DF = 4.0
 _RELATIVE_FLOOR = 1e-6  # of a shape, in standardised units
-_LEAST_COUNT = 1e-12  # a state with less weight than this keeps its values
 
 
 class StudentParams(NamedTuple):
@@ -112,6 +114,8 @@ class Students:
         One state's start values, as attributes.
     frozen : frozenset
         Names of attributes that are not learned.
+    tied : frozenset
+        Names of attributes that all states share.
     """
 
     n_states: int
@@ -122,6 +126,7 @@ class Students:
     alpha: float
     given: Attributes = field(default_factory=dict)
     frozen: frozenset[str] = frozenset()
+    tied: frozenset[str] = frozenset()
     has_memory = False
 
     @property
@@ -133,23 +138,11 @@ class Students:
         self, data: Sequences, labels: Array, rng: np.random.Generator
     ) -> StudentParams:
         """Match each state's medians, and its median distances from them."""
-        frames, weights = self._standardise(data.frames), data.per_frame(data.weights)
-        df = self.given.get("df", np.array(_START_DF))
-        location, spread = np.zeros((2, self.n_states, len(self.scale)))
-        for state, feature in np.ndindex(location.shape):
-            rows = (labels == state) & (weights > 0) & ~np.isnan(frames[:, feature])
-            if rows.any():
-                values, own = frames[rows, feature], weights[rows]
-                location[state, feature] = median = weighted_quantile(values, own)
-                spread[state, feature] = weighted_quantile(abs(values - median), own)
-        spread = np.where(spread > 0, spread / stdtrit(df, 0.75), self.varies)
-        blocks = self.n_states, *self._blocks
-        start = StudentParams(
-            location.reshape(blocks),
-            self._floored(gaussian.diagonal_matrix(spread.reshape(blocks) ** 2)),
-            np.full(self.n_states, df),
-        )
-        return self.from_attributes([s | self.given for s in self.to_attributes(start)])
+        form, (location, shape, df) = self._form, self._medians(data, labels)
+        if "location" in self.tied:
+            location = self._medians(data, np.minimum(labels, 0)).location
+        shape = form.noise_tie.averaged(shape)
+        return StudentParams(form.centre_tie.equalised(location), shape, df)
 
     def evaluate(
         self, params: StudentParams, data: Sequences, hard: bool
@@ -168,57 +161,43 @@ class Students:
 
     def maximise(self, params: StudentParams, statistics: Statistics) -> StudentParams:
         """Choose the df with the best bound, and go to the top of that bound."""
-        sums, candidates = self._sums(statistics), params.df[:, None]
+        form, sums, tie = self._form, self._sums(statistics), self._tie("df")
+        location = form.centre_tie.equalised(params.location)
+        shape, df = form.noise_tie.equalised(params.shape), tie.equalised(params.df)
         if "df" not in self.frozen:
-            best = DF_GRID.argmax(self._bound(sums, *self._top(params, sums)))
-            # A floor puts kinks in the bounds, so the present df has to be beaten.
-            candidates = np.column_stack([params.df, best])
-            sums = interpolated(sums, candidates)
-        location, shape = self._top(params, sums)
-        winners = self._bound(sums, location, shape).argmax(axis=1)
-        winners[sums.frames[:, 0] <= _LEAST_COUNT] = 0
-        chosen = np.arange(self.n_states), winners
-        return StudentParams(location[chosen], shape[chosen], candidates[chosen])
+            df = self._best_df(StudentParams(location, shape, df), sums)
+            sums = _interpolated(sums, df[:, None])
+        frames = self._weighted(Sums(*(part[:, 0] for part in sums)))
+        return StudentParams(*form.maximise(location, shape, frames), tie.equalised(df))
 
     def log_prior(self, params: StudentParams) -> float:
         """Return the expected log density of the pseudo-counts."""
-        return gaussian.expected_log_density(
-            params.shape, self.alpha * self._prior, np.array(self.alpha)
-        )
+        squares, count = self._prior
+        return gaussian.expected_log_density(params.shape, squares, np.array(count))
 
     def gradient(self, params: StudentParams, statistics: Statistics) -> list[Array]:
         """Differentiate for the whitened location, the shape and log(df)."""
-        sums, slope = self._sums(statistics), np.zeros(self.n_states)
-        location, shape = params.location[:, None], params.shape[:, None]
+        (location, shape, df), slope = params, np.zeros(self.n_states)
+        sums = self._sums(statistics)
         if "df" not in self.frozen:
-            slope = DF_GRID.slope(self._bound(sums, location, shape), params.df)
-            sums = interpolated(sums, params.df[:, None])
-        offset = sums.sum - sums.mass[..., None, None] * location
-        whiten, _ = gaussian.whitener(shape)
-        noise = gaussian.covariance_gradient(shape, *self._scatter(sums, location))
-        free_location, free_shape = self._free
-        return [
-            (whiten @ offset[..., None])[:, 0, ..., 0] * free_location,
-            noise[:, 0] * free_shape,
-            slope,
-        ]
+            bounds = self._bound(sums, location[:, None], shape[:, None])
+            slope, sums = DF_GRID.slope(bounds, df), _interpolated(sums, df[:, None])
+        frames = self._weighted(Sums(*(part[:, 0] for part in sums)))
+        slope = self._tie("df").total(slope)
+        return [*self._form.gradient(location, shape, frames), slope]
 
     def move(self, params: StudentParams, steps: Iterator[Array]) -> StudentParams:
         """Step along the coordinates of `gradient`."""
-        (location, shape, df), (free_location, free_shape) = params, self._free
-        shift = np.linalg.cholesky(shape) @ (next(steps) * free_location)[..., None]
-        stretch, growth = next(steps) * free_shape, next(steps)
-        if free_shape.any():
-            shape = self._floored(gaussian.move_covariance(shape, stretch))
+        location, shape = self._form.move(params.location, params.shape, steps)
+        df, growth = self._tie("df").first(params.df), next(steps)
         if "df" not in self.frozen:
             df = DF_GRID.move(df, growth)
-        return StudentParams(location + shift[..., 0], shape, df)
+        return StudentParams(location, shape, self._tie("df").repeated(df))
 
     def n_parameters(self, params: StudentParams) -> int:
         """Count the locations, shapes and dfs that are learned."""
-        free_location, free_shape = self._free
-        each = free_location.sum() + np.tril(free_shape).sum()
-        return self.n_states * int(each + ("df" not in self.frozen))
+        n_dfs = len(self._tie("df").first(params.df)) * ("df" not in self.frozen)
+        return self._form.n_parameters(self.n_states) + n_dfs
 
     def symbols(self, params: StudentParams) -> None:
         """Tell that frames are numbers."""
@@ -245,61 +224,44 @@ class Students:
         rng: np.random.Generator,
     ) -> Array:
         """Draw a Gaussian frame from each of `states`, and stretch it at random."""
-        frames, df = (
-            rng.standard_normal((len(states), *self._blocks)),
-            params.df[states],
-        )
+        form, df = self._form, params.df[states]
+        white = rng.standard_normal((len(states), *form.blocks))
         stretch = np.sqrt(df / rng.chisquare(df))[:, None, None]
-        frames *= np.where(self._is_tailed.reshape(self._blocks), stretch, 1.0)
-        for state, factor in enumerate(np.linalg.cholesky(params.shape)):
-            rows = states == state
-            noise = np.einsum("bij,tbj->tbi", factor, frames[rows])
-            frames[rows] = params.location[state] + noise
-        return self.center + self.scale * frames.reshape(len(states), len(self.scale))
+        white *= np.where(form.by_block(self._is_tailed), stretch, 1.0)
+        return form.place(params.location, params.shape, states, white)
 
     def to_attributes(self, params: StudentParams) -> list[Attributes]:
         """Express each state's distribution in the data's units."""
-        n = len(self.scale)
-        shape = params.shape * self._shape_units
-        return unstack(
-            {
-                "location": self.center + self.scale * params.location.reshape(-1, n),
-                "shape": shape.reshape((-1, n) if self.is_diagonal else (-1, n, n)),
-                "df": params.df,
-            }
-        )
+        location, shape = self._form.to_units(*params[:2], params.df.shape)
+        return unstack({"location": location, "shape": shape, "df": params.df})
 
     def from_attributes(self, states: Sequence[Attributes]) -> StudentParams:
         """Invert `to_attributes`."""
-        units = self._shape_units
-        return StudentParams(
-            self._standardise(stack(states, "location")).reshape(-1, *self._blocks),
-            stack(states, "shape").reshape(-1, *units.shape) / units,
-            stack(states, "df"),
+        location, shape, df = (stack(states, name) for name in StudentParams._fields)
+        return StudentParams(*self._form.from_units(location, shape, len(df)), df)
+
+    def _tie(self, name: str) -> Tie:
+        return Tie(self.n_states if name in self.tied else 1)
+
+    @cached_property
+    def _form(self) -> Ellipsoids:
+        return Ellipsoids(
+            self.center,
+            self.scale,
+            self.varies,
+            self.is_diagonal,
+            _floor,
+            learns_centres="location" not in self.frozen,
+            learns_noise="shape" not in self.frozen,
+            centre_tie=self._tie("location"),
+            noise_tie=self._tie("shape"),
         )
 
-    @property
-    def _blocks(self) -> tuple[int, int]:
-        n = len(self.scale)
-        return (n, 1) if self.is_diagonal else (1, n)
-
-    @property
-    def _shape_units(self) -> Array:
-        return outer(self.scale.reshape(self._blocks), self.scale.reshape(self._blocks))
-
-    @property
-    def _prior(self) -> Array:
-        """The scatter of one pseudo-count."""
-        return gaussian.diagonal_matrix(self.varies.reshape(self._blocks))
-
-    @property
-    def _free(self) -> tuple[Array, Array]:
-        """Which entries a gradient may move. A constant feature must stay neutral."""
-        varies = self.varies.reshape(self._blocks)
-        return (
-            varies & ("location" not in self.frozen),
-            outer(varies, varies) & ("shape" not in self.frozen),
-        )
+    @cached_property
+    def _prior(self) -> tuple[Array, float]:
+        """The scatter of a state's pseudo-counts, and their number."""
+        count = self.alpha / self._form.noise_tie.n_copies
+        return count * gaussian.diagonal_matrix(self._form.by_block(self.varies)), count
 
     @property
     def _is_tailed(self) -> Array:
@@ -309,15 +271,30 @@ class Students:
     def _n_seen(self, missing: Array) -> Array:
         return np.asarray((~missing & self._is_tailed).sum(axis=1))
 
-    def _standardise(self, frames: Array) -> Array:
-        return (frames - self.center) / self.scale
-
-    def _floored(self, shape: Array) -> Array:
-        return gaussian.floored(shape, np.full(self._blocks, _RELATIVE_FLOOR))
+    def _medians(self, data: Sequences, labels: Array) -> StudentParams:
+        """Return the given values, and robust estimates of each state's others."""
+        frames, weights = (
+            self._form.standardise(data.frames),
+            data.per_frame(data.weights),
+        )
+        df = self.given.get("df", np.array(_START_DF))
+        location, spread = np.zeros((2, self.n_states, len(self.scale)))
+        for state, feature in np.ndindex(location.shape):
+            rows = (labels == state) & (weights > 0) & ~np.isnan(frames[:, feature])
+            if rows.any():
+                values, own = frames[rows, feature], weights[rows]
+                location[state, feature] = median = weighted_quantile(values, own)
+                spread[state, feature] = weighted_quantile(abs(values - median), own)
+        spread = np.where(spread > 0, spread / stdtrit(df, 0.75), self.varies)
+        blocks = self.n_states, *self._form.blocks
+        location, shape = location.reshape(blocks), spread.reshape(blocks) ** 2
+        shape = self._form.floored(location, gaussian.diagonal_matrix(shape))
+        start = StudentParams(location, shape, np.full(self.n_states, df))
+        return self.from_attributes([s | self.given for s in self.to_attributes(start)])
 
     def _view(self, params: StudentParams, frames: Array) -> _View:
         location = params.location.reshape(self.n_states, 1, -1)
-        residuals, missing = self._standardise(frames) - location, np.isnan(frames)
+        residuals, missing = self._form.standardise(frames) - location, np.isnan(frames)
         residuals[:, missing] = 0.0
         variances = gaussian.diagonal(params.shape).reshape(location.shape)
         apart = ~self._is_tailed
@@ -383,33 +360,46 @@ class Students:
             )
         return Sums(*(leaf(statistics, key) for key in keys))
 
-    def _scatter(self, sums: Sums, location: Array) -> tuple[Array, Array]:
-        """Return the scatter about a location, and its count, with the prior's."""
-        cross = outer(sums.sum - sums.mass[..., None, None] * location / 2, location)
-        scatter = sums.squares - cross - transpose(cross) + self.alpha * self._prior
-        return scatter, (sums.frames + self.alpha)[..., None]
+    def _weighted(self, sums: Sums) -> Weighted:
+        """Add the prior to the sums."""
+        (squares, count), mass = self._prior, sums.mass[..., None, None]
+        has_frames = (sums.frames[..., None, None] > LEAST_COUNT) & (mass > 0)
+        counts = (sums.frames + count)[..., None]
+        return Weighted(mass, sums.sum, sums.squares + squares, counts, has_frames)
 
-    def _top(self, params: StudentParams, sums: Sums) -> tuple[Array, Array]:
-        """Return the best location and shape under each df of the sums."""
-        location = np.broadcast_to(params.location[:, None], sums.sum.shape).copy()
-        shape = np.broadcast_to(params.shape[:, None], sums.squares.shape).copy()
-        if "location" not in self.frozen:
-            mass, count = sums.mass[..., None, None], sums.frames[..., None, None]
-            has_frames = (count > _LEAST_COUNT) & (mass > 0)
-            np.divide(sums.sum, mass, out=location, where=has_frames)
-        if "shape" not in self.frozen:
-            scatter, count = self._scatter(sums, location)
-            count = count[..., None, None]
-            np.divide(scatter, count, out=shape, where=count > _LEAST_COUNT)
-            shape = self._floored(shape)
-        return location, shape
+    def _best_df(self, params: StudentParams, sums: Sums) -> Array:
+        """Return the df whose bound has the highest top; if tied, whose sum has."""
+        # Each state climbs alone, so whatever else is tied stays where it is.
+        held, tie = self.frozen | self.tied, self._tie("df")
+        alone = replace(
+            self._form,
+            learns_centres="location" not in held,
+            learns_noise="shape" not in held,
+        )
+
+        def tops(sums: Sums) -> Array:
+            location = np.broadcast_to(params.location[:, None], sums.sum.shape)
+            shape = np.broadcast_to(params.shape[:, None], sums.squares.shape)
+            top = alone.maximise(location, shape, self._weighted(sums))
+            return tie.averaged(self._bound(sums, *top))
+
+        # A floor puts kinks in the bounds, so the present df has to be beaten.
+        best = DF_GRID.argmax(tops(sums))
+        old, new = tops(_interpolated(sums, np.column_stack([params.df, best]))).T
+        has_frames = tie.averaged(sums.frames[:, 0]) > LEAST_COUNT
+        return np.where((new > old) & has_frames, best, params.df)
 
     def _bound(self, sums: Sums, location: Array, shape: Array) -> Array:
         """Return each df's lower bound on the objective, up to one constant."""
-        scatter, count = self._scatter(sums, location)
+        frames = self._weighted(sums)
+        scatter, count = frames.scatter(location), frames.count
         whiten, log_peak = gaussian.whitener(shape)
         distance = ((whiten @ scatter) * whiten).sum(axis=(-2, -1))
         return np.asarray(sums.constant + (count * log_peak - distance / 2).sum(-1))
+
+
+def _floor(location: Array) -> Array:
+    return np.full(location.shape[-2:], _RELATIVE_FLOOR)
 
 
 def _log_tail(df: Array, n_seen: Array, distance: Array) -> Array:
@@ -420,7 +410,7 @@ def _log_tail(df: Array, n_seen: Array, distance: Array) -> Array:
     return np.asarray(constants[:, n_seen] - tail)
 
 
-def interpolated(sums: Sums, df: Array) -> Sums:
+def _interpolated(sums: Sums, df: Array) -> Sums:
     """Return the statistics under some dfs for each state, from those at the nodes."""
     shares = DF_GRID.shares(df)
     return Sums(*(np.einsum("sdg,sg...->sd...", shares, part) for part in sums))

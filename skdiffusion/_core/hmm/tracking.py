@@ -18,20 +18,21 @@ from skdiffusion._core.model import (
     FilterState,
     Params,
 )
-from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
 
 
 def filter_probabilities(chain: Chain, log_filtered: Array, data: Sequences) -> Array:
     """Return the filter's probabilities, given that the chain has not yet left."""
-    top = log_filtered.max(axis=1, keepdims=True)
+    logs = log_filtered.T.copy()  # NumPy reduces a short last axis slowly
+    top = logs.max(axis=0)
     if np.isneginf(top).any():
         raise ValueError(
             f"Sequence {data.id_of_frame(int(top.argmin()))}, with any forecast, is "
             "longer than every path through the chain."
         )
-    return chain.collapse(normalise(np.exp(log_filtered - top)).T).T
+    odds = np.exp(logs - top)
+    return chain.collapse(odds / odds.sum(axis=0)).T
 
 
 def describe(

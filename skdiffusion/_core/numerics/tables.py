@@ -13,6 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.numerics.ties import UNTIED, Tie
 
 _LEAST = 1e-300  # a warm start may bring zeros from a fit without a prior
 
@@ -42,35 +43,41 @@ def indicators(labels: Array, n_labels: int) -> Array:
 
 @dataclass(frozen=True)
 class Table:
-    """How a table is learned: each allowed entry gets `alpha` pseudo-counts."""
+    """How a table is learned: each allowed entry gets `alpha` pseudo-counts.
+
+    Where the table's rows are copies under a `tie`, `allowed`, the counts and the steps
+    are those of one copy.
+    """
 
     allowed: Array
     alpha: float
     frozen: bool = False
+    tie: Tie = UNTIED
 
     def maximise(self, table: Array, counts: Array) -> Array:
         """Return the posterior mode. A row without any count stays as it is."""
         if self._is_fixed:
-            return table
-        counts = (counts + self.alpha) * self._mask
+            return self.tie.equalised(table)
+        counts, mode = (counts + self.alpha) * self._mask, self.tie.first(table).copy()
         totals = counts.sum(axis=-1, keepdims=True)
-        return np.divide(counts, totals, out=table.copy(), where=totals > 0)
+        return self.tie.repeated(np.divide(counts, totals, out=mode, where=totals > 0))
 
     def log_prior(self, table: Array) -> float:
         """Return the log probability of the pseudo-counts."""
         if self._is_fixed:
             return 0.0
-        logs = np.log(np.maximum(table, _LEAST))
+        logs = np.log(np.maximum(self.tie.first(table), _LEAST))
         return self.alpha * float(np.vdot(self._mask, logs))
 
     def gradient(self, table: Array, counts: Array) -> Array:
         """Differentiate with respect to the logits."""
         counts = (counts + self.alpha) * (self.allowed & (not self.frozen))
-        return counts - table * counts.sum(axis=-1, keepdims=True)
+        return counts - self.tie.first(table) * counts.sum(axis=-1, keepdims=True)
 
     def move(self, table: Array, step: Array) -> Array:
         """Add a step to the logits."""
-        return table if self.frozen else normalise(table * np.exp(step))
+        own = self.tie.first(table)
+        return self.tie.repeated(own if self.frozen else normalise(own * np.exp(step)))
 
     def n_parameters(self) -> int:
         """Count the allowed entries, less one a row."""
