@@ -20,9 +20,8 @@ from skdiffusion._densities.base.density import BaseDensity
 from skdiffusion._densities.base.fitted import fitted
 from skdiffusion._densities.base.fitting import fit_afresh, update
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._training.loop import TrainingSettings
+from skdiffusion._training.loop import StoppingRule, TrainingSettings
 from skdiffusion._training.progress import collect, progress
-from skdiffusion._training.stopping import StoppingRule
 
 _NEGLIGIBLE = 1e-10  # a responsibility whose sequence is not worth an E-step
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.runtime.threads import map_threads
+from skdiffusion._core.runtime.threads import LONG, map_threads
 
 Result = TypeVar("Result")
 
@@ -235,6 +235,14 @@ class Sequences:
         return Sequences(
             self.frames[rows], offsets, weights, ids, times, inputs, states
         )
+
+
+def map_chunks(
+    function: Callable[[Sequences], Result], chunks: list[Sequences], n_jobs: int | None
+) -> Iterable[Result]:
+    """Call `map_threads`, and stay open to an interrupt if the sequences are long."""
+    aside = any(len(chunk.frames) > LONG * len(chunk) for chunk in chunks)
+    return map_threads(function, chunks, n_jobs, aside=aside)
 
 
 def _offsets(lengths: Array) -> Array:

@@ -2,17 +2,21 @@
 
 A bank summarises all classes together and hands the result to each member, so that
 their priors agree and their scores can be compared.
+
+Where outliers begin, and how wide a level is, are found from a column's distinct values
+alone. So order, weights and repetition do not matter, a sentinel counts once however
+often it occurs, and a column that is quantised or mostly constant has the spread of the
+values that it does take.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from skdiffusion._core import spread
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.runtime.simd import WIDTH, if_above, load, maximum, splat, store
@@ -26,6 +30,13 @@ _MOST_REACH = 1e100  # of outliers, in units of the scale; their squares must be
 _PER_FEATURE = ("center", "scale", "varies", "maxima", "roughness", "within", "reach")
 
 Columns = Callable[[Sequences], Array]
+_ROUNDING = 8 * np.finfo(np.float64).eps  # of a value; a lesser difference is none
+_JITTER = 1e-9  # of the interquartile range: what arithmetic leaves of equal values
+_OUTLIER_SHARE, _FEW_OUTLIERS = 0.01, 5  # at each end; more are a level of their own
+_FENCE = 20.0  # ranges of the other values; heavy tails seldom reach that far
+_N_QUANTILES = 255  # several for each of some dozens of levels
+_GAP = 10.0  # median spacings; one in a thousand random spacings is wider
+_LEVEL_SHARE = 0.75  # of the values, so that a narrow peak does not speak for the rest
 
 
 class Summary(NamedTuple):
@@ -84,14 +95,14 @@ class Summary(NamedTuple):
     def of_features(self, features: list[int]) -> Summary:
         """Return the summary of frames that hold only some of the features."""
         n = len(self.scale)
-        own: dict[str, Any] = {
+        own = {
             name: np.broadcast_to(getattr(self, name), n)[features]
             for name in _PER_FEATURE
         }
         if self.pairs is not None:
             both = features + [n + feature for feature in features]
             own["pairs"] = self.pairs[np.ix_(both, both)]
-        return self._replace(**own)
+        return Summary._make((self._asdict() | own).values())
 
 
 def summarise(data: Sequences) -> Summary:
@@ -129,7 +140,7 @@ def summarise_robustly(data: Sequences) -> Summary:
         summary.input_scale,
     )
     levels = [
-        spread.level_variance((column - origin) / unit)
+        _level_variance((column - origin) / unit)
         for column, origin, unit in zip(values, center, scale, strict=True)
     ]
     within = np.minimum(_LEVEL_MARGIN * np.array(levels), 1.0)
@@ -154,11 +165,11 @@ def _frames(data: Sequences) -> Array:
 
 
 def _distinct(data: Sequences, columns: Columns) -> list[Array]:
-    return [spread.distinct(column) for column in columns(data).T]
+    return [_column_distinct(column) for column in columns(data).T]
 
 
 def _fences(values: list[Array]) -> Array:
-    return np.reshape([spread.fences(column) for column in values], (-1, 2)).T
+    return np.reshape([_column_fences(column) for column in values], (-1, 2)).T
 
 
 def _inliers(columns: Columns, fences: Array, data: Sequences) -> Array:
@@ -186,7 +197,7 @@ def column_moments(
     The maximum is NaN for a column that is never seen.
     """
     low, high = _extremes(data, columns)
-    varies = high - low > spread.ROUNDING * np.maximum(np.abs(low), np.abs(high))
+    varies = high - low > _ROUNDING * np.maximum(np.abs(low), np.abs(high))
     # Working within the range keeps squares from overflowing or losing their digits.
     low, span = np.nan_to_num(low), np.where(varies, high - low, 1.0)
     mean, _ = _averages(data, columns, low, span)
@@ -294,3 +305,55 @@ def _write_sums(
         store(result, (0, i), count)
         store(result, (1, i), total)
         store(result, (2, i), squares)
+
+
+def _column_distinct(column: Array) -> Array:
+    """Return the values in rising order, without NaN and without repeats."""
+    values = np.unique(column[~np.isnan(column)])
+    quarter = len(values) // 4
+    if len(values) < 2:
+        return values
+    jitter = _JITTER * (values[-1 - quarter] - values[quarter]) * (quarter > 0)
+    is_new = np.diff(values) > np.maximum(jitter, _ROUNDING * np.abs(values[1:]))
+    return values[np.append(True, is_new)]
+
+
+def _column_fences(values: Array) -> tuple[float, float]:
+    """Return the bounds beyond which one of the distinct values is an outlier."""
+    if len(values) < 2:
+        return -np.inf, np.inf
+    low, high = _bulk(values)[[0, -1]].tolist()
+    return low - _FENCE * (high - low), high + _FENCE * (high - low)
+
+
+def _level_variance(values: Array) -> float:
+    """Return the variance within the levels that gaps cut the distinct values into.
+
+    A value that stands alone counts as part of one level that holds them all.
+    """
+    if len(values) < 2:
+        return np.inf
+    whole = _bulk(values).var()
+    if len(values) > _N_QUANTILES:
+        ranks = (np.arange(_N_QUANTILES) + 0.5) * len(values) / _N_QUANTILES - 0.5
+        values = values[np.rint(ranks).astype(np.intp)]
+    spacings = np.diff(values)
+    # The margin keeps rounding from deciding for values on a grid.
+    is_gap = spacings > (_GAP + 1e-3) * _quantile(spacings, 0.5)
+    levels = np.append(0, is_gap.cumsum())
+    sizes = np.bincount(levels)
+    squares = (values - (np.bincount(levels, values) / sizes)[levels]) ** 2
+    variances = np.where(sizes > 1, np.bincount(levels, squares) / sizes, whole)
+    return _quantile(variances[levels], _LEVEL_SHARE)
+
+
+def _quantile(values: Array, share: float) -> float:
+    """Return the value at a share of the ranks, or the one just below."""
+    return float(np.sort(values)[int(share * (len(values) - 1))])
+
+
+def _bulk(values: Array) -> Array:
+    """Leave out as many at each end as may be outliers."""
+    n = len(values)
+    n_outer = max(int(_OUTLIER_SHARE * n), min(_FEW_OUTLIERS, (n - 1) // 4))
+    return values[n_outer : n - n_outer]

@@ -14,7 +14,7 @@ from sklearn.utils import Bunch, Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.columns import (
+from skdiffusion._core.emissions.composite import (
     ColumnProduct,
     join_parts,
     part_of,

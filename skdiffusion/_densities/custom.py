@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.utils import Tags, get_tags
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.heterogeneous import Heterogeneous
+from skdiffusion._core.emissions.composite import Heterogeneous
 from skdiffusion._core.model import Attributes, Before, Evaluation, Family, Statistics
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import with_training_docs

@@ -15,7 +15,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.heterogeneous import Heterogeneous
+from skdiffusion._core.emissions.composite import Heterogeneous
 from skdiffusion._core.emissions.limits import measure_limits
 from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.transitions import Topology, stationary

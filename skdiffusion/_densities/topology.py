@@ -221,7 +221,7 @@ def _agreement(
     n_pairs = sizes @ (sizes - 1) / 2
     if n_pairs == 0:
         return 0.0, np.inf
-    terms = starts.terms(data, setting, np.random.default_rng(0))
+    terms = setting.terms(data, np.random.default_rng(0))
     rows = np.flatnonzero(data.positions >= data.per_frame(data.lengths // 2))
     halves = replace(data, frames=terms).gather(rows, data.lengths - data.lengths // 2)
     codes = np.repeat(np.arange(len(classes)), [len(each) for each in classes])

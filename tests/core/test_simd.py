@@ -63,7 +63,9 @@ def in_single_precision(matrix, source, starts, rows, product, picked):
     tile = simd.aligned(matrix.shape[1], n, np.float32)
     block = simd.zeros(2 * n, np.float32)
     simd.to_lanes(source, starts, len(tile), tile, np.int64(1), block)
-    products.multiply(matrix, tile, product)
+    for i in range(len(matrix)):
+        rows_from_i = products.four_rows(matrix, i, 0, tile, 0, 0, len(tile))
+        simd.store(product, (i, 0), rows_from_i[0])
     simd.store(picked, 0, simd.pick(tile, simd.load(rows, 0)))
     return simd.lane_sum(simd.load(source, 0) + simd.splat(2, source))
 

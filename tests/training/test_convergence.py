@@ -17,7 +17,7 @@ from skdiffusion import (
     GMMDensity,
     HMMDensity,
 )
-from skdiffusion._training.stopping import StoppingRule
+from skdiffusion._training.loop import StoppingRule
 
 FAIR, LOADED = [1 / 6] * 6, [0.1] * 5 + [0.5]
 

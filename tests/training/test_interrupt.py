@@ -12,8 +12,7 @@ from ragged import ESTIMATORS, outputs, strokes
 from sklearn.base import clone
 
 from skdiffusion._core.hmm import bridging
-from skdiffusion._core.runtime.threads import map_chunks
-from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.sequences import Sequences, map_chunks
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 

@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 from skdiffusion._bank.views import foreign, mmi
 from skdiffusion._bank.views.base import Batch, TrainingSet, content_ranks, spread_list
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.hmm.together import Together
+from skdiffusion._core.hmm.model import Together
 from skdiffusion._core.model import add
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences

@@ -42,7 +42,7 @@ class Weighted(NamedTuple):
     ----------
     mass, sums, squares : ndarray
         The weighted sums of 1, x and x x'. `mass` broadcasts to `sums`.
-    count : ndarray
+    n_frames : ndarray
         The number that divides the scatter; it broadcasts to ``sums[..., 0]``.
     has_frames : ndarray
         Like `mass`: whether there is enough weight to place the centre.
@@ -51,7 +51,7 @@ class Weighted(NamedTuple):
     mass: Array
     sums: Array
     squares: Array
-    count: Array
+    n_frames: Array
     has_frames: Array
 
     def scatter(self, centres: Array) -> Array:
@@ -116,7 +116,7 @@ class Ellipsoids:
                 centres = _ratio(frames.sums, frames.mass, frames.has_frames, centres)
             if self.learns_noise:
                 scatter = tie.total(frames.scatter(centres))
-                count = tie.total(frames.count)[..., None, None]
+                count = tie.total(frames.n_frames)[..., None, None]
                 noise = _ratio(scatter, count, count > LEAST_COUNT, tie.first(noise))
                 noise = self.floored(centres, tie.repeated(noise))
             noise = tie.equalised(noise)
@@ -132,7 +132,7 @@ class Ellipsoids:
         by_noise = gaussian.covariance_gradient(
             tie.first(noise),
             tie.total(frames.scatter(centres)),
-            tie.total(frames.count),
+            tie.total(frames.n_frames),
         )
         return [self.centre_tie.total(by_centres), by_noise * free_noise]
 
@@ -151,7 +151,7 @@ class Ellipsoids:
         return tie.equalised(centres), self.noise_tie.equalised(noise)
 
     def n_parameters(self, n: int) -> int:
-        """Count what is learned of `n` centres and their noise; tied ones count once."""
+        """Count what is learned of `n` centres and their noise; copies count once."""
         free_centres, free_noise = self._free
         return int(
             n // self.centre_tie.n_copies * free_centres.sum()
@@ -170,7 +170,7 @@ class Ellipsoids:
     def to_units(
         self, centres: Array, noise: Array, shape: tuple[int, ...]
     ) -> tuple[Array, Array]:
-        """Return both in the data's units, without blocks, and with first axes `shape`."""
+        """Return both in the data's units, without blocks, after axes of `shape`."""
         n = len(self.scale)
         noise = (noise * self._units).reshape(*shape, *[n] * (2 - self.is_diagonal))
         return self.center + self.scale * centres.reshape(*shape, n), noise

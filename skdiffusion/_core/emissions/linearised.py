@@ -18,7 +18,7 @@ import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.heterogeneous import Heterogeneous
+from skdiffusion._core.emissions.composite import Heterogeneous
 from skdiffusion._core.emissions.switching import DiffusionParams, Diffusions
 from skdiffusion._core.model import Family, stack
 from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose

@@ -205,7 +205,9 @@ class Mixtures:
         """Return the expected log density of the pseudo-counts."""
         prior, means = self._pseudo_frames, params.means
         scatter = prior.squares + gaussian.outer(prior.mass * means, means)
-        frames = gaussian.expected_log_density(params.covariances, scatter, prior.count)
+        frames = gaussian.expected_log_density(
+            params.covariances, scatter, prior.n_frames
+        )
         return frames + self._table.log_prior(params.weights)
 
     def gradient(self, params: MixtureParams, statistics: Statistics) -> list[Array]:
@@ -348,7 +350,7 @@ class Mixtures:
             mass,
             moments[..., :-1, -1],
             squares + prior.squares,
-            counts + prior.count,
+            counts + prior.n_frames,
             mass > LEAST_COUNT,
         )
 

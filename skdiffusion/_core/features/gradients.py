@@ -25,8 +25,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import HMM, require_possible
 from skdiffusion._core.model import Model, Params, Statistics, scaled
 from skdiffusion._core.numerics.optimise import flatten
-from skdiffusion._core.runtime.threads import map_chunks
-from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.sequences import Sequences, map_chunks
 
 _WITHOUT_PRIOR = 2.0**70  # statistics times this drown the prior's part of a gradient
 _LINEAR_BELOW = 1e-6  # the root's infinite slope at zero would magnify rounding

@@ -2,7 +2,7 @@
 
 Both take the frames' log densities, of shape ``(n_states, n_frames)``, and the offsets
 of the sequences. A *batch* holds up to `WIDTH` sequences of similar length. Its
-*trellis* has shape ``(longest * n_states, n_lanes)``: a row for each position and state.
+*trellis* has shape ``(longest * n_states, n_lanes)``: a row a position and state.
 
 With the arcs' probabilities A and the frames' densities b, start and exit included,
 
@@ -143,19 +143,18 @@ class SideBySide:
         self.chains, self.lanes = chains, None
         patterns = {(*chain.pattern, chain.is_dense) for chain in chains}
         if len(patterns) == 1:
-            log_start, log_end, arcs, lower, _ = zip(
-                *(chain.for_batches for chain in chains), strict=True
-            )
-            upper = [each.value for each in arcs]
-            tables = log_start, log_end, upper, lower
-            self.lanes = arcs[0], *(np.array(table).T.copy() for table in tables)
+            tables = (chain.for_batches for chain in chains)
+            rows = [
+                (start, end, arcs.value, lower) for start, end, arcs, lower, _ in tables
+            ]
+            self.lanes = [np.array(table).T.copy() for table in zip(*rows, strict=True)]
 
     def log_likelihoods(self, log_densities: Sequence[Array]) -> Array:
         """Score one sequence, from its log densities in each chain's states."""
         n_chains, (n, length) = len(self.chains), log_densities[0].shape
         scores = np.full(n_chains, np.nan)
         if self.lanes is not None:
-            arcs, log_start, log_end, upper, lower = self.lanes
+            log_start, log_end, upper, lower = self.lanes
             starts, lengths = (
                 length * np.arange(n_chains),
                 np.full(n_chains, 1.0 * length),
@@ -163,7 +162,7 @@ class SideBySide:
             trellis = gather(np.concatenate(log_densities, axis=1), starts, length)
             trellis[:n, :n_chains] += log_start
             trellis[-n:, :n_chains] += log_end
-            incoming = arcs._replace(value=upper)
+            incoming = self.chains[0].for_batches[2]._replace(value=upper)
             _, log_frames = forward(incoming, lower, lengths, trellis, n, False)
             scores = log_frames.sum(axis=0)[:n_chains]
         for index in np.isnan(scores).nonzero()[0]:
@@ -337,8 +336,8 @@ def backward(
     """Turn the predictions into posteriors, times each lane's weight.
 
     `taken`, unless it is empty, has a row for each of ``outgoing.value``, and gains
-    that arc's expected count over its probability. The first `margin` positions are left
-    alone, and the arcs that leave the last `margin` are not counted.
+    that arc's expected count over its probability. The first `margin` positions are
+    left alone, and the arcs that leave the last `margin` are not counted.
     """
     # These are smoothed / predicted, for a span and the position after it.
     ratios, length, weight = zeros((_SPAN + 1) * n), load(lengths, 0), load(weights, 0)

@@ -25,7 +25,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Gaussians, Linearised, apply
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.model import Attributes
-from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
+from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose, whitener
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import interruptible
@@ -215,13 +215,13 @@ class _Smoother:
         before, predicted, cross = self._predict(rows)
         mean, covariance = self._beliefs.get(rows)
         points = mean[:, :, None] + _points(mean.shape[-1]) @ _root(covariance)
-        whiten, log_volume = _whitener(predicted.covariance)
+        whiten, log_peak = whitener(predicted.covariance)
         # Where nothing more is seen, the filter was right already.
         informs = self._is_informed[rows, None, None]
         whiten = whiten * informs[..., None]
         surprises = points[:, self.chain.target] - predicted.mean[:, :, None]
         white = surprises @ transpose(whiten)
-        log_points = -(white**2).sum(axis=-1) / 2 - informs * log_volume[..., None]
+        log_points = -(white**2).sum(axis=-1) / 2 + informs * log_peak[..., None]
         claims, _ = self._by_target(log_arcs[..., None] + log_points)
 
         weights = _shares(claims)
@@ -295,13 +295,13 @@ def _observe(prior: Gaussians, frames: Array) -> tuple[Gaussians, Array]:
     """Condition on the entries; their log density lacks a constant of the frame."""
     seen = ~np.isnan(frames)[:, None]
     block = np.where(outer(seen, seen), prior.covariance, np.eye(frames.shape[1]))
-    whiten, log_volume = _whitener(block)
+    whiten, log_peak = whitener(block)
     white = apply(whiten, np.where(seen, frames[:, None] - prior.mean, 0.0))
     gain = transpose(whiten @ (seen[..., None] * prior.covariance))
     posterior = Gaussians(
         prior.mean + apply(gain, white), prior.covariance - gain @ transpose(gain)
     )
-    return posterior, -(white**2).sum(axis=-1) / 2 - log_volume
+    return posterior, log_peak - (white**2).sum(axis=-1) / 2
 
 
 def _bounded(values: Gaussians) -> Gaussians:
@@ -318,12 +318,6 @@ def _shares(weights: Array) -> Array:
 
 def _normalised(log_weights: Array) -> Array:
     return log_weights - np.logaddexp.reduce(log_weights, axis=1, keepdims=True)
-
-
-def _whitener(covariance: Array) -> tuple[Array, Array]:
-    """Return the inverse of the Cholesky factor, and the factor's log determinant."""
-    factor = np.linalg.cholesky(covariance)
-    return np.linalg.inv(factor), np.log(diagonal(factor)).sum(axis=-1)
 
 
 def _root(covariance: Array) -> Array:

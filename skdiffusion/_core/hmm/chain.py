@@ -164,7 +164,7 @@ class Chain:
     def predict(
         self, log_filtered: Array | None, join: np.ufunc = np.logaddexp
     ) -> Array:
-        """Return the log probabilities of the next state, or after None of the first."""
+        """Return the log probabilities of the next state; after None, the first."""
         log_start, source, target, log_chances, _ = self.in_logs
         if log_filtered is None:
             return log_start

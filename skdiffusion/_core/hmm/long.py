@@ -11,24 +11,24 @@ The pieces depend on the sequence and the model alone, so `n_jobs` changes no re
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from itertools import pairwise
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm import batched, sequential
 from skdiffusion._core.hmm.chain import LEAST_DENSE_ARC, Chain, Counts
-from skdiffusion._core.hmm.tracking import filter_probabilities
+from skdiffusion._core.hmm.outputs import filter_probabilities
 from skdiffusion._core.model import Attributes, Evaluation, Statistics, add, scaled
+from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.runtime.simd import WIDTH, zeros
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
-
-Result = TypeVar("Result")
 
 _LEAST_GUESS = 4096  # frames; in a smaller piece, the margins would cost too much
 _LEAST_MARGIN = 64  # frames, in which well separated states forget their past
@@ -38,8 +38,11 @@ _MAXIMA_AGREE = 1e-9  # they grow with a block's length, and so does their round
 # In a dense chain, no arcs can make a lesser share of the filter count.
 _LOG_IRRELEVANT = float(np.log(1e-30 * LEAST_DENSE_ARC**2))
 
+_Expected = tuple[Array, Counts, Iterable[Statistics]]
+"""The log-likelihood, the counts, and each piece's statistics of the emission."""
 
-class _Guess(NamedTuple, Generic[Result]):
+
+class _Guess(NamedTuple):
     """How the forward pass gets through a piece, if it enters as was guessed.
 
     Attributes
@@ -48,14 +51,11 @@ class _Guess(NamedTuple, Generic[Result]):
         The log filter at the frame before the piece, and at its last frame.
     gain : float
         The log density of the piece's frames, given those before.
-    result : object
-        Whatever else was computed of the piece.
     """
 
     before: Array
     after: Array
     gain: float
-    result: Result
 
 
 class _Sweep(NamedTuple):
@@ -68,81 +68,80 @@ class _Sweep(NamedTuple):
 
 
 class _Smoothed(NamedTuple):
-    """A piece's posteriors, and the expected arcs that leave its frames.
+    """What the backward pass leaves of a piece.
 
-    `states` has shape (n_states, n_frames). `summarise` gives the emission's statistics.
+    Attributes
+    ----------
+    first : ndarray of shape (n_states,)
+        The posterior of its first frame.
+    arcs : ndarray of shape (n_arcs,)
+        The expected counts of the arcs that leave its frames.
+    statistics : callable
+        Gives those of the emission.
     """
 
-    states: Array
+    first: Array
     arcs: Array
-    summarise: Callable[[], Statistics]
+    statistics: Callable[[], Statistics]
 
 
 class _Blocks:
-    """A piece as a batch of overlapping blocks; `logs` include its margins."""
+    """A piece as a batch of overlapping blocks; `scored` includes its margins."""
 
-    def __init__(self, chain: Chain, logs: Array, margin: int) -> None:
+    def __init__(self, chain: Chain, scored: Evaluation, margin: int) -> None:
+        logs, self.accumulate = scored
         self.chain, self.n, self.margin = chain, len(logs), margin
         self.size = (logs.shape[1] - 2 * margin) // WIDTH
         self.starts, self.stop = self.size * np.arange(WIDTH), margin + self.size
         self.lengths = np.full(WIDTH, float(self.stop + margin))
         self.trellis = batched.gather(logs, self.starts, self.stop + margin)
 
-    def filter(self, *, smooths: bool = False) -> _Guess[tuple[Array, Array]] | None:
-        """Run the forward pass; the result is that of `batched.forward`."""
+    def filter(self, *, smooths: bool = False) -> _Guess | None:
+        """Run `batched.forward`, and keep its `predicted` and `log_frames`."""
         _, _, incoming, no_lower, _ = self.chain.for_batches
         trellis = self.trellis if smooths else self.trellis[: self.stop * self.n]
-        found = batched.forward(
+        self.predicted, self.log_frames = batched.forward(
             incoming, no_lower, self.lengths, trellis, self.n, smooths
         )
-        gain = found[1][self.margin : self.stop].sum()
+        gain = self.log_frames[self.margin : self.stop].sum()
         if not gain > -np.inf:
             return None
-        ends = self.at(self.trellis, [self.margin - 1, self.stop - 1])
-        with np.errstate(divide="ignore"):
-            ends = np.log(ends / ends.sum(axis=1, keepdims=True))
-        return _joined(ends, gain, found, _SUMS_AGREE)
+        ends = self._at(self.trellis, [self.margin - 1, self.stop - 1])
+        return _joined(log(ends / ends.sum(axis=1, keepdims=True)), gain, _SUMS_AGREE)
 
-    def smooth(self, predicted: Array, counts: bool) -> tuple[Array, Array] | None:
-        """Turn the predictions into posteriors; return those after the piece, and arcs.
+    def smooth(self, *, counts: bool) -> tuple[Array, Array] | None:
+        """Turn `predicted` into posteriors; return that after the piece, and arcs.
 
         Going backwards, a difference between posteriors can only shrink.
         """
         outgoing, weights = self.chain.for_batches[-1], np.ones(WIDTH)
         taken = zeros(len(outgoing.value))
         batched.backward(
-            outgoing, self.lengths, weights, self.trellis, predicted, self.n,
+            outgoing, self.lengths, weights, self.trellis, self.predicted, self.n,
             self.margin, taken if counts else taken[:0],
         )  # fmt: skip
-        first, later = self.at(predicted, [self.margin, self.stop])
+        first, later = self._at(self.predicted, [self.margin, self.stop])
         if not _agree(first[:, 1:], later[:, :-1], _SUMS_AGREE):
             return None
         return later[:, -1], outgoing.counts(taken.sum(axis=1))
 
-    def best_path(self) -> _Guess[Array] | None:
-        """Run Viterbi's algorithm; the result is the path to a guessed last state."""
+    def best_path(self, path: Array) -> _Guess | None:
+        """Run Viterbi's algorithm, and write the path to a guessed last state."""
         n, length, marks = self.n, self.stop + self.margin, []
-        best = zeros(2 * n)
+        best, incoming = zeros(2 * n), self.chain.log_incoming
         best[:n] = self.trellis[:n]
         for ends in pairwise([1, self.margin, self.stop, length]):
-            batched.extend(
-                self.chain.log_incoming, self.lengths, self.trellis, best, *ends
-            )
+            batched.extend(incoming, self.lengths, self.trellis, best, *ends)
             marks.append(best[:n].copy())
         tops = np.max(marks, axis=1, keepdims=True)
-        if not tops.min() > -np.inf:
-            return None
         paths, starts = np.empty((WIDTH, length), np.int64), length * np.arange(WIDTH)
         states = marks[-1].argmax(axis=0)
         batched.retrace(self.trellis, n, states, starts, starts + length, paths.ravel())
-        if (paths[1:, self.margin - 1] != paths[:-1, self.stop - 1]).any():
+        is_joined = (paths[1:, self.margin - 1] == paths[:-1, self.stop - 1]).all()
+        if not (is_joined and tops.min() > -np.inf):
             return None
-        gain, path = (tops[1] - tops[0]).sum(), paths[:, self.margin : self.stop]
-        return _joined((marks - tops)[:2], gain, path, _MAXIMA_AGREE)
-
-    def at(self, trellis: Array, positions: list[int]) -> Array:
-        """Return some positions of a trellis, as (n_positions, n_states, n_blocks)."""
-        return trellis.reshape(-1, self.n, WIDTH)[positions]
+        path.reshape(WIDTH, -1)[:] = paths[:, self.margin : self.stop]
+        return _joined((marks - tops)[:2], (tops[1] - tops[0]).sum(), _MAXIMA_AGREE)
 
     def by_frame(self, trellis: Array, n_rows: int) -> Array:
         """Lay a trellis out with a column for each frame, and zeros in the margins."""
@@ -152,15 +151,17 @@ class _Blocks:
         batched.scatter(trellis[margin * n_rows :], starts, starts + self.size, result)
         return result
 
+    def _at(self, trellis: Array, positions: list[int]) -> Array:
+        """Return some positions of a trellis, as (n_positions, n_states, n_blocks)."""
+        return trellis.reshape(-1, self.n, WIDTH)[positions]
 
-def _joined(
-    ends: Array, gain: float, result: Result, tolerance: float
-) -> _Guess[Result] | None:
+
+def _joined(ends: Array, gain: float, tolerance: float) -> _Guess | None:
     """Join the blocks, if the log filter `ends` each as it begins the next."""
     before, after = np.maximum(ends, _LOG_IRRELEVANT)
     if not _agree(before[:, 1:], after[:, :-1], tolerance):
         return None
-    return _Guess(before[:, 0], ends[1, :, -1], gain, result)
+    return _Guess(before[:, 0], ends[1, :, -1], gain)
 
 
 def _agree(left: Array, right: Array, tolerance: float) -> bool:
@@ -194,30 +195,16 @@ class LongSequence:
         if self.chain.is_trivial:
             sums = map_threads(lambda rows: self._evaluate(rows)[0].sum(), self._pieces)
             return np.array([sum(sums)])
-
-        def guess(_: slice, blocks: _Blocks, __: Evaluation) -> _Guess[None] | None:
-            found = blocks.filter()
-            return found and _Guess(*found[:3], None)
-
-        passed = [(each.after, each.gain) for _, _, each in self._forward(guess)]
-        return self._total(passed)
+        return self._total(
+            piece for _, _, piece in self._forward(lambda _, b: b.filter())
+        )
 
     def expect(self, hard: bool) -> tuple[Array, Counts, Statistics]:
         """Return the log-likelihood, and the weighted counts and statistics."""
-        if self.chain.is_trivial:  # independent frames need no recursion
-
-            def count(rows: slice) -> tuple[float, Statistics]:
-                logs, accumulate = self._evaluate(rows)
-                return logs.sum(), accumulate(np.ones(logs.shape))
-
-            sums, parts = zip(*map_threads(count, self._pieces), strict=True)
-            score = np.array([sum(sums)])
-            counts = Counts(np.ones(1), self.data.lengths - 1.0, np.ones(1))
+        if self.chain.is_trivial:
+            score, counts, parts = self._expect_independent()
         else:
-            score, pieces = self._best_pieces() if hard else self._smooth(None)
-            parts = tuple(map_threads(lambda piece: piece.summarise(), pieces))
-            arcs = np.sum([piece.arcs for piece in pieces], axis=0)
-            counts = Counts(pieces[0].states[:, 0], arcs, pieces[-1].states[:, -1])
+            score, counts, parts = self._expect_best() if hard else self._smooth(None)
         (weight,) = self.data.weights
         counts = Counts(*(weight * each for each in counts))
         return score, counts, scaled(reduce(add, parts), weight)
@@ -226,32 +213,27 @@ class LongSequence:
         """Return the best joint log density, and each frame's state in it."""
         chain, path = self.chain, np.empty(len(self.data.frames), dtype=np.int64)
         _, source, target, log_chances, onward = chain.in_logs
-        passed = list(
-            self._forward(lambda _, blocks, __: blocks.best_path(), best=True)
-        )
+        passed = list(self._forward(lambda rows, b: b.best_path(path[rows]), best=True))
         for rows, before, piece in reversed(passed):
             state = (piece.after + onward).argmax()
-            if isinstance(piece, _Guess) and piece.result[-1, -1] == state:
-                path[rows].reshape(WIDTH, -1)[:] = piece.result
-            else:
-                if isinstance(piece, _Guess):
-                    piece = self._sweep(self._evaluate(rows), before, best=True)
+            if isinstance(piece, _Guess) and path[rows.stop - 1] != state:
+                piece = self._sweep(self._evaluate(rows), before, best=True)
+            if isinstance(piece, _Sweep):
                 scores = piece.swept.log_filtered
                 path[rows] = sequential.trace(chain, scores, _whole(scores), onward)
             # The piece before must lead to this one's first state.
             leads, onward = target == path[rows.start], np.full(len(onward), -np.inf)
             onward[source[leads]] = log_chances[leads]
-        ends = [(each.after, each.gain) for _, _, each in passed]
-        return self._total(ends, np.maximum), path
+        return self._total((piece for _, _, piece in passed), np.maximum), path
 
     def score_frames(self) -> Array:
         """Return the predictive log densities; the last one includes the exit."""
         result = np.empty(len(self.data.frames))
 
-        def guess(rows: slice, blocks: _Blocks, _: Evaluation) -> _Guess[None] | None:
+        def guess(rows: slice, blocks: _Blocks) -> _Guess | None:
             if found := blocks.filter():
-                result[rows] = blocks.by_frame(found.result[1], 1)[0, self._inner]
-            return found and _Guess(*found[:3], None)
+                result[rows] = blocks.by_frame(blocks.log_frames, 1)[0, self._inner]
+            return found
 
         for rows, _, piece in self._forward(guess):
             if isinstance(piece, _Sweep):
@@ -267,11 +249,11 @@ class LongSequence:
         chain = self.chain
         result = np.empty((chain.n_emitters, len(self.data.frames)))
 
-        def guess(rows: slice, blocks: _Blocks, _: Evaluation) -> _Guess[None] | None:
+        def guess(rows: slice, blocks: _Blocks) -> _Guess | None:
             if found := blocks.filter():
                 values = blocks.by_frame(blocks.trellis, blocks.n)[:, self._inner]
                 result[:, rows] = chain.collapse(values / values.sum(axis=0))
-            return found and _Guess(*found[:3], None)
+            return found
 
         for rows, _, piece in self._forward(guess):
             if isinstance(piece, _Sweep):
@@ -287,7 +269,7 @@ class LongSequence:
     def describe(
         self, describe: Callable[[Sequences, Array], Attributes], shares: Array
     ) -> Attributes:
-        """Return what `tracking.describe` makes of such probabilities, piece by piece."""
+        """Describe the frames under such probabilities, piece by piece."""
         frames = self.data.frames
         mean, std = np.empty(frames.shape), np.empty(frames.shape)
 
@@ -344,26 +326,23 @@ class LongSequence:
         )
 
     def _forward(
-        self,
-        guess: Callable[[slice, _Blocks, Evaluation], _Guess[Result] | None],
-        best: bool = False,
-    ) -> Iterator[tuple[slice, Array | None, _Guess[Result] | _Sweep]]:
+        self, guess: Callable[[slice, _Blocks], _Guess | None], best: bool = False
+    ) -> Iterator[tuple[slice, Array | None, _Guess | _Sweep]]:
         """Yield each piece's rows, the log filter before it, and its forward pass.
 
         Threads run ahead to guess, or else to score the frames.
         """
         margin, tolerance = self._margin, _MAXIMA_AGREE if best else _SUMS_AGREE
 
-        def begin(rows: slice) -> _Guess[Result] | Evaluation:
+        def begin(rows: slice) -> _Guess | Evaluation:
             if margin and rows.start > 0 and rows.stop < len(self.data.frames):
                 scored = self._evaluate(slice(rows.start - margin, rows.stop + margin))
-                blocks = _Blocks(self.chain, scored.log_density, margin)
-                if found := guess(rows, blocks, scored):
+                if found := guess(rows, _Blocks(self.chain, scored, margin)):
                     return found
             return self._evaluate(rows)
 
         before: Array | None = None
-        piece: _Guess[Result] | _Sweep
+        piece: _Guess | _Sweep
         begun = map_threads(begin, self._pieces)
         for rows, found in zip(self._pieces, begun, strict=True):
             if isinstance(found, Evaluation):
@@ -388,77 +367,90 @@ class LongSequence:
         return _Sweep(after, swept.log_frames.sum(), swept, accumulate)
 
     def _total(
-        self, passed: list[tuple[Array, float]], join: np.ufunc = np.logaddexp
+        self, pieces: Iterable[_Guess | _Sweep], join: np.ufunc = np.logaddexp
     ) -> Array:
-        """Return the score, from each piece's `after` and `gain`."""
-        log_exit = join.reduce(passed[-1][0] + self.chain.in_logs[-1])
-        return np.array([sum(gain for _, gain in passed) + log_exit])
+        """Return the score: the pieces' gains, and the exit from the last."""
+        total = 0.0
+        for piece in pieces:
+            total += piece.gain
+        return np.array([total + join.reduce(piece.after + self.chain.in_logs[-1])])
 
-    def _smooth(self, result: Array | None) -> tuple[Array, list[_Smoothed]]:
-        """Return the log-likelihood and the pieces; write any `result` of `smooth`."""
-        chain = self.chain
+    def _smooth(self, result: Array | None) -> _Expected:
+        """Go forwards and back. Write a `result` of `smooth`, or else count."""
+        chain, guessed = self.chain, dict[int, tuple[Array, _Smoothed]]()
 
-        def guess(
-            rows: slice, blocks: _Blocks, scored: Evaluation
-        ) -> _Guess[tuple[Array, _Smoothed]] | None:
+        def guess(rows: slice, blocks: _Blocks) -> _Guess | None:
             found = blocks.filter(smooths=True)
-            back = found and blocks.smooth(found.result[0], counts=result is None)
-            if found is None or back is None:
+            back = blocks.smooth(counts=result is None) if found else None
+            if back is None:
                 return None
-            (later, arcs), padded = back, blocks.by_frame(found.result[0], blocks.n)
-            # Use the posteriors while they are in the cache, and keep only the first.
-            statistics = scored.accumulate(padded) if result is None else {}
+            # Use the posteriors while they are in the cache.
+            (later, arcs), padded = back, blocks.by_frame(blocks.predicted, blocks.n)
+            statistics = blocks.accumulate(padded) if result is None else {}
             if result is not None:
                 result[:, rows] = chain.collapse(padded[:, self._inner])
-            piece = _Smoothed(padded[:, [self._margin]], arcs, lambda: statistics)
-            return _Guess(*found[:3], (later, piece))
+            first = padded[:, self._margin].copy()
+            guessed[rows.start] = later, _Smoothed(first, arcs, lambda: statistics)
+            return found
 
-        passed, pieces = list(self._forward(guess)), list[_Smoothed]()
-        score = self._total([(each.after, each.gain) for _, _, each in passed])
-        # An impossible sequence counts nowhere.
-        later = None if score > -np.inf else np.zeros(len(chain.end))
+        passed, done = list(self._forward(guess)), list[_Smoothed]()
+        score = self._total(piece for _, _, piece in passed)
+        end = np.zeros(len(chain.end))  # an impossible sequence counts nowhere
+        if score > -np.inf:
+            end = softmax(passed[-1][2].after + chain.in_logs[-1])
         while passed:
             rows, before, piece = passed.pop()
             if isinstance(piece, _Guess):
-                if later is not None and _agree(piece.result[0], later, _SUMS_AGREE):
-                    pieces.append(piece.result[1])
-                    later = pieces[-1].states[:, 0]
+                later, smoothed = guessed[rows.start]
+                if _agree(later, done[-1].first, _SUMS_AGREE):
+                    done.append(smoothed)
                     continue
                 piece = self._sweep(self._evaluate(rows), before, best=False)
             states = np.empty(piece.swept.log_filtered.shape[::-1])
             last, arcs = (
-                (None, 0.0) if later is None else self._cross(piece.after, later)
+                self._cross(piece.after, done[-1].first) if done else (end, 0.0)
             )
-            arcs += sequential.backward(chain, piece.swept, np.ones(1), states, last)
-            pieces.append(_Smoothed(states, arcs, partial(piece.accumulate, states)))
-            later = states[:, 0].copy()
+            arcs += sequential.backward(
+                chain, piece.swept, np.ones(1), states, last[None]
+            )
+            done.append(
+                _Smoothed(states[:, 0], arcs, partial(piece.accumulate, states))
+            )
             if result is not None:
                 result[:, rows] = chain.collapse(states)
-        return score, pieces[::-1]
+        counts = Counts(
+            done[-1].first, np.sum([each.arcs for each in done], axis=0), end
+        )
+        return score, counts, map_threads(lambda each: each.statistics(), done[::-1])
 
     def _cross(self, after: Array, later: Array) -> tuple[Array, Array]:
-        """Take posteriors back over a cut; return them in a row, and the arcs taken."""
+        """Take posteriors back over a cut; return them, and the arcs taken."""
         _, source, target, log_chances, _ = self.chain.in_logs
         log_predicted = np.where(later > 0, self.chain.predict(after), np.inf)
         arcs = later[target] * np.exp(
             after[source] + log_chances - log_predicted[target]
         )
-        return np.bincount(source, arcs, len(after))[None], arcs
+        return np.bincount(source, arcs, len(after)), arcs
 
-    def _best_pieces(self) -> tuple[Array, list[_Smoothed]]:
-        """Return the same as `_smooth`, where the best path has all the probability."""
+    def _expect_best(self) -> _Expected:
+        """Give the best path all the probability."""
         best = *self.best_path(), self.data.offsets, np.ones(1)
         score, states, arcs = batched.path_posterior(self.chain, *best)
+        parts = map_threads(
+            lambda rows: self._evaluate(rows).accumulate(states[:, rows]), self._pieces
+        )
+        return score, Counts(states[:, 0], arcs, states[:, -1]), parts
 
-        def summarise(rows: slice) -> Statistics:
-            return self._evaluate(rows).accumulate(states[:, rows])
+    def _expect_independent(self) -> _Expected:
+        """Count frames that need no recursion."""
 
-        return score, [
-            _Smoothed(
-                states[:, rows], arcs * (rows.start == 0), partial(summarise, rows)
-            )
-            for rows in self._pieces
-        ]
+        def count(rows: slice) -> tuple[float, Statistics]:
+            logs, accumulate = self._evaluate(rows)
+            return logs.sum(), accumulate(np.ones(logs.shape))
+
+        scores, parts = zip(*map_threads(count, self._pieces), strict=True)
+        counts = Counts(np.ones(1), self.data.lengths - 1.0, np.ones(1))
+        return np.array([sum(scores)]), counts, parts
 
 
 def _whole(frames: Array) -> Array:

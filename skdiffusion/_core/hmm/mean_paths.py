@@ -12,7 +12,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.hmm.segmentation import slices
+from skdiffusion._core.hmm.starts import slices
 from skdiffusion._core.model import Statistics, add, leaf
 from skdiffusion._core.numerics import gaussian
 from skdiffusion._core.sequences import Sequences

@@ -12,7 +12,7 @@ densities are trained, filtered and sampled by this same code.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Generic
 
@@ -20,14 +20,8 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Linearised
-from skdiffusion._core.hmm import (
-    batched,
-    bridging,
-    sampling,
-    sequential,
-    starts,
-    tracking,
-)
+from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
+from skdiffusion._core.hmm import batched, bridging, outputs, sequential, starts
 from skdiffusion._core.hmm.chain import Chain, Counts
 from skdiffusion._core.hmm.long import LongSequence
 from skdiffusion._core.hmm.transitions import Topology
@@ -42,6 +36,7 @@ from skdiffusion._core.model import (
 )
 from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.runtime.threads import LONG
 from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
@@ -91,7 +86,7 @@ class HMM(Generic[Params]):
         Gives the chain, and learns it.
     summary : Summary
     init : str
-        Which of `starts.GUESSES` first assigns the frames to states.
+        How `starts.Setting.guesses` first assigns the frames to states.
     hard : bool
         Whether `expect` gives the best path all the credit (Viterbi training).
     seed : int
@@ -162,14 +157,14 @@ class HMM(Generic[Params]):
     ) -> HMMParams[Params]:
         """Segment the sequences, and fit each state to its share."""
         data = self._for_start(data)
-        guesses = starts.guess_states(self.init, data, self.setting, rng)
+        guesses = self.setting.guesses(self.init, data, rng)
         candidates = [self.from_labels(data, labels, rng) for labels in guesses]
         return starts.most_promising(self, candidates, data)
 
     def restart(self, data: Sequences, rng: np.random.Generator) -> HMMParams[Params]:
         """Draw how long the states last, and some frames to fit each one to."""
         data = self._for_start(data)
-        path, labels = starts.explore(data, self.setting, rng)
+        path, labels = self.setting.explore(data, rng)
         tables = self.topology.start(data, path)
         params = self.assemble(tables, self.family.initialise(data, labels, rng))
         # Without a prior, a few frames may leave others with no density in any state.
@@ -261,16 +256,16 @@ class HMM(Generic[Params]):
 
     def filter(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given it and its past."""
-        describe = partial(tracking.describe, self.family, params.emission)
+        describe = partial(outputs.describe, self.family, params.emission)
         if long := self._as_long(params, data):
             return long.describe(describe, long.filter())
         log_filtered = self._forward(params, data).log_filtered
-        shares = tracking.filter_probabilities(params.chain, log_filtered, data)
+        shares = outputs.filter_probabilities(params.chain, log_filtered, data)
         return describe(data, shares)
 
     def smooth(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given the whole sequence."""
-        describe = partial(tracking.describe, self.family, params.emission)
+        describe = partial(outputs.describe, self.family, params.emission)
         networks = Linearised.of(self.family, params.emission)
         if self.holds_gaps or (networks is not None and not data.has_missing()):
             networks = None
@@ -301,17 +296,17 @@ class HMM(Generic[Params]):
         smoothed = self.smooth(params, data)
         if symbols is None:
             return smoothed["mean"]
-        codes = tracking.likeliest_symbols(
+        codes = outputs.likeliest_symbols(
             symbols, data.frames, smoothed["probabilities"]
         )
-        return np.where(tracking.holds_symbols(symbols), codes, smoothed["mean"])
+        return np.where(outputs.holds_symbols(symbols), codes, smoothed["mean"])
 
     def advance(
         self, params: HMMParams[Params], state: FilterState | None, frame: Sequences
     ) -> tuple[FilterState, Attributes]:
         """Filter one more frame."""
         score = partial(self.log_density, params)
-        return tracking.advance(
+        return outputs.advance(
             self.family, params.emission, params.chain, score, state, frame
         )
 
@@ -325,14 +320,14 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], blank: Sequences, rng: np.random.Generator
     ) -> tuple[Array, Array]:
         """Return the frames of `sample`, and the states that emitted them."""
-        states = sampling.sample_states(params.chain, blank, rng)
-        return sampling.emit(self.family, params.emission, blank, states, rng), states
+        states = outputs.sample_states(params.chain, blank, rng)
+        return outputs.emit(self.family, params.emission, blank, states, rng), states
 
     def sample_lengths(
         self, params: HMMParams[Params], n_samples: int, rng: np.random.Generator
     ) -> Array:
         """Draw how many frames pass before the exit."""
-        return sampling.sample_lengths(params.chain, n_samples, rng)
+        return outputs.sample_lengths(params.chain, n_samples, rng)
 
     def _for_start(self, data: Sequences) -> Sequences:
         """Return as much of the data as a start needs; known states may be anywhere."""
@@ -441,13 +436,13 @@ def sample_ahead(
 
 def _ahead(
     model: HMM[Params], params: HMMParams[Params], data: Sequences
-) -> sampling.Ahead[Params]:
+) -> outputs.Ahead[Params]:
     family, emission, chain = model.family, params.emission, params.chain
     log_density = model.log_density(params, data)
     log_filtered = sequential.forward(chain, log_density, data.offsets).log_filtered
-    shares = tracking.filter_probabilities(chain, log_filtered, data)
-    filtered = tracking.describe(family, emission, data, shares)
-    return sampling.Ahead(family, emission, chain, data, log_filtered, filtered)
+    shares = outputs.filter_probabilities(chain, log_filtered, data)
+    filtered = outputs.describe(family, emission, data, shares)
+    return outputs.Ahead(family, emission, chain, data, log_filtered, filtered)
 
 
 def require_possible(scores: Array, data: Sequences) -> None:
@@ -458,3 +453,47 @@ def require_possible(scores: Array, data: Sequences) -> None:
             "no path fits its length, its known states and its frames. Allow more "
             "arcs or exits, lower any min_duration, or raise alpha."
         )
+
+
+class Together(Generic[Params]):
+    """Several HMMs on one short sequence, which alone would fill only one SIMD lane."""
+
+    def __init__(self, hmms: Sequence[tuple[HMM[Params], HMMParams[Params]]]) -> None:
+        self.hmms, chains = hmms, [params.chain for _, params in hmms]
+        slices = [slice(first, first + WIDTH) for first in range(0, len(hmms), WIDTH)]
+        self.groups = [(some, batched.SideBySide(chains[some])) for some in slices]
+        self.widest = max((model for model, _ in hmms), key=lambda model: model.width)
+        self.mixtures = _as_one_family(hmms)
+
+    def score(self, data: Sequences) -> Array:
+        """Return the sequence's log density under each."""
+        parts = self._log_densities(data)
+        scores = [group.log_likelihoods(parts[some]) for some, group in self.groups]
+        return np.concatenate(scores)
+
+    def _log_densities(self, data: Sequences) -> list[Array]:
+        if self.mixtures is None or data.states is not None:
+            return [model.log_density(params, data) for model, params in self.hmms]
+        family, emission = self.mixtures
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            rows = summable(family.evaluate(emission, data, False).log_density)
+        return list(rows.reshape(len(self.hmms), -1, len(data.frames)))
+
+
+def _as_one_family(
+    hmms: Sequence[tuple[HMM[Params], HMMParams[Params]]],
+) -> tuple[Mixtures, MixtureParams] | None:
+    """Join the states of all, if they are Gaussian mixtures of one form."""
+    given: list[object] = [model.family for model, _ in hmms]
+    families = [family for family in given if isinstance(family, Mixtures)]
+    forms = {(f.n_states, f.n_components, f.covariance_type) for f in families}
+    waits = any(params.chain.emitters is not None for _, params in hmms)
+    if len(families) < len(hmms) or len(forms) > 1 or waits:
+        return None
+    states = [
+        state
+        for model, params in hmms
+        for state in model.family.to_attributes(params.emission)
+    ]
+    joined = replace(families[0], n_states=len(states))
+    return joined, joined.from_attributes(states)

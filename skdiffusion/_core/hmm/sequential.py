@@ -1,8 +1,8 @@
 """The recursions in logarithms, one frame after another: exact however small a term.
 
-They are those of `batched`, and serve where that cannot: for a sequence that underflows,
-for the filter at every frame, and for the pieces of a `long` sequence that must be done
-in order. The *states* are in the SIMD lanes.
+They are those of `batched`, and serve where that cannot: for a sequence that
+underflows, for the filter at every frame, and for the pieces of a `long` sequence that
+must be done in order. The *states* are in the SIMD lanes.
 
 A sum over arcs is still taken in plain numbers, without the states that are far behind.
 Only where it comes out so small that those might count is it done again in logarithms.
@@ -169,7 +169,7 @@ def _forward(
                         value = _log_add(value, before + singly.value[arc])
                 log_predicted[t, j], joint[j] = value, value + logs[j]
                 top = max(top, joint[j])
-            # Update. Where plain numbers will do, the next frame waits for no logarithm.
+            # Update. If plain numbers will do, the next frame waits for no logarithm.
             is_possible, sums = top > -np.inf, splat(0.0)
             if is_plain and top > peak - _LOG_ROUNDING:
                 top = peak

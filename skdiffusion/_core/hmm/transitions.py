@@ -2,7 +2,7 @@
 
 Their parameters are named tables, and nothing else reads those names. `Topology` is the
 plain transition matrix: which paths it allows, and how it is learned. Its subclasses
-give each state of the emission several in the chain, and derive the start from the arcs.
+give each state of the emission several in the chain, and let the arcs set the start.
 """
 
 from __future__ import annotations
@@ -160,10 +160,10 @@ class MinimumDurations(Topology):
     """The tables of a `Topology`, which apply once a state has lasted long enough.
 
     A state of duration ``d`` is a row of ``d`` states of the chain, which share its
-    emission. The first ``d - 1`` are *waiting*, and must move on. The last is *settled*,
-    and has the state's row of ``transmat`` and its exit. So the chain has one more arc
-    for each frame of waiting, and its probabilities still sum to one at every length:
-    without an exit, a sequence may end in the middle of a row.
+    emission. The first ``d - 1`` are *waiting*, and must move on. The last is
+    *settled*, and has the state's row of ``transmat`` and its exit. So the chain has
+    one more arc for each frame of waiting, and its probabilities still sum to one at
+    every length: without an exit, a sequence may end in the middle of a row.
 
     Attributes
     ----------
@@ -281,7 +281,7 @@ class StationaryStart(MinimumDurations):
         return result
 
     def gradient(self, params: Attributes, statistics: Statistics) -> list[Array]:
-        """Differentiate, with the first frames' gradient added to the counts of arcs."""
+        """Differentiate, with the first frames' part added to the counts of arcs."""
         _, by_first = self._first_frames(params["transmat"], statistics)
         counts = leaf(statistics, "transmat") + by_first
         return super().gradient(params, statistics | {"transmat": counts})

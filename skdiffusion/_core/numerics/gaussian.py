@@ -175,8 +175,8 @@ def complete(residuals: Array, missing: Array, covariances: Array) -> Completion
     precision = transpose(whiten) @ whiten
     # First take the joint density with the missing entries at zero.
     residuals = np.where(missing, 0.0, residuals)
-    pull = residuals @ precision
-    log_density = log_peak[:, None] - (pull * residuals).sum(axis=-1) / 2
+    slope = residuals @ precision
+    log_density = log_peak[:, None] - (slope * residuals).sum(axis=-1) / 2
     n_missing = missing.sum(axis=1)
     groups = []
     for size in np.unique(n_missing[n_missing > 0]):
@@ -188,11 +188,11 @@ def complete(residuals: Array, missing: Array, covariances: Array) -> Completion
         block = precision[:, gaps[:, :, None], gaps[:, None, :]]
         covariance = np.linalg.inv(block)[:, which]
         # Their conditional mean is -inv(P[m, m]) @ P[m, observed] @ residuals.
-        missing_pull = pull[:, rows[:, None], columns]
-        mean = -(covariance @ missing_pull[..., None])[..., 0]
+        missing_slope = slope[:, rows[:, None], columns]
+        mean = -(covariance @ missing_slope[..., None])[..., 0]
         residuals[:, rows[:, None], columns] = mean
         # Integrating them out completes the square, and adds their volume.
         log_volume = size * LOG_2PI - np.linalg.slogdet(block)[1][:, which]
-        log_density[:, rows] += (log_volume - (mean * missing_pull).sum(axis=-1)) / 2
+        log_density[:, rows] += (log_volume - (mean * missing_slope).sum(axis=-1)) / 2
         groups.append((rows, columns, covariance))
     return Completion(log_density, residuals, groups)

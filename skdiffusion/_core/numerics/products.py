@@ -61,16 +61,6 @@ def four_rows(
 
 
 @helper
-def multiply(matrix: Array, tile: Array, result: Array) -> None:
-    """Write ``matrix @ tile``, for a tile that is one vector wide."""
-    for i in range(0, len(matrix), 4):
-        sums = four_rows(matrix, i, 0, tile, 0, 0, len(tile))
-        for r in range(4):
-            if i + r < len(matrix):
-                store(result, (i + r, 0), sums[r])
-
-
-@helper
 def _transpose(frames: Array, first: int, center: Array, tile: Array) -> None:
     """Copy `WIDTH` frames, less the centre, into a tile with three rows to spare."""
     n = frames.shape[1]

@@ -1,4 +1,8 @@
-"""Working on several things at once. The compiled loops release the interpreter."""
+"""The one map on threads. The compiled loops release the interpreter.
+
+Maps within a map share its `ThreadPoolExecutor`, so `n_jobs` bounds them all together.
+Tasks for other processes go through joblib, in `_training/workers.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, TypeVar
 
 from joblib import cpu_count, effective_n_jobs
 from joblib.parallel import (
@@ -19,24 +23,11 @@ from joblib.parallel import (
     get_active_backend,
 )
 
-from skdiffusion._core.arrays import Array
-
-
-class _HasFrames(Protocol):
-    """What `map_chunks` reads of `Sequences`."""
-
-    @property
-    def frames(self) -> Array: ...
-
-    def __len__(self) -> int: ...
-
-
-Chunk = TypeVar("Chunk", bound=_HasFrames)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 LONG = 5000  # frames; a compiled loop over more may be deaf to Ctrl-C for too long
-_worker = threading.local()  # each of our own threads knows its `team`
+_worker = threading.local()  # each of our own threads knows its `pool`
 _LOCAL_BACKENDS = (
     LokyBackend,
     MultiprocessingBackend,
@@ -45,21 +36,21 @@ _LOCAL_BACKENDS = (
 )
 
 
-class _Team:
-    """The threads of one map. They also share the items of every map within it."""
+class _Pool:
+    """The threads of the outermost map. They share every map within it."""
 
     def __init__(self, n_jobs: int | None) -> None:
         self.n_jobs, self.size = n_jobs, n_threads(n_jobs)
         self.is_dismissed = False
-        self.pool = ThreadPoolExecutor(
-            self.size, "skdiffusion", setattr, (_worker, "team", self)
+        self.executor = ThreadPoolExecutor(
+            self.size, "skdiffusion", setattr, (_worker, "pool", self)
         )
 
     def share(
         self, function: Callable[[Item], Result], items: Sequence[Item], n_workers: int
     ) -> Iterator[Result]:
-        """Let any thread that falls idle take items. One of the team takes part."""
-        takes_part = getattr(_worker, "team", None) is self
+        """Let any thread that falls idle take items. One of the pool takes part."""
+        takes_part = getattr(_worker, "pool", None) is self
         futures: deque[Future[Result]] = deque(Future() for _ in items)
         waiting = deque(zip(futures, items, strict=True))
 
@@ -74,13 +65,13 @@ class _Team:
                 future.set_exception(error)
             return True
 
-        # An offer that nobody takes stays in the pool's queue, and must hold no data.
+        # An offer that nobody takes stays in the queue, and must hold no data.
         offer = [take_one]
         try:
             try:
                 for _ in range(n_workers - takes_part):
-                    self.pool.submit(_help, offer)
-            except RuntimeError:  # no pool takes work once the main thread has ended
+                    self.executor.submit(_help, offer)
+            except RuntimeError:  # none takes work once the main thread has ended
                 takes_part = True
             while futures:
                 if futures[0].done() or not (takes_part and take_one()):
@@ -102,9 +93,9 @@ def _help(offer: list[Callable[[], bool]]) -> None:
 
 def n_threads(n_jobs: int | None) -> int:
     """Resolve `n_jobs`. Within a worker, that is at most its share of the cores."""
-    team: _Team | None = getattr(_worker, "team", None)
-    if team is not None and n_jobs == team.n_jobs:
-        return team.size  # which may come from joblib's settings in another thread
+    pool: _Pool | None = getattr(_worker, "pool", None)
+    if pool is not None and n_jobs == pool.n_jobs:
+        return pool.size  # which may come from joblib's settings in another thread
     if n_jobs == 1:
         return 1
     backend, usual = get_active_backend()
@@ -116,8 +107,8 @@ def n_threads(n_jobs: int | None) -> int:
         wanted = ThreadingBackend().effective_n_jobs(asked)
         return min(wanted, cpu_count()) if is_process else 1
     wanted = effective_n_jobs(n_jobs)
-    if team is not None:
-        return min(wanted, team.size)
+    if pool is not None:
+        return min(wanted, pool.size)
     if not backend.nesting_level:
         return wanted
     # This is how joblib tells a worker process its share. A worker thread has one core.
@@ -132,36 +123,31 @@ def map_threads(
     *,
     aside: bool = False,
 ) -> Iterator[Result]:
-    """Yield the function of each item, in order; `aside` keeps this thread free.
+    """Yield the function of each item, in order.
+
+    By default this shares the threads of the map that it is called within, if any. With
+    `aside` even one item goes to a thread, which leaves this one open to Ctrl-C.
 
     joblib's threads poll for results, which takes longer than many an E-step, and they
     work on after an interrupt. These stop at their next call of this function.
     """
-    team: _Team | None = getattr(_worker, "team", None)
+    pool: _Pool | None = getattr(_worker, "pool", None)
     if n_jobs == "inherit":
-        n_jobs = 1 if team is None else team.n_jobs
+        n_jobs = 1 if pool is None else pool.n_jobs
     n_workers = min(n_threads(n_jobs), len(items)) if len(items) > 1 else 1
-    if team is not None and n_workers > 1:
-        yield from team.share(function, items, n_workers)
-    elif team is not None:
-        yield from map(partial(team.call, function), items)
+    if pool is not None and n_workers > 1:
+        yield from pool.share(function, items, n_workers)
+    elif pool is not None:
+        yield from map(partial(pool.call, function), items)
     elif n_workers == 1 and not aside:
         yield from map(function, items)
     else:
-        team = _Team(n_jobs)
+        pool = _Pool(n_jobs)
         try:
-            yield from team.share(function, items, n_workers)
+            yield from pool.share(function, items, n_workers)
         finally:
-            team.is_dismissed = True
-            team.pool.shutdown(wait=False, cancel_futures=True)
-
-
-def map_chunks(
-    function: Callable[[Chunk], Result], chunks: list[Chunk], n_jobs: int | None
-) -> Iterator[Result]:
-    """Do the same for `Sequences`, and stay open to an interrupt during long ones."""
-    aside = any(len(chunk.frames) > LONG * len(chunk) for chunk in chunks)
-    return map_threads(function, chunks, n_jobs, aside=aside)
+            pool.is_dismissed = True
+            pool.executor.shutdown(wait=False, cancel_futures=True)
 
 
 def interruptible(items: Sequence[Item]) -> Iterator[Item]:

@@ -13,8 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Model, Params
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.runtime.threads import map_chunks
-from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.sequences import Sequences, map_chunks
 from skdiffusion._densities.base.fit_arguments import require_unchanged
 from skdiffusion._densities.base.hooks import (
     FitState,

@@ -21,7 +21,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm import model as hmm
-from skdiffusion._core.hmm.tracking import holds_symbols
+from skdiffusion._core.hmm.outputs import holds_symbols
 from skdiffusion._core.model import Attributes
 from skdiffusion._core.network import model as network
 from skdiffusion._core.runtime.memory import require_memory

@@ -19,16 +19,19 @@ emits LLVM instructions, or None to refuse those types.
 """
 
 from skdiffusion._core.runtime.simd.access import (
+    aligned,
+    empty,
     four_columns,
     from_lanes,
     load,
     pick,
     prefetch,
+    reshaped,
     store,
     to_lanes,
     transpose,
+    zeros,
 )
-from skdiffusion._core.runtime.simd.buffers import aligned, empty, reshaped, zeros
 from skdiffusion._core.runtime.simd.lanes import (
     Lanes,
     binary_scale,
