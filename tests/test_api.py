@@ -32,7 +32,7 @@ LAYER_OF = {name: n for n, layer in enumerate(LAYERS) for name in layer.split()}
 CORE_LAYERS = [
     "arrays",
     "runtime",
-    "sequences spread summary model",
+    "sequences summary model",
     "numerics",
     "sde",
     "emissions",

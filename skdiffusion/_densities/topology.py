@@ -14,7 +14,6 @@ from skdiffusion._core.features.trajectories import alignment
 from skdiffusion._core.hmm import starts
 from skdiffusion._core.hmm.model import HMM
 from skdiffusion._core.hmm.transitions import (
-    MinimumDurations,
     StationaryStart,
     Topology,
     entry_probabilities,
@@ -64,13 +63,9 @@ def build_topology(
             leave = _FIRST_EXIT_PROBABILITY * np.eye(n_states)[-1]
             masks.add("exitprob")
         tables["exitprob"] = exit_table(leave, "exitprob_init", n_states)
-    settings = tables, alpha, frozen, frozenset(masks)
+    kind = StationaryStart if isinstance(start, str) else Topology
     durations = check_durations(min_duration, n_states)
-    if isinstance(start, str):
-        return StationaryStart(*settings, durations=durations)
-    if durations.max() > 1:
-        return MinimumDurations(*settings, durations=durations)
-    return Topology(*settings)
+    return kind(tables, alpha, frozen, frozenset(masks), durations)
 
 
 def check_durations(given: ArrayLike, n_states: int) -> Array:

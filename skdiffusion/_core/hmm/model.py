@@ -250,18 +250,17 @@ class HMM(Generic[Params]):
         """Return the predictive log densities; the last one includes the exit."""
         if long := self._as_long(params, data):
             return long.score_frames()
-        swept = self._forward(params, data)
+        log_density = self.log_density(params, data)
+        swept = sequential.forward(params.chain, log_density, data.offsets)
         swept.log_frames[swept.stops - 1] += swept.log_exits
         return swept.log_frames
 
     def filter(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given it and its past."""
-        describe = partial(outputs.describe, self.family, params.emission)
         if long := self._as_long(params, data):
+            describe = partial(outputs.describe, self.family, params.emission)
             return long.describe(describe, long.filter())
-        log_filtered = self._forward(params, data).log_filtered
-        shares = outputs.filter_probabilities(params.chain, log_filtered, data)
-        return describe(data, shares)
+        return _filtered(self, params, data).description
 
     def smooth(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given the whole sequence."""
@@ -285,10 +284,10 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], data: Sequences, horizon: int
     ) -> Attributes:
         """Filter through the blank frames; simulate them if frames have memory."""
-        ahead = _ahead(self, params, data)
+        filtered = _filtered(self, params, data)
         if not self.family.has_memory:
-            return ahead.filtered
-        return ahead.simulate_moments(horizon, self.seed)
+            return filtered.description
+        return filtered.simulate_moments(horizon, self.seed)
 
     def impute(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Fill in the smoothed mean, or the likeliest symbol."""
@@ -410,10 +409,6 @@ class HMM(Generic[Params]):
             log_density = np.where(possible, log_density, -np.inf)
         return Evaluation(params.chain.expand(log_density), accumulate)
 
-    def _forward(self, params: HMMParams[Params], data: Sequences) -> sequential.Swept:
-        log_density = self.log_density(params, data)
-        return sequential.forward(params.chain, log_density, data.offsets)
-
 
 def summable(log_density: Array) -> Array:
     """Put minus infinity for what has overflowed, or would in a sum."""
@@ -431,18 +426,15 @@ def sample_ahead(
     rng: np.random.Generator,
 ) -> Array:
     """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
-    return _ahead(model, params, data).draw(len(data.frames), horizon, n_paths, rng)
+    return _filtered(model, params, data).draw(len(data.frames), horizon, n_paths, rng)
 
 
-def _ahead(
+def _filtered(
     model: HMM[Params], params: HMMParams[Params], data: Sequences
-) -> outputs.Ahead[Params]:
-    family, emission, chain = model.family, params.emission, params.chain
-    log_density = model.log_density(params, data)
+) -> outputs.Filtered[Params]:
+    chain, log_density = params.chain, model.log_density(params, data)
     log_filtered = sequential.forward(chain, log_density, data.offsets).log_filtered
-    shares = outputs.filter_probabilities(chain, log_filtered, data)
-    filtered = outputs.describe(family, emission, data, shares)
-    return outputs.Ahead(family, emission, chain, data, log_filtered, filtered)
+    return outputs.Filtered(model.family, params.emission, chain, data, log_filtered)
 
 
 def require_possible(scores: Array, data: Sequences) -> None:

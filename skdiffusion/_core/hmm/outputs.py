@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic
 
 import numpy as np
@@ -199,15 +200,20 @@ def emit(
 
 
 @dataclass(frozen=True)
-class Ahead(Generic[Params]):
-    """Sequences that end in blank frames, and what the filter says of them."""
+class Filtered(Generic[Params]):
+    """Sequences and their log filter. For a forecast, they end in blank frames."""
 
     family: Family[Params]
     params: Params
     chain: Chain
     data: Sequences
     log_filtered: Array
-    filtered: Attributes
+
+    @cached_property
+    def description(self) -> Attributes:
+        """What `describe` gives for each frame, given it and its past."""
+        shares = filter_probabilities(self.chain, self.log_filtered, self.data)
+        return describe(self.family, self.params, self.data, shares)
 
     def draw(
         self, stop: int, horizon: int, n_paths: int, rng: np.random.Generator
@@ -216,6 +222,7 @@ class Ahead(Generic[Params]):
 
         The result has the shape (n_paths, horizon, n_features).
         """
+        description = self.description  # which refuses a sequence that no path fits
         n_features, n_states = self.data.frames.shape[1], len(self.chain.start)
         n_values = 3.0 * n_paths * horizon * (n_features + n_states)
         require_memory(n_values, "This forecast")
@@ -228,7 +235,7 @@ class Ahead(Generic[Params]):
         if self.family.has_memory:
             start = self.data.starts[np.searchsorted(self.data.offsets, stop) - 1]
             given = np.arange(max(last + 1 - n_lags_of(self.family), start), last + 1)
-            mean, std = self.filtered["mean"][given], self.filtered["std"][given]
+            mean, std = description["mean"][given], description["std"][given]
             first, n_given = rng.normal(mean, std, (n_paths, *mean.shape)), len(given)
             rows = np.tile(np.arange(given[0], stop), n_paths)
             tails = self.data.gather(rows, np.full(n_paths, horizon + n_given))
@@ -239,12 +246,12 @@ class Ahead(Generic[Params]):
         return frames.reshape(n_paths, horizon + n_given, n_features)[:, n_given:]
 
     def simulate_moments(self, horizon: int, seed: int) -> Attributes:
-        """Return `filtered`, with the moments of simulated paths in the blank frames.
+        """Return `description`, with the moments of simulated paths in blank frames.
 
         Where a frame depends on the one before, those are the moments of a mixture that
         grows with every step.
         """
-        mean, std = self.filtered["mean"].copy(), self.filtered["std"].copy()
+        mean, std = self.description["mean"].copy(), self.description["std"].copy()
         for stop in self.data.offsets[1:]:
             rng, first = np.random.default_rng(seed), stop - horizon
             frames = self.draw(stop, horizon, _FORECAST_PATHS, rng)
@@ -252,4 +259,4 @@ class Ahead(Generic[Params]):
             skip = 0 if std[first - 1].any() else 1
             mean[first + skip : stop] = frames[:, skip:].mean(axis=0)
             std[first + skip : stop] = frames[:, skip:].std(axis=0)
-        return self.filtered | {"mean": mean, "std": std}
+        return self.description | {"mean": mean, "std": std}

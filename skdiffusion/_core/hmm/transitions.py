@@ -1,14 +1,14 @@
 """An HMM's transitions: they give a `Chain`, and learn from its expected counts.
 
 Their parameters are named tables, and nothing else reads those names. `Topology` is the
-plain transition matrix: which paths it allows, and how it is learned. Its subclasses
-give each state of the emission several in the chain, and let the arcs set the start.
+transition matrix: which paths it allows, and how it is learned. Another rule for the
+arcs is a subclass, as `StationaryStart` is.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -34,11 +34,17 @@ _OPENING = 0.01  # the share of the first frames that opens arcs without any cou
 
 @dataclass(frozen=True)
 class Topology:
-    """The transitions of a plain HMM, as tables with the names of its attributes.
+    """The transitions of an HMM, as tables with the names of its attributes.
 
     ``startprob`` is the row of the non-emitting entry state. ``transmat`` is
     conditional on going on. ``exitprob``, which only a chain with an exit state has,
     holds the probabilities of going on and of leaving in its two columns.
+
+    A state of `min_duration` d is a row of ``d`` states of the chain, which share its
+    emission. The first ``d - 1`` are *waiting*, and must move on. The last is
+    *settled*, and has the state's row of ``transmat`` and its exit. So the chain has
+    one more arc for each frame of waiting, and its probabilities still sum to one at
+    every length: without an exit, a sequence may end in the middle of a row.
 
     Attributes
     ----------
@@ -50,12 +56,14 @@ class Topology:
         Names of the tables that are not learned.
     masks : frozenset
         Names of the tables for which only the zeros were given.
+    min_duration : ndarray of shape (n_states,) or int
     """
 
     initial: Attributes
     alpha: float = 0.0
-    frozen: frozenset[str] = field(default_factory=frozenset)
-    masks: frozenset[str] = field(default_factory=frozenset)
+    frozen: frozenset[str] = frozenset()
+    masks: frozenset[str] = frozenset()
+    min_duration: Array | int = 1
 
     @classmethod
     def single_state(cls) -> Topology:
@@ -67,10 +75,25 @@ class Topology:
         """Whether no arc leads back to an earlier state."""
         return is_ordered(self.initial["transmat"])
 
-    @property
+    @cached_property
     def n_chain_states(self) -> int:
         """The number of states that the recursions see."""
-        return len(self.initial["transmat"])
+        return int(self.durations.sum())
+
+    @cached_property
+    def durations(self) -> Array:
+        """The fewest frames of a visit to each state."""
+        return np.broadcast_to(self.min_duration, len(self.initial["transmat"]))
+
+    @cached_property
+    def emitters(self) -> Array:
+        """The row that each state of the chain is in."""
+        return np.repeat(np.arange(len(self.durations)), self.durations)
+
+    @cached_property
+    def settled(self) -> Array:
+        """The last state of each row."""
+        return self.durations.cumsum() - 1
 
     @cached_property
     def tables(self) -> dict[str, Table]:
@@ -101,18 +124,42 @@ class Topology:
     def chain(self, tables: Attributes) -> Chain:
         """Return the arcs whose probability is not zero."""
         start, transitions = tables["startprob"], tables["transmat"]
-        if "exitprob" not in tables:
-            return Chain.from_matrix(start, transitions, np.ones(len(start)))
-        go_on, leave = tables["exitprob"].T
-        return Chain.from_matrix(start, transitions * go_on[:, None], leave)
+        leave = np.ones(len(start))
+        if "exitprob" in tables:
+            go_on, leave = tables["exitprob"].T
+            transitions = transitions * go_on[:, None]
+        plain, size = Chain.from_matrix(start, transitions, leave), self.n_chain_states
+        if size == len(start):
+            return plain
+        settled = self.settled
+        entries = settled - self.durations + 1
+        waiting = np.delete(np.arange(size), settled)
+        stays = plain.source == plain.target
+        arrivals = np.where(stays, settled[plain.target], entries[plain.target])
+        start, end = np.zeros(size), np.full(size, float("exitprob" not in tables))
+        start[entries], end[settled] = plain.start, plain.end
+        return Chain.from_arcs(
+            start,
+            np.append(settled[plain.source], waiting),
+            np.append(arrivals, waiting + 1),
+            np.append(plain.probability, np.ones(len(waiting))),
+            end,
+            self.emitters,
+        )
 
     def statistics(self, chain: Chain, counts: Counts) -> Statistics:
         """Lay the expected counts out like the tables; the key "emission" is taken."""
-        transitions = chain.matrix(counts.arcs)
+        source, target, arcs, end = chain.source, chain.target, counts.arcs, counts.end
+        if chain.emitters is not None:  # a forced step tells nothing
+            is_choice = source == self.settled[chain.emitters[source]]
+            source, target = chain.emitters[[source[is_choice], target[is_choice]]]
+            arcs, end = arcs[is_choice], end[self.settled]
+        transitions = np.zeros((len(end), len(end)))
+        transitions[source, target] = arcs
         return {
-            "startprob": counts.start,
+            "startprob": chain.collapse(counts.start),
             "transmat": transitions,
-            "exitprob": np.array([transitions.sum(axis=1), counts.end]).T,
+            "exitprob": np.array([transitions.sum(axis=1), end]).T,
         }
 
     def maximise(self, params: Attributes, statistics: Statistics) -> Attributes:
@@ -149,87 +196,13 @@ class Topology:
         if "exitprob" not in self.initial:
             return 1
         entries = np.flatnonzero(self.initial["startprob"])
-        n_arcs = shortest_path(
-            self.initial["transmat"] > 0, unweighted=True, indices=entries
-        )
-        return float(n_arcs[:, self.initial["exitprob"][:, 1] > 0].min() + 1)
-
-
-@dataclass(frozen=True)
-class MinimumDurations(Topology):
-    """The tables of a `Topology`, which apply once a state has lasted long enough.
-
-    A state of duration ``d`` is a row of ``d`` states of the chain, which share its
-    emission. The first ``d - 1`` are *waiting*, and must move on. The last is
-    *settled*, and has the state's row of ``transmat`` and its exit. So the chain has
-    one more arc for each frame of waiting, and its probabilities still sum to one at
-    every length: without an exit, a sequence may end in the middle of a row.
-
-    Attributes
-    ----------
-    durations : ndarray of shape (n_states,)
-        The fewest frames of a visit to each state.
-    """
-
-    durations: Array = field(kw_only=True)
-
-    @property
-    def n_chain_states(self) -> int:
-        """The number of states that the recursions see."""
-        return int(self.durations.sum())
-
-    @cached_property
-    def emitters(self) -> Array:
-        """The row that each state of the chain is in."""
-        return np.repeat(np.arange(len(self.durations)), self.durations)
-
-    @cached_property
-    def settled(self) -> Array:
-        """The last state of each row."""
-        return self.durations.cumsum() - 1
-
-    def chain(self, tables: Attributes) -> Chain:
-        """Return the rows, with the arcs that join them."""
-        plain, settled, size = super().chain(tables), self.settled, self.n_chain_states
-        if size == len(settled):
-            return plain
-        entries = settled - self.durations + 1
-        waiting = np.delete(np.arange(size), settled)
-        stays = plain.source == plain.target
-        arrivals = np.where(stays, settled[plain.target], entries[plain.target])
-        start, end = np.zeros(size), np.full(size, float("exitprob" not in tables))
-        start[entries], end[settled] = plain.start, plain.end
-        return Chain.from_arcs(
-            start,
-            np.append(settled[plain.source], waiting),
-            np.append(arrivals, waiting + 1),
-            np.append(plain.probability, np.ones(len(waiting))),
-            end,
-            self.emitters,
-        )
-
-    def statistics(self, chain: Chain, counts: Counts) -> Statistics:
-        """Count the choices of settled states; a forced step tells nothing."""
-        source, target = self.emitters[chain.source], self.emitters[chain.target]
-        is_choice = chain.source == self.settled[source]
-        transitions = np.zeros((len(self.durations),) * 2)
-        transitions[source[is_choice], target[is_choice]] = counts.arcs[is_choice]
-        exits = np.column_stack([transitions.sum(axis=1), counts.end[self.settled]])
-        start = chain.collapse(counts.start)
-        return {"startprob": start, "transmat": transitions, "exitprob": exits}
-
-    def shortest_length(self) -> float:
-        """Return the fewest frames in which the exit can be reached."""
-        if "exitprob" not in self.initial:
-            return 1
-        entries = np.flatnonzero(self.initial["startprob"])
         costs = (self.initial["transmat"] > 0) * self.durations
         lengths = self.durations[entries, None] + shortest_path(costs, indices=entries)
         return float(lengths[:, self.initial["exitprob"][:, 1] > 0].min())
 
 
 @dataclass(frozen=True)
-class StationaryStart(MinimumDurations):
+class StationaryStart(Topology):
     """A chain that had been running for long before its first frame.
 
     With ``A = transmat`` and ``v A = v``, the first frame is in

@@ -19,7 +19,6 @@ from skdiffusion._core.runtime.simd import (
     Lanes,
     aligned,
     exp_in_range,
-    four_columns,
     if_above,
     lane_sum,
     load,
@@ -29,6 +28,7 @@ from skdiffusion._core.runtime.simd import (
     reshaped,
     splat,
     store,
+    transpose,
     zeros,
 )
 
@@ -61,13 +61,23 @@ def four_rows(
 
 
 @helper
-def _transpose(frames: Array, first: int, center: Array, tile: Array) -> None:
-    """Copy `WIDTH` frames, less the centre, into a tile with three rows to spare."""
-    n = frames.shape[1]
-    for i in range(0, n, 4):
-        columns = four_columns(frames, first, i)
-        for r in range(4):
-            store(tile, (i + r, 0), columns[r] - center[np.uint64(min(i + r, n - 1))])
+def _to_tile(
+    frames: Array, first: int, center: Array, block: Array, tile: Array
+) -> None:
+    """Copy `WIDTH` frames, less the centre, into the lanes of a tile's first rows.
+
+    The tile has `WIDTH` rows to spare, and `block` is room for that many.
+    """
+    n, flat = frames.shape[1], reshaped(frames, frames.size)
+    if n == 1:
+        store(tile, (0, 0), load(flat, first) - center[0])
+        return
+    for i in range(0, n, WIDTH):
+        origin = load(center, i)
+        for lane in range(WIDTH):
+            place = min(first + lane, len(frames) - 1) * n + i
+            store(block, (lane, 0), load(flat, place) - origin)
+        transpose(block, tile[i:])
 
 
 @helper
@@ -103,7 +113,8 @@ def diagonal_logs(
     The first three have a row for each Gaussian. Tells whether any entry is missing.
     """
     (n_gaussians, n), flat = peaks.shape, reshaped(frames, frames.size)
-    tile, log_peak, has_missing = aligned(n + 3, WIDTH), aligned(n_gaussians, 1), False
+    tile, block = aligned(n + WIDTH, WIDTH), aligned(WIDTH, WIDTH)
+    log_peak, has_missing = aligned(n_gaussians, 1), False
     for k in range(n_gaussians):
         log_peak[k, 0] = 0.0
         for i in range(n):
@@ -111,7 +122,7 @@ def diagonal_logs(
     for t in range(0, len(frames), WIDTH):
         for i in range(n):
             prefetch(flat, min((t + _AHEAD) * n + i * WIDTH, len(flat) - 1))
-        _transpose(frames, t, center, tile)
+        _to_tile(frames, t, center, block, tile)
         ahead, is_complete = min(t + _AHEAD, len(frames) - 1), True
         for k in range(0, n_gaussians, 4):
             sums = _four_distances(slopes, offsets, k, tile)
@@ -196,9 +207,10 @@ def gaussian_logs(maps: Array, log_peak: Array, rows: Array, result: Array) -> N
     """
     n_gaussians, n, width = maps.shape
     flat = reshaped(maps, (n_gaussians * n, width))
-    tile, origin = aligned(width + 3, WIDTH), reshaped(zeros(width), width * WIDTH)
+    tile, block = aligned(width + WIDTH, WIDTH), aligned(WIDTH, WIDTH)
+    origin = reshaped(zeros(width), width * WIDTH)
     for t in range(0, len(rows), WIDTH):
-        _transpose(rows, t, origin, tile)
+        _to_tile(rows, t, origin, block, tile)
         for k in range(n_gaussians):
             total = splat(0.0)
             for i in range(0, n, 4):

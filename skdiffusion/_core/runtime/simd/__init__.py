@@ -14,14 +14,13 @@ A vector has the precision of the array that it was loaded from. One of float32 
 that they meet, and vectors of two precisions do not mix.
 
 An *intrinsic* is called like any function, without its first argument. Its body runs at
-compile time, on the types of the arguments. It returns a signature and a function that
-emits LLVM instructions, or None to refuse those types.
+compile time, on the types of the arguments. It returns what `emitted` makes of a
+signature and a function that emits LLVM instructions, or None to refuse those types.
 """
 
 from skdiffusion._core.runtime.simd.access import (
     aligned,
     empty,
-    four_columns,
     from_lanes,
     load,
     pick,
@@ -55,7 +54,6 @@ __all__ = [
     "empty",
     "exp",
     "exp_in_range",
-    "four_columns",
     "from_lanes",
     "if_above",
     "lane_sum",

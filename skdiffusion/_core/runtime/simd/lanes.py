@@ -8,13 +8,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from math import factorial
-from typing import NoReturn, Protocol, TypeVar
+from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, types
-from numba.core.base import BaseContext
+from numba.core.cpu import CPUContext
 from numba.core.datamodel import DataModelManager
 from numba.core.typing import Context, Signature
 from numba.extending import lower_builtin, models, register_model, type_callable
@@ -101,14 +101,60 @@ def intrinsic(body: Callable[..., Lowering[Result] | None]) -> Callable[..., Res
     return refuse if NUMBA_SETTINGS["DISABLE_JIT"] else extending.intrinsic(body)
 
 
-def broadcast(builder: ir.IRBuilder, scalar: ir.Value, n: int) -> ir.Value:
-    """Put a scalar in lane 0, and copy it to all by a shuffle with indices of 0."""
-    empty = ir.Constant(ir.VectorType(scalar.type, n), ir.Undefined)
-    first = builder.insert_element(empty, scalar, INT(0))
-    return builder.shuffle_vector(first, empty, ir.VectorType(INT, n)(None))
+class Call(NamedTuple):
+    """One call of an intrinsic, for which instructions are being emitted.
+
+    Attributes
+    ----------
+    context, builder : CPUContext and IRBuilder
+    kinds, args : sequence
+        The arguments' types in Numba, and their values in LLVM.
+    """
+
+    context: CPUContext
+    builder: ir.IRBuilder
+    kinds: Sequence[types.Type]
+    args: Sequence[ir.Value]
+
+    def broadcast(self, scalar: ir.Value, n: int) -> ir.Value:
+        """Put a scalar in lane 0, and copy it to all by a shuffle with indices of 0."""
+        empty = ir.Constant(ir.VectorType(scalar.type, n), ir.Undefined)
+        first = self.builder.insert_element(empty, scalar, INT(0))
+        return self.builder.shuffle_vector(first, empty, ir.VectorType(INT, n)(None))
+
+    def array(self, place: int) -> ir.Value:
+        """Return the fields of an argument that is an array."""
+        fields = self.context.make_array(self.kinds[place])
+        return fields(self.context, self.builder, self.args[place])
+
+    def integers(self, place: int) -> list[ir.Value]:
+        """Unpack an index or a shape: an integer, or a tuple of any kinds of them."""
+        value, kind = self.args[place], self.kinds[place]
+        pairs = [(value, kind)]
+        if isinstance(kind, types.Tuple | types.UniTuple):
+            values = cgutils.unpack_tuple(self.builder, value)
+            pairs = list(zip(values, kind.types, strict=True))
+        return [self.context.cast(self.builder, *pair, types.intp) for pair in pairs]
 
 
-def call(
+def emitted(
+    signature: Signature, emit: Callable[[Call], ir.Value | None]
+) -> Lowering[ir.Value]:
+    """Return what Numba asks of an intrinsic, from a function that emits its code."""
+
+    def generate(
+        context: CPUContext,
+        builder: ir.IRBuilder,
+        given: Signature,
+        args: list[ir.Value],
+    ) -> ir.Value:
+        result = emit(Call(context, builder, given.args, args))
+        return context.get_dummy_value() if result is None else result
+
+    return signature, generate
+
+
+def builtin(
     builder: ir.IRBuilder,
     name: str,
     result: ir.Type,
@@ -121,27 +167,22 @@ def call(
     return builder.call(function, args, fastmath=fastmath)
 
 
-def lowered(
-    emit: Callable[..., ir.Value],
+def _lowered(
+    operate: Callable[..., ir.Value],
     *operands: types.Type,
     result: types.Type | None = None,
 ) -> Lowering[ir.Value]:
-    """Return the signature and code of an operation; numbers are broadcast first."""
+    """Do the same for an operation on vectors; numbers are broadcast first."""
 
-    def generate(
-        context: BaseContext,
-        builder: ir.IRBuilder,
-        signature: Signature,
-        args: Sequence[ir.Value],
-    ) -> ir.Value:
-        kind, values = kind_of(*signature.args), list(args)
-        for i, given in enumerate(signature.args):
+    def emit(call: Call) -> ir.Value:
+        kind, values = kind_of(*call.kinds), list(call.args)
+        for i, given in enumerate(call.kinds):
             if isinstance(given, types.Number | types.Boolean):
-                number = context.cast(builder, args[i], given, kind.number)
-                values[i] = broadcast(builder, number, kind.width)
-        return emit(builder, *values)
+                number = call.context.cast(call.builder, values[i], given, kind.number)
+                values[i] = call.broadcast(number, kind.width)
+        return operate(call.builder, *values)
 
-    return (result or kind_of(*operands))(*operands), generate
+    return emitted((result or kind_of(*operands))(*operands), emit)
 
 
 def _define(instruction: str, *operators: Callable[..., object]) -> None:
@@ -153,7 +194,7 @@ def _define(instruction: str, *operators: Callable[..., object]) -> None:
     def typer(context: Context) -> Callable[..., types.Type | None]:
         return lambda a, b: kind_of(a, b) if {a, b} & {DOUBLE, SINGLE} else None
 
-    (_, generate), number = lowered(emit), types.Number
+    (_, generate), number = _lowered(emit), types.Number
     for function in operators:
         type_callable(function)(typer)
         for pair in (LanesType, LanesType), (LanesType, number), (number, LanesType):
@@ -171,14 +212,14 @@ def splat(
     typing: Context, number: types.Type, like: types.Type | None = None
 ) -> Lowering[Lanes]:
     """Return the number in every lane: as float64, or `like` an array or a vector."""
-    return lowered(lambda builder, vector, _: vector, number, like or types.none)
+    return _lowered(lambda builder, vector, _: vector, number, like or types.none)
 
 
 @intrinsic
 def width(typing: Context, like: types.Type) -> Lowering[int]:
     """Return the number of lanes, a constant, of an array, a dtype or a vector."""
     n = ir.IntType(64)(kind_of(like).width)
-    return lowered(lambda builder, _: n, like, result=types.int64)
+    return _lowered(lambda builder, _: n, like, result=types.int64)
 
 
 @intrinsic
@@ -191,16 +232,10 @@ def if_above(
 ) -> Lowering[Lanes]:
     """Return ``then if a > b else otherwise``, lane by lane."""
 
-    def emit(
-        builder: ir.IRBuilder,
-        a: ir.Value,
-        b: ir.Value,
-        then: ir.Value,
-        otherwise: ir.Value,
-    ) -> ir.Value:
-        return builder.select(builder.fcmp_ordered(">", a, b), then, otherwise)
+    def emit(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
+        return builder.select(builder.fcmp_ordered(">", *values[:2]), *values[2:])
 
-    return lowered(emit, a, b, then, otherwise)
+    return _lowered(emit, a, b, then, otherwise)
 
 
 @intrinsic
@@ -213,9 +248,9 @@ def lane_sum(typing: Context, lanes: LanesType) -> Lowering[float]:
             f"llvm.vector.reduce.fadd.{lanes.suffix}",
             vector.type.element(-0.0),
         )
-        return call(builder, name, zero.type, zero, vector, fastmath=["reassoc"])
+        return builtin(builder, name, zero.type, zero, vector, fastmath=["reassoc"])
 
-    return lowered(emit, lanes, result=lanes.number)
+    return _lowered(emit, lanes, result=lanes.number)
 
 
 def _constant(double: float, single: float) -> Callable[..., Lanes]:
@@ -224,7 +259,7 @@ def _constant(double: float, single: float) -> Callable[..., Lanes]:
     @intrinsic
     def constant(typing: Context, lanes: LanesType) -> Lowering[Lanes]:
         number = double if lanes == DOUBLE else single
-        return lowered(lambda builder, _: lanes.vector(number), lanes)
+        return _lowered(lambda builder, _: lanes.vector(number), lanes)
 
     return constant
 
@@ -250,7 +285,7 @@ def _polynomial(
                 x = builder.fmul(x, x)
             return horner(terms, x)
 
-        return lowered(emit, lanes)
+        return _lowered(emit, lanes)
 
     return polynomial
 
@@ -271,7 +306,7 @@ def _low_bits_to_exponent(typing: Context, lanes: LanesType) -> Lowering[Lanes]:
         bits = builder.shl(bits, lanes.integers(lanes.mantissa_bits))
         return builder.bitcast(bits, lanes.vector)
 
-    return lowered(emit, lanes)
+    return _lowered(emit, lanes)
 
 
 @intrinsic
@@ -284,14 +319,14 @@ def _exponent_to_low_bits(typing: Context, lanes: LanesType) -> Lowering[Lanes]:
         rounder = builder.bitcast(lanes.vector(lanes.rounder), lanes.integers)
         return builder.bitcast(builder.or_(bits, rounder), lanes.vector)
 
-    return lowered(emit, lanes)
+    return _lowered(emit, lanes)
 
 
 @intrinsic
 def sqrt(typing: Context, lanes: LanesType) -> Lowering[Lanes]:
     """Return the square root."""
     name = f"llvm.sqrt.{lanes.suffix}"
-    return lowered(lambda builder, x: call(builder, name, x.type, x), lanes)
+    return _lowered(lambda builder, x: builtin(builder, name, x.type, x), lanes)
 
 
 @helper
