@@ -256,3 +256,30 @@ def test_another_strategy_for_the_transitions_equals_enumeration():
         frame = Sequences.from_lengths(data.frames[t : t + 1], [1])
         state, latest = model.advance(params, state, frame)
         assert_allclose(latest["probabilities"], expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("n_states", [1, 4, 7, WIDTH + 1, 2 * WIDTH + 3])
+@pytest.mark.parametrize("share_of_arcs", [0.15, 1])
+@pytest.mark.parametrize("spread", [1, 60, 1000])
+def test_both_passes_agree_over_several_groups_of_states(
+    n_states, share_of_arcs, spread
+):
+    rng, shape = np.random.default_rng(n_states), (n_states, n_states)
+    allowed = (rng.random(shape) < share_of_arcs) | np.eye(n_states, dtype=bool)
+    transitions = allowed * 1e-40 ** (rng.random(shape) ** 4)
+    transitions /= transitions.sum(axis=1, keepdims=True)
+    start = rng.dirichlet(np.ones(n_states))
+    chain = chain_of(start, transitions, rng.random(n_states) / 2)
+    offsets = np.cumsum([0, *rng.integers(1, 40, WIDTH + 5)])
+    log_density = spread * rng.normal(size=(n_states, offsets[-1]))
+    log_density[rng.random(log_density.shape) < 0.05] = -np.inf
+    weights, states = rng.normal(size=WIDTH + 5), np.empty(log_density.shape)
+    swept = sequential.forward(chain, log_density, offsets)
+    arcs = sequential.backward(chain, swept, weights, states)
+    got = batched.posterior(chain, log_density, offsets, weights)
+    assert_allclose(got.log_likelihood, swept.scores, rtol=1e-12, atol=1e-12)
+    assert_allclose(got.states, states, atol=1e-10)
+    assert_allclose(got.arcs, arcs, atol=1e-9)
+    best = sequential.forward(chain, log_density, offsets, best=True)
+    scores, _ = batched.best_paths(chain, log_density, offsets)
+    assert_allclose(scores, best.scores, rtol=1e-12, atol=1e-12)

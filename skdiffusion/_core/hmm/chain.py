@@ -220,7 +220,7 @@ class Chain:
         return Arcs(edges, other, value, places)
 
 
-@lru_cache(maxsize=32)  # each step of training makes a new chain with the same arcs
+@lru_cache(maxsize=10)  # each step of training makes a new chain with the same arcs
 def _layout(n_states: int, near: bytes, far: bytes, size: int) -> tuple[Array, ...]:
     """Return the `edges`, `other` and `places` of arcs, grouped by their near ends."""
     groups, members = np.divmod(np.frombuffer(near, np.int64), size)
