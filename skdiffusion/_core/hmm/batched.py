@@ -273,52 +273,41 @@ def forward(
     and NaN at the end of an inexact one. No `lower_arcs` means no lower filter.
     """
     predicted = aligned(len(trellis) * keep, trellis.shape[1])
-    log_frames, lower = aligned(len(trellis) // n, WIDTH), aligned(2 * n, WIDTH)
-    inverse, length = splat(1.0), load(lengths, 0)
+    log_frames, lower = aligned(len(trellis) // n, WIDTH), aligned(n, WIDTH)
+    flows, lower_flows = aligned(n + 3, WIDTH), aligned(n + 3, WIDTH)
+    for j in range(n):  # the first densities include the start
+        store(flows, (j, 0), splat(1.0))
+        store(lower_flows, (j, 0), splat(1.0))
+    inverse, length, has_lower = splat(1.0), load(lengths, 0), len(lower_arcs) > 0
     for t in range(len(log_frames)):
-        # Take the densities relative to the largest, and undo the previous factor.
-        top, total, lower_total, now = (
-            splat(_LOG_NOTHING),
-            splat(0.0),
-            splat(0.0),
-            t * n,
-        )
+        # Densities are taken relative to the largest, which goes into the score.
+        top, total, lower_total = splat(_LOG_NOTHING), splat(0.0), splat(0.0)
         for j in range(n):
-            top = maximum(load(trellis, (now + j, 0)), top)
+            top = maximum(load(trellis, (t * n + j, 0)), top)
         for j in range(n):
-            logs = load(trellis, (now + j, 0))
+            # Update, and undo the factor of the position before.
+            logs, flow = load(trellis, (t * n + j, 0)), load(flows, (j, 0))
             density = exp_in_range(maximum(logs - top, _LOG_CUTOFF)) * inverse
-            store(trellis, (now + j, 0), if_above(logs, _LOG_NOTHING, density, 0.0))
-        # The lower filter keeps two positions in turn, and drops what is tiny.
-        own, before = (t & 1) * n, (1 - (t & 1)) * n
-        for j in range(0, n if len(lower_arcs) else 0, 4):
-            flows = _four(incoming, lower_arcs, j, lower, before, t > 0, splat(t == 0))
-            for k in range(4):
-                if j + k < n:
-                    value = flows[k] * load(trellis, (now + j + k, 0))
-                    value = if_above(value, _TINY, value, 0.0)
-                    store(lower, (own + j + k, 0), value)
-                    lower_total += value
-        # The filter proper raises it, unless it is truly zero.
-        for j in range(0, n, 4):
-            flows = _four(
-                incoming, incoming.value, j, trellis, now - n, t > 0, splat(t == 0)
-            )
-            for k in range(4):
-                if j + k < n:
-                    flow, density = flows[k], load(trellis, (now + j + k, 0))
-                    value = if_above(density, 0.0, maximum(flow * density, _TINY), 0.0)
-                    value = if_above(flow, 0.0, value, 0.0)
-                    store(trellis, (now + j + k, 0), value)
-                    total += value
-                    if keep:
-                        store(predicted, (now + j + k, 0), flow)
+            # What would underflow is raised, unless it is truly zero, or else dropped.
+            least = if_above(flow, 0.0, if_above(logs, _LOG_NOTHING, _TINY, 0.0), 0.0)
+            value = if_above(flow * density, _TINY, flow * density, least)
+            store(trellis, (t * n + j, 0), value)
+            total += value
+            if has_lower:
+                value = load(lower_flows, (j, 0)) * density
+                value = if_above(value, _TINY, value, 0.0)
+                store(lower, (j, 0), value)
+                lower_total += value
+            if keep:
+                store(predicted, (t * n + j, 0), flow)
+        inverse = 1 / maximum(total, _TINY)
+        _multiply(incoming, incoming.value, trellis, t * n, flows)
         score = if_above(total, 0.0, top + log(maximum(total, _TINY)), -np.inf)
-        if len(lower_arcs):
+        if has_lower:
+            _multiply(incoming, lower_arcs, lower, 0, lower_flows)
             checked = if_above(_AGREEMENT * total, lower_total, np.nan, score)
             score = if_above(length, t + 1, score, checked)
         store(log_frames, (t, 0), if_above(length, t, score, 0.0))
-        inverse = 1 / maximum(total, _TINY)
     return predicted, log_frames
 
 
@@ -341,7 +330,7 @@ def backward(
     """
     # These are smoothed / predicted, for a span and the position after it.
     ratios, length, weight = zeros((_SPAN + 1) * n), load(lengths, 0), load(weights, 0)
-    end = len(filtered) // n
+    end, later = len(filtered) // n, aligned(n + 3, WIDTH)
     counted = end - margin
     while end > margin:
         size = min(_SPAN, end - (counted if end > counted else margin))
@@ -353,19 +342,16 @@ def backward(
             for i in range(n):
                 total += load(filtered, (t * n + i, 0))
             fresh = if_above(length, t + 1, 0.0, if_above(length, t, 1 / total, 0.0))
-            for i in range(0, n, 4):
-                later = _four(
-                    outgoing, outgoing.value, i, ratios, s * n + n, True, fresh
+            _multiply(outgoing, outgoing.value, ratios, s * n + n, later)
+            for i in range(n):
+                place = t * n + i, 0
+                share = (load(later, (i, 0)) + fresh) * load(filtered, place)
+                share = if_above(share, LEAST_ARC, share, 0.0)  # or it would underflow
+                flow = maximum(load(predicted, place), _LEAST_DIVISOR)
+                store(ratios, (s * n + i, 0), share / flow)
+                store(
+                    predicted, place, if_above(share, NEGLIGIBLE, share * weight, 0.0)
                 )
-                for k in range(4):
-                    if i + k < n:
-                        place = t * n + i + k, 0
-                        share = later[k] * load(filtered, place)
-                        share = if_above(share, LEAST_ARC, share, 0.0)  # no underflow
-                        flow = maximum(load(predicted, place), _LEAST_DIVISOR)
-                        store(ratios, (s * n + i + k, 0), share / flow)
-                        share = if_above(share, NEGLIGIBLE, share * weight, 0.0)
-                        store(predicted, place, share)
         if len(taken) and end <= counted:
             _count(outgoing, filtered, (end - size) * n, ratios, size, n, weight, taken)
         end -= size
@@ -380,28 +366,25 @@ def _entry(values: Array, index: int) -> Lanes:
 
 
 @helper
-def _four(
-    arcs: Arcs,
-    values: Array,
-    state: int,
-    trellis: Array,
-    first: int,
-    has_arcs: bool,
-    initial: Lanes,
-) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """Return `initial` plus what four states get from the rows from `first` on.
+def _multiply(
+    arcs: Arcs, values: Array, trellis: Array, first: int, result: Array
+) -> None:
+    """Write what each state gets along its arcs from the rows from `first` on.
 
-    Each vector that is loaded feeds four sums, which stay in registers.
+    Each vector that is loaded feeds four sums, so `result` needs three rows to spare.
     """
-    a = b = c = d = initial
-    group = np.uint64(state >> 2)
-    for row in range(arcs.edges[group], arcs.edges[group + np.uint64(has_arcs)]):
-        x = load(trellis, (first + arcs.other[np.uint64(row)], 0))
-        a += _entry(values, 4 * row) * x
-        b += _entry(values, 4 * row + 1) * x
-        c += _entry(values, 4 * row + 2) * x
-        d += _entry(values, 4 * row + 3) * x
-    return a, b, c, d
+    for group in range(len(arcs.edges) - 1):
+        a = b = c = d = splat(0.0)
+        for row in range(arcs.edges[group], arcs.edges[group + 1]):
+            x = load(trellis, (first + arcs.other[np.uint64(row)], 0))
+            a += _entry(values, 4 * row) * x
+            b += _entry(values, 4 * row + 1) * x
+            c += _entry(values, 4 * row + 2) * x
+            d += _entry(values, 4 * row + 3) * x
+        store(result, (4 * group, 0), a)
+        store(result, (4 * group + 1, 0), b)
+        store(result, (4 * group + 2, 0), c)
+        store(result, (4 * group + 3, 0), d)
 
 
 @helper
@@ -416,22 +399,17 @@ def _count(
     taken: Array,
 ) -> None:
     """Add ``filtered[t, source] * ratios[t + 1, target]`` over one span, weighted."""
-    for i in range(0, n, 4):
-        # Past the last state, it stands in for the rest of its group.
-        j, k, m = min(i + 1, n - 1), min(i + 2, n - 1), min(i + 3, n - 1)
-        for row in range(outgoing.edges[i // 4], outgoing.edges[i // 4 + 1]):
-            a = b = c = d = splat(0.0)
+    for group in range(len(outgoing.edges) - 1):
+        for row in range(outgoing.edges[group], outgoing.edges[group + 1]):
             target = n + outgoing.other[np.uint64(row)]
-            for s in range(size):
-                ratio, now = load(ratios, (s * n + target, 0)), first + s * n
-                a += load(filtered, (now + i, 0)) * ratio
-                b += load(filtered, (now + j, 0)) * ratio
-                c += load(filtered, (now + k, 0)) * ratio
-                d += load(filtered, (now + m, 0)) * ratio
-            sums = a, b, c, d
-            for r in range(4):
-                place = 4 * row + r, 0
-                store(taken, place, load(taken, place) + weight * sums[r])
+            for member in range(4):
+                place, source = 4 * row + member, first + 4 * group + member
+                if outgoing.value[np.uint64(place)] > 0:
+                    total = splat(0.0)
+                    for now in range(0, size * n, n):
+                        ratio = load(ratios, (now + target, 0))
+                        total += load(filtered, (now + source, 0)) * ratio
+                    store(taken, (place, 0), load(taken, (place, 0)) + weight * total)
 
 
 @kernel
