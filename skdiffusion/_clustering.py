@@ -43,9 +43,8 @@ from skdiffusion._input.faults import clean, learn_cleaning
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import StoredEstimator, stored_as
-from skdiffusion._training.loop import TrainingSettings
+from skdiffusion._training.loop import StoppingRule, TrainingSettings
 from skdiffusion._training.progress import collect, progress, stage
-from skdiffusion._training.stopping import StoppingRule
 
 stored_as("principal scores")(spectral.PrincipalScores)
 stored_as("links")(spectral.Links)

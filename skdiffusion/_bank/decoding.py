@@ -23,9 +23,9 @@ from scipy.sparse import block_diag, csr_array, hstack
 from skdiffusion._bank.fitted import FittedBank
 from skdiffusion._bank.views.base import Batch
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm.batched import best_paths
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.hmm.model import HMM, require_possible
-from skdiffusion._core.hmm.recursions.viterbi import best_paths
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.sequences import Sequences

@@ -10,7 +10,7 @@ from sklearn.utils import Tags
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.poisson import Poissons
-from skdiffusion._core.emissions.tied.whole import Repeated
+from skdiffusion._core.numerics.ties import Tie
 from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
 from skdiffusion._densities.base.emission import (
     Emission,
@@ -74,13 +74,13 @@ class PoissonDensity(Emission):
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> Poissons | Repeated[Array]:
+    ) -> Poissons:
         check_tied(tied, ("rates",))
         given = self._start_values(["rates"]).get("rates")
         center = self._state.summary.center
         frozen = bool(frozen_of(self, ("rates",)))
-        family = Poissons(1 if tied else n_states, center, alpha, given, frozen)
-        return Repeated(family, n_states) if tied else family
+        tie = Tie(n_states if tied else 1)
+        return Poissons(n_states, center, alpha, given, frozen, tie)
 
     def _check_parameter(self, name: str, value: object, label: str) -> Array:
         return check_values(value, label, (self.n_features_in_,), sign="non-negative")

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.student import DF_GRID, Students
-from skdiffusion._core.emissions.tied.student import TiedStudents
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
 from skdiffusion._densities.base.emission import Emission, check_tied
@@ -84,13 +83,13 @@ default=None
 
     def _build_family(
         self, n_states: int, alpha: float, tied: frozenset[str]
-    ) -> Students | TiedStudents:
+    ) -> Students:
         check_tied(tied, _NAMES)
         summary = self._state.summary
         n = len(summary.scale)
         size = n if self._is_diagonal else n**2
         require_memory(8.0 * n_states * DF_GRID.n_nodes * size, "The scale matrices")
-        family = Students(
+        return Students(
             n_states,
             summary.center,
             summary.scale * summary.within**0.5 * _CORE_SHARE,
@@ -99,8 +98,8 @@ default=None
             alpha,
             self._start_values(_NAMES),
             frozen_of(self, _NAMES),
+            tied,
         )
-        return TiedStudents.of(family, tied) if tied else family
 
     def _check_parameter(self, name: str, value: object, label: str) -> Array:
         n = self.n_features_in_

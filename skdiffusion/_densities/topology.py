@@ -12,8 +12,8 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.trajectories import alignment
 from skdiffusion._core.hmm import starts
 from skdiffusion._core.hmm.model import HMM
-from skdiffusion._core.hmm.rules import MinimumDurations, StationaryStart
 from skdiffusion._core.hmm.transitions import (
+    StationaryStart,
     Topology,
     entry_probabilities,
     is_connected,
@@ -63,13 +63,9 @@ def build_topology(
             leave = _FIRST_EXIT_PROBABILITY * np.eye(n_states)[-1]
             masks.add("exitprob")
         tables["exitprob"] = exit_table(leave, "exitprob_init", n_states)
-    settings = tables, alpha, frozen, frozenset(masks)
+    kind = StationaryStart if isinstance(start, str) else Topology
     durations = check_durations(min_duration, n_states)
-    if isinstance(start, str):
-        return StationaryStart(*settings, durations=durations)
-    if durations.max() > 1:
-        return MinimumDurations(*settings, durations=durations)
-    return Topology(*settings)
+    return kind(tables, alpha, frozen, frozenset(masks), durations)
 
 
 def check_durations(given: ArrayLike, n_states: int) -> Array:
@@ -220,7 +216,7 @@ def _agreement(
     n_pairs = sizes @ (sizes - 1) / 2
     if n_pairs == 0:
         return 0.0, np.inf
-    terms = starts.terms(data, setting, np.random.default_rng(0))
+    terms = setting.terms(data, np.random.default_rng(0))
     rows = np.flatnonzero(data.positions >= data.per_frame(data.lengths // 2))
     halves = replace(data, frames=terms).gather(rows, data.lengths - data.lengths // 2)
     codes = np.repeat(np.arange(len(classes)), [len(each) for each in classes])

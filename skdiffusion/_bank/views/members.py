@@ -19,7 +19,7 @@ from skdiffusion._bank.views.base import AnyBatch, Batch, TrainingSet, content_r
 from skdiffusion._bank.views.mmi import Handle, Steps
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.profiles import even_sample
-from skdiffusion._core.hmm.together import Together
+from skdiffusion._core.hmm.model import Together
 from skdiffusion._core.model import add
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences

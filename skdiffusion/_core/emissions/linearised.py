@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.heterogeneous import Heterogeneous
+from skdiffusion._core.emissions.composite import Heterogeneous
 from skdiffusion._core.emissions.switching import DiffusionParams, Diffusions
 from skdiffusion._core.model import Family, stack
 from skdiffusion._core.numerics.gaussian import outer, transpose

@@ -2,7 +2,7 @@
 
     p(frames) = sum over paths s of P(s) * prod_t p(frame t | s[t], earlier frames)
 
-`Transitions` give ``P(s)`` as a `Chain`, and a `Family` gives the log densities, of
+A `Topology` gives ``P(s)`` as a `Chain`, and a `Family` gives the log densities, of
 shape ``(n_states, n_frames)``. `expect` and `maximise` are the two steps of Baum-Welch.
 
 A frame density on its own is the case of one state, so mixtures and categorical
@@ -12,21 +12,19 @@ densities are trained, filtered and sampled by this same code.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Generic
 
 import numpy as np
-from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Linearised
-from skdiffusion._core.hmm import bridging, sampling, starts, tracking
-from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.hmm.long.sequence import ImpossibleError, LongSequence
-from skdiffusion._core.hmm.recursions import forward_backward, log_space, viterbi
-from skdiffusion._core.hmm.transitions import Counts, Topology, Transitions
+from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
+from skdiffusion._core.hmm import batched, bridging, outputs, sequential, starts
+from skdiffusion._core.hmm.chain import Chain, Counts
+from skdiffusion._core.hmm.long import LongSequence
+from skdiffusion._core.hmm.transitions import Topology
 from skdiffusion._core.model import (
     Attributes,
     Evaluation,
@@ -36,8 +34,9 @@ from skdiffusion._core.model import (
     Statistics,
     branch,
 )
-from skdiffusion._core.numerics.tables import indicators, log
+from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.runtime.threads import LONG
 from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
@@ -58,7 +57,7 @@ class HMMParams(Generic[Params]):
     Attributes
     ----------
     tables : dict of ndarray
-        The parameters of the `Transitions`.
+        The parameters of the `Topology`.
     emission : object
         The parameters of the `Family`.
     to_chain : callable
@@ -83,11 +82,11 @@ class HMM(Generic[Params]):
     ----------
     family : Family
         The emission: the frame densities of all states.
-    topology : Transitions
+    topology : Topology
         Gives the chain, and learns it.
     summary : Summary
     init : str
-        Which of `starts.GUESSES` first assigns the frames to states.
+        How `starts.Setting.guesses` first assigns the frames to states.
     hard : bool
         Whether `expect` gives the best path all the credit (Viterbi training).
     seed : int
@@ -99,7 +98,7 @@ class HMM(Generic[Params]):
     """
 
     family: Family[Params]
-    topology: Transitions
+    topology: Topology
     summary: Summary
     init: str
     hard: bool
@@ -158,14 +157,14 @@ class HMM(Generic[Params]):
     ) -> HMMParams[Params]:
         """Segment the sequences, and fit each state to its share."""
         data = self._for_start(data)
-        guesses = starts.guess_states(self.init, data, self.setting, rng)
+        guesses = self.setting.guesses(self.init, data, rng)
         candidates = [self.from_labels(data, labels, rng) for labels in guesses]
         return starts.most_promising(self, candidates, data)
 
     def restart(self, data: Sequences, rng: np.random.Generator) -> HMMParams[Params]:
         """Draw how long the states last, and some frames to fit each one to."""
         data = self._for_start(data)
-        path, labels = starts.explore(data, self.setting, rng)
+        path, labels = self.setting.explore(data, rng)
         tables = self.topology.start(data, path)
         params = self.assemble(tables, self.family.initialise(data, labels, rng))
         # Without a prior, a few frames may leave others with no density in any state.
@@ -235,7 +234,7 @@ class HMM(Generic[Params]):
         if long := self._as_long(params, data):
             return long.score()
         log_density = self.log_density(params, data)
-        return forward_backward.log_likelihood(params.chain, log_density, data.offsets)
+        return batched.log_likelihood(params.chain, log_density, data.offsets)
 
     def score_viterbi(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Keep only the best path."""
@@ -250,34 +249,33 @@ class HMM(Generic[Params]):
     def score_frames(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Return the predictive log densities; the last one includes the exit."""
         if long := self._as_long(params, data):
-            with suppress(ImpossibleError):
-                return long.score_frames()
-        log_filtered, log_frames = self._forward(params, data)
-        last = data.offsets[1:] - 1
-        log_frames[last] += logsumexp(log_filtered[last] + log(params.chain.end), 1)
-        return log_frames
+            return long.score_frames()
+        log_density = self.log_density(params, data)
+        swept = sequential.forward(params.chain, log_density, data.offsets)
+        swept.log_frames[swept.stops - 1] += swept.log_exits
+        return swept.log_frames
 
     def filter(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given it and its past."""
-        describe = partial(tracking.describe, self.family, params.emission)
         if long := self._as_long(params, data):
-            with suppress(ImpossibleError):
-                return long.filter(describe)
-        log_filtered, _ = self._forward(params, data)
-        shares = tracking.filter_probabilities(params.chain, log_filtered, data)
-        return describe(data, shares)
+            describe = partial(outputs.describe, self.family, params.emission)
+            return long.describe(describe, long.filter())
+        return _filtered(self, params, data).description
 
     def smooth(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given the whole sequence."""
-        describe = partial(tracking.describe, self.family, params.emission)
+        describe = partial(outputs.describe, self.family, params.emission)
         networks = Linearised.of(self.family, params.emission)
         if self.holds_gaps or (networks is not None and not data.has_missing()):
             networks = None
         if networks is None and (long := self._as_long(params, data)):
-            with suppress(ImpossibleError):
-                return long.smooth(describe)
+            score, shares = long.smooth()
+            require_possible(score, data)
+            return long.describe(describe, shares)
         chain, log_density = params.chain, self.log_density(params, data)
-        shares = _smoothed(chain, log_density, data)
+        found = batched.posterior(chain, log_density, data.offsets, np.ones(len(data)))
+        require_possible(found.log_likelihood, data)
+        shares = chain.collapse(found.states).T
         if networks is None:
             return describe(data, shares)
         return bridging.bridge(networks, chain, log_density, data, shares)
@@ -286,10 +284,10 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], data: Sequences, horizon: int
     ) -> Attributes:
         """Filter through the blank frames; simulate them if frames have memory."""
-        ahead = _ahead(self, params, data)
+        filtered = _filtered(self, params, data)
         if not self.family.has_memory:
-            return ahead.filtered
-        return ahead.simulate_moments(horizon, self.seed)
+            return filtered.description
+        return filtered.simulate_moments(horizon, self.seed)
 
     def impute(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Fill in the smoothed mean, or the likeliest symbol."""
@@ -297,17 +295,17 @@ class HMM(Generic[Params]):
         smoothed = self.smooth(params, data)
         if symbols is None:
             return smoothed["mean"]
-        codes = tracking.likeliest_symbols(
+        codes = outputs.likeliest_symbols(
             symbols, data.frames, smoothed["probabilities"]
         )
-        return np.where(tracking.holds_symbols(symbols), codes, smoothed["mean"])
+        return np.where(outputs.holds_symbols(symbols), codes, smoothed["mean"])
 
     def advance(
         self, params: HMMParams[Params], state: FilterState | None, frame: Sequences
     ) -> tuple[FilterState, Attributes]:
         """Filter one more frame."""
         score = partial(self.log_density, params)
-        return tracking.advance(
+        return outputs.advance(
             self.family, params.emission, params.chain, score, state, frame
         )
 
@@ -321,14 +319,14 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], blank: Sequences, rng: np.random.Generator
     ) -> tuple[Array, Array]:
         """Return the frames of `sample`, and the states that emitted them."""
-        states = sampling.sample_states(params.chain, blank, rng)
-        return sampling.emit(self.family, params.emission, blank, states, rng), states
+        states = outputs.sample_states(params.chain, blank, rng)
+        return outputs.emit(self.family, params.emission, blank, states, rng), states
 
     def sample_lengths(
         self, params: HMMParams[Params], n_samples: int, rng: np.random.Generator
     ) -> Array:
         """Draw how many frames pass before the exit."""
-        return sampling.sample_lengths(params.chain, n_samples, rng)
+        return outputs.sample_lengths(params.chain, n_samples, rng)
 
     def _for_start(self, data: Sequences) -> Sequences:
         """Return as much of the data as a start needs; known states may be anywhere."""
@@ -373,12 +371,15 @@ class HMM(Generic[Params]):
     ) -> tuple[Array, Counts, Statistics]:
         """Return the log-likelihoods, the chain's counts and the emission's."""
         if long := self._as_long(params, data, self.hard):
-            with suppress(ImpossibleError):
-                return long.expect(self.hard)
+            return long.expect(self.hard)
         chain = params.chain
         log_density, accumulate = self._evaluate(params, data, self.hard)
-        infer = viterbi.posterior if self.hard else forward_backward.posterior
-        scores, states, arcs = infer(chain, log_density, data.offsets, data.weights)
+        layout = data.offsets, data.weights
+        if self.hard:
+            best = batched.best_paths(chain, log_density, data.offsets)
+            scores, states, arcs = batched.path_posterior(chain, *best, *layout)
+        else:
+            scores, states, arcs = batched.posterior(chain, log_density, *layout)
         first, last = states.take(data.starts, 1), states.take(data.offsets[1:] - 1, 1)
         counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
         return scores, counts, accumulate(chain.collapse(states))
@@ -389,7 +390,7 @@ class HMM(Generic[Params]):
         if long := self._as_long(params, data):
             return long.best_path()
         log_density = self.log_density(params, data)
-        return viterbi.best_paths(params.chain, log_density, data.offsets)
+        return batched.best_paths(params.chain, log_density, data.offsets)
 
     def _evaluate_safely(
         self, params: HMMParams[Params], data: Sequences, hard: bool = False
@@ -408,12 +409,6 @@ class HMM(Generic[Params]):
             log_density = np.where(possible, log_density, -np.inf)
         return Evaluation(params.chain.expand(log_density), accumulate)
 
-    def _forward(
-        self, params: HMMParams[Params], data: Sequences
-    ) -> tuple[Array, Array]:
-        log_density = self.log_density(params, data)
-        return log_space.forward(params.chain, log_density, data.offsets)
-
 
 def summable(log_density: Array) -> Array:
     """Put minus infinity for what has overflowed, or would in a sum."""
@@ -431,26 +426,15 @@ def sample_ahead(
     rng: np.random.Generator,
 ) -> Array:
     """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
-    return _ahead(model, params, data).draw(len(data.frames), horizon, n_paths, rng)
+    return _filtered(model, params, data).draw(len(data.frames), horizon, n_paths, rng)
 
 
-def _ahead(
+def _filtered(
     model: HMM[Params], params: HMMParams[Params], data: Sequences
-) -> sampling.Ahead[Params]:
-    family, emission, chain = model.family, params.emission, params.chain
-    log_density = model.log_density(params, data)
-    log_filtered, _ = log_space.forward(chain, log_density, data.offsets)
-    shares = tracking.filter_probabilities(chain, log_filtered, data)
-    filtered = tracking.describe(family, emission, data, shares)
-    return sampling.Ahead(family, emission, chain, data, log_filtered, filtered)
-
-
-def _smoothed(chain: Chain, log_density: Array, data: Sequences) -> Array:
-    """Return ``P(state | all frames)``, of shape (n_frames, n_states)."""
-    weights = np.ones(len(data))
-    posterior = forward_backward.posterior(chain, log_density, data.offsets, weights)
-    require_possible(posterior.log_likelihood, data)
-    return chain.collapse(posterior.states).T
+) -> outputs.Filtered[Params]:
+    chain, log_density = params.chain, model.log_density(params, data)
+    log_filtered = sequential.forward(chain, log_density, data.offsets).log_filtered
+    return outputs.Filtered(model.family, params.emission, chain, data, log_filtered)
 
 
 def require_possible(scores: Array, data: Sequences) -> None:
@@ -461,3 +445,47 @@ def require_possible(scores: Array, data: Sequences) -> None:
             "no path fits its length, its known states and its frames. Allow more "
             "arcs or exits, lower any min_duration, or raise alpha."
         )
+
+
+class Together(Generic[Params]):
+    """Several HMMs on one short sequence, which alone would fill only one SIMD lane."""
+
+    def __init__(self, hmms: Sequence[tuple[HMM[Params], HMMParams[Params]]]) -> None:
+        self.hmms, chains = hmms, [params.chain for _, params in hmms]
+        slices = [slice(first, first + WIDTH) for first in range(0, len(hmms), WIDTH)]
+        self.groups = [(some, batched.SideBySide(chains[some])) for some in slices]
+        self.widest = max((model for model, _ in hmms), key=lambda model: model.width)
+        self.mixtures = _as_one_family(hmms)
+
+    def score(self, data: Sequences) -> Array:
+        """Return the sequence's log density under each."""
+        parts = self._log_densities(data)
+        scores = [group.log_likelihoods(parts[some]) for some, group in self.groups]
+        return np.concatenate(scores)
+
+    def _log_densities(self, data: Sequences) -> list[Array]:
+        if self.mixtures is None or data.states is not None:
+            return [model.log_density(params, data) for model, params in self.hmms]
+        family, emission = self.mixtures
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            rows = summable(family.evaluate(emission, data, False).log_density)
+        return list(rows.reshape(len(self.hmms), -1, len(data.frames)))
+
+
+def _as_one_family(
+    hmms: Sequence[tuple[HMM[Params], HMMParams[Params]]],
+) -> tuple[Mixtures, MixtureParams] | None:
+    """Join the states of all, if they are Gaussian mixtures of one form."""
+    given: list[object] = [model.family for model, _ in hmms]
+    families = [family for family in given if isinstance(family, Mixtures)]
+    forms = {(f.n_states, f.n_components, f.covariance_type) for f in families}
+    waits = any(params.chain.emitters is not None for _, params in hmms)
+    if len(families) < len(hmms) or len(forms) > 1 or waits:
+        return None
+    states = [
+        state
+        for model, params in hmms
+        for state in model.family.to_attributes(params.emission)
+    ]
+    joined = replace(families[0], n_states=len(states))
+    return joined, joined.from_attributes(states)

@@ -15,8 +15,7 @@ from sklearn.base import BaseEstimator
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Model, Params, Statistics
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.runtime.threads import map_chunks
-from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.sequences import Sequences, map_chunks
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.arguments import Record, fingerprint, is_array
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed

@@ -1,19 +1,26 @@
-"""Drawing from an HMM: lengths, paths, frames, and simulated forecasts."""
+"""From an HMM's states to its frames: their moments, the online filter, and draws.
+
+``probabilities`` have shape ``(n_frames, n_states)``, in the states of the emission.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic
 
 import numpy as np
+from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.hmm import sequential
 from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.hmm.recursions import log_space
 from skdiffusion._core.model import (
     Attributes,
     Before,
     Family,
+    FilterState,
     Params,
 )
 from skdiffusion._core.runtime.memory import require_memory
@@ -24,6 +31,87 @@ from skdiffusion._core.sequences import Sequences
 _FORECAST_PATHS = 1000  # the mean is then right to 3% of a standard deviation
 _MOST_DENSE = 300  # states; the powers of a larger matrix cost more than single steps
 _PATH_VALUES = 3.0  # that drawing a path keeps for each state and frame
+
+
+def filter_probabilities(chain: Chain, log_filtered: Array, data: Sequences) -> Array:
+    """Return the filter's probabilities, given that the chain has not yet left."""
+    logs = log_filtered.T.copy()  # NumPy reduces a short last axis slowly
+    top = logs.max(axis=0)
+    if np.isneginf(top).any():
+        raise ValueError(
+            f"Sequence {data.id_of_frame(int(top.argmin()))}, with any forecast, is "
+            "longer than every path through the chain."
+        )
+    odds = np.exp(logs - top)
+    return chain.collapse(odds / odds.sum(axis=0)).T
+
+
+def describe(
+    family: Family[Params], params: Params, data: Sequences, probabilities: Array
+) -> Attributes:
+    """Mix the states' views of the missing entries; observed ones are certain."""
+    mean, std = data.frames.copy(), np.zeros(data.frames.shape)
+    missing = np.isnan(data.frames)
+    if missing.any():
+        means, variances = family.moments(params, data)
+        shares = probabilities.T[..., None]
+        # Working about one state's mean keeps the digits of data far from zero.
+        offsets = means - means[0]
+        offset = (shares * offsets).sum(axis=0)
+        squares = variances + (offsets - offset) ** 2
+        # An impossible state adds nothing, even if its variance is infinite.
+        spread = (shares * np.where(shares > 0, squares, 0.0)).sum(axis=0)
+        np.copyto(mean, means[0] + offset, where=missing)
+        np.sqrt(spread, out=std, where=missing)
+    return {"mean": mean, "std": std, "probabilities": probabilities}
+
+
+def holds_symbols(symbols: Array) -> Array:
+    """Mark the features for which every state has probabilities of symbols."""
+    return np.asarray(symbols.any(axis=2).all(axis=0))
+
+
+def likeliest_symbols(symbols: Array, frames: Array, probabilities: Array) -> Array:
+    """Return the frames, with the likeliest code in each missing entry."""
+    frames = frames.copy()
+    for column, table in zip(frames.T, symbols.swapaxes(0, 1), strict=True):
+        missing = np.isnan(column)
+        column[missing] = (probabilities[missing] @ table).argmax(axis=1)
+    return frames
+
+
+def advance(
+    family: Family[Params],
+    params: Params,
+    chain: Chain,
+    score: Callable[[Sequences], Array],
+    state: FilterState | None,
+    frame: Sequences,
+) -> tuple[FilterState, Attributes]:
+    """Take one step of the forward algorithm; `score` gives the chain's log densities.
+
+    The state holds the log filter, and the fields of a `Sequences` of one frame with
+    the latest values seen, on which a family with memory conditions the next frame.
+    With lags, there is one such frame for each.
+    """
+    log_filtered, seen = state or (None, None)
+    log_predicted = chain.predict(log_filtered)
+    window = frame if seen is None else Sequences(**seen).followed_by(frame)
+    log_joint = log_predicted + score(window)[:, -1]
+    log_density = logsumexp(log_joint)
+    log_filtered = log_joint - log_density if log_density > -np.inf else log_predicted
+    probabilities = filter_probabilities(chain, log_filtered[None], frame)
+    probabilities = np.tile(probabilities, (len(window.frames), 1))
+    result = describe(family, params, window, probabilities)
+    n_lags = n_lags_of(family)
+    # With lags, even a blank first frame tells where the opening ends.
+    if not np.isnan(frame.frames).all() or (seen is None and n_lags > 1):
+        rows = np.arange(len(window.frames))[-n_lags:]
+        seen = vars(window.gather(rows, np.array([len(rows)])))
+        before = window.frames[-2:][0]
+        np.copyto(seen["frames"][-1], before, where=np.isnan(frame.frames[0]))
+    latest = {name: values[-1] for name, values in result.items()}
+    return (log_filtered, seen), latest | {"log_density": log_density}
 
 
 def sample_lengths(chain: Chain, n_samples: int, rng: np.random.Generator) -> Array:
@@ -63,14 +151,15 @@ def sample_states(chain: Chain, blank: Sequences, rng: np.random.Generator) -> A
     n_values = _PATH_VALUES * len(chain.start) * len(blank.frames)
     require_memory(n_values, "A sample of this size, under this many states,")
     no_evidence = np.zeros((len(chain.start), len(blank.frames)))
-    log_filtered, _ = log_space.forward(chain, no_evidence, blank.offsets)
-    can_end = np.isfinite(log_filtered[blank.offsets[1:] - 1]) @ chain.end > 0
+    swept = sequential.forward(chain, no_evidence, blank.offsets)
+    can_end = swept.log_exits > -np.inf
     if not can_end.all():
         raise ValueError(
             f"No path reaches the exit in {blank.lengths[can_end.argmin()]} "
             "frames; ask for another n_frames."
         )
-    path = log_space.sample_paths(chain, log_filtered, blank.offsets, rng)
+    log_end = chain.in_logs[-1]
+    path = sequential.trace(chain, swept.log_filtered, blank.offsets, log_end, rng)
     return chain.emitters_of(path)
 
 
@@ -111,15 +200,20 @@ def emit(
 
 
 @dataclass(frozen=True)
-class Ahead(Generic[Params]):
-    """Sequences that end in blank frames, and what the filter says of them."""
+class Filtered(Generic[Params]):
+    """Sequences and their log filter. For a forecast, they end in blank frames."""
 
     family: Family[Params]
     params: Params
     chain: Chain
     data: Sequences
     log_filtered: Array
-    filtered: Attributes
+
+    @cached_property
+    def description(self) -> Attributes:
+        """What `describe` gives for each frame, given it and its past."""
+        shares = filter_probabilities(self.chain, self.log_filtered, self.data)
+        return describe(self.family, self.params, self.data, shares)
 
     def draw(
         self, stop: int, horizon: int, n_paths: int, rng: np.random.Generator
@@ -128,19 +222,20 @@ class Ahead(Generic[Params]):
 
         The result has the shape (n_paths, horizon, n_features).
         """
+        description = self.description  # which refuses a sequence that no path fits
         n_features, n_states = self.data.frames.shape[1], len(self.chain.start)
         n_values = 3.0 * n_paths * horizon * (n_features + n_states)
         require_memory(n_values, "This forecast")
-        chain, last = replace(self.chain, end=np.ones(n_states)), stop - horizon - 1
+        chain, no_exit, last = self.chain, np.zeros(n_states), stop - horizon - 1
         rows = np.tile(np.arange(last, stop), n_paths)
         tails = self.data.gather(rows, np.full(n_paths, horizon + 1))
         log_filtered, first = self.log_filtered[rows], None
-        path = log_space.sample_paths(chain, log_filtered, tails.offsets, rng)
+        path = sequential.trace(chain, log_filtered, tails.offsets, no_exit, rng)
         states, n_given = chain.emitters_of(path), 1
         if self.family.has_memory:
             start = self.data.starts[np.searchsorted(self.data.offsets, stop) - 1]
             given = np.arange(max(last + 1 - n_lags_of(self.family), start), last + 1)
-            mean, std = self.filtered["mean"][given], self.filtered["std"][given]
+            mean, std = description["mean"][given], description["std"][given]
             first, n_given = rng.normal(mean, std, (n_paths, *mean.shape)), len(given)
             rows = np.tile(np.arange(given[0], stop), n_paths)
             tails = self.data.gather(rows, np.full(n_paths, horizon + n_given))
@@ -151,12 +246,12 @@ class Ahead(Generic[Params]):
         return frames.reshape(n_paths, horizon + n_given, n_features)[:, n_given:]
 
     def simulate_moments(self, horizon: int, seed: int) -> Attributes:
-        """Return `filtered`, with the moments of simulated paths in the blank frames.
+        """Return `description`, with the moments of simulated paths in blank frames.
 
         Where a frame depends on the one before, those are the moments of a mixture that
         grows with every step.
         """
-        mean, std = self.filtered["mean"].copy(), self.filtered["std"].copy()
+        mean, std = self.description["mean"].copy(), self.description["std"].copy()
         for stop in self.data.offsets[1:]:
             rng, first = np.random.default_rng(seed), stop - horizon
             frames = self.draw(stop, horizon, _FORECAST_PATHS, rng)
@@ -164,4 +259,4 @@ class Ahead(Generic[Params]):
             skip = 0 if std[first - 1].any() else 1
             mean[first + skip : stop] = frames[:, skip:].mean(axis=0)
             std[first + skip : stop] = frames[:, skip:].std(axis=0)
-        return self.filtered | {"mean": mean, "std": std}
+        return self.description | {"mean": mean, "std": std}
