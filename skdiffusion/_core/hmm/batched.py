@@ -103,7 +103,7 @@ def posterior(
     scores, states = np.empty(len(weights)), np.empty(log_density.shape)
     outgoing, weights = chain.for_batches[-1], plain(weights)
     batches = log_density, offsets, _longest_first(offsets)
-    taken = zeros(len(outgoing.value))
+    taken = np.zeros((len(outgoing.value), WIDTH))
     sum_paths(*chain.for_batches, *batches, weights, scores, states, taken)
     arcs = outgoing.counts(taken.sum(axis=1))
     (again,) = np.isnan(scores).nonzero()
@@ -236,10 +236,10 @@ def sum_paths(
     while done < len(order):
         batch, starts, stops, lengths = _next_batch(offsets, order[done:])
         trellis = gather(log_density, starts, stops[0] - starts[0])
-        for lane in range(len(batch)):
-            for j in range(n):
-                trellis[j, lane] += log_start[j]
-                trellis[(int(lengths[lane]) - 1) * n + j, lane] += log_end[j]
+        for j in range(n):
+            store(trellis, (j, 0), load(trellis, (j, 0)) + log_start[j])
+            for lane in range(len(batch)):
+                trellis[(stops[lane] - starts[lane] - 1) * n + j, lane] += log_end[j]
         predicted, log_frames = forward(
             incoming, lower_arcs, lengths, trellis, n, smooths
         )
@@ -247,10 +247,10 @@ def sum_paths(
         for t in range(len(log_frames)):
             total += load(log_frames, (t, 0))
         store(values, 0, total)
-        for lane, sequence in enumerate(batch):
+        for lane in range(len(batch)):
             # An inexact sequence gets no weight here, since it is done again.
-            scores[sequence] = score = values[lane]
-            values[lane] = weights[sequence] if smooths and score > -np.inf else 0.0
+            scores[batch[lane]] = score = values[lane]
+            values[lane] = weights[batch[lane]] if smooths and score > -np.inf else 0.0
         if smooths:
             backward(outgoing, lengths, values, trellis, predicted, n, 0, taken)
             scatter(predicted, starts, stops, states)
@@ -333,7 +333,8 @@ def backward(
     end, later = len(filtered) // n, aligned(n + 3, WIDTH)
     counted = end - margin
     while end > margin:
-        size = min(_SPAN, end - (counted if end > counted else margin))
+        first = counted if end > counted else margin
+        size = _SPAN if end - first > _SPAN else end - first
         for j in range(n):
             store(ratios, (size * n + j, 0), load(ratios, (j, 0)))
         for s in range(size - 1, -1, -1):
