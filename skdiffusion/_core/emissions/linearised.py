@@ -138,6 +138,7 @@ def _step(
         linearise_each(
             _flat(weights),
             projections,
+            np.zeros(_flat(x).shape),
             (_flat(x), _flat(covariance)),
             (_flat(matrices), _flat(drives), _flat(noises)),
             linearising_room(projections),

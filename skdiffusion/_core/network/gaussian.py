@@ -23,7 +23,7 @@ from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.transitions import linearise, linearising_room
 
-_MATRICES_PER_FRAME = 12.0  # its step, the smoother's terms, and the products of those
+_MATRICES_PER_FRAME = 6.0  # its step, its covariance, and the smoother's terms
 _LEAST_RATIO = 1e-9  # of a smoothed variance to the filtered one; less is rounding
 
 
@@ -55,8 +55,7 @@ def run_filter(space: StateSpace, *, moments: bool = False) -> Run:
         gaps=space.gaps[origins],
         matrices=space.matrices[origins],
         noises=space.noises[origins],
-        weights=np.zeros((len(origins), n, 0)),
-        projections=np.zeros((0, n)),
+        weights=np.zeros((0, n, 0)),
     )
     run = kalman.blank_run(linear, n_frames, moments=moments, keep=True)
     rows = run.tree.node_of[:] = np.arange(n_frames)
@@ -97,7 +96,8 @@ def _filter(
                         noise[i, j] *= factors[i] * factors[j]
             weights = space.weights[space.kinds[t]]
             step = matrix, linear.drives[t], noise
-            linearise(weights, space.projections, (mean, covariance), step, room)
+            before, thresholds = (mean, covariance), space.thresholds[t]
+            linearise(weights, space.projections, thresholds, before, step, room)
             for i in range(n):
                 for j in range(n):
                     columns[k, j, i] = matrix[i, j]

@@ -72,6 +72,8 @@ def choose(
     """Return the engine for sequences with or without times and missing entries."""
     if _is_kalman(settings):
         return Engine.KALMAN
+    if settings.n_fast_units and (task == "train" or not settings.forces_particles):
+        return Engine.GAUSSIAN
     if _linearises_well(settings):
         if settings.has_measurement_noise and task != "score":
             return Engine.GAUSSIAN
@@ -97,6 +99,12 @@ def _is_kalman(settings: NetworkSettings) -> bool:
     return settings.is_linear_gaussian and not settings.forces_particles
 
 
+def _is_deterministic(settings: NetworkSettings) -> bool:
+    """Tell whether a Gaussian engine serves every task, scores among them."""
+    is_gaussian = settings.is_linear and not settings.has_state_dispersion
+    return is_gaussian and not settings.forces_particles
+
+
 def _linearises_well(settings: NetworkSettings) -> bool:
     """Tell whether the Gaussian filter may stand in for particles, or steer a score."""
     is_plain = not (settings.has_noiseless_units or settings.has_state_dispersion)
@@ -107,7 +115,7 @@ def _scores_look_ahead(params: NetworkParams) -> bool:
     """Tell whether there are particles, and blind ones would score poorly."""
     settings = params.settings
     if settings.has_measurement_noise:
-        return not _is_kalman(settings)
+        return not _is_deterministic(settings)
     may_steer = _linearises_well(settings) and settings.resample
     return may_steer and params.hidden_information > _BLIND_INFORMATION
 
@@ -224,8 +232,8 @@ def chunks(settings: NetworkSettings, data: Sequences) -> list[Sequences]:
 
 
 def is_exact(settings: NetworkSettings, data: Sequences) -> bool:
-    """Tell whether the engine is Kalman's, or nothing that is latent is also random."""
-    if _is_kalman(settings):
+    """Tell whether there are no particles, or nothing that is latent is also random."""
+    if _is_deterministic(settings):
         return True
     is_fixed = settings.n_hidden == 0 or (
         settings.has_noiseless_units and settings.has_exact_start
@@ -283,7 +291,7 @@ def _log_frames(part: Part) -> Array:
     if part.engine is Engine.BATCHED:
         return BatchedFilter(part.params, part.data, looks_ahead).score_frames()
     space = part.space()
-    if part.engine is Engine.KALMAN:
+    if part.engine is not Engine.PARTICLES:
         return part.in_units(part.run(space).filtered.log_frames)
     noise = part.noise(space, part.params.settings.n_particles)
     ahead = gaussian.look_ahead(space) if looks_ahead else None
@@ -396,7 +404,7 @@ def surrogate(params: NetworkParams, data: Sequences, draw: int) -> Surrogate:
 def _surrogate(part: Part, draw: int) -> Surrogate:
     """Return the exact scores, or eq. 27 on stored paths that were not resampled."""
     params, data = part.params, part.data
-    if part.engine is Engine.KALMAN:
+    if part.engine is Engine.KALMAN or params.settings.n_fast_units:
         return lambda at: (
             score(at, data),
             lambda weights: expect(at, replace(data, weights=weights), None)[1],

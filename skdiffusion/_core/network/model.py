@@ -70,7 +70,8 @@ class Network(NetworkLearner):
         """Return eq. 20 or 28, summed over the sequences, in the data's units."""
         steps = branch(infer.expect(params, data, None)[1], "step")
         gradient = self.step.drift_gradient(params.step, steps)
-        return {name: values[0] for name, values in gradient.items()}
+        gradient = {name: values[0] for name, values in gradient.items()}
+        return gradient | self.named_gains(gradient["input_gains"])
 
     def innovations(self, params: NetworkParams, data: Sequences) -> Array:
         """Return what each frame adds to eq. 22: its value, less that predicted."""

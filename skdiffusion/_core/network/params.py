@@ -29,6 +29,7 @@ from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.stability import stabilised
 from skdiffusion._core.sde.step import StepParams
 
+_GAINS = "input_gains", "direct_gains", "fast_weights"
 _PROBE_STEPS = 16  # enough for a filter to forget its first frame
 
 
@@ -43,6 +44,8 @@ class NetworkParams:
     step : StepParams
     measurement : ndarray of shape (n_observed,)
         The variances of the measurement noise: all positive, or all zero.
+    projections : ndarray of shape (n_fast_units, n_units + n_currents + 1)
+        What the fast units read. Only training on free runs moves them.
     curves : Curves or None
         Where the dispersion depends on the state.
     """
@@ -52,6 +55,7 @@ class NetworkParams:
     hidden: MixtureParams
     step: StepParams
     measurement: Array
+    projections: Array
     curves: Curves | None = None
 
     @property
@@ -212,7 +216,9 @@ class NetworkLearner:
 
     def n_parameters(self, params: NetworkParams) -> int:
         """Count the free parameters of the parts."""
-        return sum(
+        if self.settings.horizon > 1:  # this learner holds a drift that was trained
+            return NetworkLearner(replace(self.settings, horizon=1)).n_parameters(params)
+        return params.projections.size + sum(
             getattr(self, name).n_parameters(getattr(params, name))
             for name in self._parts
         )
@@ -230,6 +236,12 @@ class NetworkLearner:
             "hidden_std": np.sqrt(hidden["variances"][0]) * is_spread,
             "measurement_std": self.measurement.to_std(params.measurement),
         }
+        attributes |= self.named_gains(attributes["input_gains"])
+        if self.settings.n_fast_units:
+            center, scale = self._read_units
+            gains = params.projections[:, :-1] / scale
+            attributes["fast_gains"] = gains
+            attributes["fast_biases"] = params.projections[:, -1] - gains @ center
         if params.curves:
             knots = form.center[:d, None] + form.scale[:d, None] * params.curves.knots
             attributes["dispersion_knots"] = knots
@@ -246,6 +258,11 @@ class NetworkLearner:
             "means": attributes["hidden_mean"],
             "variances": std**2,
         }
+        gains = [attributes[name] for name in _GAINS if name in attributes]
+        attributes = attributes | {"input_gains": np.hstack(gains)}
+        center, scale = self._read_units
+        fast = attributes.get("fast_gains", np.zeros((0, len(scale))))
+        biases = attributes.get("fast_biases", 0.0) + fast @ center
         if self.settings.has_state_dispersion:
             knots = form.standardise(attributes["dispersion_knots"].T).T
             curves = Curves(knots, attributes["dispersion_curves"])
@@ -255,5 +272,19 @@ class NetworkLearner:
             self.hidden.from_attributes([hidden]),
             form.from_attributes({name: own[None] for name, own in attributes.items()}),
             self.measurement.from_std(attributes["measurement_std"]),
+            np.column_stack([fast * scale, biases]),
             curves,
         )
+
+    def named_gains(self, gains: Array) -> Attributes:
+        """Name the columns of what the step takes for its inputs; the first always."""
+        edges = len(self.settings.summary.input_scale), self.settings.n_currents
+        parts = zip(_GAINS, np.hsplit(gains, edges), strict=True)
+        return {name: own for name, own in parts if own.size or name == _GAINS[0]}
+
+    @property
+    def _read_units(self) -> tuple[Array, Array]:
+        """The centre and the scale of what fast units read."""
+        form, k = self.settings.form, self.settings.n_currents
+        center = np.append(form.center, form.input_center[:k])
+        return center, np.append(form.scale, form.input_scale[:k])

@@ -2,14 +2,16 @@
 
 In internal units, and with ``k = kinds[t]``, the state z and the frames are
 
-    z[t] = matrices[k] @ z[t - 1] + weights[k] @ expit(projections @ z[t - 1])
-           + drives[t] + factors(z[t - 1]) * N(0, noises[k]),
+    z[t] = matrices[k] @ z[t - 1] + drives[t]
+           + weights[k] @ expit(projections @ z[t - 1] + thresholds[t])
+           + factors(z[t - 1]) * N(0, noises[k]),
     frames[t] = z[t] + N(0, diag(measurement)),    where frames[t] is not NaN.
 
 Each option of a network is a choice of these arrays, which is made here alone:
 
     a linear network          no projections
     a logistic one            the identity as projections
+    fast units                any number of projections, and thresholds from the inputs
     a first frame             kind zero, which has no matrix and no weights
     times, the exact step     a kind for each length of gap
     sub-steps                 blank frames
@@ -53,7 +55,8 @@ class StateSpace(NamedTuple):
     ----------
     frames, drives : ndarray of shape (n_frames, size)
     inputs : ndarray of shape (n_frames, n_inputs + 1)
-        What the drives are made of: the inputs at the frame before, and a one.
+        What the drives are made of: the inputs that the step reads, and a one.
+    thresholds : ndarray of shape (n_frames, n_activations)
     kinds : ndarray of shape (n_frames,)
     offsets : ndarray of shape (n_sequences + 1,)
     gaps : ndarray of shape (n_kinds,)
@@ -70,6 +73,7 @@ class StateSpace(NamedTuple):
     frames: Array
     drives: Array
     inputs: Array
+    thresholds: Array
     kinds: Array
     offsets: Array
     gaps: Array
@@ -105,6 +109,7 @@ class StateSpace(NamedTuple):
             frames=self.frames[row:],
             drives=self.drives[row:],
             inputs=self.inputs[row:],
+            thresholds=self.thresholds[row:],
             kinds=np.append(_FIRST, self.kinds[row + 1 :]),
             offsets=np.array([0, len(self.frames) - row]),
         )
@@ -125,7 +130,7 @@ def state_space(
     """
     settings, form, step = params.settings, params.settings.form, params.step
     n, d = form.n_units, form.n_observed
-    size, inputs = n + form.n_lagged * companion, data.inputs
+    size, inputs = n + form.n_lagged * companion, step_inputs(settings, data)
     if form.n_lags > 1 and not companion:
         inputs = form.with_earlier(inputs, earlier_frames(settings, data))
     inputs = np.roll(form.standardise_inputs(inputs, len(data.frames)), 1, axis=0)
@@ -146,6 +151,12 @@ def state_space(
         exact=settings.is_integrated,
     )
     matrices, noises, weights, currents = (plain(table[0]) for table in tables)
+    thresholds = np.zeros((len(kinds), len(projections)))
+    if settings.n_fast_units:  # the tables have them among the inputs
+        currents, fast, ones = np.split(currents, [settings.n_currents, -1], axis=-1)
+        currents = np.dstack([currents, ones + form.offset * fast.sum(-1)[..., None]])
+        weights, projections = form.gain * fast, plain(params.projections[:, :n])
+        thresholds = inputs @ params.projections[:, n:].T
     if len(gaps) == _STEP + 1:
         drives = inputs @ currents[_STEP].T
     else:
@@ -158,9 +169,16 @@ def state_space(
     frames[:, :d], measurement[:d] = form.standardise(data.frames), params.measurement
     knots, curves = params.curves or (np.zeros((0, 0)), np.zeros((0, 0, 0)))
     return StateSpace(
-        frames, drives, inputs, kinds, data.offsets.copy(), gaps, matrices, noises,
-        weights, projections, measurement, plain(knots), plain(curves), d,
+        frames, drives, inputs, thresholds, kinds, data.offsets.copy(), gaps, matrices,
+        noises, weights, projections, measurement, plain(knots), plain(curves), d,
     )  # fmt: skip
+
+
+def step_inputs(settings: NetworkSettings, data: Sequences) -> Array | None:
+    """Return the inputs of the step that leaves each frame: its own, and the next's."""
+    if data.inputs is None or not settings.reads_same_row:
+        return data.inputs
+    return np.hstack([data.inputs, np.roll(data.inputs, -1, axis=0)])
 
 
 def earlier_frames(settings: NetworkSettings, data: Sequences) -> Array:

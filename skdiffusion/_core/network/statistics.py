@@ -30,8 +30,10 @@ from skdiffusion._core.numerics.gaussian import (
 )
 from skdiffusion._core.runtime.compiled import plain
 from skdiffusion._core.sde.standard_form import StandardForm
-from skdiffusion._core.sde.step import gap_factors, gap_grams, share_among_nodes
+from skdiffusion._core.sde.step import Lattice, gap_factors, gap_grams, share_among_nodes
 from skdiffusion._core.sde.transitions import linearise_each, linearising_room
+
+_KINDS = 1024  # whose covariances are in memory together
 
 
 def from_smoother(params: NetworkParams, run: kalman.Run, weights: Array) -> Statistics:
@@ -52,44 +54,37 @@ def from_smoother(params: NetworkParams, run: kalman.Run, weights: Array) -> Sta
         variances = _adjoint_variances(params, space)
         noises = noises + diagonal_matrix(variances)
         arrivals = means + variances[kinds] * adjoints
-    # By kind, the summed covariances of the steps' noise, of the state before, and of
-    # that state with the increment. At a first frame the noise is the state itself.
-    curvature, cross, before = spread.steps.swapaxes(0, 1)
-    counts = np.bincount(kinds, weights, len(space.gaps))[:, None, None]
-    shocks = counts * space.noises - space.noises @ curvature @ space.noises
-    change, cross = space.matrices - np.eye(size), -cross @ noises
-    moved = before @ transpose(change) + cross
-    increments = change @ moved + transpose(change @ cross) + shocks
-    blocks, activations = [[increments, transpose(moved)], [moved, before]], means[:-1]
-    if not form.is_linear:  # every frame but a first one has a kind of its own
-        later, activations = np.flatnonzero(kinds), np.zeros(activations.shape)
-        each = np.divide(before, counts, out=np.zeros(before.shape), where=counts != 0)
-        origins = np.vstack([means[:1], means[later - 1]])
-        levels, slopes, rest = _regress_activations(form, origins, each)
-        activations[later - 1] = levels[1:]
-        bent, spread_out = slopes[..., None] * moved, slopes[..., None] * before
-        blocks = [
-            [increments, transpose(bent), transpose(moved)],
-            [bent, spread_out * slopes[:, None] + counts * rest, spread_out],
-            [moved, transpose(spread_out), before],
-        ]
-
     is_step, lattice = space.gaps > 0, params.learner.step.lattice
     gaps = np.where(is_step, space.gaps, 1.0)
-    parts = arrivals[1:] - means[:-1], activations, space.inputs[1:], means[:-1]
-    rows = _rows(form, *parts, gaps[kinds[1:]])
-    grams = gap_grams(
-        rows, (weights * is_step[kinds])[None, 1:], gaps[kinds[1:]], lattice
-    )
-    scatter, columns = np.block(blocks), _columns(form, space, np.arange(size))
-    if (gaps != 1).any():  # as the rows are scaled
-        roots = np.sqrt(gaps)[:, None] ** np.where(columns < size, -1, 1)
-        scatter *= outer(roots, roots)
-    for node, members, shares in share_among_nodes(gaps, lattice):
-        total = np.tensordot(shares * is_step[members], scatter[members], 1)
-        gram = np.zeros((1, rows.shape[1], rows.shape[1]))
-        gram[0, columns[:, None], columns] = (total + total.T) / 2
-        grams = add(grams, {node: gram})
+    counts = np.bincount(kinds, weights, len(gaps))[:, None, None]
+    # The covariances of the steps' noise; at a first frame, that is the state itself.
+    curvatures = spread.steps[:, kalman.CURVATURE]
+    shocks = counts * space.noises - space.noises @ curvatures @ space.noises
+    # Where there are activations, every frame but a first one has a kind of its own.
+    frames = np.append(0, np.flatnonzero(kinds))
+    activations, grams = np.zeros(space.thresholds.shape), Statistics()
+    for start in range(0, len(gaps), _KINDS):
+        own = slice(start, start + _KINDS)
+        # The covariances of the state before, and of that with the increment.
+        _, cross, before = spread.steps[own].swapaxes(0, 1)
+        change, cross = space.matrices[own] - np.eye(size), -cross @ noises[own]
+        moved = before @ transpose(change) + cross
+        increments = change @ moved + transpose(change @ cross) + shocks[own]
+        blocks = [[increments, transpose(moved)], [moved, before]]
+        if len(space.projections):
+            rows, count = frames[own], counts[own]
+            each = np.divide(before, count, out=np.zeros(before.shape), where=count != 0)
+            levels, slopes, rest = _regress(form, space, rows, means[rows - 1], each)
+            activations[rows], with_step, with_state = levels, slopes @ moved, slopes @ before
+            blocks = [
+                [increments, transpose(with_step), transpose(moved)],
+                [with_step, with_state @ transpose(slopes) + count * rest, with_state],
+                [moved, transpose(with_state), before],
+            ]
+        grams = add(grams, _sum_blocks(space, blocks, space.gaps[own], lattice))
+    parts = arrivals[1:] - means[:-1], activations[1:], space.inputs[1:], means[:-1]
+    rows, later = _rows(*parts, gaps[kinds[1:]]), (weights * is_step[kinds])[None, 1:]
+    grams = add(grams, gap_grams(rows, later, gaps[kinds[1:]], lattice))
 
     n, firsts = form.n_units, ~is_step[kinds]
     first = arrivals[firsts, :n], weights[firsts], shocks[~is_step, :n, :n].sum(axis=0)
@@ -137,16 +132,11 @@ def from_paths(
 
     # The columns that come from observed entries are the same for all paths.
     gaps, shares, weights = gaps[steps], shares[steps], weights[steps]
-    known, before = space.frames[steps - 1], paths[steps - 1]
-    parts = (
-        space.frames[steps] - known,
-        form.activate(known),
-        space.inputs[steps],
-        known,
-    )
-    rows, columns = _rows(form, *parts, gaps), _columns(form, space, units)
-    parts = arrivals[steps] - before, form.activate(before), before[..., :0], before
-    latent, precisions = _rows(form, *parts, gaps[:, None]), np.ones((1, len(steps), 1))
+    known, before, m = space.frames[steps - 1], paths[steps - 1], len(space.projections)
+    parts = space.frames[steps] - known, form.activate(known[:, :m]), space.inputs[steps]
+    rows, columns = _rows(*parts, known, gaps), _columns(space, units)
+    parts = arrivals[steps] - before, form.activate(before[..., :m]), before[..., :0]
+    latent, precisions = _rows(*parts, before, gaps[:, None]), np.ones((1, len(steps), 1))
     if params.curves is not None:
         d, (left, right) = form.n_observed, unit_pairs(settings)
         origins = states(paths, steps - 1)[:, : n_paths if (units < d).any() else 1, :d]
@@ -225,29 +215,51 @@ def _adjoint_variances(params: NetworkParams, space: StateSpace) -> Array:
     return variances
 
 
-def _regress_activations(
-    form: StandardForm, means: Array, covariances: Array
+def _regress(
+    form: StandardForm, space: StateSpace, rows: Array, means: Array, covariances: Array
 ) -> tuple[Array, Array, Array]:
-    """Return the activations' means, slopes, and covariances beyond the slopes."""
-    identity, (slopes, rest) = np.eye(means.shape[1]), np.zeros((2, *covariances.shape))
-    levels = np.full(means.shape, form.offset)
-    gains = np.tile(form.gain * identity, (len(means), 1, 1))
-    before, room = (plain(means), plain(covariances)), linearising_room(identity)
-    linearise_each(gains, identity, before, (slopes, levels, rest), room)
-    return levels + diagonal(slopes) * means, diagonal(slopes), rest
+    """Return the activations' means, slopes, and covariances beyond the slopes.
+
+    They are those of the steps to some `rows`, from Gaussian states.
+    """
+    m, n = space.projections.shape
+    slopes, rest = np.zeros((len(rows), m, n)), np.zeros((len(rows), m, m))
+    levels = np.full((len(rows), m), form.offset)
+    linearise_each(
+        np.tile(form.gain * np.eye(m), (len(rows), 1, 1)),
+        space.projections,
+        space.thresholds[rows],
+        (plain(means), plain(covariances)),
+        (slopes, levels, rest),
+        linearising_room(space.projections),
+    )
+    return levels + (slopes @ means[..., None])[..., 0], slopes, rest
+
+
+def _sum_blocks(
+    space: StateSpace, blocks: list[list[Array]], gaps: Array, lattice: Lattice
+) -> Statistics:
+    """Return what covariances, in blocks by kind, add to the Gram matrices of rows."""
+    is_step, gaps = gaps > 0, np.where(gaps > 0, gaps, 1.0)
+    columns, grams = _columns(space, np.arange(len(space.measurement))), Statistics()
+    for node, members, shares in share_among_nodes(gaps, lattice):
+        # A row's increments are divided by the root of its gap, and the rest multiplied.
+        factors = shares * is_step[members] * gaps[members] ** np.c_[[-1, 0, 1]]
+        sums = [
+            [np.tensordot(factors[(i > 0) + (j > 0)], block[members], 1) for j, block in enumerate(row)]
+            for i, row in enumerate(blocks)
+        ]
+        gram = np.zeros((columns[-1] + 1, columns[-1] + 1))
+        gram[columns[:, None], columns] = np.block(sums)
+        grams[node] = (gram + gram.T)[None] / 2
+    return grams
 
 
 def _rows(
-    form: StandardForm,
-    increments: Array,
-    activations: Array,
-    inputs: Array,
-    values: Array,
-    gaps: Array,
+    increments: Array, activations: Array, inputs: Array, values: Array, gaps: Array
 ) -> Array:
-    """Join the parts of the rows. A linear network's values are its activations."""
-    parts = increments, activations, inputs, values
-    rows = np.concatenate(parts[:3] if form.is_linear else parts, axis=-1)
+    """Join the parts of the rows, and scale them to their gaps."""
+    rows = np.concatenate([increments, activations, inputs, values], axis=-1)
     if (gaps != 1).any():
         n, root = values.shape[-1], np.sqrt(gaps)[..., None]
         rows[..., :n] /= root
@@ -255,19 +267,26 @@ def _rows(
     return rows
 
 
-def _columns(form: StandardForm, space: StateSpace, units: Array) -> Array:
-    """Return where a row has the increments, activations and values of some entries."""
-    size = len(space.measurement)
-    starts = [0, size, 2 * size + space.inputs.shape[1]][: 2 if form.is_linear else 3]
-    return np.add.outer(starts, units).ravel()
+def _columns(space: StateSpace, units: Array) -> Array:
+    """Return where a row has the increments, activations and values of some entries.
+
+    Unless these are all entries, each activation must read one entry alone.
+    """
+    (m, size), reads = space.projections.shape, space.projections[:, units].any(axis=1)
+    reads |= len(units) == size
+    values = size + m + space.inputs.shape[1] + units
+    return np.concatenate([units, size + np.flatnonzero(reads), values])
 
 
 def _select(form: StandardForm, space: StateSpace, grams: Statistics) -> Statistics:
-    """Put the copies of earlier frames in their place among the inputs."""
-    n, size = form.n_units, len(space.measurement)
-    if size == n:
-        return grams
-    one = 2 * size + space.inputs.shape[1] - 1
-    columns = np.r_[:n, size : size + n, 2 * size : one, size + n : 2 * size, one]
-    columns = np.append(columns, one + 1 + np.arange(n))[: form.row_size]
+    """Put the columns in the order of `sde.step`.
+
+    Fast units and the copies of earlier frames go among its inputs.
+    """
+    n, (m, size) = form.n_units, space.projections.shape
+    one = size + m + space.inputs.shape[1] - 1
+    activations, values = np.arange(size, size + m), one + 1 + np.arange(size)
+    read, fast = (values, activations) if form.is_linear else (activations, values[:0])
+    columns = np.r_[:n, read[:n], size + m : one, fast, read[n:], one, values[:n]]
+    columns = columns[: form.row_size]
     return {node: leaf(grams, node)[:, columns[:, None], columns] for node in grams}

@@ -48,6 +48,11 @@ class NetworkSettings:
         Whether frames come with times of their own.
     seed : int
         Of the particles' noise.
+    reads_same_row : bool
+        Whether a step also reads the inputs of the frame that it reaches.
+    horizon : int
+        Above one, the drift comes from free runs, and the likelihood moves only the
+        noise and the first values.
     """
 
     summary: Summary
@@ -75,6 +80,9 @@ class NetworkSettings:
     n_tracking_particles: int = 1
     resample: bool = True
     seed: int = 0
+    reads_same_row: bool = False
+    n_fast_units: int = 0
+    horizon: int = 1
 
     @property
     def has_noiseless_units(self) -> bool:
@@ -98,7 +106,18 @@ class NetworkSettings:
     @property
     def is_linear_gaussian(self) -> bool:
         """Whether all units and frames have one joint Gaussian."""
-        return self.is_linear and not self.has_state_dispersion
+        return self.is_linear and not (self.has_state_dispersion or self.n_fast_units)
+
+    @property
+    def n_currents(self) -> int:
+        """The number of inputs that a step reads, of either frame."""
+        return len(self.summary.input_scale) * (1 + self.reads_same_row)
+
+    @property
+    def fast_columns(self) -> slice:
+        """Where the drive has the fast units, which count as its last inputs."""
+        first = self.form.n_units + self.n_currents
+        return slice(first, first + self.n_fast_units)
 
     @cached_property
     def form(self) -> StandardForm:
@@ -109,6 +128,9 @@ class NetworkSettings:
         d, n_earlier = len(summary.scale), self.n_lags - 1
         center = np.tile(summary.center * shift * self.is_linear, n_earlier)
         scale = np.tile(summary.scale ** (unit * self.is_linear), n_earlier)
+        k, fast = self.n_currents, np.zeros(self.n_fast_units)
+        center = np.r_[np.resize(summary.input_center, k) * shift, fast, center]
+        scale = np.r_[np.resize(summary.input_scale, k) ** unit, 1 + fast, scale]
         # With this scale, a linear hidden unit's dispersion is one inside and out.
         hidden_scale = np.sqrt(self.step) ** (unit * self.is_linear)
         return StandardForm(
@@ -119,8 +141,8 @@ class NetworkSettings:
             capacitance=self.capacitance,
             center=self._by_unit(summary.center * shift, 0.0),
             scale=self._by_unit(summary.scale**unit, hidden_scale),
-            input_center=np.append(summary.input_center * shift, center),
-            input_scale=np.append(summary.input_scale**unit, scale),
+            input_center=center,
+            input_scale=scale,
             step=self.step,
             noiseless=self._by_unit(False, self.has_noiseless_units),
             n_lags=self.n_lags,
@@ -129,7 +151,8 @@ class NetworkSettings:
     @cached_property
     def learner(self) -> StepLearner:
         """The step, with the frozen parameters held."""
-        return self.holding(self.frozen)
+        drift = self.form.drift_attributes if self.horizon > 1 else ()
+        return self.holding(self.frozen.union(drift))
 
     def holding(self, names: frozenset[str]) -> StepLearner:
         """Return the step with the named parameters held."""
@@ -139,9 +162,10 @@ class NetworkSettings:
         drive[:, :n] &= linked
         lagged = np.tile(linked[:, : form.n_observed], self.n_lags - 1)
         drive[:, form.lag_columns] &= lagged
-        # A linear hidden unit has no scale but that which its noise gives it.
-        fixed = (
-            self.is_linear or self.has_noiseless_units or "hidden_dispersion" in names
+        # A linear hidden unit has no scale but that which its noise gives it, unless the
+        # drift is held.
+        is_scale = self.is_linear and self.horizon == 1
+        fixed = (is_scale or self.has_noiseless_units or "hidden_dispersion" in names
         )
         noise = live & self._by_unit("dispersion" not in names, not fixed)
         correlated = noise & self._by_unit(self.is_correlated, False)
@@ -199,7 +223,7 @@ class NetworkSettings:
     def _columns(self, names: frozenset[str]) -> Array:
         """Mark the regressors whose coefficients have these names."""
         form = self.form
-        sizes = form.n_units, len(self.summary.input_scale), form.n_lagged, 1
+        sizes = form.n_units, self.n_currents + self.n_fast_units, form.n_lagged, 1
         every = "weights", "input_gains", "lag_weights", "biases"
         return np.repeat([name in names for name in every], sizes)
 

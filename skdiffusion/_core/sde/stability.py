@@ -37,7 +37,8 @@ def stabilised(
     it is made stable at any cost but that of its start values, and EM may undo that.
     """
     is_one_step = settings.n_lags == 1 and not settings.has_exact_step
-    if not (settings.is_linear and is_one_step) or _is_stable(best):
+    is_free = settings.is_linear and settings.horizon == 1
+    if not (is_free and is_one_step) or _is_stable(best):
         return best
     learner = settings.unknown if before is None else settings.learner
     grams, length = learner.grams(statistics), settings.summary.length

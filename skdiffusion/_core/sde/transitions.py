@@ -152,6 +152,7 @@ def linearising_room(projections: Array) -> Array:
 def linearise(
     weights: Array,
     projections: Array,
+    thresholds: Array,
     before: tuple[Array, Array],
     step: tuple[Array, Array, Array],
     room: Array,
@@ -160,14 +161,14 @@ def linearise(
 
     This is statistical linearisation. Under the Gaussian `before`, a mean and a
     covariance, each activation is replaced by its regression on the state, and what
-    the regressions leave becomes noise.
+    the regressions leave becomes noise. The `thresholds` add to their arguments.
     """
     (mean, covariance), (matrix, drive, noise) = before, step
     (m, n), terms = projections.shape, room[:5]
     centers, row, column, with_state = room[5], room[6], room[7], room[8:]
     # The mean and the variance of each activation's argument.
     for a in range(m):
-        centers[a] = row[a] = 0.0
+        centers[a], row[a] = thresholds[a], 0.0
         with_state[a].fill(0.0)
         for j in range(n):
             if projections[a, j] != 0.0:
@@ -182,10 +183,11 @@ def linearise(
             store(terms, (k, a), term)
     for a in range(m):
         slope, inverse = terms[SLOPE, a], terms[INVERSE_STD, a]
-        for i in range(n):
-            drive[i] += weights[i, a] * (terms[LEVEL, a] - slope * centers[a])
+        intercept = terms[LEVEL, a] - slope * (centers[a] - thresholds[a])
+        for i in range(len(drive)):
+            drive[i] += weights[i, a] * intercept
         for j in range(n):
-            for i in range(n if projections[a, j] != 0.0 else 0):
+            for i in range(len(drive) if projections[a, j] != 0.0 else 0):
                 matrix[i, j] += weights[i, a] * slope * projections[a, j]
         if inverse == 0.0:
             continue
@@ -199,13 +201,13 @@ def linearise(
             seconds = terms[SECOND, a] * load(terms, (SECOND, b))
             thirds = terms[THIRD, a] * load(terms, (THIRD, b))
             store(row, (b,), remainder(load(row, (b,)), seconds, thirds))
-        for i in range(n):
+        for i in range(len(drive)):
             total = 0.0
             for b in range(m):
                 total += weights[i, b] * row[b]
             column[i] = total
-        for i in range(n):
-            for j in range(n):
+        for i in range(len(drive)):
+            for j in range(len(drive)):
                 noise[i, j] += weights[i, a] * column[j]
 
 
@@ -213,11 +215,13 @@ def linearise(
 def linearise_each(
     weights: Array,
     projections: Array,
+    thresholds: Array,
     before: tuple[Array, Array],
     steps: tuple[Array, Array, Array],
     room: Array,
 ) -> None:
-    """Apply `linearise` along a first axis of the weights, Gaussians and steps."""
+    """Apply `linearise` along a first axis of all but the projections and the room."""
     for t in range(len(weights)):
         step = steps[0][t], steps[1][t], steps[2][t]
-        linearise(weights[t], projections, (before[0][t], before[1][t]), step, room)
+        own = before[0][t], before[1][t]
+        linearise(weights[t], projections, thresholds[t], own, step, room)

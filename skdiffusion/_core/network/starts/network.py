@@ -28,6 +28,7 @@ from skdiffusion._core.network.dispersion import WeightedStepLearner
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
 from skdiffusion._core.network.starts.oscillators import start_exact
 from skdiffusion._core.network.starts.subspace import Subspace, fit_subspace
+from skdiffusion._core.network.state_space import step_inputs
 from skdiffusion._core.numerics.gaussian import diagonal, outer
 from skdiffusion._core.numerics.optimise import Adam
 from skdiffusion._core.sde import m_step
@@ -126,6 +127,7 @@ def _closed_form(
 ) -> NetworkParams:
     """Fit in closed form what can be, and wire the other hidden units at random."""
     settings, d = learner.settings, learner.settings.form.n_observed
+    data = replace(data, inputs=step_inputs(settings, data))
     labels = np.zeros(len(data.frames), dtype=np.intp)
     family = Diffusions(1, _observable(settings))
     fit = family.initialise(data, labels, rng)
@@ -146,7 +148,8 @@ def _closed_form(
         weights = data.per_frame(data.weights)[None]
         statistics = family.evaluate(fit, data, False).accumulate(weights)
         step = stabilised(settings, step, branch(statistics, "step"))
-    return NetworkParams(learner, fit.first, hidden, step, measurement)
+    projections = np.zeros((0, settings.form.n_units + settings.n_currents + 1))
+    return NetworkParams(learner, fit.first, hidden, step, measurement, projections)
 
 
 def _has_free_basis(settings: NetworkSettings) -> bool:

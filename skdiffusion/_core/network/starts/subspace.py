@@ -76,7 +76,7 @@ def fit_subspace(
     """Return a linear network's moments, or None if the data holds too few steps."""
     live, h = np.flatnonzero(settings.summary.varies), settings.n_hidden
     d, n_steps = len(live), float(data.weights @ (data.lengths - 1))
-    if d == 0 or n_steps <= 2 * (d + h + len(settings.summary.input_scale)):
+    if d == 0 or n_steps <= 2 * (d + h + settings.n_currents):
         return None
     n_lags = _n_lags(settings, d, n_steps)
     windows = Windows(settings.form, data, live, n_lags)
