@@ -131,6 +131,19 @@ def test_an_autoregression_is_recovered_through_noise():
     assert_allclose(net.measurement_std_, 1.0, rtol=0.05)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_sequence_that_overflows_leaves_the_others_their_scores():
+    net, X = random_network(1, **together("noise")), np.ones((3, 8, 2))
+    expected = net.score_samples(X)
+    X[1, 4, 0] = np.finfo(float).max
+    assert_allclose(net.score_samples(X)[::2], expected[::2])
+
+
+def test_a_gap_that_rounds_to_zero_is_refused():
+    with pytest.raises(ValueError, match="gap between them is zero"):
+        random_network(1).forecast([np.ones((5, 2))], times=[1e-17])
+
+
 def test_particles_follow_the_exact_step():
     net = random_network(2, activation="linear", step="exact", dt="index")
     x, plain = draw(net, np.random.default_rng(0), 10, missing=0.2)

@@ -6,5 +6,7 @@ writes them, on some sequences, as one record. The engines are functions of that
 `infer` chooses among them, and `statistics` makes EM's E-step of their results.
 
 A new term of the drift that is linear in its parameters is a regressor of
-`sde.standard_form`. It reaches all engines through `sde.transitions.tabulate`.
+`sde.standard_form`. It reaches the engines through `sde.transitions.tabulate`, and its
+column of the sufficient statistics is placed by `statistics._select`. `batched` knows
+only the plain case, so `infer.choose` must keep any new option away from it.
 """

@@ -23,7 +23,7 @@ from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.transitions import linearise, linearising_room
 
-_MATRICES_PER_FRAME = 12.0  # its step, the smoother's terms, and the products of those
+_MATRICES_PER_FRAME = 6.0  # its step, its covariance, and what they are made from
 _LEAST_RATIO = 1e-9  # of a smoothed variance to the filtered one; less is rounding
 
 
@@ -116,6 +116,7 @@ def look_ahead(space: StateSpace) -> LookAhead:
     matrices = run.space.matrices[..., units][kinds]
     slopes = (np.roll(adjoints, -1, axis=0)[:, None] @ matrices)[:, 0]
     passed = transpose(matrices) @ spread.steps[kinds, kalman.CURVATURE] @ matrices
+    slopes[kinds == 0] = passed[kinds == 0] = 0.0  # even if the next sequence overflows
     # That curvature is for the filtered mean, so the filter's own spread is taken out.
     ratios = (1 + _LEAST_RATIO) * np.eye(len(units)) - passed @ filtered
     curvatures = np.linalg.solve(ratios, passed)

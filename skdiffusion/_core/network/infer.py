@@ -19,6 +19,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import FilterState, Statistics, add
 from skdiffusion._core.network import gaussian, kalman, particles, paths
 from skdiffusion._core.network.batched.filter import BatchedFilter
+from skdiffusion._core.network.dispersion import N_COEFFICIENTS, unit_pairs
 from skdiffusion._core.network.noise import Noise, draw_noise
 from skdiffusion._core.network.params import NetworkParams
 from skdiffusion._core.network.state_space import (
@@ -191,7 +192,7 @@ def _chunks(
     task: Task,
     regular: bool,
 ) -> list[Sequences]:
-    """Cut the data into pieces whose covariances or particles take little room."""
+    """Cut the data into chunks whose covariances or particles take little room."""
     form = settings.form
     n_apart = min(
         _CHUNK_COVARIANCES // (form.n_units + form.n_lagged) ** 2, _CHUNK_FRAMES
@@ -217,7 +218,7 @@ def _chunks(
 
 
 def chunks(settings: NetworkSettings, data: Sequences) -> list[Sequences]:
-    """Cut the data into pieces of a good size to train on."""
+    """Cut the data into chunks of a good size to train on."""
     has_times, has_holes = data.times is not None, data.has_missing()
     engine = choose(settings, "train", has_times=has_times, has_holes=has_holes)
     return _chunks(settings, data, engine, "train", not (has_times or has_holes))
@@ -252,8 +253,8 @@ def _parts(
     parts = []
     for holes, group in groups:
         engine = choose(settings, task, has_times=has_times, has_holes=holes)
-        pieces = _chunks(settings, group, engine, task, not (has_times or holes))
-        parts += [Part(params, piece, engine, holes) for piece in pieces]
+        own = _chunks(settings, group, engine, task, not (has_times or holes))
+        parts += [Part(params, chunk, engine, holes) for chunk in own]
     return parts, has_holes.argsort(kind="stable").argsort()
 
 
@@ -427,6 +428,8 @@ def require_room_for_paths(settings: NetworkSettings, data: Sequences) -> None:
     frames = with_sub_steps(settings, data)[0].frames
     is_latent = np.isnan(frames).any(axis=0) | settings.has_measurement_noise
     n_values = _VALUES_PER_LATENT * (settings.n_hidden + is_latent.sum())
+    if settings.has_state_dispersion and is_latent.any():  # each path has its own noise
+        n_values += 3 * (N_COEFFICIENTS * len(is_latent) + len(unit_pairs(settings)[0]))
     require_memory(
         len(frames) * n_paths * (n_values + settings.form.n_units),
         f"Holding {n_paths} paths through {len(frames)} frames",

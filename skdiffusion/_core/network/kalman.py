@@ -33,6 +33,7 @@ from skdiffusion._core.runtime.simd import WIDTH, lane_sum, load, splat, store
 FRAME, PARENT, SLOT, IS_STEADY = range(4)  # the columns of `Tree.nodes`
 # The matrices that `_step_back` leaves, and those that it works in.
 CURVATURE, CROSS, BEFORE, _PASSED, _FILTERED, _LEFT, _RIGHT = range(7)
+_MATRICES_PER_KIND = 10.0  # in a `Spread`, and the products that its users make
 
 
 class Tree(NamedTuple):
@@ -263,6 +264,10 @@ def smooth_covariances(run: Run, weights: Array, *, variances: bool) -> Spread:
     """Sum the covariances, with one weight a frame."""
     space, _, tree = run
     n_nodes, (_, n, width) = len(tree.nodes), tree.swept.shape
+    require_memory(
+        _MATRICES_PER_KIND * len(space.gaps) * n * width,
+        f"Smoothing {n} units over {len(space.gaps)} different steps",
+    )
     parents = tree.nodes[:, PARENT]
     # A fork has a child that does not come right after it.
     forks = np.unique(parents[(parents >= 0) & (parents != np.arange(n_nodes) - 1)])

@@ -40,7 +40,7 @@ from skdiffusion._core.summary import gaps as gaps_of
 
 # The kinds of a sequence's first frame, and of the others in the opening of lags.
 _FIRST, _OPENING, _STEP = range(3)
-_MATRICES_PER_GAP = 16.0  # its tables, and the sums and products of the E-step
+_MATRICES_PER_GAP = 6.0  # its tables, and what they are made from
 _MAX_SUB_STEPS = 64  # of one gap, so that a stray time costs little
 # A hair over a half, so that rounding in the times cannot decide a gap of 2.5 steps.
 _ROUND_UP = 0.5 + 1e-6
@@ -175,6 +175,8 @@ def _kinds(settings: NetworkSettings, data: Sequences) -> tuple[Array, Array]:
     if data.times is not None:
         elapsed = in_steps(gaps_of(data, settings.summary.step), 1.0)
         gaps, kinds = np.unique(elapsed, return_inverse=True)
+    if not gaps[0] > 0:
+        raise ValueError("Two times are so close that the gap between them is zero.")
     kinds += _STEP
     if settings.n_lags > 1:
         lags.require_steps(gaps)

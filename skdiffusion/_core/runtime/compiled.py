@@ -14,7 +14,7 @@ from skdiffusion._core.runtime.cache import keep_on_disk
 from skdiffusion._core.runtime.pipeline import Kernel, Pipeline, Routine
 from skdiffusion._core.runtime.target import NUMBA_SETTINGS
 
-# Only the result keeps its type: compiled code converts between kinds of integer.
+# Arguments have no static types, since Numba converts between kinds of integer.
 Result = TypeVar("Result")
 
 LOG2_E = 1.4426950408889634

@@ -1,8 +1,8 @@
 """`gaussian.look_ahead` for the batched filter: one sequence in each SIMD lane.
 
 This is the Gaussian filter and smoother where only hidden units are latent, and all
-steps are alike. A frame then comes down to the few residuals of `RegularStep` that the
-hidden units reach. A matrix has the shape (n_rows, n_columns, n_lanes), in float64.
+steps are alike. `RegularStep` reduces a frame to the few residuals that depend on hidden
+units. A matrix has the shape (n_rows, n_columns, n_lanes), in float64.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ from skdiffusion._core.sde.transitions import (
 )
 
 # Of a step's variance. It is added to those of the filter and the smoother, so that a
-# unit which is known has a look-ahead, of zero.
+# variance of zero gives a twist of zero, and not 0 / 0.
 _JITTER = 1e-8
 
 
@@ -67,14 +67,14 @@ def write_twists(
     twists: Array,
     log_frames: Array,
 ) -> None:
-    """Write each frame's twist, and add to `log_frames` what all particles gain by it.
+    """Write each frame's twist, and add its log normaliser to `log_frames`.
 
     `order` is longest first. `forward` describes a row of `twists`.
     """
     h = step.hidden.shape[1]
     # A Gaussian is a covariance with the mean as its last row. `joint` is that of the
     # hidden units, of those at the frame before, and of the residuals.
-    n = max(h + len(drives) + 1, 5)
+    n = max(h + len(drives) + 1, 5)  # the room also holds the five terms of `expand`
     room = reshaped(zeros(4 * n * n), (4, n, n, WIDTH))
     joint, smoothed, spare, other = room[0], room[1], room[2], room[3]
     drive, twist, last = (
@@ -173,7 +173,9 @@ def _filter(
             second = _get(expansion, SECOND, a) * _get(expansion, SECOND, b)
             third = _get(expansion, THIRD, a) * _get(expansion, THIRD, b)
             _set(rest, a, b, remainder(rho, second, third))
-    # Each row of the coupling gives a hidden unit, or after those a residual.
+    # Each row of the coupling gives a hidden unit, or after those a residual, which keeps
+    # nothing of its own; there `i % h` only stays in bounds. Row h of `rest` is the
+    # covariance of that entry with the activations.
     for i in range(len(drive)):
         row, keep = (i, step.hidden[KEEP, i]) if i < h else (h + i, 0.0)
         total = load(drive, (i, 0)) + keep * _get(joint, mean, h + i % h)
@@ -223,7 +225,8 @@ def _smooth(
 ) -> None:
     """Write the twist of frame t, and take `smoothed` back to the frame before.
 
-    The twist is followed by the log of how it shrinks the noise.
+    The twist is followed by the log of how it shrinks the noise. `narrow` is the smoothed
+    Gaussian, then its precision, and last the system that narrows the noise.
     """
     h, mean = step.hidden.shape[1], len(pair) - 1
     # At a lane's last frame, the smoother knows what the filter does.
