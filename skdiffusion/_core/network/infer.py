@@ -429,7 +429,7 @@ def require_room_for_paths(settings: NetworkSettings, data: Sequences) -> None:
     is_latent = np.isnan(frames).any(axis=0) | settings.has_measurement_noise
     n_values = _VALUES_PER_LATENT * (settings.n_hidden + is_latent.sum())
     if settings.has_state_dispersion and is_latent.any():  # each path has its own noise
-        n_values += 3 * (N_COEFFICIENTS * len(is_latent) + len(unit_pairs(settings)[0]))
+        n_values += 3 * (N_COEFFICIENTS * is_latent.size + len(unit_pairs(settings)[0]))
     require_memory(
         len(frames) * n_paths * (n_values + settings.form.n_units),
         f"Holding {n_paths} paths through {len(frames)} frames",

@@ -1,8 +1,8 @@
 """`gaussian.look_ahead` for the batched filter: one sequence in each SIMD lane.
 
 This is the Gaussian filter and smoother where only hidden units are latent, and all
-steps are alike. `RegularStep` reduces a frame to the few residuals that depend on hidden
-units. A matrix has the shape (n_rows, n_columns, n_lanes), in float64.
+steps are alike. `RegularStep` reduces a frame to the few residuals that depend on
+hidden units. A matrix has the shape (n_rows, n_columns, n_lanes), in float64.
 """
 
 from __future__ import annotations
@@ -173,9 +173,9 @@ def _filter(
             second = _get(expansion, SECOND, a) * _get(expansion, SECOND, b)
             third = _get(expansion, THIRD, a) * _get(expansion, THIRD, b)
             _set(rest, a, b, remainder(rho, second, third))
-    # Each row of the coupling gives a hidden unit, or after those a residual, which keeps
-    # nothing of its own; there `i % h` only stays in bounds. Row h of `rest` is the
-    # covariance of that entry with the activations.
+    # Each row of the coupling gives a hidden unit, or after those a residual, which
+    # keeps nothing of its own; there `i % h` only stays in bounds. Row h of `rest` is
+    # the covariance of that entry with the activations.
     for i in range(len(drive)):
         row, keep = (i, step.hidden[KEEP, i]) if i < h else (h + i, 0.0)
         total = load(drive, (i, 0)) + keep * _get(joint, mean, h + i % h)
@@ -225,8 +225,8 @@ def _smooth(
 ) -> None:
     """Write the twist of frame t, and take `smoothed` back to the frame before.
 
-    The twist is followed by the log of how it shrinks the noise. `narrow` is the smoothed
-    Gaussian, then its precision, and last the system that narrows the noise.
+    The twist is followed by the log of how it shrinks the noise. `narrow` is the
+    smoothed Gaussian, then its precision, and last the system that narrows the noise.
     """
     h, mean = step.hidden.shape[1], len(pair) - 1
     # At a lane's last frame, the smoother knows what the filter does.
