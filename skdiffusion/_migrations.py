@@ -314,6 +314,12 @@ def _from_format_2(cls: type, state: State) -> State:
     """Add the new arguments, and the settings that format 2 kept in the code."""
     if "discriminative" in state:  # a bank, fitted or not
         state["class_weight"] = None
+    if "hidden_std_init" in state:  # a network, fitted or not
+        state |= {"n_fast_units": "auto", "horizon": "auto"}
+        if "initial_mean_" in state:
+            state |= {"n_fast_units_": 0, "horizon_": 1}
+            state["activation_"] = state["activation"]
+            state["measurement_noise_"] = bool(state["measurement_noise"])
     if "_views" in state:
         state["_views"] = _by_new_names(state["_views"])
         state["_weight_units"] = np.ones(len(state["classes_"]))

@@ -105,6 +105,9 @@ class Model(Learnable[Params], Protocol[Params]):
     def is_exact(self, data: Sequences) -> bool:
         """Tell whether `expect` is free of Monte Carlo error on this data."""
 
+    def tolerance(self, params: Params) -> float | None:
+        """Return a gain a frame that stands for ``tol="auto"`` from this start on."""
+
     def initialise(self, data: Sequences, rng: np.random.Generator) -> Params:
         """Return parameters to start from."""
 

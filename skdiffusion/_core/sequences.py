@@ -212,6 +212,12 @@ class Sequences:
         stride = len(self.frames) // n_frames
         return self.take(np.arange(0, len(self), stride)) if stride > 1 else self
 
+    def at_most(self, n_frames: int) -> Sequences:
+        """Return `thin` sequences, each of which is cut after `n_frames` frames."""
+        data = self.thin(n_frames)
+        rows = np.flatnonzero(data.positions < n_frames)
+        return data.gather(rows, np.minimum(data.lengths, n_frames))
+
     def _cut(self, is_cut: Array) -> list[Sequences]:
         """Cut after each marked sequence; the last one has no mark."""
         edges = [0, *(np.flatnonzero(is_cut) + 1).tolist(), len(self)]

@@ -74,6 +74,8 @@ class Summary(NamedTuple):
         Whether an HMM whose topology is left to the data gets every arc.
     limits : ndarray of shape (2, n_features) or None
         What `emissions.limits.measure_limits` gives, for switching diffusions.
+    is_shared : bool
+        Whether it is that of several classes or clusters, whose networks must be alike.
     """
 
     center: Array
@@ -91,6 +93,7 @@ class Summary(NamedTuple):
     reach: Array | float = 1.0
     is_ergodic: bool = False
     limits: Array | None = None
+    is_shared: bool = False
 
     def of_features(self, features: list[int]) -> Summary:
         """Return the summary of frames that hold only some of the features."""

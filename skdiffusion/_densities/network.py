@@ -12,10 +12,13 @@ from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.switching import Diffusions
-from skdiffusion._core.model import Attributes, add
+from skdiffusion._core.model import Attributes, Statistics, add
 from skdiffusion._core.network.dispersion import N_KNOTS
 from skdiffusion._core.network.model import Network
-from skdiffusion._core.network.params import NetworkParams
+from skdiffusion._core.network.params import NetworkLearner, NetworkParams
+from skdiffusion._core.network.starts.default import resume_default
+from skdiffusion._core.summary import Summary
+from skdiffusion._input.schema import DataSchema
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.arguments import alpha_of, with_training_docs
 from skdiffusion._densities.base.density import fitted
@@ -23,6 +26,8 @@ from skdiffusion._densities.base.emission import Emission, check_tied
 from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
 from skdiffusion._densities.network_arguments import (
+    Choices,
+    first_choices,
     NetworkArguments,
     build_settings,
     check_arguments,
@@ -35,6 +40,15 @@ from skdiffusion._input.arguments import Seed, check_integer, check_values, timi
 from skdiffusion._input.columns import Traits
 from skdiffusion._input.forms import SequencesLike
 
+_OPTIONAL = (  # the parameters that only some networks have
+    "lag_weights",
+    "direct_gains",
+    "fast_weights",
+    "fast_gains",
+    "fast_biases",
+    "dispersion_knots",
+    "dispersion_curves",
+)
 _TIED = (
     "weights",
     "lag_weights",
@@ -394,9 +408,33 @@ default=None
         if takes_em_steps:
             check_em(self)
 
+    def _extend_summary(
+        self, schema: DataSchema, summary: Summary, data: Sequences, codes: Array | None
+    ) -> Summary:
+        return summary._replace(is_shared=codes is None or bool(codes.any()))
+
+    def _train(self, data: Sequences, resume: bool, past: Statistics | None) -> bool:
+        if not resume:
+            self._set_choices(first_choices(self))
+        return super()._train(data, resume, past)
+
+    def _resume(self, model: Network, data: Sequences) -> NetworkParams:
+        # In `partial_fit`, the summary counts the past frames as well.
+        share = data.n_frames / self._state.summary.n_frames
+        return resume_default(self._load(model), data, share)
+
+    def _get_choices(self) -> Choices:
+        choices = Choices(*(getattr(self, f"{name}_") for name in Choices._fields))
+        if isinstance(self.measurement_noise, str):
+            return choices
+        return choices._replace(measurement_noise=bool(self.measurement_noise))
+
+    def _set_choices(self, choices: Choices) -> None:
+        vars(self).update({f"{name}_": own for name, own in choices._asdict().items()})
+
     def _build_model(self) -> Network:
         check_options(self)  # they may have been set since the fit
-        settings = build_settings(self, self._state, alpha_of(self))
+        settings = build_settings(self, self._state, self._get_choices(), alpha_of(self))
         if settings.has_state_dispersion and "dispersion" in settings.frozen:
             raise ValueError(
                 'state_dispersion=True learns the dispersion; take "dispersion" out of '
@@ -411,14 +449,20 @@ default=None
         check_tied(tied, _TIED)
         if "weights" in tied and self.activation == "linear":
             tied |= {"leak"}  # which is a linear unit's weight onto itself
-        settings = build_settings(self, self._state, alpha, n_states, tied)
+        choices = first_choices(self, as_emission=True)
+        settings = build_settings(self, self._state, choices, alpha, n_states, tied)
         return Diffusions(n_states, settings)
 
     def _get_parameters(self) -> Attributes:
         """Read the attributes, which a user may have set."""
         state, summary = super()._get_parameters(), self._state.summary
-        d, n = len(summary.scale), len(summary.scale) + self.n_hidden
+        d, k, m = len(summary.scale), len(summary.input_scale), self._get_choices()[2]
+        n = d + self.n_hidden
         shapes = shapes_of(self, summary) | {
+            "direct_gains": ((n, k), None),
+            "fast_weights": ((n, m), None),
+            "fast_gains": ((m, n + 2 * k), None),
+            "fast_biases": ((m,), None),
             "dispersion": ((n,), "non-negative"),
             "measurement_std": ((d,), "non-negative"),
             "dispersion_knots": ((d, N_KNOTS), None),
@@ -435,12 +479,15 @@ default=None
         }
 
     def _set_parameters(self, attributes: Attributes) -> None:
-        none, zeros = np.zeros(0), np.zeros(len(self._state.summary.scale))
-        absent = {"hidden_mean": none, "hidden_std": none, "measurement_std": zeros}
-        for name in "dispersion_knots_", "dispersion_curves_", "lag_weights_":
-            self.__dict__.pop(name, None)  # of an earlier fit
-        super()._set_parameters(absent | attributes)
-        settings = build_settings(self, self._state, 0.0)
+        if "hidden_mean" not in attributes:  # they are those of an HMM's state
+            none, zeros = np.zeros(0), np.zeros(len(self._state.summary.scale))
+            absent = {"hidden_mean": none, "hidden_std": none, "measurement_std": zeros}
+            attributes = absent | attributes
+            self._set_choices(first_choices(self, as_emission=True))
+        for name in _OPTIONAL:
+            self.__dict__.pop(f"{name}_", None)  # of an earlier fit
+        super()._set_parameters(attributes)
+        settings = build_settings(self, self._state, self._get_choices(), 0.0)
         form, d = settings.form, settings.form.n_observed
         observed, hidden = np.split(vars(self)["dispersion_"], [d])
         parts = {"dispersion": observed, "hidden_dispersion": hidden}
@@ -452,15 +499,19 @@ default=None
         self.activation_center_, self.activation_scale_ = form.center, form.scale
 
     def _load(self, model: Network) -> NetworkParams:
-        state = self._get_parameters()
-        if ((state["measurement_std"] > 0) != self.measurement_noise).any():
+        state, settings = self._get_parameters(), model.settings
+        if ((state["measurement_std"] > 0) != settings.has_measurement_noise).any():
             raise ValueError(
                 "measurement_std_ must be positive with measurement_noise=True, and "
                 "zero without it. If that has changed since the fit, fit afresh."
             )
         if (np.diff(state.get("dispersion_knots", [])) <= 0).any():
             raise ValueError("Each row of dispersion_knots_ must rise strictly.")
-        return model.from_attributes(state)
+        return NetworkLearner(settings).from_attributes(state)
 
     def _store(self, model: Network, params: NetworkParams) -> None:
-        self._set_parameters(model.to_attributes(params))
+        settings = params.settings
+        activation = "linear" if settings.is_linear else "logistic"
+        sizes = settings.n_fast_units, settings.horizon
+        self._set_choices(Choices(activation, settings.has_measurement_noise, *sizes))
+        self._set_parameters(params.learner.to_attributes(params))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.sde.settings import NetworkSettings
+from skdiffusion._core.sde.settings import NetworkSettings, Search
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.fitted import FitState
@@ -28,11 +29,40 @@ from skdiffusion._training.loop import TrainingSettings
 _TRACKING_PARTICLES = 1000
 # The options that switching diffusions lack, and the values that they must have.
 _AS_EMISSION = {
-    "measurement_noise": False,
-    "state_dispersion": False,
-    "step": "held",
-    "inference": "auto",
+    "measurement_noise": (False, "auto"),
+    "state_dispersion": (False,),
+    "step": ("held",),
+    "inference": ("auto",),
+    "n_fast_units": (0, "auto"),
+    "horizon": (1, "auto"),
 }
+# These describe the paper's drift, or how its particles train. Any of them that is
+# given, like any start value, makes `activation="auto"` logistic.
+_OF_THE_PAPER = (
+    "activation",
+    "activation_gain",
+    "activation_offset",
+    "capacitance",
+    "connections",
+    "frozen",
+    "inference",
+    "n_lags",
+    "prior_type",
+    "resample",
+    "solver",
+    "standardize",
+    "state_dispersion",
+    "step",
+)
+
+
+class Choices(NamedTuple):
+    """What the arguments that may be "auto" stand for, as the fitted attributes say."""
+
+    activation: str
+    measurement_noise: bool
+    n_fast_units: int = 0
+    horizon: int = 1
 
 
 @dataclass(repr=False, eq=False)
@@ -42,10 +72,12 @@ class NetworkArguments(TrainingSettings):
     n_hidden: int = 4
     _: KW_ONLY
     n_particles: int = 20
-    activation: str = "logistic"
+    activation: str = "auto"
+    n_fast_units: int | str = "auto"
+    horizon: int | str = "auto"
     dt: float | str = "auto"
     covariance_type: str = "diag"
-    measurement_noise: bool = False
+    measurement_noise: bool | str = "auto"
     state_dispersion: bool = False
     step: str = "held"
     inference: str = "auto"
@@ -72,6 +104,49 @@ class NetworkArguments(TrainingSettings):
     lag_weights_init: ArrayLike | None = None
 
 
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def _rules_out_default(network: NetworkArguments) -> str | None:
+    """Return the name of an argument that the default drift gives way to, if any."""
+    for field in fields(NetworkArguments):
+        if field.name in _OF_THE_PAPER or field.name.endswith("_init"):
+            value = getattr(network, field.name)
+            is_empty = field.name == "frozen" and not value
+            is_default = np.ndim(value) == 0 and value == field.default
+            if not (is_empty or is_default or field.name == "n_init"):
+                return field.name
+    return None
+
+
+def first_choices(network: NetworkArguments, *, as_emission: bool = False) -> Choices:
+    """Return the choices that the arguments settle, before any data is seen."""
+    activation, noise = network.activation, network.measurement_noise
+    if activation == "auto":
+        activation = "logistic" if as_emission or _rules_out_default(network) else "linear"
+    is_noisy = network.measurement_std_init is not None if _is_auto(noise) else noise
+    return Choices(activation, bool(is_noisy))
+
+
+def _search(network: NetworkArguments, summary: Summary) -> Search:
+    """Say what the default network leaves to its data.
+
+    Members of a bank must be alike, and their likelihoods decide. So they keep to the
+    linear network without noise, trained by maximum likelihood.
+    """
+    noise, n_fast_units, horizon = (
+        (alike if summary.is_shared else None) if _is_auto(value) else int(value)
+        for value, alike in (
+            (network.measurement_noise, 0),
+            (network.n_fast_units, 0),
+            (network.horizon, 1),
+        )
+    )
+    is_noisy = None if noise is None else bool(noise)
+    return Search(is_noisy, n_fast_units, horizon, network.max_iter, network.n_jobs)
+
+
 def _tick(network: NetworkArguments) -> float:
     """Return the time of one tick of the sequences' clock."""
     return 1.0 if isinstance(network.dt, str) else float(network.dt)
@@ -93,7 +168,18 @@ def check_arguments(network: NetworkArguments) -> None:
         check_integer(n_tracking, "n_tracking_particles", minimum=1)
         require_memory(50.0 * n_tracking, f"n_tracking_particles={n_tracking}")
     check_options(network)
-    check_option(network.activation, "activation", ("logistic", "linear"))
+    check_option(network.activation, "activation", ("auto", "logistic", "linear"))
+    for name, least in ("n_fast_units", 0), ("horizon", 1):
+        if isinstance(value := getattr(network, name), str):
+            check_option(value, name, ("auto",))
+            continue
+        check_integer(value, name, minimum=least)
+        if value > least and (other := _rules_out_default(network)):
+            raise ValueError(
+                f"{name}={value} needs the default drift, and {other} rules that out. "
+                f"Leave {other} at its default."
+            )
+        require_memory(1000.0 * value * (value if least == 0 else 1), f"{name}={value}")
     check_option(network.covariance_type, "covariance_type", ("diag", "full"))
     check_option(network.prior_type, "prior_type", ("weak", "pooled"))
     check_dt(network.dt)
@@ -103,9 +189,12 @@ def check_arguments(network: NetworkArguments) -> None:
 
 def check_options(network: NetworkArguments) -> None:
     """Refuse options that are unknown, or that do not go together."""
-    for name in "resample", "standardize", "measurement_noise", "state_dispersion":
+    for name in "resample", "standardize", "state_dispersion":
         if not isinstance(getattr(network, name), bool | np.bool_):
             raise TypeError(f"{name} must be True or False.")
+    noise = network.measurement_noise
+    if not (isinstance(noise, bool | np.bool_) or _is_auto(noise)):
+        raise TypeError('measurement_noise must be True, False or "auto".')
     check_option(network.step, "step", ("held", "exact"))
     check_option(network.inference, "inference", ("auto", "particles"))
     check_integer(network.n_lags, "n_lags", minimum=1)
@@ -124,8 +213,8 @@ def check_as_emission(network: NetworkArguments) -> None:
             f"An emission cannot have hidden units; set n_hidden=0, not "
             f"{network.n_hidden}. The HMM's states take their place."
         )
-    for name, value in _AS_EMISSION.items():
-        if getattr(network, name) != value:
+    for name, (value, *others) in _AS_EMISSION.items():
+        if getattr(network, name) not in (value, *others):
             raise ValueError(
                 f"An emission cannot have {name}={getattr(network, name)!r}; "
                 f"set {name}={value!r}."
@@ -176,6 +265,7 @@ def shapes_of(
 def build_settings(
     network: NetworkArguments,
     state: FitState,
+    choices: Choices,
     alpha: float,
     n_states: int = 1,
     tied: frozenset[str] = frozenset(),
@@ -202,10 +292,11 @@ def build_settings(
         if given[name].any() and not given[name].all():
             raise ValueError(f"{name}_init must be zero for all units or for none.")
     connections = True if network.connections is None else network.connections
+    is_default = network.activation == "auto" and choices.activation == "linear"
     return NetworkSettings(
         summary=summary,
         n_hidden=h,
-        is_linear=network.activation == "linear",
+        is_linear=choices.activation == "linear",
         offset=float(check_values(network.activation_offset, "activation_offset", ())),
         gain=float(check_values(network.activation_gain, "activation_gain", ())),
         capacitance=check_values(
@@ -219,7 +310,7 @@ def build_settings(
         share=1 / n_states if network.prior_type == "pooled" else None,
         given=given,
         frozen=_with_lags(frozen_of(network, (*expected, "initial"))),
-        has_measurement_noise=bool(network.measurement_noise),
+        has_measurement_noise=choices.measurement_noise,
         has_state_dispersion=bool(network.state_dispersion),
         has_exact_step=network.step == "exact",
         forces_particles=network.inference == "particles",
@@ -233,6 +324,9 @@ def build_settings(
         ),
         resample=bool(network.resample),
         seed=state.seed,
+        search=_search(network, summary) if is_default else None,
+        n_fast_units=choices.n_fast_units,
+        horizon=choices.horizon,
     )
 
 

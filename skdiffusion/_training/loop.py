@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any, Generic, Literal
@@ -201,8 +202,11 @@ def train(
                 draws, stream, settings.learning_rate, settings.batch_size
             )
             run = Run(problem.visit(params, next(draws)))
-            iterates = _solver(settings, problem)(problem, run.kept, options)
-            for _ in _follow(settings, problem, validation, iterates, run):
+            own = copy(settings)
+            if settings.tol == "auto":
+                own.tol = model.tolerance(params) or "auto"
+            iterates = _solver(own, problem)(problem, run.kept, options)
+            for _ in _follow(own, problem, validation, iterates, run):
                 advance(objective=run.history[-1])
                 if report(run):
                     break

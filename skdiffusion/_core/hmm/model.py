@@ -144,6 +144,9 @@ class HMM(Generic[Params]):
         """Tell whether the working values of all the data fit the cache."""
         return len(data.frames) * self.width <= _CHUNK_VALUES
 
+    def tolerance(self, params: HMMParams[Params]) -> None:
+        """Leave it to the course of training when to stop."""
+
     def is_exact(self, data: Sequences) -> bool:
         """Tell that the recursions have no Monte Carlo error."""
         return True

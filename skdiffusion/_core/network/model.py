@@ -10,7 +10,8 @@ observable units first, and the hidden ones after them.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,13 +21,23 @@ from skdiffusion._core.network import infer
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
 from skdiffusion._core.network.starts.network import start_network
 from skdiffusion._core.runtime.memory import require_memory
+from skdiffusion._core.sde.settings import NetworkSettings
+from skdiffusion._core.network.starts.default import start_default
 from skdiffusion._core.sequences import Sequences
 
 _VALUES_PER_UNIT = 8  # about, in a frame's rows, its drive and its moments
+_TRAINED_TOLERANCE = 1e-3  # nats a frame
 
 
-class Network(NetworkLearner):
-    """A diffusion network. `Model` describes the methods that it shares with an HMM."""
+@dataclass(frozen=True)
+class Network:
+    """A diffusion network. `Model` describes the methods that it shares with an HMM.
+
+    The default network's start completes the settings, so training follows those of
+    the parameters.
+    """
+
+    settings: NetworkSettings
 
     @property
     def width(self) -> int:
@@ -44,7 +55,8 @@ class Network(NetworkLearner):
 
     def initialise(self, data: Sequences, rng: np.random.Generator) -> NetworkParams:
         """Return a start. Only hidden units give several optima; they are drawn."""
-        return start_network(self, data, rng)
+        start = start_default if self.settings.search else start_network
+        return start(NetworkLearner(self.settings), data, rng)
 
     restart = initialise
     expect = staticmethod(infer.expect)
@@ -52,6 +64,31 @@ class Network(NetworkLearner):
     score_frames = staticmethod(infer.score_frames)
     monte_carlo_error = staticmethod(infer.monte_carlo_error)
     surrogate = staticmethod(infer.surrogate)
+
+    def tolerance(self, params: NetworkParams) -> float | None:
+        """Let little be enough where the start has trained the drift, and the noise."""
+        is_trained = params.settings.n_fast_units or params.settings.horizon > 1
+        return _TRAINED_TOLERANCE if is_trained else None
+
+    def maximise(self, params: NetworkParams, statistics: Statistics) -> NetworkParams:
+        """Take the M-step."""
+        return params.learner.maximise(params, statistics)
+
+    def log_prior(self, params: NetworkParams) -> float:
+        """Return the log density of the prior."""
+        return params.learner.log_prior(params)
+
+    def gradient(self, params: NetworkParams, statistics: Statistics) -> list[Array]:
+        """Differentiate the objective."""
+        return params.learner.gradient(params, statistics)
+
+    def move(self, params: NetworkParams, steps: Iterator[Array]) -> NetworkParams:
+        """Step along the coordinates of `gradient`."""
+        return params.learner.move(params, steps)
+
+    def n_parameters(self, params: NetworkParams) -> int:
+        """Count the free parameters."""
+        return params.learner.n_parameters(params)
 
     def require_room_for_paths(self, data: Sequences) -> None:
         """Refuse data whose surrogates would not fit the memory limit together."""
@@ -69,9 +106,9 @@ class Network(NetworkLearner):
     def drift_gradient(self, params: NetworkParams, data: Sequences) -> Attributes:
         """Return eq. 20 or 28, summed over the sequences, in the data's units."""
         steps = branch(infer.expect(params, data, None)[1], "step")
-        gradient = self.step.drift_gradient(params.step, steps)
+        gradient = params.learner.step.drift_gradient(params.step, steps)
         gradient = {name: values[0] for name, values in gradient.items()}
-        return gradient | self.named_gains(gradient["input_gains"])
+        return gradient | params.learner.named_gains(gradient["input_gains"])
 
     def innovations(self, params: NetworkParams, data: Sequences) -> Array:
         """Return what each frame adds to eq. 22: its value, less that predicted."""
@@ -100,7 +137,7 @@ class Network(NetworkLearner):
                 later = self._ahead(params, one, horizon, n_paths, rng)[:, 1:]
                 moments[1:, stop - horizon + 1 : stop] = later.mean(0), later.var(0)
         result = self._describe(moments, data.frames)
-        noise = self.measurement.to_std(params.measurement)
+        noise = params.learner.measurement.to_std(params.measurement)
         return result | {"std": np.hypot(result["std"], noise)}
 
     def impute(self, params: NetworkParams, data: Sequences) -> Array:
@@ -162,7 +199,7 @@ class Network(NetworkLearner):
         """Return the frames that show some states."""
         frames = self.settings.form.restore(units)[..., : len(params.measurement)]
         if self.settings.has_measurement_noise:
-            std = self.measurement.to_std(params.measurement)
+            std = params.learner.measurement.to_std(params.measurement)
             frames = frames + rng.normal(0, std, frames.shape)
         return frames
 

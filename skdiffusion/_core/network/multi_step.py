@@ -81,7 +81,8 @@ def cut_windows(
     `shape` is the length of the lead-in and the horizon.
     """
     (n_lead, horizon), n, batches = shape, states.shape[1], []
-    for own in np.array_split(origins, -(-len(origins) // _BATCH)):
+    for start in range(0, len(origins), _BATCH):
+        own = origins[start : start + _BATCH]
         owners = np.searchsorted(space.offsets, own, side="right") - 1
         first, stop = space.offsets[owners], space.offsets[owners + 1]
         rows = own + np.arange(1 - n_lead, horizon + 1)[:, None]

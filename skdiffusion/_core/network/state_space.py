@@ -176,7 +176,7 @@ def state_space(
 
 def step_inputs(settings: NetworkSettings, data: Sequences) -> Array | None:
     """Return the inputs of the step that leaves each frame: its own, and the next's."""
-    if data.inputs is None or not settings.reads_same_row:
+    if data.inputs is None or not settings.search:
         return data.inputs
     return np.hstack([data.inputs, np.roll(data.inputs, -1, axis=0)])
 

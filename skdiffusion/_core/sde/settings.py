@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,16 @@ _PRECISION_PER_ALPHA = 10.0
 _HIDDEN_VARIANCE = 0.01  # of one step of a logistic hidden unit, a priori
 _NOISE_FLOOR = 1e-6  # of the prior's variance; it only keeps the noise from collapsing
 _BLANK_RATE = 0.5  # a leak per step that is far from both of its bounds
+
+
+class Search(NamedTuple):
+    """What the default network is asked for; None leaves a choice to the data."""
+
+    has_measurement_noise: bool | None
+    n_fast_units: int | None
+    horizon: int | None
+    max_iter: int
+    n_jobs: int | None
 
 
 @dataclass(frozen=True)
@@ -48,8 +59,10 @@ class NetworkSettings:
         Whether frames come with times of their own.
     seed : int
         Of the particles' noise.
-    reads_same_row : bool
-        Whether a step also reads the inputs of the frame that it reaches.
+    search : Search or None
+        Of the default network, whose steps also read the inputs of the frame that they
+        reach. Its start chooses the measurement noise and the next two settings.
+    n_fast_units : int
     horizon : int
         Above one, the drift comes from free runs, and the likelihood moves only the
         noise and the first values.
@@ -80,7 +93,7 @@ class NetworkSettings:
     n_tracking_particles: int = 1
     resample: bool = True
     seed: int = 0
-    reads_same_row: bool = False
+    search: Search | None = None
     n_fast_units: int = 0
     horizon: int = 1
 
@@ -111,7 +124,7 @@ class NetworkSettings:
     @property
     def n_currents(self) -> int:
         """The number of inputs that a step reads, of either frame."""
-        return len(self.summary.input_scale) * (1 + self.reads_same_row)
+        return len(self.summary.input_scale) * (2 if self.search else 1)
 
     @property
     def fast_columns(self) -> slice:

@@ -86,6 +86,7 @@ Record = dict[str, object]
 # is. `frozen` does: it sets the number of parameters and the origin of a network.
 _FREE = {field.name for field in fields(TrainingSettings)} - {"frozen"} | {
     "dt",
+    "horizon",
     "inference",
     "init",
     "measurement_noise",  # which `measurement_std_` must agree with, or it is refused
@@ -104,6 +105,7 @@ _STRUCTURE = {
     "input_function",
     "n_categories",
     "n_components",
+    "n_fast_units",
     "n_hidden",
     "n_lags",
     "n_states",
@@ -211,7 +213,7 @@ def _arguments(density: object, prefix: str = "") -> Iterator[tuple[str, object]
     kind: type = type(density)
     for name in _names(kind):
         value = getattr(density, name, None)
-        if name == "step" and getattr(density, "activation", None) == "logistic":
+        if name == "step" and getattr(density, "activation_", None) == "logistic":
             continue  # it only says how finely such a network crosses long gaps
         yield prefix + name, value
         if name in _CONSTRAINTS:  # which moves the origin of a network's statistics

@@ -333,6 +333,10 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         """Add what is chosen once, for all the classes of the data; see `measure`."""
         return summary
 
+    def _resume(self, model: Any, data: Sequences) -> Any:
+        """Return the parameters from which training goes on, with separated data."""
+        return self._load(model)
+
     def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
         """Take over the attributes of a density whose alphabets are narrower.
 
@@ -397,7 +401,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         if resume:
             self._state.require_same_scale(columns, data)
         model, seed = self._build_model(), self._state.seed
-        start = self._load(model) if resume else None
+        start = self._resume(model, data) if resume else None
         if past is None:
             run = train(self, model, data, seed, start, partial(self._report, model))
         else:

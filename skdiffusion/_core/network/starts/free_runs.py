@@ -1,17 +1,17 @@
-"""Training a drift on its free runs, from a linear fit.
+"""Training a drift on its free runs.
 
 One-step likelihood is nearly blind to errors that build up slowly, and EM moves slowly
-where the state has little noise. So L-BFGS lowers the error of `multi_step` instead.
-Fast units join with weights of zero, so each stage starts as the one before it ended.
-Stages add fast units, and then lengthen the horizon. Held-out windows stop each stage,
-and choose among the stages and the linear fit.
+where the state has little noise. So L-BFGS lowers the error of `multi_step` instead, in
+stages whose horizons grow. Held-out windows stop each stage, and choose among them.
+
+The *loss* of a drift is the mean logarithm of its errors' standard deviations, so a
+difference of 0.1 is about a tenth of the error, in any units.
 """
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,13 +25,31 @@ from skdiffusion._core.network.state_space import StateSpace, state_space
 from skdiffusion._core.numerics.optimise import flatten, unflatten
 from skdiffusion._core.runtime.compiled import plain
 from skdiffusion._core.runtime.threads import map_threads
+from skdiffusion._core.sde.settings import Search
 from skdiffusion._core.sde.step import gap_factors
 from skdiffusion._core.sequences import Sequences
 
-C = dict(
-    Hmax=1000, lead=16, budget=12000, sizes=(0, 16), v0=1.4, vs=2.0, ws=0.25, H0=8, ratio=3,
-    prior=10.0, pat=25, it=500, cor=30, eps=0.1, inc=0.5, pw=0.5, gain=0.02, stab=100.0, log=0, polish=0, hp=0, rew=1,
-)
+N_FOLDS = 5
+_LONGEST = 1000  # frames; no horizon is longer, or more than a third of a sequence
+_SHORTEST = 16  # frames; the first stage's horizon is at most this
+_GROWTH = 3  # of the horizon, from one stage to the next
+_LEAD = 16  # frames of a lead-in, or a fifth of a sequence if that is less
+_STEPS = 12_000  # in all the windows of a stage, which bounds the cost of an iteration
+_STEPS_A_FRAME = 5  # in small data; windows that overlap more add little
+_FEWEST_WINDOWS = 16
+_GAIN_FRAMES = 2000  # enough to find the filter's gain
+_PRECISION_PER_ALPHA = 10.0  # of the prior on a coordinate, as for the linear network
+# The sizes of a unit step of L-BFGS in the linear part, the projections and the weights.
+# They make the curvatures alike, and its first step short.
+_STEP_SIZES = 0.1, 0.2, 0.025
+_DAMPING = 0.3  # of whitening: the directions in which the data hardly varies stay small
+_MEMORY = 30  # past steps that L-BFGS keeps
+_MOST_ITERATIONS = 500  # of one stage
+_CHECK_EVERY, _LEAST_GAIN = 5, 2e-3  # iterations, and the loss that counts as progress
+_PATIENCE, _PATIENCE_SHARE = 25, 0.3  # iterations, and of those that made progress
+_STIFFNESS = 100.0  # of the penalty on unstable poles: 1.01 costs a hundredth
+_BAD = 1e3  # the objective of a drift whose runs overflow
+_LEAST_SIZE = 1e-9  # of a standardised value; a lesser one is that of a constant
 
 
 class Stage(NamedTuple):
@@ -42,51 +60,23 @@ class Stage(NamedTuple):
     loss: float
 
 
-def train_drift(
-    params: NetworkParams,
-    data: Sequences,
-    rng: np.random.Generator,
-    *,
-    n_fast_units: int | None,
-    horizon: int | None,
-    max_iter: int,
-    n_jobs: int | None,
-) -> NetworkParams:
-    """Improve a linear network; None leaves a setting to the held-out windows."""
-    runs = FreeRuns(params, data, max_iter, n_jobs)
-    horizons = [horizon or runs.longest]
-    while horizons[0] > 2 * C["H0"]:
-        horizons.insert(0, horizons[0] // C["ratio"])
-    linear = current = Stage(runs.start, 1, runs.held_out_loss(runs.start))
-    stages = []
-    for size in C["sizes"] if n_fast_units is None else [n_fast_units]:
-        trial = runs.stage(runs.widened(current.drift, size, rng), horizons[0])
-        stages.append(trial)
-        if size == 0 or C.get('grow', 1) : current = trial
-    for longer in horizons[1:]:
-        current = runs.stage(current.drift, longer)
-        stages.append(current)
-    best = linear
-    for stage in stages:
-        if stage.loss < best.loss - (C["gain"] if best is linear else 0.002):
-            best = stage
-    if C["log"]:
-        print([f"{len(s.drift.projections)}/{s.horizon}:{s.loss - linear.loss:.2f}" for s in stages], end=" ")
-    if best is not linear and C["polish"]:
-        best = best._replace(drift=runs.stage(best.drift, best.horizon, C["polish"]).drift)
-    return params if best is linear else with_drift(params, best.drift, best.horizon)
+def drift_of(params: NetworkParams) -> Drift:
+    """Return the drift of a network's reference step."""
+    (rates,), (drive,), _ = params.step
+    fast = params.settings.fast_columns
+    linear = np.delete(drive, fast, axis=1)
+    linear += np.eye(*linear.shape) * np.expm1(-rates)[:, None]
+    return Drift(linear, params.projections, drive[:, fast])
 
 
 def with_drift(params: NetworkParams, drift: Drift, horizon: int) -> NetworkParams:
-    """Return the network with another drift, whose leak stays as it is."""
-    settings = replace(
-        params.settings, n_fast_units=len(drift.projections), horizon=horizon
-    )
+    """Invert `drift_of`. The leak stays as it is, and self-weights make up the rest."""
+    sizes = {"n_fast_units": len(drift.projections), "horizon": horizon}
     linear = drift.linear - np.eye(*drift.linear.shape) * np.expm1(-params.step.rates.T)
     drive = np.hstack([linear[:, :-1], drift.weights, linear[:, -1:]])
     return replace(
         params,
-        learner=NetworkLearner(settings),
+        learner=NetworkLearner(replace(params.settings, **sizes)),
         step=params.step._replace(drive=drive[None]),
         projections=drift.projections,
     )
@@ -98,218 +88,261 @@ class FreeRuns:
 
     params: NetworkParams
     data: Sequences
-    max_iter: int
-    n_jobs: int | None
-
-    @cached_property
-    def start(self) -> Drift:
-        """The network's own drift."""
-        (rates,), (drive,), _ = self.params.step
-        fast = self.params.settings.fast_columns
-        linear = np.delete(drive, fast, axis=1)
-        linear += np.eye(*linear.shape) * np.expm1(-rates)[:, None]
-        return Drift(linear, self.params.projections, drive[:, fast])
+    search: Search
 
     @cached_property
     def longest(self) -> int:
         """The horizon at which drifts are compared."""
-        length = len(self.data.frames) / len(self.data)
-        return max(int(min(C["Hmax"], length / 3, len(self.data.frames) / 10)), 1)
+        most = min(_LONGEST, self._length / 3, len(self.data.frames) / 10)
+        return self.search.horizon or max(int(most), 1)
+
+    @cached_property
+    def regressors(self) -> Array:
+        """The filtered state at each frame, and the inputs of the step to it."""
+        means = _filter(self._space, keep=False).filtered.means
+        return np.hstack([means[:, : len(self._space.measurement)], self._space.inputs])
+
+    @cached_property
+    def correction(self) -> Array:
+        """The filter's mean gain, were no entry missing."""
+        data = self.data.at_most(_GAIN_FRAMES)
+        space = state_space(self.params, replace(data, frames=np.nan_to_num(data.frames)))
+        if len(space.projections):  # the gain then depends on the values
+            space = state_space(self.params, data)
+            means = _filter(space, keep=False).filtered.means[:, : data.n_features]
+            seen = space.frames[:, : data.n_features]
+            seen[np.isnan(seen)] = means[np.isnan(seen)]
+        tree, n, d = _filter(space, keep=True).tree, *self._shape
+        later = np.flatnonzero(data.positions >= min(self._n_lead, data.lengths.max() - 1))
+        swept = tree.swept[tree.nodes[tree.node_of[later], kalman.SLOT], :, :d]
+        scales = np.where(np.arange(n) < d, space.measurement, 1.0)
+        return plain(np.eye(n, d) + scales[:, None] * swept.mean(axis=0))
+
+    def held_out(self, fold: int) -> Array:
+        """Mark a fold's frames: every fifth sequence or, of a few, every fifth stretch.
+
+        Fold zero has the end of the data, which shows whether a drift extrapolates.
+        """
+        data, n_frames = self.data, len(self.data.frames)
+        if len(data) >= N_FOLDS:
+            return data.per_frame(np.arange(len(data))[::-1] % N_FOLDS == fold)
+        stretch = max(self.longest, n_frames // (10 * N_FOLDS))
+        return np.arange(n_frames)[::-1] // stretch % N_FOLDS == fold
+
+    def windows(self, is_used: Array, horizon: int, share: float = 1.0) -> list[Windows]:
+        """Return evenly spaced windows whose free runs stay among the frames used."""
+        data, rows, n_others = self.data, np.arange(len(is_used)), np.cumsum(~is_used)
+        ends = np.minimum(rows + horizon, data.per_frame(data.offsets[1:]) - 1)
+        origins = np.flatnonzero((n_others[ends] == n_others) & (ends > rows))
+        n_steps = share * min(_STEPS, _STEPS_A_FRAME * len(rows))
+        n_windows = max(int(n_steps / (horizon + self._n_lead)), _FEWEST_WINDOWS)
+        places = np.linspace(0, len(origins) - 1, min(n_windows, len(origins)))
+        return self._cut(origins[places.astype(int)], horizon)
+
+    def whole_runs(self) -> list[Windows]:
+        """Return a window for each of some sequences, through to its end."""
+        data = self.data
+        origins = data.starts + np.minimum(self._n_lead, data.lengths - 1)
+        longest = np.argsort(-data.lengths, kind="stable")[:_FEWEST_WINDOWS]
+        return [
+            self._cut(origins[[i]], max(int(data.lengths[i]) - self._n_lead - 1, 1))[0]
+            for i in longest
+        ]
+
+    def errors(self, drift: Drift, windows: list[Windows]) -> tuple[Array, Array]:
+        """Return the summed squared errors and their counts, by step and feature."""
+        run = partial(free_run, drift, self.correction)
+        squares = sum(own for own, _ in map_threads(run, windows, self.search.n_jobs))
+        counts = sum(batch.counts() for batch in windows)
+        return np.asarray(squares), counts * self.params.settings.summary.varies
+
+    def loss(self, drift: Drift, windows: list[Windows]) -> float:
+        """Return the loss on some windows of one horizon."""
+        return _pooled(*self.errors(drift, windows))[0]
 
     def widened(self, drift: Drift, size: int, rng: np.random.Generator) -> Drift:
-        """Add fast units, up to a number, along random directions among the data."""
-        x = self._regressors
-        new = rng.standard_normal((size - len(drift.projections), x.shape[1] - 1))
-        new /= np.where(x[:, :-1].std(0) > 1e-9, x[:, :-1].std(0), np.inf)
-        new *= C["v0"] / (x[:, :-1] @ new.T).std(axis=0)[:, None]
-        biases = C["v0"] * rng.standard_normal(len(new)) - new @ x[:, :-1].mean(axis=0)
+        """Add fast units that bend among the data, and as yet have weights of zero."""
+        x = self.regressors[:, :-1]
+        varies = x.std(axis=0) > _LEAST_SIZE  # a constant takes no random numbers
+        new = np.zeros((size - len(drift.projections), x.shape[1]))
+        new[:, varies] = rng.standard_normal((len(new), varies.sum()))
+        new[:, varies] /= x.std(axis=0)[varies]
+        new /= np.maximum((x @ new.T).std(axis=0), _LEAST_SIZE)[:, None]
+        biases = rng.standard_normal(len(new)) - new @ x.mean(axis=0)
         return Drift(
             drift.linear,
             np.vstack([drift.projections, np.column_stack([new, biases])]),
             np.pad(drift.weights, [(0, 0), (0, len(new))]),
         )
 
-    def held_out_loss(self, drift: Drift) -> float:
-        """Return the loss by which drifts are compared."""
-        loss = self._loss(drift, self._judges)
-        if self.data.inputs is not None:
-            loss += max(self._loss(drift, self._whole, 1.0) - self._whole_linear, 0.0)
-        return loss
+    def train(
+        self, start: Drift, is_held: Array, horizons: list[int], *, moves_projections: bool = True
+    ) -> Stage:
+        """Return the best of the stages. The prior is on the distance from the `start`."""
+        judges = self.windows(is_held, self.longest)
+        coordinates = _Coordinates(start, *self._scales, moves_projections)
+        vector, stages = flatten([np.zeros(part.shape) for part in start]), []
+        for horizon in horizons:
+            vector = self._descend(coordinates, vector, is_held, horizon)
+            drift = coordinates.drift(vector)
+            stages.append(Stage(drift, horizon, self.loss(drift, judges)))
+        return min(stages, key=lambda stage: stage.loss)
 
-    @cached_property
-    def _whole(self):
-        return self._windows_at(self.data.starts + np.minimum(C["lead"], self.data.lengths - 1), int(self.data.lengths.max()))
+    def horizons(self) -> list[int]:
+        """Return the horizon of each stage."""
+        horizons = [self.longest]
+        while horizons[0] > _SHORTEST:
+            horizons.insert(0, horizons[0] // _GROWTH)
+        return horizons
 
-    @cached_property
-    def _whole_linear(self):
-        return self._loss(self.start, self._whole, 1.0)
-
-    def stage(self, start: Drift, horizon: int, polish: int = 0) -> Stage:
-        """Lower the error over a horizon, for as long as held-out windows gain."""
-        windows = self._windows(~self._is_held | (polish > 0), horizon, C["budget"])
-        held = self._windows(self._is_held, horizon, C["budget"] // 2)
-        squares, counts = self._sums(start, windows)
-        precisions = _pooled(squares, counts)[1]
+    def _descend(
+        self, coordinates: _Coordinates, vector: Array, is_held: Array, horizon: int
+    ) -> Array:
+        """Lower the error over one horizon, for as long as the held-out frames gain."""
+        windows, held = self.windows(~is_held, horizon), self.windows(is_held, horizon, 0.5)
+        if not (windows and held and self.search.max_iter):
+            return vector
+        squares, counts = self.errors(coordinates.drift(vector), windows)
+        _, precisions = _pooled(squares, counts)
+        # Windows that overlap do not count an entry again.
         n_entries = min(counts.sum(), self.data.n_frames * counts.shape[1])
-        prior = C["prior"] * self.params.settings.alpha / n_entries * horizon ** C["hp"]
-        rows, whiten = self._scales
-        # The prior is on the distance from the network's own drift.
-        origin = Drift(self.start.linear, start.projections, 0 * start.weights)
-        origin.weights[:, : self.start.weights.shape[1]] = self.start.weights
-        back = np.linalg.pinv(whiten)
-        safe = np.where(rows > 0, rows, 1.0)
-        first = [(start.linear - origin.linear) / safe @ back, 0 * start.projections, (start.weights - origin.weights) / safe / C["ws"]]
-
-        def drift_at(vector: Array) -> Drift:
-            linear, projections, weights = unflatten(0.1 * vector, first)
-            return Drift(
-                origin.linear + rows * linear @ whiten,
-                origin.projections + C["vs"] * projections @ whiten,
-                origin.weights + C["ws"] * rows * weights,
-            )
+        prior = _PRECISION_PER_ALPHA * self.params.settings.alpha / max(n_entries, 1.0)
+        prior *= _STEP_SIZES[0] ** 2
 
         def objective(vector: Array) -> tuple[float, Array]:
-            drift = drift_at(vector)
-            parts = list(map_threads(lambda w: free_run(drift, self._correction, w, precisions), windows, self.n_jobs))
-            total = (sum(part[0] for part in parts) * precisions).sum()
+            drift = coordinates.drift(vector)
+            run = partial(free_run, drift, self.correction, precisions=precisions)
+            squares, parts = zip(*map_threads(run, windows, self.search.n_jobs), strict=True)
+            total = float((sum(squares) * precisions).sum())
             if not 0 < total < np.inf:
-                return 1e3, 0 * vector
-            by = Drift(*(sum(each) / total for each in zip(*(p[1] for p in parts), strict=True)))
-            penalty, by_linear = self._instability(drift.linear)
-            gradient = flatten([rows * (by.linear + by_linear) @ whiten.T, C["vs"] * by.projections @ whiten.T, C["ws"] * rows * by.weights])
-            value = np.log(total) / 2 + penalty + prior * 0.01 * (vector @ vector) / 2
-            return value, 0.1 * gradient + prior * 0.01 * vector
+                return _BAD, np.zeros(len(vector))
+            gradient = Drift(*(sum(each) / total for each in zip(*parts, strict=True)))
+            penalty = _instability(drift.linear, self._radius, gradient.linear)
+            value = np.log(total) / 2 + penalty + prior * (vector @ vector) / 2
+            return value, coordinates.gradient(gradient) + prior * vector
 
-        vector = 10 * flatten(first)
-        best, losses = [vector], [self._loss(start, held)]
-        state = [0, 0]
+        def judge(vector: Array) -> float:
+            drift = coordinates.drift(vector)
+            return self.loss(drift, held) + _instability(drift.linear, self._radius)
 
-        def judge(vector: Array) -> None:
-            state[0] += 1
-            if state[0] % 5 or polish:
-                return
-            loss = self._loss(drift_at(vector), held) + self._instability(drift_at(vector).linear)[0]
-            if loss < min(losses) - 1e-3 * C.get("tol", 2):
-                state[1] = state[0]
-            if loss < min(losses):
-                best[0] = vector.copy()
-            losses.append(loss)
-            if state[0] > 1.3 * state[1] + C["pat"]:
+        best, least, n_done, n_useful = vector, judge(vector), 0, 0
+
+        def check(vector: Array) -> None:
+            nonlocal best, least, n_done, n_useful
+            n_done += 1
+            if n_done % _CHECK_EVERY == 0 and (loss := judge(vector)) < least:
+                n_useful = n_done if loss < least - _LEAST_GAIN else n_useful
+                best, least = vector.copy(), loss
+            if n_done > (1 + _PATIENCE_SHARE) * n_useful + _PATIENCE:
                 raise StopIteration
 
-        options = {"maxiter": polish or min(self.max_iter, C["it"]), "maxcor": C["cor"], "ftol": 0, "gtol": 0}
-        with suppress(StopIteration), np.errstate(all="ignore"):
-            result = minimize(objective, vector, jac=True, method="L-BFGS-B", callback=judge, options=options)
-        drift = drift_at(result.x if polish else best[0])
-        if C["log"]: print(f"{state[1]}/{state[0]}", end=" ")
-        return Stage(drift, horizon, self.held_out_loss(drift))
+        n_iterations = min(self.search.max_iter, _MOST_ITERATIONS)
+        options = {"maxiter": n_iterations, "maxcor": _MEMORY, "ftol": 0, "gtol": 0}
+        with np.errstate(all="ignore"):
+            last = minimize(objective, vector, jac=True, method="L-BFGS-B", callback=check, options=options).x
+            return last if judge(last) < least else best
 
-    def _instability(self, linear: Array) -> tuple[float, Array]:
-        """Return a penalty on poles outside the unit circle, and its gradient."""
-        n, gradient = len(linear), np.zeros(linear.shape)
-        poles, right = np.linalg.eig(np.eye(n) + linear[:, :n])
-        excess = np.maximum(np.abs(poles) - self._radius, 0.0)
-        if excess.any():
-            by_poles = 2 * C["stab"] * excess * np.exp(-1j * np.angle(poles))
-            gradient[:, :n] = ((right * by_poles) @ np.linalg.pinv(right)).real.T
-        return C["stab"] * float(excess @ excess), gradient
-
-    @cached_property
-    def _radius(self) -> float:
-        n = len(self.start.linear)
-        poles = np.linalg.eigvals(np.eye(n) + self.start.linear[:, :n])
-        return max(float(np.abs(poles).max()), 1 - 1 / (3 * self.longest + 30))
-
-    def _sums(self, drift: Drift, windows: list[Windows]) -> tuple[Array, Array]:
-        parts = map_threads(lambda w: free_run(drift, self._correction, w)[0], windows, self.n_jobs)
-        return sum(parts), sum(w.counts() for w in windows) * self.params.settings.summary.varies
-
-    def _loss(self, drift: Drift, windows: list[Windows], power=None) -> float:
-        loss = _pooled(*self._sums(drift, windows), power)[0]
-        return loss if np.isfinite(loss) else np.inf
-
-    @cached_property
-    def _judges(self) -> list[Windows]:
-        return self._windows(self._is_held, self.longest, C["budget"])
-
-    @cached_property
-    def _is_held(self) -> Array:
-        """Which frames are held out: every fifth sequence, or every fifth stretch."""
-        data, n_frames = self.data, len(self.data.frames)
-        if len(data) >= 5:
-            return data.per_frame(np.arange(len(data)) % 5 == 2)
-        return np.arange(n_frames) // max(self.longest, n_frames // 50) % 5 == 2
-
-    def _windows(self, is_used: Array, horizon: int, n_steps: int) -> list[Windows]:
-        """Return evenly spaced windows whose free runs stay among the frames used."""
-        data, rows = self.data, np.arange(len(is_used))
-        n_others = np.cumsum(~is_used)
-        ends = np.minimum(rows + horizon, data.per_frame(data.offsets[1:]) - 1)
-        origins = np.flatnonzero((n_others[ends] == n_others) & (ends > rows) & (data.positions > 0))
-        n_windows = min(max(n_steps // (horizon + self._n_lead), 16), len(origins))
-        return self._windows_at(origins[np.linspace(0, len(origins) - 1, n_windows).astype(int)], horizon)
-
-    def _windows_at(self, origins: Array, horizon: int) -> list[Windows]:
-        space, data = self._space, self.data
-        gaps = space.gaps[:, None]
+    def _cut(self, origins: Array, horizon: int) -> list[Windows]:
+        space, gaps = self._space, self._space.gaps[:, None]
         gains = (gaps * gap_factors(self.params.step.rates, gaps)[0])[space.kinds]
-        shape, weights = (self._n_lead, horizon), data.per_frame(data.weights)
-        return cut_windows(space, self._states, gains, weights, origins, shape)
+        states, weights = self.regressors[:, : self._shape[0]], self.data.weights
+        shape, weights = (self._n_lead, horizon), self.data.per_frame(weights)
+        return cut_windows(space, states, gains, weights, origins, shape)
 
-    @cached_property
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return self.params.settings.form.n_units, self.data.n_features
+
+    @property
+    def _length(self) -> float:
+        """That of the sequence which an average frame is in."""
+        return float(np.average(self.data.lengths, weights=self.data.lengths))
+
+    @property
     def _n_lead(self) -> int:
-        return int(min(C["lead"], len(self.data.frames) / len(self.data) / 5))
+        return int(min(_LEAD, self._length / 5))
 
     @cached_property
     def _space(self) -> StateSpace:
         return state_space(self.params, self.data)
 
-    def _filter(self, space: StateSpace) -> kalman.Run:
-        if len(space.projections):
-            return gaussian.run_filter(space)
-        return kalman.run_filter(space, keep=True)
-
     @cached_property
-    def _states(self) -> Array:
-        return self._filter(self._space).filtered.means[:, : len(self.start.linear)]
-
-    @cached_property
-    def _regressors(self) -> Array:
-        return np.hstack([self._states, self._space.inputs])
-
-    @cached_property
-    def _correction(self) -> Array:
-        """The filter's mean gain, were no entry missing."""
-        space, (n_frames, n) = self._space, self._states.shape
-        frames, d = space.frames.copy(), space.n_observed
-        frames[:, :d] = np.where(np.isnan(frames), self._states, frames)[:, :d]
-        tree = self._filter(space._replace(frames=frames)).tree
-        rows = np.flatnonzero(self.data.positions >= self._n_lead)[:: n_frames // 500 + 1]
-        swept = tree.swept[tree.nodes[tree.node_of[rows], kalman.SLOT], :, :d].mean(axis=0)
-        scales = np.where(np.arange(n) < d, space.measurement, 1.0)
-        return plain(np.eye(n, d) + scales[:, None] * swept)
+    def _radius(self) -> float:
+        """The largest pole that is free: that of the filter's own network, or near one."""
+        linear, n = drift_of(self.params).linear, self._shape[0]
+        own = np.abs(np.linalg.eigvals(np.eye(n) + linear[:, :n])).max()
+        return max(float(own), 1 - 1 / (_GROWTH * self.longest + _SHORTEST))
 
     @cached_property
     def _scales(self) -> tuple[Array, Array]:
-        """The size of each unit, and the map that nearly whitens the regressors."""
-        x, states = self._regressors, self._states
+        """The size of each unit's changes, and a map that nearly whitens the regressors."""
+        x, states = self.regressors, self.regressors[:, : self._shape[0]]
         sizes = np.sqrt((x**2).mean(axis=0))
-        inverse = np.divide(1, sizes, out=np.zeros(len(sizes)), where=sizes > 1e-9)
+        inverse = np.divide(1, sizes, out=np.zeros(len(sizes)), where=sizes > _LEAST_SIZE)
         energies, axes = np.linalg.eigh((x * inverse).T @ (x * inverse) / len(x))
-        whiten = axes / np.sqrt(energies + C["eps"]) @ axes.T * inverse
-        steps = np.diff(states, axis=0)[self.data.positions[1:] > 0].std(axis=0)
-        return (states.std(axis=0) ** (1 - C["inc"]) * steps ** C["inc"])[:, None], whiten
+        whiten = axes / np.sqrt(energies + _DAMPING) @ axes.T * inverse
+        # Midway between a unit's spread and its increments, which may be far smaller.
+        steps = np.diff(states, axis=0)[self.data.positions[1:] > 0]
+        return np.sqrt(states.std(axis=0) * steps.std(axis=0))[:, None], whiten
 
 
-def _pooled(squares: Array, counts: Array, power=None) -> tuple[float, Array]:
-    """Return the mean log of the errors' size, and their precisions.
+class _Coordinates(NamedTuple):
+    """The linear map from L-BFGS's vector to a drift."""
 
-    Errors are pooled by feature, over steps whose number doubles along the horizon.
+    origin: Drift
+    sizes: Array
+    whiten: Array
+    moves_projections: bool
+
+    def drift(self, vector: Array) -> Drift:
+        """Apply the map."""
+        linear, projections, weights = self._scaled(*unflatten(vector, list(self.origin)))
+        changes = linear @ self.whiten, projections @ self.whiten, weights
+        return Drift(*map(np.add, self.origin, changes))
+
+    def gradient(self, by: Drift) -> Array:
+        """Apply its transpose to the gradient for a drift."""
+        parts = by.linear @ self.whiten.T, by.projections @ self.whiten.T, by.weights
+        return flatten(self._scaled(*parts))
+
+    def _scaled(self, *parts: Array) -> list[Array]:
+        rows = self.sizes, float(self.moves_projections), self.sizes
+        return [a * b * part for a, b, part in zip(_STEP_SIZES, rows, parts, strict=True)]
+
+
+def _filter(space: StateSpace, *, keep: bool) -> kalman.Run:
+    if len(space.projections):
+        return gaussian.run_filter(space)
+    return kalman.run_filter(space, keep=keep)
+
+
+def _pooled(squares: Array, counts: Array) -> tuple[float, Array]:
+    """Return the loss, and the precisions under which squared errors have its gradient.
+
+    Errors are pooled by feature, and over groups of steps that double along the
+    horizon. A group counts by the root of its size, since its errors are alike.
     """
-    groups = np.log2(np.arange(len(squares)) + 1).astype(int) * (power is None)
+    groups = np.log2(np.arange(len(squares)) + 1).astype(int)
     edges = np.flatnonzero(np.diff(groups, prepend=-1))
     squares, counts = (np.add.reduceat(each, edges) for each in (squares, counts))
-    shares = counts ** C["pw"] / (counts ** C["pw"]).sum()
-    squares = squares + 1e-12 * counts + 1e-300
-    variances = np.divide(squares, counts, out=np.ones(counts.shape), where=counts > 0)
-    return float((shares * np.log(variances)).sum() / 2), (shares / squares)[groups]
+    shares, is_seen = np.sqrt(counts) / (np.sqrt(counts).sum() or 1.0), counts > 0
+    squares = np.where(is_seen, squares + _LEAST_SIZE**2 * counts, 1.0)
+    loss = (shares * np.log(squares / np.where(is_seen, counts, 1.0))).sum() / 2
+    return float(loss) if np.isfinite(loss) else np.inf, (shares / squares)[groups]
+
+
+def _instability(linear: Array, radius: float, gradient: Array | None = None) -> float:
+    """Return a penalty on poles beyond a radius, and add to any `gradient`.
+
+    The fast units are bounded, so free runs are if the linear part is stable.
+    """
+    n = len(linear)
+    matrix = np.eye(n) + linear[:, :n]
+    if np.abs(np.linalg.eigvals(matrix)).max() <= radius:
+        return 0.0
+    poles, right = np.linalg.eig(matrix)
+    excess = np.maximum(np.abs(poles) - radius, 0.0)
+    if gradient is not None:
+        by_poles = 2 * _STIFFNESS * excess * np.exp(-1j * np.angle(poles))
+        gradient[:, :n] += (right * by_poles @ np.linalg.pinv(right)).real.T
+    return _STIFFNESS * float(excess @ excess)

@@ -37,7 +37,7 @@ from skdiffusion._core.sde.stability import stabilised
 from skdiffusion._core.sde.step import MAX_RATE, StepParams
 from skdiffusion._core.sequences import Sequences
 
-_START_FRAMES = 100_000  # plenty for a regression, and it bounds the cost of a start
+START_FRAMES = 100_000  # plenty for a regression, and it bounds the cost of a start
 _MOST_SWEEPS = 30  # of the M-step, each of which only climbs towards the best step
 _SWEEP_GAIN = 1e-5  # per step; less does not pay for another sweep
 _FASTEST_RATE = 1.5  # little more than a copy of the last frame, which gives a velocity
@@ -59,7 +59,7 @@ def start_network(
     learner: NetworkLearner, data: Sequences, rng: np.random.Generator
 ) -> NetworkParams:
     """Return the parameters that training starts from."""
-    settings, data = learner.settings, data.thin(_START_FRAMES)
+    settings, data = learner.settings, data.thin(START_FRAMES)
     if settings.is_integrated:  # start as with the held step, and improve on that
         held = NetworkLearner(replace(settings, has_exact_step=False))
         # To freeze the biases would move the origin, so they are put back afterwards.

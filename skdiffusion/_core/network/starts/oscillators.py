@@ -49,8 +49,8 @@ def start_exact(
     The start values must be frozen in the settings of `held`.
     """
     n_units = held.settings.form.n_units
-    data = _at_most(data, _CLIMB_VALUES // n_units)
-    search = _Climber(_at_most(data, _SEARCH_VALUES // n_units))
+    data = data.at_most(_CLIMB_VALUES // n_units)
+    search = _Climber(data.at_most(_SEARCH_VALUES // n_units))
     rivals = [held]
     if held.settings.n_hidden and "weights" not in held.settings.frozen:
         rivals += _best_oscillators(held, search, rng)
@@ -135,13 +135,6 @@ def _best_oscillators(
     peaks = np.flatnonzero((values > padded[:-2]) & (values >= padded[2:]))
     highest = peaks[np.argsort(-values[peaks])][:_N_OSCILLATORS]
     return [trials[rows[i]][i] for i in highest]
-
-
-def _at_most(data: Sequences, n_frames: int) -> Sequences:
-    """Keep about `n_frames` frames, even of a single long sequence."""
-    data = data.thin(n_frames)
-    rows = np.flatnonzero(data.positions < n_frames)
-    return data.gather(rows, np.minimum(data.lengths, n_frames))
 
 
 def _frequencies(params: NetworkParams, data: Sequences) -> Array:

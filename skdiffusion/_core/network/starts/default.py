@@ -1,0 +1,192 @@
+"""The default network's start, which makes its choices and trains its drift.
+
+1. EM fits a linear network with and without measurement noise, and BIC picks one.
+2. Fast units join, and `free_runs` trains the drift.
+3. That drift is kept only if it is clearly better than the linear one on held-out
+   frames. EM then fits the noise, with the drift held.
+
+A drift that is trained so maps one *filtered* state to the next. It is therefore the
+drift of the network's innovation form, in which hidden units are a filter of the
+frames, with next to no noise of their own. They take any measurement noise out, and the
+network has none unless it was asked for.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.network import infer
+from skdiffusion._core.network.multi_step import Drift
+from skdiffusion._core.network.params import NetworkLearner, NetworkParams
+from skdiffusion._core.network.starts.free_runs import (
+    N_FOLDS,
+    FreeRuns,
+    Stage,
+    drift_of,
+    with_drift,
+)
+from skdiffusion._core.network.starts.network import START_FRAMES, start_network
+from skdiffusion._core.sde.settings import Search
+from skdiffusion._core.sequences import Sequences
+
+_EM_FRAMES = 10_000  # that a linear fit sees; training goes on with all of them
+_NOISE_FRAMES = 3000
+_LINEAR_ITERATIONS, _NOISE_ITERATIONS = 20, 10
+_LEAST_GAIN = 1e-3  # in nats a frame, for another of those iterations
+_LEAST_STEPS = 100  # with fewer, no held-out frames could vouch for a drift
+_FEW_ENTRIES = 2000  # below this, one fold is too little evidence, and all are tried
+_N_FAST_UNITS = 16
+_EVIDENCE = 0.03  # the loss that a drift must save on held-out frames
+_HIDDEN_NOISE = 1e-4  # in the innovation form, of a hidden unit's squared increments
+_FIRST_SPREAD = 0.01  # and of its variance, at the first frame
+_N_ROUNDS = 2  # under measurement noise, in which the drift follows a new gain
+
+
+def start_default(
+    learner: NetworkLearner, data: Sequences, rng: np.random.Generator
+) -> NetworkParams:
+    """Return the parameters that training starts from, with their own settings."""
+    search, data = learner.settings.search, data.at_most(START_FRAMES)
+    assert search is not None
+    sample, fits = data.at_most(_EM_FRAMES), {}
+    for is_noisy in False, True:
+        if search.has_measurement_noise in (None, is_noisy):
+            own = {"has_measurement_noise": is_noisy, "n_fast_units": 0, "horizon": 1}
+            start = start_network(NetworkLearner(replace(learner.settings, **own)), data, rng)
+            fits[is_noisy] = _by_em(start, sample, min(search.max_iter, _LINEAR_ITERATIONS))
+    linear = min(fits.values(), key=lambda fit: _bic(fit, sample))
+    is_asked = bool(search.n_fast_units) or (search.horizon or 1) > 1
+    n_steps = len(data.frames) - len(data)
+    is_linear = search.n_fast_units == 0 and search.horizon == 1
+    if not is_asked and (is_linear or n_steps < _LEAST_STEPS or not search.max_iter):
+        return linear
+    if n_steps == 0:
+        raise ValueError("n_fast_units and horizon need a sequence of several frames.")
+
+    base = fits[True] if search.has_measurement_noise else _innovation_form(fits[False], data, search)
+    runs, rival = FreeRuns(base, data, search), FreeRuns(linear, data, search)
+    best, gain = _cross_validate(runs, rival, rng)
+    if not (is_asked or gain > _EVIDENCE):
+        return linear
+    params = _with_noise(runs, best.drift, search.horizon or best.horizon)
+    for _ in range(_N_ROUNDS * bool(search.has_measurement_noise)):
+        params = resume_default(params, data, 1.0)
+    return params
+
+
+def resume_default(params: NetworkParams, data: Sequences, share: float) -> NetworkParams:
+    """Train a drift that comes from free runs on more data, and return the network.
+
+    The data is a `share` of all that has been seen, so the drift moves by that share of
+    the way to the data's best. The projections then stay, which makes drifts comparable
+    and keeps the past's statistics valid.
+    """
+    search, horizon = params.settings.search, params.settings.horizon
+    if search is None or horizon == 1 or not search.max_iter:
+        return params
+    data = data.at_most(START_FRAMES)
+    if len(data.frames) - len(data) < N_FOLDS:
+        return params
+    runs, start = FreeRuns(params, data, search), drift_of(params)
+    horizons = [min(search.horizon or horizon, runs.longest)]
+    best = runs.train(start, runs.held_out(0), horizons, moves_projections=share == 1)
+    if share == 1:
+        return _with_noise(runs, best.drift, search.horizon or horizon)
+    moved = (old + share * (new - old) for old, new in zip(start, best.drift, strict=True))
+    return with_drift(params, Drift(*moved), horizon)
+
+
+def _cross_validate(
+    runs: FreeRuns, rival: FreeRuns, rng: np.random.Generator
+) -> tuple[Stage, float]:
+    """Train a drift; also return the held-out loss that it saves over the `rival`'s."""
+    data, search = runs.data, runs.search
+    start, linear = drift_of(runs.params), drift_of(rival.params)
+    n_folds = N_FOLDS if data.frames.size < _FEW_ENTRIES else 1
+    size = _N_FAST_UNITS if search.n_fast_units is None else search.n_fast_units
+    stages, gains = [], []
+    for fold in range(n_folds):
+        is_held = runs.held_out(fold)
+        stage = runs.train(runs.widened(start, size, rng), is_held, runs.horizons())
+        stages.append(stage)
+        gains.append(rival.loss(linear, rival.windows(is_held, runs.longest)) - stage.loss)
+    everywhere = runs.windows(np.ones(len(data.frames), dtype=bool), runs.longest)
+    losses = np.array([runs.loss(stage.drift, everywhere) for stage in stages])
+    excess = np.zeros(n_folds)
+    if data.inputs is not None:  # a driven network must also follow whole sequences
+        least = _whole_loss(rival, linear)
+        excess = np.array([max(_whole_loss(runs, s.drift) - least, 0) for s in stages])
+    best = int(np.argmin(losses + excess))
+    if LOG: print('gains', np.round(gains,2), 'all', losses.round(2), 'excess', excess.round(2), [s.horizon for s in stages])
+    return stages[best], float(np.mean(gains) - excess[best])
+LOG = 0
+
+
+def _whole_loss(runs: FreeRuns, drift: Drift) -> float:
+    """Return the log of the error's size, in free runs through whole sequences."""
+    squares = sum(runs.errors(drift, [run])[0].sum() for run in runs.whole_runs())
+    return float(np.log(squares + np.finfo(float).tiny) / 2) if squares < np.inf else np.inf
+
+
+def _innovation_form(params: NetworkParams, data: Sequences, search: Search) -> NetworkParams:
+    """Return the same linear network, with its filter for hidden units.
+
+    The filter adds ``gain @ frame`` to hidden units whose other terms are known a step
+    earlier. So those terms, ``hidden - gain @ frame``, are units without noise.
+    """
+    runs, drift = FreeRuns(params, data, search), drift_of(params)
+    n, d = runs.correction.shape
+    shear, back = np.eye(n), np.eye(n)
+    shear[d:, :d], back[d:, :d] = -runs.correction[d:], runs.correction[d:]
+    linear, states = shear @ drift.linear, runs.regressors[:, :n] @ shear.T
+    linear[:, :n] = linear[:, :n] @ back
+    # Any horizon above one holds the drift, and frees the noise of hidden units.
+    params = with_drift(params, drift._replace(linear=linear), 2)
+    noise, scale = params.step.noise.copy(), params.settings.form.scale[d:]
+    steps = np.diff(states[:, d:], axis=0)[data.positions[1:] > 0]
+    noise[0, d:, d:] = _HIDDEN_NOISE * np.diag(_positive(steps.var(axis=0)))
+    first = {
+        "weights": np.ones(1),
+        "means": scale * states[data.starts, d:].mean(axis=0, keepdims=True),
+        "variances": _FIRST_SPREAD * scale**2 * _positive(states[:, d:].var(axis=0))[None],
+    }
+    hidden = params.learner.hidden.from_attributes([first])
+    return replace(params, step=params.step._replace(noise=noise), hidden=hidden)
+
+
+def _positive(variances: Array) -> Array:
+    """Give a hidden unit that the data never moves a variance, so it has a density."""
+    return np.where(variances > np.finfo(float).eps, variances, 1.0)
+
+
+def _with_noise(runs: FreeRuns, drift: Drift, horizon: int) -> NetworkParams:
+    """Return the network of `runs` with another drift, and the noise that suits it."""
+    params, data = runs.params, runs.data
+    # EM would take long to shrink all the noise, so that follows the one-step error.
+    steps = runs.windows(np.ones(len(data.frames), dtype=bool), 1)
+    factor = np.exp(2 * (runs.loss(drift, steps) - runs.loss(drift_of(params), steps)))
+    step = params.step._replace(noise=factor * params.step.noise)
+    params = replace(params, step=step, measurement=factor * params.measurement)
+    held = with_drift(params, drift, max(horizon, 2))
+    n_iterations = min(runs.search.max_iter, _NOISE_ITERATIONS)
+    return with_drift(_by_em(held, data.at_most(_NOISE_FRAMES), n_iterations), drift, horizon)
+
+
+def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> NetworkParams:
+    """Take some iterations of EM, for as long as they gain."""
+    before = -np.inf
+    for _ in range(n_iterations):
+        scores, statistics = infer.expect(params, data, 0)
+        params, value = params.learner.maximise(params, statistics), data.weights @ scores
+        if value - before < _LEAST_GAIN * data.n_frames:
+            break
+        before = value
+    return params
+
+
+def _bic(params: NetworkParams, data: Sequences) -> float:
+    penalty = params.learner.n_parameters(params) * np.log(max(data.n_frames, 2))
+    return float(penalty - 2 * data.weights @ infer.score(params, data))
