@@ -1,6 +1,6 @@
 """Probability distributions over sequences, for scikit-learn."""
 
-from skdiffusion import _persistence
+from skdiffusion import _exports
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
 from skdiffusion._bank.online import OnlineBankFilter
 from skdiffusion._clustering import SequenceMixture
@@ -38,4 +38,4 @@ __all__ = [
     "StudentTDensity",
 ]
 
-_persistence.publish(globals())
+_exports.publish(globals())

@@ -92,10 +92,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         The fitted density of each component; empty in the recipe.
     n_iter_ : int
         The iterations of the mixture's EM; zero in the recipe.
-    n_features_in_ : int
-        The number of columns of each sequence.
-    feature_names_in_ : ndarray of shape (n_columns,)
-        Their names, if the sequences were DataFrames.
+    {column_attributes}
 
     Examples
     --------
@@ -123,19 +120,12 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     ) -> Self:
         """Find the clusters.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences. NaN marks a missing entry.
-        y : ignored
-            There for pipelines.
+        {takes_sequences_with_gaps}
+        {ignored_y}
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts. One of weight zero still gets a label.
 
-        Returns
-        -------
-        self : estimator
-            Fitted; or, if an error is raised, as it was before.
+        {returns_fitted}
         """
         self._check_params()
         density = self.estimator
@@ -159,10 +149,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def predict_proba(self, X: SequencesLike) -> Array:
         """Return the probability of each cluster.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -179,10 +166,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def predict(self, X: SequencesLike) -> Array:
         """Return the likeliest cluster of each sequence.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -195,10 +179,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def score_samples(self, X: SequencesLike) -> Array:
         """Return the log density of each sequence under the mixture of `estimator`.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -211,12 +192,8 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def score(self, X: SequencesLike, y: object = None) -> float:
         """Return how well the clusters suit X, by which a search can choose how many.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
-        y : ignored
-            There for pipelines.
+        {takes_sequences}
+        {ignored_y}
 
         Returns
         -------

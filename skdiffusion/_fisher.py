@@ -76,10 +76,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
     ----------
     estimator_ : density or None
         The fitted clone of `estimator`.
-    n_features_in_ : int
-        The number of columns of each sequence.
-    feature_names_in_ : ndarray of shape (n_columns,)
-        Their names, if the sequences were DataFrames.
+    {column_attributes}
 
     Examples
     --------
@@ -119,10 +116,7 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts.
 
-        Returns
-        -------
-        self : estimator
-            Fitted; or, if an error is raised, as it was before.
+        {returns_fitted}
         """
         self._check_params()
         density = self.estimator

@@ -33,16 +33,6 @@ def stored_as(name: str) -> Callable[[Class], Class]:
     return register
 
 
-def publish(namespace: dict[str, Any]) -> None:
-    """Name all that a package exports by its public path, so that files can move.
-
-    pickle and skops store a class as its ``__module__`` and its name. `inspect` looks
-    for the source there too, so it finds that of the methods but not of a whole class.
-    """
-    for name in namespace["__all__"]:
-        namespace[name].__module__ = namespace["__name__"]
-
-
 class Stored:
     """An object whose pickled state is plain, and says which format it is in."""
 

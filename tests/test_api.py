@@ -21,7 +21,7 @@ PACKAGE = Path(skdiffusion.__file__).parent
 MODULES = ["", ".datasets", ".plotting", ".preprocessing", ".testing"]
 LAYERS = [
     "_core",
-    "_input _migrations _persistence preprocessing",
+    "_exports _input _migrations _persistence preprocessing",
     "_training",
     "_densities",
     "_clustering _fisher",

@@ -83,6 +83,8 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
 def test_docstring(public):
-    assert "{training_" not in public.__doc__
+    methods = (getattr(public, name, None) for name in dir(public) if name[0] != "_")
+    for each in public, *methods:
+        assert not re.search(r"(?m)^ *\{\w+\}$", each.__doc__ or ""), each
     test = doctest.DocTestParser().get_doctest(public.__doc__, {}, "example", None, 0)
     assert doctest.DocTestRunner().run(test).failed == 0

@@ -93,10 +93,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         The summed weight of each class's training sequences.
     n_iter_ : ndarray of shape (n_classes,)
         The iterations that each member took, or zero if it does not say.
-    n_features_in_ : int
-        The number of columns of each sequence.
-    feature_names_in_ : ndarray of shape (n_columns,)
-        Their names, if the sequences were DataFrames.
+    {column_attributes}
 
     Examples
     --------
@@ -135,10 +132,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
             out, so that the probabilities are calibrated for new ones. With metadata
             routing, ask for them by ``set_fit_request(groups=True)``.
 
-        Returns
-        -------
-        self : estimator
-            Fitted; or, if an error is raised, as it was before.
+        {returns_fitted}
         """
         check_arguments(self)
         choices = resolve(self, has_groups=groups is not None)
@@ -232,10 +226,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def score_classes(self, X: SequencesLike) -> Array:
         """Return the log density of each sequence under each class.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -248,10 +239,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def predict_log_proba(self, X: SequencesLike) -> Array:
         """Return the logarithm of each class's posterior probability.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -272,10 +260,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def predict_proba(self, X: SequencesLike) -> Array:
         """Return each class's posterior probability.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -287,10 +272,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def decision_function(self, X: SequencesLike) -> Array:
         """Return the log posteriors or, for two classes, the log odds of the second.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -303,10 +285,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def predict(self, X: SequencesLike) -> Array:
         """Return the likeliest class of each sequence (eq. 58).
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -321,10 +300,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     ) -> float:
         """Return the share of the sequences that `predict` gets right.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
         y : array-like of shape (n_sequences,)
             Their labels.
         sample_weight : array-like of shape (n_sequences,), default=None
@@ -340,10 +316,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def score_novelty(self, X: SequencesLike) -> Array:
         """Return how unlike every known class each sequence is.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -362,10 +335,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         predicted class is shared among their entries. That takes a few hundred
         predictions for each sequence.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -383,10 +353,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
 
         This is connected-word decoding. Pauses need not have been seen in training.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The recordings.
+        {takes_recordings}
 
         Returns
         -------

@@ -52,13 +52,7 @@ class OnlineBankFilter(Stored):
     def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
         """Take in the next frame.
 
-        Parameters
-        ----------
-        frame : array-like of shape (n_features,)
-            With NaN, or a mask, where an entry is missing.
-        time : number, datetime or timedelta, default=None
-            Its time. Needed if, and only if, the model has ``dt="index"``, or was
-            fitted on unevenly spaced dates.
+        {takes_frame_and_time}
 
         Returns
         -------

@@ -17,7 +17,7 @@ from skdiffusion._core.model import Attributes, Statistics, leaf
 from skdiffusion._core.numerics.tables import Table, normalise
 from skdiffusion._core.numerics.ties import Tie
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
+from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.density import state_of
 from skdiffusion._densities.base.emission import (
     Emission,
@@ -32,7 +32,6 @@ from skdiffusion._input.symbols import Alphabet, Sizes
 _LARGEST_INDEX = 2**21  # covers Unicode; a table that long takes 16 MB a state
 
 
-@with_training_docs
 @dataclass(repr=False, eq=False)
 class CategoricalDensity(Emission):
     """Independent frames of symbols: whole numbers, booleans or text.

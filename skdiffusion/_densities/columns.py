@@ -22,7 +22,7 @@ from skdiffusion._core.emissions.composite import (
 )
 from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.arguments import alpha_of, with_training_docs
+from skdiffusion._densities.base.arguments import alpha_of
 from skdiffusion._densities.base.density import (
     BaseDensity,
     check,
@@ -53,7 +53,6 @@ _Part: TypeAlias = tuple[str, Emission, list[int]]
 """The name of one density of the product, that density, and its columns' positions."""
 
 
-@with_training_docs
 @dataclass(repr=False, eq=False)
 class ColumnDensity(Emission):
     """Independent frames, as the product of densities of some columns each.

@@ -15,17 +15,12 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.composite import Heterogeneous
 from skdiffusion._core.model import Attributes, Before, Evaluation, Family, Statistics
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.arguments import (
-    DEFAULT_ALPHA,
-    frozen_of,
-    with_training_docs,
-)
+from skdiffusion._densities.base.arguments import DEFAULT_ALPHA, frozen_of
 from skdiffusion._densities.base.density import copied, state_of
 from skdiffusion._densities.base.emission import Emission, family_of
 from skdiffusion._input.columns import Traits, unscaled
 
 
-@with_training_docs
 class FrameDensity(Emission):
     """Base class for a density of independent frames that a user defines.
 

@@ -23,11 +23,7 @@ from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.arguments import (
-    alpha_of,
-    frozen_of,
-    with_training_docs,
-)
+from skdiffusion._densities.base.arguments import alpha_of, frozen_of
 from skdiffusion._densities.base.density import (
     BaseDensity,
     check,
@@ -71,7 +67,6 @@ from skdiffusion._input.schema import DataSchema
 _DEFAULT_N_STATES = 5
 
 
-@with_training_docs
 @dataclass(repr=False, eq=False)
 class HMMDensity(TemporalDensity):
     """A hidden Markov model whose states emit frames from any density.
@@ -183,10 +178,7 @@ n_states), default="auto"
     def decode(self, X: SequencesLike) -> list[Array]:
         """Find the likeliest path of states.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -200,10 +192,7 @@ n_states), default="auto"
     def score_viterbi(self, X: SequencesLike) -> Array:
         """Return the log density of each sequence jointly with its likeliest path.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------

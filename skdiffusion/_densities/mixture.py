@@ -14,7 +14,7 @@ from skdiffusion._core.numerics.gaussian import diagonal, outer, transpose
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde import pooling
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
+from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.density import fitted
 from skdiffusion._densities.base.emission import Emission, check_tied
 from skdiffusion._input.arguments import (
@@ -42,10 +42,7 @@ class _BaseGMM(Emission):
     def score_components(self, X: SequencesLike) -> list[Array]:
         """Return each frame's log density under each component.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -131,7 +128,6 @@ class _BaseGMM(Emission):
         return check_values(value, label, shape, sign=sign)
 
 
-@with_training_docs
 @dataclass(kw_only=True, repr=False, eq=False)
 class DiagonalGMMDensity(_BaseGMM):
     """Independent frames from a mixture of Gaussians with diagonal covariances.
@@ -189,7 +185,6 @@ default=None
     variances_init: ArrayLike | None = None
 
 
-@with_training_docs
 @dataclass(kw_only=True, repr=False, eq=False)
 class GMMDensity(_BaseGMM):
     """Independent frames from a mixture of Gaussians with full covariances.

@@ -17,7 +17,7 @@ from skdiffusion._core.network.dispersion import N_KNOTS
 from skdiffusion._core.network.model import Network
 from skdiffusion._core.network.params import NetworkParams
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.arguments import alpha_of, with_training_docs
+from skdiffusion._densities.base.arguments import alpha_of
 from skdiffusion._densities.base.density import fitted
 from skdiffusion._densities.base.emission import Emission, check_tied
 from skdiffusion._densities.base.fitted import Fitted
@@ -46,7 +46,6 @@ _TIED = (
 )
 
 
-@with_training_docs
 @dataclass(repr=False, eq=False)
 class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
     """A recurrent network driven by Brownian motion, some of whose units are observed.

@@ -11,7 +11,7 @@ from sklearn.utils import Tags
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.poisson import Poissons
 from skdiffusion._core.numerics.ties import Tie
-from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
+from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.emission import (
     Emission,
     check_tied,
@@ -29,7 +29,6 @@ _check_counts = partial(
 )
 
 
-@with_training_docs
 @dataclass(kw_only=True, repr=False, eq=False)
 class PoissonDensity(Emission):
     """Independent frames of counts, with one Poisson rate for each column.

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.student import DF_GRID, Students
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._densities.base.arguments import frozen_of, with_training_docs
+from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.emission import Emission, check_tied
 from skdiffusion._densities.mixture import check_covariances
 from skdiffusion._input.arguments import check_option, check_values
@@ -19,7 +19,6 @@ _CORE_SHARE = 0.25  # of a Gaussian prior's width, which heavy tails still infla
 _LARGEST_DF = 1e6  # beyond it, the normalising term loses its digits
 
 
-@with_training_docs
 @dataclass(kw_only=True, repr=False, eq=False)
 class StudentTDensity(Emission):
     """Independent frames from a multivariate Student's t distribution.

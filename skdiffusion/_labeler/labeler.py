@@ -106,10 +106,7 @@ class SequenceLabeler(StoredEstimator):
             A label for each frame: text or whole numbers, and None, NaN or `unlabelled`
             where there is none.
 
-        Returns
-        -------
-        self : estimator
-            Fitted; or, if an error is raised, as it was before.
+        {returns_fitted}
         """
         seed = 0 if self.random_state is None else draw_seed(self.random_state)
         template = self._template(seed)
@@ -139,10 +136,7 @@ class SequenceLabeler(StoredEstimator):
     def predict_proba(self, X: SequencesLike, delay: int | None = None) -> list[Array]:
         """Return the probability of each class at each frame.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The recordings.
+        {takes_recordings}
         delay : int, default=None
             The most frames after a frame that its answer may depend on. None means all.
 
@@ -156,10 +150,7 @@ class SequenceLabeler(StoredEstimator):
     def predict(self, X: SequencesLike, delay: int | None = None) -> list[Array]:
         """Return the likeliest class of each frame.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The recordings.
+        {takes_recordings}
         delay : int, default=None
             The most frames after a frame that its answer may depend on. None means all.
 
@@ -180,10 +171,7 @@ class SequenceLabeler(StoredEstimator):
     ) -> float:
         """Return the share of the labelled frames that `predict` gets right.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The recordings.
+        {takes_recordings}
         y : list of array-like of shape (n_frames,)
             Their labels, as in `fit`.
         sample_weight : array-like of shape (n_recordings,), default=None

@@ -108,7 +108,7 @@ def _noise(objectives: Sequence[float]) -> float:
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class TrainingSettings:
-    """The arguments that every density takes; `base.arguments` describes them."""
+    """The arguments that every density takes; `_exports` describes them."""
 
     alpha: float | None = None
     solver: str = "em"

@@ -5,7 +5,7 @@ draw them again, and its ``ax_`` and ``figure_`` are there to be adjusted. These
 matplotlib.
 """
 
-from skdiffusion import _persistence
+from skdiffusion import _exports
 from skdiffusion.plotting._classifiers import (
     EvidenceDisplay,
     ExplanationDisplay,
@@ -28,4 +28,4 @@ __all__ = [
     "StateDisplay",
 ]
 
-_persistence.publish(globals())
+_exports.publish(globals())

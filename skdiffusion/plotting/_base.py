@@ -27,8 +27,7 @@ class Display(metaclass=ABCMeta):
 
         Parameters
         ----------
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
+        {ax}
 
         Returns
         -------

@@ -73,8 +73,7 @@ class EvidenceDisplay(Display):
             The most beginnings to classify.
         display_labels : array-like of shape (n_classes,), default=None
             None means the estimator's `classes_`.
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
+        {ax}
 
         Returns
         -------
@@ -153,8 +152,7 @@ class ExplanationDisplay(Display):
             One sequence.
         feature_names : array-like of shape (n_features,), default=None
             None means the names of the columns, or else their positions.
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
+        {ax}
 
         Returns
         -------
@@ -239,8 +237,7 @@ class SegmentDisplay(Display):
             One recording.
         y : array-like of shape (n_frames,)
             Its true labels, as in ``fit``. Frames without one stay blank.
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
+        {ax}
 
         Returns
         -------
@@ -267,8 +264,7 @@ class SegmentDisplay(Display):
             A label for each frame. Frames with None, NaN or `unlabelled` stay blank.
         unlabelled : "auto", label or None, default="auto"
             As in `SequenceLabeler`.
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
+        {ax}
 
         Returns
         -------

@@ -69,8 +69,7 @@ class SampleDisplay(Display):
             The number of samples.
         random_state : int, RandomState instance or None, default=None
             Fixes the draw. None means the estimator's own `random_state`.
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
+        {ax}
 
         Returns
         -------
@@ -150,8 +149,7 @@ class StateDisplay(Display):
             One sequence.
         feature : int or str, default=0
             The column to show.
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
+        {ax}
 
         Returns
         -------
@@ -240,8 +238,7 @@ class ForecastDisplay(Display):
             The share of a Gaussian forecast that the band holds.
         inputs : array-like of shape (n_frames, n_columns), default=None
             The values of the model's `input_columns` at the new frames.
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
+        {ax}
 
         Returns
         -------
@@ -305,8 +302,7 @@ class HistoryDisplay(Display):
         ----------
         estimator : density or LikelihoodBankClassifier
             Fitted. A bank gives the history of each class.
-        ax : matplotlib Axes, default=None
-            Where to draw. None makes a new figure.
+        {ax}
 
         Returns
         -------

@@ -6,7 +6,7 @@ or a Series becomes a DataFrame with the same index, and a 2-D array for a plain
 so gives arrays. `ChannelsFirst` always gives a list.
 """
 
-from skdiffusion import _persistence
+from skdiffusion import _exports
 from skdiffusion.preprocessing._channels import ChannelsFirst
 from skdiffusion.preprocessing._framewise import Framewise, SequenceScaler
 from skdiffusion.preprocessing._tables import (
@@ -34,4 +34,4 @@ __all__ = [
     "split_table",
 ]
 
-_persistence.publish(globals())
+_exports.publish(globals())

@@ -44,10 +44,7 @@ class SequenceTransformer(  # type: ignore[call-arg]
     def transform(self, X: SequencesLike) -> Items:
         """Transform each sequence.
 
-        Parameters
-        ----------
-        X : sequences
-            Each of shape (n_frames, n_features).
+        {takes_sequences_or_table}
 
         Returns
         -------
@@ -66,10 +63,7 @@ class SequenceTransformer(  # type: ignore[call-arg]
     ) -> Items:
         """Fit to the sequences, then transform them.
 
-        Parameters
-        ----------
-        X : sequences
-            Each of shape (n_frames, n_features).
+        {takes_sequences_or_table}
         y : array-like of shape (n_sequences,), default=None
             Passed to `fit`.
         **fit_params : dict

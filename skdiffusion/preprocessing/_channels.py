@@ -66,12 +66,9 @@ class ChannelsFirst(  # type: ignore[call-arg]
         ----------
         X : cases
             Each of shape (n_channels, n_frames).
-        y : ignored
-            Present for the sake of pipelines.
+        {ignored_y}
 
-        Returns
-        -------
-        self
+        {returns_self}
         """
         first = _sequences(X)[0]
         self.n_features_in_ = first.shape[1]
@@ -112,9 +109,7 @@ class ChannelsFirst(  # type: ignore[call-arg]
         transform : ignored
             Present for the sake of pipelines.
 
-        Returns
-        -------
-        self
+        {returns_self}
         """
         return self
 

@@ -43,10 +43,7 @@ class SequenceScaler(SequenceTransformer):
         The mean of each feature; zero if it was never observed.
     scale_ : ndarray of shape (n_features,)
         The standard deviation of each feature; one if it is constant.
-    n_features_in_ : int
-        The number of features in a frame.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Only when the sequences are DataFrames whose column names are strings.
+    {column_attributes}
 
     Examples
     --------
@@ -62,18 +59,12 @@ class SequenceScaler(SequenceTransformer):
     ) -> Self:
         """Measure the mean and the standard deviation of each feature.
 
-        Parameters
-        ----------
-        X : sequences
-            Each of shape (n_frames, n_features).
-        y : ignored
-            Present for the sake of pipelines.
+        {takes_sequences_or_table}
+        {ignored_y}
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts.
 
-        Returns
-        -------
-        self
+        {returns_self}
         """
         schema, data = DataSchema.learn(self, X)
         self.mean_, self.scale_, _, _ = column_moments(weighted(data, sample_weight))
@@ -83,10 +74,7 @@ class SequenceScaler(SequenceTransformer):
     def inverse_transform(self, X: SequencesLike) -> Items:
         """Bring standardised sequences back to the original units.
 
-        Parameters
-        ----------
-        X : sequences
-            Each of shape (n_frames, n_features).
+        {takes_sequences_or_table}
 
         Returns
         -------
@@ -124,10 +112,7 @@ class Framewise(MetaEstimatorMixin, SequenceTransformer):
     ----------
     transformer_ : transformer
         The fitted clone.
-    n_features_in_ : int
-        The number of features in a frame.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Only when the sequences are DataFrames whose column names are strings.
+    {column_attributes}
 
     Notes
     -----
@@ -150,10 +135,7 @@ class Framewise(MetaEstimatorMixin, SequenceTransformer):
     def fit(self, X: SequencesLike, y: object = None, **fit_params: object) -> Self:
         """Fit a clone of the transformer to the frames.
 
-        Parameters
-        ----------
-        X : sequences
-            Each of shape (n_frames, n_features).
+        {takes_sequences_or_table}
         y : array-like of shape (n_sequences,) or (n_sequences, n_outputs), default=None
             Each frame gets the target of its sequence.
         **fit_params : dict
@@ -161,9 +143,7 @@ class Framewise(MetaEstimatorMixin, SequenceTransformer):
             them. Those with one value a sequence, such as `sample_weight`, are
             repeated for each frame.
 
-        Returns
-        -------
-        self
+        {returns_self}
         """
         if not all(hasattr(self.transformer, name) for name in ("fit", "transform")):
             raise TypeError(
@@ -200,14 +180,7 @@ class Framewise(MetaEstimatorMixin, SequenceTransformer):
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the transformer's names for its output, or "framewise0" and so on.
 
-        Parameters
-        ----------
-        input_features : array-like of str, default=None
-            By default `feature_names_in_`, or else "x0", "x1" and so on.
-
-        Returns
-        -------
-        ndarray of str objects
+        {takes_names_and_returns_names}
         """
         names = super().get_feature_names_out(input_features)
         try:

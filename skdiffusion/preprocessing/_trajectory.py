@@ -40,16 +40,10 @@ class _TimeFeatures(SequenceTransformer):
     def fit(self, X: SequencesLike, y: ArrayLike | None = None) -> Self:
         """Check the arguments and record the features; nothing is learned.
 
-        Parameters
-        ----------
-        X : sequences
-            Each of shape (n_frames, n_features).
-        y : ignored
-            Present for the sake of pipelines.
+        {takes_sequences_or_table}
+        {ignored_y}
 
-        Returns
-        -------
-        self
+        {returns_self}
         """
         schema, data = DataSchema.learn(self, X, self._checked_traits(), y=y)
         self._check_data(data)
@@ -97,10 +91,7 @@ class DeltaFeatures(_TimeFeatures):
 
     Attributes
     ----------
-    n_features_in_ : int
-        The number of features in a frame.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Only when the sequences are DataFrames whose column names are strings.
+    {column_attributes}
 
     Notes
     -----
@@ -133,14 +124,7 @@ class DeltaFeatures(_TimeFeatures):
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the input's names, then those names after `delta_` and `delta2_`.
 
-        Parameters
-        ----------
-        input_features : array-like of str, default=None
-            By default `feature_names_in_`, or else "x0", "x1" and so on.
-
-        Returns
-        -------
-        ndarray of str objects
+        {takes_names_and_returns_names}
         """
         names = super().get_feature_names_out(input_features)
         prefixes = ("", "delta_", "delta2_")[: self.order + 1]
@@ -177,10 +161,7 @@ class ClockFeatures(_TimeFeatures):
 
     Attributes
     ----------
-    n_features_in_ : int
-        The number of features in a frame.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Only when the sequences are DataFrames whose column names are strings.
+    {column_attributes}
 
     Examples
     --------
@@ -199,14 +180,7 @@ class ClockFeatures(_TimeFeatures):
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the input's names, then "clock0", "clock1" and so on.
 
-        Parameters
-        ----------
-        input_features : array-like of str, default=None
-            By default `feature_names_in_`, or else "x0", "x1" and so on.
-
-        Returns
-        -------
-        ndarray of str objects
+        {takes_names_and_returns_names}
         """
         names = super().get_feature_names_out(input_features)
         return np.array([*names, *(f"clock{i}" for i in range(self.n_bumps))], object)
@@ -259,10 +233,7 @@ class TrajectoryFeatures(_TimeFeatures):
         do and repeated movements do not.
     block_size_ : int
         About how many frames are averaged into one.
-    n_features_in_ : int
-        The number of features in a frame.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Only when the sequences are DataFrames whose column names are strings.
+    {column_attributes}
 
     Examples
     --------
@@ -288,18 +259,13 @@ class TrajectoryFeatures(_TimeFeatures):
     ) -> Self:
         """Measure the sequences.
 
-        Parameters
-        ----------
-        X : sequences
-            Each of shape (n_frames, n_features).
+        {takes_sequences_or_table}
         y : array-like of shape (n_sequences,), default=None
             Their classes. None, or a continuous target, puts all in one.
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts.
 
-        Returns
-        -------
-        self
+        {returns_self}
         """
         schema, data = DataSchema.learn(
             self, X, self._checked_traits(), y=y, sample_weight=sample_weight
@@ -311,14 +277,7 @@ class TrajectoryFeatures(_TimeFeatures):
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the names of the features in use, then of those made from them.
 
-        Parameters
-        ----------
-        input_features : array-like of str, default=None
-            By default `feature_names_in_`, or else "x0", "x1" and so on.
-
-        Returns
-        -------
-        ndarray of str objects
+        {takes_names_and_returns_names}
         """
         names = super().get_feature_names_out(input_features)[self.support_]
         kinds = ["", "velocity_"]

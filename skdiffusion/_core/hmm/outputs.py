@@ -16,13 +16,7 @@ from scipy.special import logsumexp
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm import sequential
 from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.model import (
-    Attributes,
-    Before,
-    Family,
-    FilterState,
-    Params,
-)
+from skdiffusion._core.model import Attributes, Before, Family, FilterState, Params
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import interruptible
 from skdiffusion._core.sde.lags import n_lags_of

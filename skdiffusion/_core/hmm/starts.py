@@ -16,11 +16,7 @@ from scipy.constants import golden
 from scipy.optimize import linear_sum_assignment
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import (
-    Model,
-    Params,
-    add,
-)
+from skdiffusion._core.model import Model, Params, add
 from skdiffusion._core.numerics.change_points import best_segments
 from skdiffusion._core.numerics.kmeans import kmeans, random_cells
 from skdiffusion._core.numerics.tables import indicators

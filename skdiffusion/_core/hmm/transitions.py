@@ -16,11 +16,7 @@ from scipy.sparse.csgraph import connected_components, shortest_path
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.chain import Chain, Counts
-from skdiffusion._core.model import (
-    Attributes,
-    Statistics,
-    leaf,
-)
+from skdiffusion._core.model import Attributes, Statistics, leaf
 from skdiffusion._core.numerics.optimise import quasi_newton
 from skdiffusion._core.numerics.tables import Table, normalise
 from skdiffusion._core.sequences import Sequences

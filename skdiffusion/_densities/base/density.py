@@ -60,20 +60,13 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
     ) -> Self:
         """Learn the density.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences. NaN marks a missing entry.
-        y : ignored
-            There for pipelines.
+        {takes_sequences_with_gaps}
+        {ignored_y}
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts. Weights whose mean is below one are scaled
             up to a mean of one, so that the prior does not swamp them.
 
-        Returns
-        -------
-        self : estimator
-            Fitted; or, if an error is raised, as it was before.
+        {returns_fitted}
         """
         self._check_arguments()
         if self.warm_start and hasattr(self, "n_iter_"):
@@ -122,8 +115,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         ----------
         X : list of array-like of shape (n_frames, n_features)
             The new sequences.
-        y : ignored
-            There for pipelines.
+        {ignored_y}
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts, on the scale of the first call's weights.
         past_weight : float, default=1.0
@@ -166,12 +158,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
     ) -> float:
         """Return the mean log density of the sequences.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
-        y : ignored
-            There for pipelines.
+        {takes_sequences}
+        {ignored_y}
         sample_weight : array-like of shape (n_sequences,), default=None
             The weights of the mean.
 
@@ -187,10 +175,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
     def score_frames(self, X: SequencesLike) -> list[Array]:
         """Return the log density of each frame, given the frames before it.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -204,10 +189,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
     def impute(self, X: SequencesLike) -> list[Array | Labelled]:
         """Fill in each missing entry from the rest of its sequence.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences, with NaN where an entry is missing.
+        {takes_sequences_with_gaps}
 
         Returns
         -------
@@ -259,10 +241,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
     def aic(self, X: SequencesLike) -> float:
         """Return Akaike's information criterion; lower is better.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -276,10 +255,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
     def bic(self, X: SequencesLike) -> float:
         """Return the Bayesian information criterion; lower is better.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------

@@ -43,10 +43,7 @@ class TemporalDensity(BaseDensity):
     def filter(self, X: SequencesLike) -> list[Bunch]:
         """Describe each frame, given itself and the frames before it.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences, with NaN where an entry is missing.
+        {takes_sequences_with_gaps}
 
         Returns
         -------
@@ -63,10 +60,7 @@ class TemporalDensity(BaseDensity):
     def smooth(self, X: SequencesLike) -> list[Bunch]:
         """Describe each frame, given its whole sequence.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences, with NaN where an entry is missing.
+        {takes_sequences_with_gaps}
 
         Returns
         -------
@@ -210,13 +204,7 @@ class OnlineFilter(Stored):
     def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
         """Take in the next frame.
 
-        Parameters
-        ----------
-        frame : array-like of shape (n_features,)
-            With NaN, or a mask, where an entry is missing.
-        time : number, datetime or timedelta, default=None
-            Its time. Needed if, and only if, the model has ``dt="index"``, or was
-            fitted on unevenly spaced dates.
+        {takes_frame_and_time}
 
         Returns
         -------
