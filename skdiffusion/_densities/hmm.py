@@ -18,6 +18,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.composite import Heterogeneous
 from skdiffusion._core.emissions.limits import measure_limits
 from skdiffusion._core.hmm.model import HMM, HMMParams
+from skdiffusion._core.hmm.outputs import sample_lengths
 from skdiffusion._core.hmm.transitions import Topology, stationary
 from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.runtime.memory import require_memory
@@ -242,7 +243,7 @@ n_states), default="auto"
         model, params, columns = handle.model, handle.params, handle.columns
         rng = handle.rng(random_state)
         if n_frames is None and times is None and self.exitprob_ is not None:
-            n_frames = model.sample_lengths(params, n_samples, rng)
+            n_frames = sample_lengths(params.chain, n_samples, rng)
         blank = blank_sample(handle, n_samples, n_frames, times, inputs)
         frames, states = model.sample_with_states(params, columns.separate(blank), rng)
         blank.frames[:, columns.features] = frames

@@ -260,7 +260,7 @@ class HMM(Generic[Params]):
         if long := self._as_long(params, data):
             describe = partial(outputs.describe, self.family, params.emission)
             return long.describe(describe, long.filter())
-        return _filtered(self, params, data).description
+        return self._filter(params, data).description
 
     def smooth(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given the whole sequence."""
@@ -284,7 +284,7 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], data: Sequences, horizon: int
     ) -> Attributes:
         """Filter through the blank frames; simulate them if frames have memory."""
-        filtered = _filtered(self, params, data)
+        filtered = self._filter(params, data)
         if not self.family.has_memory:
             return filtered.description
         return filtered.simulate_moments(horizon, self.seed)
@@ -322,11 +322,23 @@ class HMM(Generic[Params]):
         states = outputs.sample_states(params.chain, blank, rng)
         return outputs.emit(self.family, params.emission, blank, states, rng), states
 
-    def sample_lengths(
-        self, params: HMMParams[Params], n_samples: int, rng: np.random.Generator
+    def sample_ahead(
+        self,
+        params: HMMParams[Params],
+        data: Sequences,
+        horizon: int,
+        n_paths: int,
+        rng: np.random.Generator,
     ) -> Array:
-        """Draw how many frames pass before the exit."""
-        return outputs.sample_lengths(params.chain, n_samples, rng)
+        """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
+        return self._filter(params, data).draw(len(data.frames), horizon, n_paths, rng)
+
+    def _filter(
+        self, params: HMMParams[Params], data: Sequences
+    ) -> outputs.Filtered[Params]:
+        chain, log_density = params.chain, self.log_density(params, data)
+        log_filtered = sequential.forward(chain, log_density, data.offsets).log_filtered
+        return outputs.Filtered(self.family, params.emission, chain, data, log_filtered)
 
     def _for_start(self, data: Sequences) -> Sequences:
         """Return as much of the data as a start needs; known states may be anywhere."""
@@ -415,26 +427,6 @@ def summable(log_density: Array) -> Array:
     if abs(log_density.sum()) < _OVERFLOW:
         return log_density
     return np.where(np.abs(log_density) < _OVERFLOW, log_density, -np.inf)
-
-
-def sample_ahead(
-    model: HMM[Params],
-    params: HMMParams[Params],
-    data: Sequences,
-    horizon: int,
-    n_paths: int,
-    rng: np.random.Generator,
-) -> Array:
-    """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
-    return _filtered(model, params, data).draw(len(data.frames), horizon, n_paths, rng)
-
-
-def _filtered(
-    model: HMM[Params], params: HMMParams[Params], data: Sequences
-) -> outputs.Filtered[Params]:
-    chain, log_density = params.chain, model.log_density(params, data)
-    log_filtered = sequential.forward(chain, log_density, data.offsets).log_filtered
-    return outputs.Filtered(model.family, params.emission, chain, data, log_filtered)
 
 
 def require_possible(scores: Array, data: Sequences) -> None:

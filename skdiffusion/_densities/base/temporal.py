@@ -19,10 +19,10 @@ from sklearn.utils import Bunch
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.hmm import model as hmm
+from skdiffusion._core.hmm.model import HMM
 from skdiffusion._core.hmm.outputs import holds_symbols
 from skdiffusion._core.model import Attributes
-from skdiffusion._core.network import model as network
+from skdiffusion._core.network.model import Network
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
@@ -145,16 +145,11 @@ class TemporalDensity(BaseDensity):
             )
         ]
         _add_symbols(handle, results)
-        if levels is not None and _is_gaussian(handle.model):
-            for bunch in results:
-                bunch.quantiles = bunch.mean + ndtri(levels)[:, None, None] * bunch.std
-        elif levels is not None:
-            simulate = partial(_quantiles, handle, horizon, levels)
-            _add_simulated(handle, whole, results, "quantiles", simulate)
-        if n_samples is not None:
-            seed = int(handle.rng(random_state).integers(2**63))
-            simulate = partial(_samples, handle, horizon, n_samples, seed)
-            _add_simulated(handle, whole, results, "samples", simulate)
+        seed = int(handle.rng(random_state).integers(2**63)) if n_samples else 0
+        if n_samples or levels is not None:
+            pairs = list(zip(handle.separate(whole).chunks(1), results, strict=True))
+            add = partial(_add_spread, handle, levels, n_samples, seed)
+            list(map_threads(lambda pair: add(*pair), pairs, handle.n_jobs))
         return results
 
     def online_filter(self) -> OnlineFilter:
@@ -352,7 +347,7 @@ def _in_symbols(handle: Handle, result: Attributes, given: Array) -> Attributes:
 def _add_symbols(handle: Handle, forecasts: list[Bunch]) -> None:
     """Add the probability of each symbol, and the likeliest, to an HMM's forecasts."""
     model, schema = handle.model, handle.state.schema
-    if not isinstance(model, hmm.HMM):
+    if not isinstance(model, HMM):
         return
     table = model.family.symbols(handle.params.emission)
     for bunch in forecasts:
@@ -375,49 +370,27 @@ def _check_levels(quantiles: ArrayLike) -> Array:
     return levels
 
 
-def _add_simulated(
+def _add_spread(
     handle: Handle,
-    data: Sequences,
-    forecasts: list[Bunch],
-    name: str,
-    simulate: Callable[[Sequences], Array],
-) -> None:
-    """Add to each forecast what `simulate` gives for its sequence, decoded."""
-    results = map_threads(simulate, handle.separate(data).chunks(1), handle.n_jobs)
-    for bunch, values in zip(forecasts, results, strict=True):
-        bunch[name] = handle.state.schema.decode(values, handle.columns.features)
-
-
-def _quantiles(handle: Handle, horizon: int, levels: Array, one: Sequences) -> Array:
-    """Return quantiles of the `horizon` blank frames that end one sequence."""
-    rng = np.random.default_rng(handle.state.seed)
-    paths = _draw(handle, one, horizon, _QUANTILE_PATHS, rng)
-    # Without interpolation, the quantile of a count or a symbol is one itself.
-    return np.quantile(paths, levels, axis=0, method="inverted_cdf")
-
-
-def _samples(
-    handle: Handle, horizon: int, n_samples: int, seed: int, one: Sequences
-) -> Array:
-    """Draw those frames; different pasts get independent noise, wherever in X."""
-    past = np.nan_to_num(one.frames[:-horizon])
-    rng = np.random.default_rng([seed, zlib.crc32(past.tobytes())])
-    return _draw(handle, one, horizon, n_samples, rng)
-
-
-def _is_gaussian(model: object) -> bool:
-    """Tell whether the mean and the deviation of a forecast say all about an entry."""
-    return isinstance(model, network.Network) and model.settings.is_linear_gaussian
-
-
-def _draw(
-    handle: Handle,
+    levels: Array | None,
+    n_samples: int | None,
+    seed: int,
     one: Sequences,
-    horizon: int,
-    n_paths: int,
-    rng: np.random.Generator,
-) -> Array:
-    model, params = handle.model, handle.params
-    if isinstance(model, network.Network):
-        return model.sample_ahead(params, one, horizon, n_paths, rng)
-    return hmm.sample_ahead(model, params, one, horizon, n_paths, rng)
+    forecast: Bunch,
+) -> None:
+    """Add any quantiles and samples of the blank frames that end one sequence."""
+    model, horizon = handle.model, len(forecast.mean)
+    draw = partial(model.sample_ahead, handle.params, one, horizon)
+    decode = partial(handle.state.schema.decode, columns=handle.columns.features)
+    is_gaussian = isinstance(model, Network) and model.settings.is_linear_gaussian
+    if levels is not None and is_gaussian:
+        forecast.quantiles = forecast.mean + ndtri(levels)[:, None, None] * forecast.std
+    elif levels is not None:
+        paths = draw(_QUANTILE_PATHS, np.random.default_rng(handle.state.seed))
+        # Without interpolation, the quantile of a count or a symbol is one itself.
+        quantiles = np.quantile(paths, levels, axis=0, method="inverted_cdf")
+        forecast.quantiles = decode(quantiles)
+    if n_samples is not None:
+        # Different pasts get independent noise, wherever they are in X.
+        past = zlib.crc32(np.nan_to_num(one.frames[:-horizon]).tobytes())
+        forecast.samples = decode(draw(n_samples, np.random.default_rng([seed, past])))
