@@ -113,7 +113,7 @@ class OnlineBankFilter(Stored):
         has_companions = bank.companions is not None
         last_two = slice(max(stop - 2 * bank.block_size, 0), stop)
         data = bank.causal_frames(self._rows(self._believed, last_two))
-        data = data.gather(data.offsets[1:] - 1, np.ones(1, dtype=np.int64))
+        data = data.gather(data.lasts, np.ones(1, dtype=np.int64))
         if not has_companions:
             data = replace(data, times=self._times[stop - 1 : stop])
         states, scores, progress = {}, self._scores.copy(), self._progress.copy()

@@ -100,6 +100,11 @@ class Sequences:
         return self.offsets[:-1]
 
     @property
+    def lasts(self) -> Array:
+        """The row of each sequence's last frame."""
+        return self.offsets[1:] - 1
+
+    @property
     def positions(self) -> Array:
         """Each frame's place in its sequence, from zero."""
         return np.arange(len(self.frames)) - self.per_frame(self.starts)

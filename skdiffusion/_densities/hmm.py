@@ -201,7 +201,8 @@ n_states), default="auto"
             Never above `score_samples`.
         """
         handle = fitted(self)
-        return np.concatenate(handle.map(handle.model.score_viterbi, handle.read(X)))
+        chunks = handle.map(handle.model.best_paths, handle.read(X))
+        return np.concatenate([scores for scores, _ in chunks])
 
     def sample(
         self,

@@ -96,7 +96,7 @@ def statistics(data: Sequences) -> Array:
     channels, rows = np.nonzero(~np.isnan(data.frames.T))
     values, times = data.frames[rows, channels], data.clock[rows]
     owners = data.per_frame(np.arange(len(data)))[rows]
-    durations = data.clock[data.offsets[1:] - 1]
+    durations = data.clock[data.lasts]
     progress = times / np.where(durations > 0, durations, 1.0)[owners]
 
     # A run is the measurements of one channel in one sequence, in the order of time.
@@ -147,7 +147,7 @@ class Measurements:
     def learn(cls, data: Sequences) -> Self:
         """Measure the training data."""
         parts = data.map(measured_part)
-        durations = np.concatenate([part.clock[part.offsets[1:] - 1] for part in parts])
+        durations = np.concatenate([part.clock[part.lasts] for part in parts])
         duration = weighted_quantile(durations, data.weights * (durations > 0)) or 1.0
         knots = knots_of(data.frames, data.per_frame(data.weights))
         draft = cls(duration, knots, np.empty(0))

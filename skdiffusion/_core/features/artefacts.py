@@ -87,11 +87,11 @@ def _is_steady(column: Sequences, codes: Array) -> bool:
         return float(quantiles(judged[:, None], weights, share)[0])
 
     values = column.frames[:, 0]
-    first, last = values[column.starts], values[column.offsets[1:] - 1]
+    first, last = values[column.starts], values[column.lasts]
     rise = last - first
     if quantile(first) > _EPOCH * quantile(rise / column.lengths, 0.9) > 0:
         return True
-    durations = column.clock[column.offsets[1:] - 1]
+    durations = column.clock[column.lasts]
     rates = rise / np.where(durations > 0, durations, np.nan)
     lead = values - column.per_frame(first) - column.per_frame(rates) * column.clock
     bends = np.abs(column.sum(lead)) / column.lengths / np.where(rise > 0, rise, np.nan)

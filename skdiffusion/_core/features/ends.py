@@ -207,7 +207,7 @@ def _is_foreign(data: Sequences, repeats: Array) -> Array:
 
 
 def _end_rows(data: Sequences) -> Array:
-    return np.column_stack([data.starts, data.offsets[1:] - 1])
+    return np.column_stack([data.starts, data.lasts])
 
 
 def _commonest(rows: Array, weights: Array) -> Array:
@@ -244,7 +244,7 @@ def _runs(data: Sequences, marked: Array) -> Array:
     others = np.concatenate([[-1], np.flatnonzero(~marked), [len(marked)]])
     bounds = np.searchsorted(others, data.offsets)
     leading = others[bounds[:-1]] - data.starts
-    trailing = data.offsets[1:] - 1 - others[bounds[1:] - 1]
+    trailing = data.lasts - others[bounds[1:] - 1]
     return np.minimum(np.column_stack([leading, trailing]), data.lengths[:, None])
 
 

@@ -99,7 +99,7 @@ def on_grid(
     A duration that is over by less than `overhang` steps gets no further frame.
     """
     elapsed = np.minimum(gaps(data, step), longest_gap).cumsum()
-    first, last = elapsed[data.starts], elapsed[data.offsets[1:] - 1]
+    first, last = elapsed[data.starts], elapsed[data.lasts]
     lengths = np.ceil(last - first - overhang).astype(np.int64) + 1
     grid = data.with_lengths(lengths)
     spacing = (last - first) / np.maximum(lengths - 1, 1)
@@ -135,7 +135,7 @@ def displacement(data: Sequences, lags: Array) -> Array:
 
 def velocity(data: Sequences) -> Array:
     """Return central differences, which are one-sided at the ends."""
-    rows, last = np.arange(len(data.frames)), data.per_frame(data.offsets[1:] - 1)
+    rows, last = np.arange(len(data.frames)), data.per_frame(data.lasts)
     before = np.maximum(rows - 1, data.per_frame(data.starts))
     after = np.minimum(rows + 1, last)
     change = data.frames[after] - data.frames[before]
@@ -158,7 +158,7 @@ def compressed(motion: Array) -> Array:
 def progress(data: Sequences) -> Array:
     """Return the share of its sequence's duration that has passed at each frame."""
     clock = data.clock
-    duration = data.per_frame(clock[data.offsets[1:] - 1])
+    duration = data.per_frame(clock[data.lasts])
     return clock / np.where(duration > 0, duration, 1.0)
 
 
@@ -197,7 +197,7 @@ def _rows(data: Sequences) -> Array:
 
 def _at(data: Sequences, target: Sequences, rows: Array) -> Array:
     """Interpolate at fractional rows, one a frame of `target`, within each sequence."""
-    last = target.per_frame(data.offsets[1:] - 1)
+    last = target.per_frame(data.lasts)
     below, share = np.divmod(np.clip(rows, target.per_frame(data.starts), last), 1)
     below = below.astype(np.intp)
     low, high = data.frames[below], data.frames[np.minimum(below + 1, last)]

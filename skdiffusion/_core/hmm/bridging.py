@@ -154,7 +154,7 @@ class _Smoother:
         log_filtered[data.starts] = self._start(data.starts)
         for rows in interruptible(later):
             log_filtered[rows] = self._forward(rows, log_filtered[rows - 1])
-        shares, last = np.empty(log_filtered.shape), data.offsets[1:] - 1
+        shares, last = np.empty(log_filtered.shape), data.lasts
         log_last = log_filtered[last] + log(self.chain.end)
         shares[last] = np.exp(_normalised(log_last))
         for rows in interruptible(later[::-1]):

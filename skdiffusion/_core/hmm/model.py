@@ -182,10 +182,20 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], data: Sequences, draw: int
     ) -> tuple[Array, Statistics]:
         """Return the log-likelihoods and the sufficient statistics: the E-step."""
-        scores, counts, emission = self._count(params, data)
-        statistics = self.topology.statistics(params.chain, counts)
-        statistics["emission"] = emission
-        return scores, statistics
+        chain, layout = params.chain, (data.offsets, data.weights)
+        if long := self._as_long(params, data, self.hard):
+            scores, counts, emission = long.expect(self.hard)
+        else:
+            log_density, accumulate = self._evaluate(params, data, self.hard)
+            if self.hard:
+                best = batched.best_paths(chain, log_density, data.offsets)
+                scores, states, arcs = batched.path_posterior(chain, *best, *layout)
+            else:
+                scores, states, arcs = batched.posterior(chain, log_density, *layout)
+            first, last = states.take(data.starts, 1), states.take(data.lasts, 1)
+            counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
+            emission = accumulate(chain.collapse(states))
+        return scores, self.topology.statistics(chain, counts) | {"emission": emission}
 
     def maximise(
         self, params: HMMParams[Params], statistics: Statistics
@@ -236,13 +246,18 @@ class HMM(Generic[Params]):
         log_density = self.log_density(params, data)
         return batched.log_likelihood(params.chain, log_density, data.offsets)
 
-    def score_viterbi(self, params: HMMParams[Params], data: Sequences) -> Array:
-        """Keep only the best path."""
-        return self._best_paths(params, data)[0]
+    def best_paths(
+        self, params: HMMParams[Params], data: Sequences
+    ) -> tuple[Array, Array]:
+        """Return each sequence's best joint log density, and that path in the chain."""
+        if long := self._as_long(params, data):
+            return long.best_path()
+        log_density = self.log_density(params, data)
+        return batched.best_paths(params.chain, log_density, data.offsets)
 
     def decode(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Return each frame's state on the best path."""
-        scores, path = self._best_paths(params, data)
+        scores, path = self.best_paths(params, data)
         require_possible(scores, data)
         return params.chain.emitters_of(path)
 
@@ -377,32 +392,6 @@ class HMM(Generic[Params]):
             memory = len(data.frames)
         evaluate = partial(self._evaluate_safely, params, hard=hard)
         return LongSequence(params.chain, evaluate, data, self._chunk_frames, memory)
-
-    def _count(
-        self, params: HMMParams[Params], data: Sequences
-    ) -> tuple[Array, Counts, Statistics]:
-        """Return the log-likelihoods, the chain's counts and the emission's."""
-        if long := self._as_long(params, data, self.hard):
-            return long.expect(self.hard)
-        chain = params.chain
-        log_density, accumulate = self._evaluate(params, data, self.hard)
-        layout = data.offsets, data.weights
-        if self.hard:
-            best = batched.best_paths(chain, log_density, data.offsets)
-            scores, states, arcs = batched.path_posterior(chain, *best, *layout)
-        else:
-            scores, states, arcs = batched.posterior(chain, log_density, *layout)
-        first, last = states.take(data.starts, 1), states.take(data.offsets[1:] - 1, 1)
-        counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
-        return scores, counts, accumulate(chain.collapse(states))
-
-    def _best_paths(
-        self, params: HMMParams[Params], data: Sequences
-    ) -> tuple[Array, Array]:
-        if long := self._as_long(params, data):
-            return long.best_path()
-        log_density = self.log_density(params, data)
-        return batched.best_paths(params.chain, log_density, data.offsets)
 
     def _evaluate_safely(
         self, params: HMMParams[Params], data: Sequences, hard: bool = False

@@ -108,7 +108,7 @@ class Topology:
         n_states = len(self.initial["transmat"])
         weights = data.per_frame(data.weights) * (labels >= 0)
         steps = weights[:-1] * (labels[1:] >= 0) * (data.positions[1:] > 0)
-        arcs, last = np.zeros((n_states, n_states)), data.offsets[1:] - 1
+        arcs, last = np.zeros((n_states, n_states)), data.lasts
         np.add.at(arcs, (labels[:-1], labels[1:]), steps)
         exits = np.bincount(np.maximum(labels[last], 0), weights[last], n_states)
         counts = {"transmat": arcs, "exitprob": np.column_stack([arcs.sum(1), exits])}
