@@ -73,7 +73,7 @@ def check_density(
             "density must be an instance of a FrameDensity subclass, or another "
             f"density of independent frames; got {density!r}."
         )
-    with _blamed("__init__", "must store its arguments unchanged, so that clone works"):
+    with _blamed("__init__ must store its arguments unchanged, so that clone works"):
         density = clone(density)
     check(density)
     schema, data = DataSchema.learn(density, X, traits_of(density))
@@ -117,16 +117,16 @@ def _check_methods(
 
 
 @contextmanager
-def _blamed(method: str, promise: str) -> Iterator[None]:
+def _blamed(promise: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise AssertionError(f"{method} {promise}, but raised {error!r}.") from error
+        raise AssertionError(f"{promise}, but raised {error!r}.") from error
 
 
-def _require(holds: object, method: str, promise: str) -> None:
+def _require(holds: object, promise: str) -> None:
     if not holds:
-        raise AssertionError(f"{method} {promise}.")
+        raise AssertionError(f"{promise}.")
 
 
 def _same(left: Any, right: Any, rtol: float = 0.0) -> bool:
@@ -163,16 +163,15 @@ class _Checks:
         results = []
         for _ in range(2):
             own = copy.deepcopy(arguments)
-            with _blamed(method, "was given legal arguments"):
+            with _blamed(f"{method} was given legal arguments"):
                 results.append(getattr(self.density, method)(*own))
-            _require(_same(arguments, own), method, "must not change its arguments")
-        with _blamed(method, "must return numbers, or a dictionary of arrays"):
+            _require(_same(arguments, own), f"{method} must not change its arguments")
+        with _blamed(f"{method} must return numbers, or a dictionary of arrays"):
             repeats = _same(*results)
         _require(
             repeats,
-            method,
-            "must give the same result for the same arguments: keep no state, and "
-            "take randomness from rng alone",
+            f"{method} must give the same result for the same arguments: keep no "
+            "state, and take randomness from rng alone",
         )
         return results[0]
 
@@ -181,34 +180,27 @@ class _Checks:
     ) -> Attributes:
         """Call a method that returns parameters or statistics."""
         result = self.call(method, *arguments)
-        _require(
-            isinstance(result, dict)
-            and result
-            and all(
-                isinstance(v, np.ndarray | np.number | float) for v in result.values()
-            ),
-            method,
-            "must return a dictionary of arrays",
-        )
+        values = result.values() if isinstance(result, dict) else ()
+        are_arrays = all(isinstance(v, np.ndarray | np.number | float) for v in values)
+        _require(values and are_arrays, f"{method} must return a dictionary of arrays")
         shapes = {name: np.shape(values) for name, values in result.items()}
         expected = {name: np.shape(values) for name, values in (like or result).items()}
         _require(
-            shapes == expected, method, f"must return shapes {expected}, got {shapes}"
+            shapes == expected, f"{method} must return shapes {expected}, got {shapes}"
         )
-        for name, values in result.items():
+        for name, array in result.items():
             _require(
-                np.isfinite(values).all(),
-                method,
-                f"must return finite values, even if every weight is zero, but "
-                f"{name!r} is {values}",
+                np.isfinite(array).all(),
+                f"{method} must return finite values, even if every weight is zero, "
+                f"but {name!r} is {array}",
             )
         return dict(result)
 
-    def objective(self, params: Attributes, weights: Array, alpha: float) -> float:
-        with _blamed("log_density and log_prior", "must accept every legal parameter"):
+    def objective(self, params: Attributes, alpha: float) -> float:
+        with _blamed("log_density and log_prior must accept every legal parameter"):
             log_density = self.density.log_density(params, self.frames)
             log_prior = self.density.log_prior(params, alpha)
-        return float(weights @ log_density + log_prior)
+        return float(self.weights @ log_density + log_prior)
 
     def update(self, params: Attributes, weights: Array, alpha: float) -> Attributes:
         statistics = self.arrays("statistics", params, self.frames, weights)
@@ -219,8 +211,8 @@ class _Checks:
         params = self.arrays("initialize", self.frames, weights, self.rng)
         _require(
             all(isinstance(name, str) and name.isidentifier() for name in params),
-            "initialize",
-            f"must name its parameters as attributes are named, got {list(params)}",
+            "initialize must name its parameters as attributes are named, got "
+            f"{list(params)}",
         )
         lone = 1.0 * (np.arange(len(weights)) == 0)
         self.arrays("initialize", self.frames, lone, self.rng, like=params)
@@ -230,14 +222,12 @@ class _Checks:
         whole = self.call("log_density", params, self.frames)
         _require(
             np.shape(whole) == (len(self.frames),),
-            "log_density",
-            f"must return one number for each of the {len(self.frames)} frames, got "
-            f"shape {np.shape(whole)}",
+            f"log_density must return one number for each of the {len(self.frames)} "
+            f"frames, got shape {np.shape(whole)}",
         )
         _require(
             np.isfinite(whole).all(),
-            "log_density",
-            "must be finite on the frames that initialize has seen",
+            "log_density must be finite on the frames that initialize has seen",
         )
         parts = [
             self.call("log_density", params, own)
@@ -245,15 +235,14 @@ class _Checks:
         ]
         _require(
             _same(whole, np.hstack(parts), 1e-9),
-            "log_density",
-            "of a frame must not depend on the other frames",
+            "log_density of a frame must not depend on the other frames",
         )
         for alpha in _ALPHAS:
             log_prior = self.call("log_prior", params, alpha)
             _require(
                 np.ndim(log_prior) == 0 and np.isfinite(log_prior),
-                "log_prior",
-                f"must return one finite number, got {log_prior} at alpha={alpha}",
+                f"log_prior must return one finite number, got {log_prior} at "
+                f"alpha={alpha}",
             )
 
     def statistics(self, params: Attributes) -> None:
@@ -265,8 +254,8 @@ class _Checks:
         )
         _require(
             _same(whole, {name: head[name] + tail[name] for name in whole}, 1e-8),
-            "statistics",
-            "of two sets of frames must add up to those of all: return sums, not means",
+            "statistics of two sets of frames must add up to those of all: return "
+            "sums, not means",
         )
         other = self.rng.normal(size=len(frames))
         signed, rest = (
@@ -275,8 +264,7 @@ class _Checks:
         )
         _require(
             _same(whole, {name: signed[name] + rest[name] for name in whole}, 1e-8),
-            "statistics",
-            "must be linear in the weights, which may be negative",
+            "statistics must be linear in the weights, which may be negative",
         )
         # A batch can consist of missing frames alone.
         self.arrays("statistics", params, frames[:0], weights[:0], like=whole)
@@ -290,26 +278,21 @@ class _Checks:
             self.frames = np.where(holes, np.nan, self.frames)
         _require(
             np.isfinite(self.call("log_density", params, self.frames)).all(),
-            "log_density",
-            "must marginalise NaN, since the tag allow_nan is set",
+            "log_density must marginalise NaN, since the tag allow_nan is set",
         )
         self.arrays("initialize", self.frames, self.weights, self.rng, like=params)
 
     def maximize(self, start: Attributes) -> None:
         for alpha in _ALPHAS:
             self.update(start, np.zeros(len(self.frames)), alpha)
-            params, before = start, self.objective(start, self.weights, alpha)
+            params, before = start, self.objective(start, alpha)
             for _ in range(_N_UPDATES):
-                statistics = self.arrays(
-                    "statistics", params, self.frames, self.weights
-                )
-                params = self.arrays("maximize", params, statistics, alpha, like=params)
-                after = self.objective(params, self.weights, alpha)
+                params = self.update(params, self.weights, alpha)
+                after = self.objective(params, alpha)
                 _require(
                     after >= before - 1e-9 * (1 + abs(before)),
-                    "maximize",
-                    "must not lower the log-likelihood plus log_prior, but at "
-                    f"alpha={alpha} it went from {before:.8g} to {after:.8g}",
+                    "maximize must not lower the log-likelihood plus log_prior, but "
+                    f"at alpha={alpha} it went from {before:.8g} to {after:.8g}",
                 )
                 before = after
             if _same(params, self.update(params, self.weights, alpha), 1e-10):
@@ -321,26 +304,23 @@ class _Checks:
         Updates under slightly different weights are legal parameters, whatever the
         constraints. A maximum loses in both directions, and a slope gains in one.
         """
-        best = self.objective(params, self.weights, alpha)
+        best = self.objective(params, alpha)
         for _ in range(5):
             tilt = 0.02 * self.rng.uniform(-1, 1, len(self.frames))
             for weights in self.weights * (1 + tilt), self.weights * (1 - tilt):
-                gain = (
-                    self.objective(
-                        self.update(params, weights, alpha), self.weights, alpha
-                    )
-                    - best
-                )
+                gain = self.objective(self.update(params, weights, alpha), alpha) - best
                 _require(
                     gain <= 1e-9 * (1 + abs(best)),
-                    "maximize",
-                    "must end at the top of the log-likelihood plus log_prior, but at "
-                    f"alpha={alpha} other parameters are better by {gain:.3g}",
+                    "maximize must end at the top of the log-likelihood plus "
+                    f"log_prior, but at alpha={alpha} other parameters are better by "
+                    f"{gain:.3g}",
                 )
 
     def gradient(self, params: Attributes) -> None:
         for method, other in ("gradient", "move"), ("move", "gradient"):
-            _require(self.defines(method), method, f"must be defined, since {other} is")
+            _require(
+                self.defines(method), f"{method} must be defined, since {other} is"
+            )
         statistics = self.arrays("statistics", params, self.frames, self.weights)
         like = params
         if isinstance(self.density, FamilyDensity):  # which has coordinates of its own
@@ -348,35 +328,30 @@ class _Checks:
         still = {name: np.zeros(np.shape(values)) for name, values in like.items()}
         _require(
             _same(params, self.arrays("move", params, still, like=params), 1e-9),
-            "move",
-            "must leave the parameters as they are under a step of zero",
+            "move must leave the parameters as they are under a step of zero",
         )
         for sign in -3.0, 3.0:
             far = self.arrays(
                 "move", params, {name: own + sign for name, own in still.items()}
             )
             with np.errstate(all="ignore"):
-                value = self.objective(far, self.weights, _ALPHAS[-1])
-            _require(not np.isnan(value), "move", "must keep the parameters legal")
+                value = self.objective(far, _ALPHAS[-1])
+            _require(not np.isnan(value), "move must keep the parameters legal")
         for alpha in _ALPHAS:
             gradient = self.arrays("gradient", params, statistics, alpha, like=like)
             for name, part in gradient.items():
                 step = 1e-5 * self.rng.standard_normal(np.shape(part))
                 up, down = (
-                    self.objective(
-                        self.call("move", params, still | {name: own}),
-                        self.weights,
-                        alpha,
-                    )
-                    for own in (step, -step)
+                    self.objective(self.call("move", params, still | {name: x}), alpha)
+                    for x in (step, -step)
                 )
                 terms, rise = part * step, (up - down) / 2
                 slack = 1e-4 * np.abs(terms).sum() + 1e-12 * (1 + abs(up))
                 _require(
                     abs(rise - np.sum(terms)) <= slack,
-                    "gradient",
-                    f"of {name!r} must be the slope along move, but at alpha={alpha} "
-                    f"it predicts a change of {np.sum(terms):.6g}, not {rise:.6g}",
+                    f"gradient of {name!r} must be the slope along move, but at "
+                    f"alpha={alpha} it predicts a change of {np.sum(terms):.6g}, not "
+                    f"{rise:.6g}",
                 )
 
     def draw(self, params: Attributes) -> None:
@@ -385,13 +360,13 @@ class _Checks:
             draws = self.call("draw", params, n_frames, self.rng)
             _require(
                 np.shape(draws) == (n_frames, n_features),
-                "draw",
-                f"must return shape {(n_frames, n_features)}, got {np.shape(draws)}",
+                f"draw must return shape {(n_frames, n_features)}, got "
+                f"{np.shape(draws)}",
             )
         draws = np.asarray(draws, dtype=np.float64)
         own = self.call("log_density", params, draws)
         _require(
-            np.isfinite(own).all(), "draw", "must give frames that log_density allows"
+            np.isfinite(own).all(), "draw must give frames that log_density allows"
         )
         # Under draws from p, q / p has mean one, for any q that is close to p.
         for _ in range(5):
@@ -401,20 +376,20 @@ class _Checks:
             ratios = np.exp(self.call("log_density", other, draws) - own)
             _require(
                 _has_mean(ratios, 1.0),
-                "draw",
-                "must follow log_density, and that must integrate to one, but a ratio "
-                f"of two densities has the mean {ratios.mean():.6g} over the draws",
+                "draw must follow log_density, and that must integrate to one, but a "
+                f"ratio of two densities has the mean {ratios.mean():.6g} over the "
+                "draws",
             )
 
     def moments(self, params: Attributes) -> None:
         blank = np.full((3, self.frames.shape[1]), np.nan)
         moments = self.call("moments", params, blank)
-        with _blamed("moments", "must return a mean and a variance for every entry"):
+        with _blamed("moments must return a mean and a variance for every entry"):
             mean, variance = (np.broadcast_to(own, blank.shape)[0] for own in moments)
         _require(
             np.isfinite(mean).all() and (variance >= 0).all(),
-            "moments",
-            "must give a frame of NaN a finite mean and a variance of zero or more",
+            "moments must give a frame of NaN a finite mean and a variance of zero "
+            "or more",
         )
         if self.defines("draw"):
             draws = self.call("draw", params, _N_DRAWS, self.rng)
@@ -422,9 +397,8 @@ class _Checks:
             draws, mean, variance = draws[:, finite], mean[finite], variance[finite]
             _require(
                 _has_mean(draws, mean) and _has_mean((draws - mean) ** 2, variance),
-                "moments",
-                f"gives the mean {mean} and the variance {variance}, but the frames of "
-                f"draw have {draws.mean(axis=0)} and {draws.var(axis=0)}",
+                f"moments gives the mean {mean} and the variance {variance}, but the "
+                f"frames of draw have {draws.mean(axis=0)} and {draws.var(axis=0)}",
             )
 
 
@@ -439,16 +413,16 @@ def _check_composition(density: BaseDensity, X: list[ArrayLike]) -> None:
     name = type(density).__name__
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        with _blamed(name, "must work on its own"):
+        with _blamed(f"{name} must work on its own"):
             alone = clone(density).fit(X)
             alone.score_samples(X)
-        with _blamed(name, "must work as an HMM's emission"):
+        with _blamed(f"{name} must work as an HMM's emission"):
             HMMDensity(2, emission=density, max_iter=3, random_state=0).fit(X).score(X)
-        with _blamed(name, "must work in a bank"):
+        with _blamed(f"{name} must work in a bank"):
             bank = LikelihoodBankClassifier(density, random_state=0)
             bank.fit(X + X, [0] * len(X) + [1] * len(X)).predict(X)
     if "<locals>" not in type(density).__qualname__:
         with _blamed(
-            name, "must be fit to pickle, without lambdas among its attributes"
+            f"{name} must be fit to pickle, without lambdas among its attributes"
         ):
             pickle.dumps(vars(alone))
