@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from scipy.special import logsumexp, softmax
 from sklearn.base import ClusterMixin, clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, get_tags
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -29,13 +29,13 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import (
     BaseDensity,
-    check,
     fit_afresh,
     fitted,
     measure,
     traits_of,
     update,
 )
+from skdiffusion._densities.base.emission import check_inner, inherit_tags
 from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.columns import Traits
@@ -127,8 +127,10 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
 
         {returns_fitted}
         """
-        self._check_params()
-        density = self.estimator
+        check_integer(self.n_components, "n_components", minimum=1)
+        check_inner(density := self.estimator, "sufficient statistics")
+        if density is not None and density.criterion is not None:
+            raise ValueError("A mixture is trained by EM, which follows no criterion.")
         traits = Traits.of_time("auto") if density is None else traits_of(density)
         schema, everything = DataSchema.learn(
             self, X, traits, y=y, sample_weight=sample_weight
@@ -209,29 +211,12 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         return self._clusters.score(cleaned, self.n_jobs)
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = tags.input_tags.allow_nan = True
-        if isinstance(self.estimator, BaseDensity):
-            tags.input_tags = get_tags(self.estimator).input_tags
-        return tags
+        return inherit_tags(super().__sklearn_tags__(), [self.estimator])
 
     def _mixture(self) -> Mixture:
         if not self.estimators_:
             raise ValueError("This was fitted without an estimator. Fit it again.")
         return Mixture(self.estimators_, self.weights_)
-
-    def _check_params(self) -> None:
-        check_integer(self.n_components, "n_components", minimum=1)
-        if self.estimator is None:
-            return
-        if not isinstance(self.estimator, BaseDensity):
-            raise TypeError(
-                "estimator must be one of this library's densities, which give their "
-                f"sufficient statistics, and {self.estimator!r} is not."
-            )
-        check(self.estimator)
-        if self.estimator.criterion is not None:
-            raise ValueError("A mixture is trained by EM, which follows no criterion.")
 
     def _read(self, X: SequencesLike) -> Sequences:
         check_is_fitted(self)

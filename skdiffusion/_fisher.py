@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, get_tags
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
@@ -22,13 +22,12 @@ from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import (
     BaseDensity,
-    check,
     fit_afresh,
     fitted,
     measure,
     traits_of,
 )
-from skdiffusion._densities.base.emission import is_of_frames
+from skdiffusion._densities.base.emission import check_inner, inherit_tags, is_of_frames
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import Seed, check_dt, draw_seed
 from skdiffusion._input.columns import Traits
@@ -118,8 +117,12 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
 
         {returns_fitted}
         """
-        self._check_params()
-        density = self.estimator
+        check_dt(self.dt)
+        check_inner(density := self.estimator, "gradients")
+        if density is not None and self.dt not in ("auto", 1.0):
+            raise ValueError(
+                "dt belongs to the default recipe. With an estimator, set it on that."
+            )
         traits = Traits.of_time(self.dt) if density is None else traits_of(density)
         schema, data = DataSchema.learn(
             self, X, traits, y=y, sample_weight=sample_weight, takes_bag=True
@@ -173,11 +176,8 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
             return workers.by_rows(table, data, self.n_jobs)
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = tags.input_tags.allow_nan = True
-        if isinstance(self.estimator, BaseDensity):
-            tags.input_tags = get_tags(self.estimator).input_tags
-        else:
+        tags = inherit_tags(super().__sklearn_tags__(), [self.estimator])
+        if self.estimator is None:
             tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
@@ -185,21 +185,6 @@ class FisherScores(ClassNamePrefixFeaturesOutMixin, TransformerMixin, StoredEsti
     def _n_features_out(self) -> int:
         n_static = 0 if self._cleaning is None else len(self._cleaning.static)
         return self._scores.n_scores + n_static
-
-    def _check_params(self) -> None:
-        check_dt(self.dt)
-        if self.estimator is None:
-            return
-        if not isinstance(self.estimator, BaseDensity):
-            raise TypeError(
-                "estimator must be one of this library's densities, which give their "
-                f"gradients, and {self.estimator!r} is not."
-            )
-        if self.dt not in ("auto", 1.0):
-            raise ValueError(
-                "dt belongs to the default recipe. With an estimator, set it on that."
-            )
-        check(self.estimator)
 
     def _fit_recipe(self, schema: DataSchema, data: Sequences, codes: Array) -> None:
         seed = draw_seed(0 if self.random_state is None else self.random_state)

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, MetaEstimatorMixin
-from sklearn.utils import Bunch, Tags, get_tags
+from sklearn.utils import Bunch, Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -18,6 +18,7 @@ from skdiffusion._bank.online import OnlineBankFilter
 from skdiffusion._bank.recipe import Arguments, check_arguments, resolve
 from skdiffusion._bank.views.members import Members
 from skdiffusion._core.arrays import Array
+from skdiffusion._densities.base.emission import inherit_tags
 from skdiffusion._input.arguments import check_number
 from skdiffusion._input.forms import SequencesLike, computed, require_sequences
 
@@ -382,14 +383,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         return OnlineBankFilter(self._fitted())
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
-        tags.input_tags.allow_nan = self.estimator is None
-        if hasattr(self.estimator, "__sklearn_tags__"):
-            inner = get_tags(self.estimator).input_tags
-            for name in ("allow_nan", "categorical", "positive_only"):
-                setattr(tags.input_tags, name, getattr(inner, name))
-        return tags
+        return inherit_tags(super().__sklearn_tags__(), [self.estimator])
 
     def _fitted(self) -> FittedBank:
         """Gather the fitted attributes, which a user may have changed."""

@@ -9,11 +9,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
-from sklearn.utils import Tags, get_tags
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._densities.base.emission import inherit_tags
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.columns import Traits
 from skdiffusion._input.faults import Monitor
@@ -223,13 +224,8 @@ class SequenceLabeler(StoredEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         # It is no classifier to scikit-learn, whose splitters would stratify on y.
-        tags = super().__sklearn_tags__()
-        tags.target_tags.required = True
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        tags.input_tags.allow_nan = self.estimator is None or (
-            hasattr(self.estimator, "__sklearn_tags__")
-            and get_tags(self.estimator).input_tags.allow_nan
-        )
+        tags = inherit_tags(super().__sklearn_tags__(), [self.estimator])
+        tags.target_tags.required, tags.input_tags.two_d_array = True, False
         return tags
 
     def _template(self, seed: int) -> BaseEstimator | None:

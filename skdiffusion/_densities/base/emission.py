@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any, TypeGuard
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, get_tags
+from sklearn.utils import InputTags, Tags, get_tags
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.model import HMM, HMMParams
@@ -19,7 +18,13 @@ from skdiffusion._core.model import Attributes, Family, Model
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.arguments import alpha_of, record
-from skdiffusion._densities.base.density import BaseDensity, copied, in_schema, state_of
+from skdiffusion._densities.base.density import (
+    BaseDensity,
+    check,
+    copied,
+    in_schema,
+    state_of,
+)
 from skdiffusion._densities.base.fitted import FitState
 from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input.arguments import check_option
@@ -218,12 +223,31 @@ def check_whole_numbers(
 
 
 def inherit_tags(tags: Tags, parts: Iterable[object]) -> Tags:
-    """Let a density take only the input that all its parts take."""
-    inner = [get_tags(p).input_tags for p in parts if isinstance(p, BaseEstimator)]
+    """Let an estimator of sequences take only the input that all its parts take.
+
+    None stands for a recipe, which takes any numbers.
+    """
+    inner = [
+        get_tags(part).input_tags if hasattr(part, "__sklearn_tags__") else InputTags()
+        for part in parts
+        if not isinstance(part, type | None)
+    ]
+    tags.input_tags.three_d_array = True
     tags.input_tags.allow_nan = all(tag.allow_nan for tag in inner)
     tags.input_tags.categorical = any(tag.categorical for tag in inner)
     tags.input_tags.positive_only = any(tag.positive_only for tag in inner)
     return tags
+
+
+def check_inner(estimator: object, needs: str) -> None:
+    """Check a meta-estimator's density, which must be ours, or None for its recipe."""
+    if isinstance(estimator, BaseDensity):
+        check(estimator)
+    elif estimator is not None:
+        raise TypeError(
+            "estimator must be one of this library's densities, which give their "
+            f"{needs}, and {estimator!r} is not."
+        )
 
 
 def check_tied(tied: frozenset[str], names: tuple[str, ...]) -> None:
