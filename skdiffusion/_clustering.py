@@ -26,7 +26,6 @@ from skdiffusion._core.fisher import spectral
 from skdiffusion._core.fisher.spectral import SpectralClusters
 from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import (
     BaseDensity,
     fit_afresh,
@@ -266,10 +265,14 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         schema = replace(schema, owner=type(template).__name__)
         summary = measure(template, schema, data)
         columns = traits_of(template).columns(schema.column_names)
-        features = replace(data, frames=data.frames.take(columns.features, axis=1))
+        features = data.of_columns(columns.features)
         _, labels = self._cluster(Cleaning.learn(features).apply(features))
+        # The density of an empty cluster describes all sequences, at a weight of zero.
         members = indicators(labels, self.n_components)
-        start = Mixture.start(template, schema, summary, data, members, self.verbose)
+        parts = (data.take(np.flatnonzero(m)) if m.any() else data for m in members)
+        fits = (fit_afresh(template, schema, summary, part)[0] for part in parts)
+        densities = collect(fits, self.verbose, "components", len(members))
+        start = Mixture(densities, normalise(members @ data.weights))
         mixture, n_iter, has_converged = start.trained(data, template, self.verbose)
         if template.tol and n_iter and not has_converged:
             warnings.warn(
@@ -288,25 +291,6 @@ class Mixture(NamedTuple):
     densities: list[BaseDensity]
     weights: Array
 
-    @classmethod
-    def start(
-        cls,
-        template: BaseDensity,
-        schema: DataSchema,
-        summary: Summary,
-        data: Sequences,
-        members: Array,
-        verbose: int = 0,
-    ) -> Self:
-        """Fit a density to the sequences that each row of `members` marks.
-
-        That of an empty cluster describes all sequences, and has weight zero.
-        """
-        parts = (data.take(np.flatnonzero(m)) if m.any() else data for m in members)
-        fits = (fit_afresh(template, schema, summary, part)[0] for part in parts)
-        densities = collect(fits, verbose, "components", len(members))
-        return cls(densities, normalise(members @ data.weights))
-
     def log_joint(self, data: Sequences) -> Array:
         """Return ``log(weights[k] * p_k(x))`` by sequence and component."""
         scores = [fitted(density).score(data) for density in self.densities]
@@ -319,7 +303,7 @@ class Mixture(NamedTuple):
         return np.asarray(softmax(joint, axis=1))
 
     def trained(
-        self, data: Sequences, settings: TrainingSettings, verbose: int = 0
+        self, data: Sequences, settings: TrainingSettings, verbose: int
     ) -> tuple[Mixture, int, bool]:
         """Iterate until the log-likelihood meets the stopping rule of `settings`.
 

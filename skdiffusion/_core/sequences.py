@@ -151,6 +151,10 @@ class Sequences:
         owners = np.searchsorted(self.offsets, rows[offsets[:-1]], side="right") - 1
         return self._select(owners, rows, offsets)
 
+    def of_columns(self, columns: Array | list[int]) -> Sequences:
+        """Return the sequences with only some of their features."""
+        return replace(self, frames=self.frames.take(columns, axis=1))
+
     def without(self, entries: Array) -> Sequences:
         """Return the sequences with NaN in the entries that a mask marks."""
         if not entries.any():

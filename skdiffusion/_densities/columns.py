@@ -14,12 +14,7 @@ from sklearn.utils import Bunch, Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.composite import (
-    ColumnProduct,
-    join_parts,
-    part_of,
-    select,
-)
+from skdiffusion._core.emissions.composite import ColumnProduct, join_parts, part_of
 from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.arguments import alpha_of
@@ -285,7 +280,7 @@ def _as_part(density: object) -> Emission:
 
 def _check_part(name: str, places: list[int], own: Columns, data: Sequences) -> None:
     with _blaming(name):
-        own.separate(select(data, places))
+        own.separate(data.of_columns(places))
 
 
 @contextmanager

@@ -82,10 +82,9 @@ class Columns:
         inputs, states = self._inputs(data), None
         if self.state is not None:
             states = np.nan_to_num(data.frames[:, self.state], nan=-1.0)
-        frames = data.frames
-        if len(self.features) < frames.shape[1]:
-            frames = frames.take(self.features, axis=1)
-        data = replace(data, frames=frames, inputs=inputs, states=states)
+        if len(self.features) < data.n_features:
+            data = data.of_columns(self.features)
+        data = replace(data, inputs=inputs, states=states)
         for check in self.checks:
             check(data)
         return data

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Generic
 
 import numpy as np
@@ -173,14 +173,14 @@ class ColumnProduct(Composite[Params]):
     ) -> list[Params]:
         """Start each family from its columns."""
         return [
-            family.initialise(select(data, columns), labels, rng)
+            family.initialise(data.of_columns(columns), labels, rng)
             for family, columns in zip(self.families, self.columns, strict=True)
         ]
 
     def evaluate(self, params: list[Params], data: Sequences, hard: bool) -> Evaluation:
         """Add the families' log densities."""
         views = [
-            family.evaluate(part, select(data, columns), hard)
+            family.evaluate(part, data.of_columns(columns), hard)
             for family, part, columns in self._parts(params)
         ]
         return Evaluation(
@@ -209,7 +209,7 @@ class ColumnProduct(Composite[Params]):
         """Put the families' moments side by side."""
         mean, variance = np.empty((2, self.n_states, *data.frames.shape))
         for family, part, columns in self._parts(params):
-            own = family.moments(part, select(data, columns))
+            own = family.moments(part, data.of_columns(columns))
             mean[..., columns], variance[..., columns] = own
         return mean, variance
 
@@ -247,11 +247,6 @@ class ColumnProduct(Composite[Params]):
         self, params: list[Params]
     ) -> Iterator[tuple[Family[Params], Params, list[int]]]:
         return zip(self.families, params, self.columns, strict=True)
-
-
-def select(data: Sequences, columns: list[int]) -> Sequences:
-    """Return the sequences with only some of their columns."""
-    return replace(data, frames=data.frames.take(columns, axis=1))
 
 
 def join_parts(parts: Sequence[Attributes]) -> Attributes:

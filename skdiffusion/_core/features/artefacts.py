@@ -60,11 +60,8 @@ class Clocks:
         falls = (data.weights @ data.sum(steps < 0)) / (data.weights @ data.lengths)
         is_complete = data.sum(~np.isnan(steps)) > data.lengths[:, None] / 2
         rising = moves & (falls <= _FALLS) & is_complete.all(axis=0)
-        columns = [
-            column
-            for column in np.flatnonzero(rising)
-            if _is_steady(replace(data, frames=data.frames[:, [column]]), codes)
-        ]
+        candidates = np.flatnonzero(rising).tolist()
+        columns = [i for i in candidates if _is_steady(data.of_columns([i]), codes)]
         return cls(np.array(columns if len(columns) < moves.sum() else [], dtype=int))
 
     def removed(self, data: Sequences) -> Sequences:

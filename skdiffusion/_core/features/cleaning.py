@@ -186,8 +186,7 @@ class Cleaning:
         data = without_empty_ends(believed)
         static = np.fmax.reduceat(data.frames[:, self.static], data.starts)
         moving = self.stillness.removed(data)
-        data = replace(moving, frames=moving.frames.take(self.channels, axis=1))
-        data = trajectories.interpolated(data)
+        data = trajectories.interpolated(moving.of_columns(self.channels))
         if self.fills:
             data = replace(data, frames=np.nan_to_num(data.frames))
         if data.times is not None:
