@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from copy import copy
-from dataclasses import fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy.special import softmax
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaned, Cleaning
 from skdiffusion._core.features.front_end import NARROW, FrontEnd
-from skdiffusion._core.features.trajectories import METHODS, append_deltas, progress
+from skdiffusion._core.features.trajectories import append_deltas, progress
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input import bags
@@ -67,6 +67,7 @@ class _TimeFeatures(SequenceTransformer):
         return data
 
 
+@dataclass(repr=False, eq=False)
 class DeltaFeatures(_TimeFeatures):
     """Append each feature's rate of change to the frames.
 
@@ -108,18 +109,11 @@ class DeltaFeatures(_TimeFeatures):
            [1., 2., 4., 5.]])
     """
 
-    def __init__(
-        self,
-        method: str = "regression",
-        *,
-        width: int = 1,
-        order: int = 1,
-        dt: float | str = "auto",
-    ) -> None:
-        self.method = method
-        self.width = width
-        self.order = order
-        self.dt = dt
+    method: str = "regression"
+    _: KW_ONLY
+    width: int = 1
+    order: int = 1
+    dt: float | str = "auto"
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the input's names, then those names after `delta_` and `delta2_`.
@@ -131,7 +125,7 @@ class DeltaFeatures(_TimeFeatures):
         return np.array([f"{p}{name}" for p in prefixes for name in names], object)
 
     def _check_arguments(self) -> None:
-        check_option(self.method, "method", METHODS)
+        check_option(self.method, "method", ("regression", "backward"))
         check_integer(self.width, "width", minimum=1)
         check_integer(self.order, "order", minimum=1)
         if self.order > 2:
@@ -139,12 +133,11 @@ class DeltaFeatures(_TimeFeatures):
 
     def _transform(self, X: SequencesLike) -> Sequences:
         data, dt = self._read(X), 1.0 if isinstance(self.dt, str) else float(self.dt)
-        frames = append_deltas(
-            data, method=self.method, width=self.width, order=self.order, dt=dt
-        )
-        return replace(data, frames=frames)
+        window = (self.width, self.width) if self.method == "regression" else (1, 0)
+        return replace(data, frames=append_deltas(data, window, self.order, dt))
 
 
+@dataclass(repr=False, eq=False)
 class ClockFeatures(_TimeFeatures):
     """Append bumps that rise and fall in turn over each sequence's own duration.
 
@@ -173,9 +166,9 @@ class ClockFeatures(_TimeFeatures):
            [7.  , 0.12, 0.88]])
     """
 
-    def __init__(self, n_bumps: int = 10, *, dt: float | str = "auto") -> None:
-        self.n_bumps = n_bumps
-        self.dt = dt
+    n_bumps: int = 10
+    _: KW_ONLY
+    dt: float | str = "auto"
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the input's names, then "clock0", "clock1" and so on.

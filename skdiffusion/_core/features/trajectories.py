@@ -20,7 +20,6 @@ _BETWEEN_PACKETS = 0.95  # the quantile of the gaps that stands for the long one
 _SAME_GAP = 0.0137  # of a gap; more than rounding, and no ratio of a clock's ticks
 _ROUNDING = 1e-9  # of standardised values and of shares; less counts as zero
 
-METHODS = ("regression", "backward")
 _CHUNK_FRAMES = 1 << 11  # so that the running sums stay in the cache
 
 
@@ -205,19 +204,14 @@ def _at(data: Sequences, target: Sequences, rows: Array) -> Array:
 
 
 def append_deltas(
-    data: Sequences,
-    *,
-    method: str = "regression",
-    width: int = 1,
-    order: int = 1,
-    dt: float = 1.0,
+    data: Sequences, window: tuple[int, int], order: int, dt: float
 ) -> Array:
     """Return the frames, followed by their deltas; each order is that of the last.
 
     The delta of an entry is the slope of the least-squares line through the observed
-    entries of its feature in a window of frames: from ``t - width`` to ``t + width``
-    for the regression, and from ``t - 1`` to ``t`` for the backward difference. In a
-    full, regular window the former is the usual formula of speech recognition,
+    entries of its feature from ``window[0]`` frames before it to ``window[1]`` after.
+    So (1, 0) is the backward difference. In a full, regular window of ``width`` on each
+    side, it is the usual formula of speech recognition,
 
         sum_k k (x[t + k] - x[t - k]) / (2 sum_k k^2),    k = 1, ..., width.
 
@@ -229,13 +223,12 @@ def append_deltas(
     are. It is zero where the window holds no other frame, so that complete sequences
     stay complete. `dt` is the time between frames, where `data` carries no times.
     """
-    before, after = (width, width) if method == "regression" else (1, 0)
     unit = dt if data.times is None else 1.0
     parts = []
     for chunk in data.chunks(_CHUNK_FRAMES):
         blocks = [chunk.frames]
         for _ in range(order):
-            blocks.append(_slopes(chunk, blocks[-1], before, after) / unit)
+            blocks.append(_slopes(chunk, blocks[-1], *window) / unit)
         parts.append(np.hstack(blocks))
     return np.concatenate(parts)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -45,13 +46,13 @@ def unflatten(vector: Array, like: list[Array]) -> Iterator[Array]:
         start += array.size
 
 
+@dataclass
 class Adam:
     """The running moments of Kingma and Ba's method, with their usual decay rates."""
 
-    def __init__(self) -> None:
-        self.mean: Array = np.zeros(())
-        self.square: Array = np.zeros(())
-        self.n_steps = 0
+    mean: Array | float = 0.0
+    square: Array | float = 0.0
+    n_steps: int = 0
 
     def steps(self, gradient: list[Array], learning_rate: float) -> Iterator[Array]:
         """Return the steps that go up a noisy gradient."""
