@@ -13,7 +13,6 @@ from skdiffusion._bank.companions import Companions
 from skdiffusion._bank.views.base import AnyBatch, Batch, View
 from skdiffusion._bank.views.facts import FactsView
 from skdiffusion._bank.views.members import Members
-from skdiffusion._bank.views.mmi import Handle
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import LENGTH, Cleaning
 from skdiffusion._core.features.ends import from_time_zero
@@ -21,6 +20,7 @@ from skdiffusion._core.numerics.tables import log, normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity, fitted, traits_of
+from skdiffusion._densities.base.fitted import Handle
 from skdiffusion._input import bags
 from skdiffusion._input.columns import Traits
 from skdiffusion._input.faults import Monitor, warn_of_faults

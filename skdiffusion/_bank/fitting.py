@@ -153,7 +153,8 @@ def add_classes(
             f"each of {classes.tolist()}, by set_params(priors=...)."
         )
     if bank.members.front_end is None and (handles := bank.members.handles):
-        handles[0].check_further(training.data)
+        first = handles[0]
+        first.state.require_same_scale(first.columns, first.separate(training.data))
     is_known = np.isin(classes, bank.classes)
     bank = replace(
         bank,

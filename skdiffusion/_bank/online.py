@@ -97,7 +97,7 @@ class OnlineBankFilter(Stored):
         has_failed = (self._monitor.is_reported != before.is_reported).any()
         if has_failed and len(self._frames) == self.n_frames:
             data = before.clocks.removed(self._rows(self._frames))
-            self._believed = data.without(before.sensors.faults_in_streams(data)).frames
+            self._believed = data.without(before.sensors.scan(data)[0]).frames
             self._restart()
             size = self._bank.block_size
             for stop in range(size, self.n_frames, size):

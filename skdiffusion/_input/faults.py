@@ -89,7 +89,7 @@ class Monitor:
         """Return whole recordings with NaN for what is faulty, and without clocks."""
         data = self.clocks.removed(data)
         state = self.sensors.start(len(data)) if is_causal else None
-        is_faulty = self.sensors.faults_in_streams(data, state)
+        is_faulty, _ = self.sensors.scan(data, state)
         warn_of_faults(schema, np.logical_or.reduceat(is_faulty, data.starts), data.ids)
         return data.without(is_faulty)
 
@@ -97,7 +97,7 @@ class Monitor:
         """Do the same for the next frame; also return the monitor that has seen it."""
         data = self.clocks.removed(Sequences.from_lengths(row.reshape(1, -1), [1]))
         state = self.state.copy()
-        is_faulty = self.sensors.faults_in_streams(data, state)
+        is_faulty, _ = self.sensors.scan(data, state)
         warn_of_faults(schema, is_faulty & ~self.is_reported)
         monitor = replace(
             self, state=state, is_reported=self.is_reported | is_faulty[0]

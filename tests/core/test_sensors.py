@@ -159,11 +159,11 @@ def test_a_stream_in_pieces_has_the_faults_that_end_each_beginning():
         *X[:3],
     ]
     stream, state = np.vstack(parts), sensors.start()
-    live = [sensors.faults_in_streams(pack([row[None]]), state)[0] for row in stream]
+    live = [sensors.scan(pack([row[None]]), state)[0][0] for row in stream]
     ends = range(1, len(stream) + 1)
-    expected = [sensors.faults_in_streams(pack([stream[:n]]))[-1] for n in ends]
+    expected = [sensors.scan(pack([stream[:n]]))[0][-1] for n in ends]
     assert_array_equal(live, expected)
-    assert_array_equal(live, sensors.faults_in_streams(pack([stream]), sensors.start()))
+    assert_array_equal(live, sensors.scan(pack([stream]), sensors.start())[0])
     assert np.any(live, axis=0).tolist() == [False, False, True, False]
     assert not np.any(live[-40:])
 
@@ -171,7 +171,7 @@ def test_a_stream_in_pieces_has_the_faults_that_end_each_beginning():
 def test_a_pause_is_no_fault():
     pause = np.tile(X[0].to_numpy()[-1], (500, 1))
     stream = pack([np.vstack([X[0], pause, X[1]])])
-    assert not Sensors.learn(pack(X), y).faults_in_streams(stream).any()
+    assert not Sensors.learn(pack(X), y).scan(stream)[0].any()
 
 
 def test_a_burst_in_all_features_costs_only_its_frames():
@@ -227,7 +227,7 @@ def test_a_bump_costs_only_its_frames(height):
     x[10:14, 2] += height
     stream = pack([np.vstack([*X[:3], x, *X[:3]])])
     assert not sensors.faults(pack([x])).entries[x < 2.5].any()
-    assert not sensors.faults_in_streams(stream)[stream.frames < 2.5].any()
+    assert not sensors.scan(stream)[0][stream.frames < 2.5].any()
 
 
 def test_the_moments_are_those_of_the_readings():

@@ -16,7 +16,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from skdiffusion._bank.views import mmi
 from skdiffusion._bank.views.base import AnyBatch, Batch, TrainingSet, content_ranks
-from skdiffusion._bank.views.mmi import Handle, Steps
+from skdiffusion._bank.views.mmi import Steps
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.profiles import even_sample
 from skdiffusion._core.hmm.model import Together
@@ -31,6 +31,7 @@ from skdiffusion._densities.base.density import (
     measure,
     update,
 )
+from skdiffusion._densities.base.fitted import Handle
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._input import bags
 from skdiffusion._input.containers import is_pandas

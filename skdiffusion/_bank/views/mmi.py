@@ -21,7 +21,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
@@ -33,7 +32,7 @@ from skdiffusion._core.numerics.optimise import flatten, unflatten
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import BaseDensity
-from skdiffusion._densities.base.fitted import Fitted
+from skdiffusion._densities.base.fitted import Handle
 from skdiffusion._training.solvers import Problem
 
 SHARPNESS = 5.0
@@ -50,9 +49,6 @@ _LEAST_LOG_ODDS = -6.0  # a rival that is less likely stays out of the contest
 _LEAST_ERROR = 1e-3  # a sequence with less adds nothing to the gradient
 _LONGEST_STEP = 3.0  # in any one coordinate
 
-
-Handle = Fitted[Any, Any]
-"""A member, as its core model and its parameters."""
 Steps = list[list[Array]]
 """For each member, the steps of its displacement."""
 

@@ -118,7 +118,7 @@ class Sensors:
             return replace(unset, bounds=np.array([low - margin, high + margin]))
         # A static column is no sensor, and a few subjects do not show its range.
         is_unfit = _broken(levels, spreads, codes, weights) | ~(spreads > 0).any(axis=0)
-        silences = unset.scan(data, unset.start(len(data)))[1]
+        silences = unset.scan(data)[1]
         seen = Profile(*np.where(is_unfit, np.nan, seen))
         levels, spreads, silences = np.where(
             is_unfit, np.nan, [levels, spreads, silences]
@@ -167,7 +167,7 @@ class Sensors:
         their shapes still say something.
         """
         is_seen = ~np.isnan(data.frames)
-        entries = self.scan(data, self.start(len(data)))[0] & is_seen
+        entries = self.scan(data)[0] & is_seen
         is_out = (data.frames < self.bounds[0]) | (data.frames > self.bounds[1])
         n_entries, n_out = data.sum(1 * is_seen), data.sum(1 * is_out)
         levels, spreads = moments(data.without(is_out))
@@ -189,16 +189,6 @@ class Sensors:
         is_sound = moves & ~is_off & (n_out == 0)
         is_kept = moves & (is_off.any(axis=1) & ~is_sound.any(axis=1))[:, None]
         return Faults(entries & ~data.per_frame(is_kept), features)
-
-    def faults_in_streams(self, data: Sequences, state: Array | None = None) -> Array:
-        """Mark what is out of range or stuck, in recordings of any length.
-
-        With a `state` from `start`, no mark depends on a later frame, and the frames
-        may come in pieces. It is updated in place.
-        """
-        if state is None:
-            return self.scan(data, self.start(len(data)))[0]
-        return self.scan(data, state, looks_back=False)[0]
 
     def start(self, n_sequences: int = 1) -> Array:
         """Return the state of some streams before their first frame."""
@@ -226,10 +216,14 @@ class Sensors:
                 limits[name] = np.where(is_tight, np.nan, getattr(self, name))
         return replace(self, **limits, length=self.length)
 
-    def scan(
-        self, data: Sequences, state: Array, *, looks_back: bool = True
-    ) -> tuple[Array, Array]:
-        """Return the faulty entries, and each sequence's longest silences."""
+    def scan(self, data: Sequences, state: Array | None = None) -> tuple[Array, Array]:
+        """Mark what is out of range or stuck; also return the longest silences.
+
+        With a `state` from `start`, no mark depends on a later frame, and the frames
+        may come in pieces. It is updated in place.
+        """
+        looks_back = state is None
+        state = self.start(len(data)) if state is None else state
         limits = np.vstack([self.bounds, self.patience])
         offsets = np.array(data.offsets)
         is_faulty = np.zeros(data.frames.shape, dtype=np.bool_)

@@ -165,22 +165,9 @@ class PatchMixture:
         """The number of its parameters."""
         return 2 * self.means.size + len(self.weights)
 
-    def write(
-        self,
-        signal: Signal,
-        columns: tuple[int, int],
-        center: Array,
-        n_blocks: int,
-        table: Array,
-    ) -> None:
-        """Write its two blocks, as `kernels.write_scores` describes them."""
-        grid, layout = self.grid, signal.layout(self.grid)
-        kernels.write_scores(
-            signal.sums, layout, grid, self._terms, columns, center, n_blocks, table
-        )
-
     @cached_property
-    def _terms(self) -> Terms:
+    def terms(self) -> Terms:
+        """The mixture, as `kernels.write_scores` takes it."""
         means, variances, projection = self.means, self.variances, self.projection
         n_taps = self.grid.n_taps
         n_features = (projection.shape[1] - 2) // (n_taps + 1)
@@ -207,8 +194,7 @@ class PatchMixture:
 
         This is in the Fisher metric, and in the form of `Terms.gradients`.
         """
-        means = self.means
-        variances = self.variances
+        means, variances = self.means, self.variances
         n_components, n = self.means.shape
         n_lanes = 8 * WIDTH // np.dtype(_PRECISION).itemsize
         result = np.zeros((4, n_components, -(-(2 * n + 1) // n_lanes) * n_lanes))
@@ -359,9 +345,11 @@ class PatchScores:
         center = np.zeros_like(table[0]) if is_raw else np.array(self.center)
         for name, mixtures in self.mixtures:
             sliced = whole + sum(mixture.n_scores for mixture in mixtures)
-            n_blocks = 0 if is_raw else len(mixtures)
+            signal, n_blocks = signals[name], 0 if is_raw else len(mixtures)
             for mixture in mixtures:
-                mixture.write(signals[name], (whole, sliced), center, n_blocks, table)
+                patches = signal.sums, signal.layout(mixture.grid), mixture.grid
+                blocks = (whole, sliced), center, n_blocks
+                kernels.write_scores(*patches, mixture.terms, *blocks, table)
                 whole += mixture.n_scores
                 sliced += len(mixture.slices) * mixture.n_scores
             whole = sliced

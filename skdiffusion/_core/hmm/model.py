@@ -17,6 +17,7 @@ from functools import cached_property, partial
 from typing import Generic
 
 import numpy as np
+from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Linearised
@@ -318,11 +319,29 @@ class HMM(Generic[Params]):
     def advance(
         self, params: HMMParams[Params], state: FilterState | None, frame: Sequences
     ) -> tuple[FilterState, Attributes]:
-        """Filter one more frame."""
-        score = partial(self.log_density, params)
-        return outputs.advance(
-            self.family, params.emission, params.chain, score, state, frame
-        )
+        """Take one step of the forward algorithm.
+
+        The state holds the log filter, and the fields of a `Sequences` of one frame
+        with the latest values seen, on which a family with memory conditions the next
+        frame. With lags, there is one such frame for each.
+        """
+        (log_filtered, seen), n_lags = state or (None, None), n_lags_of(self.family)
+        log_predicted = params.chain.predict(log_filtered)
+        window = frame if seen is None else Sequences(**seen).followed_by(frame)
+        log_joint = log_predicted + self.log_density(params, window)[:, -1]
+        log_total = logsumexp(log_joint)
+        log_filtered = log_joint - log_total if log_total > -np.inf else log_predicted
+        shares = outputs.filter_probabilities(params.chain, log_filtered[None], frame)
+        shares = np.tile(shares, (len(window.frames), 1))
+        result = outputs.describe(self.family, params.emission, window, shares)
+        # With lags, even a blank first frame tells where the opening ends.
+        if not np.isnan(frame.frames).all() or (seen is None and n_lags > 1):
+            rows = np.arange(len(window.frames))[-n_lags:]
+            seen = vars(window.gather(rows, np.array([len(rows)])))
+            before = window.frames[-2:][0]
+            np.copyto(seen["frames"][-1], before, where=np.isnan(frame.frames[0]))
+        latest = {name: values[-1] for name, values in result.items()}
+        return (log_filtered, seen), latest | {"log_density": log_total}
 
     def sample(
         self, params: HMMParams[Params], blank: Sequences, rng: np.random.Generator

@@ -1,22 +1,20 @@
-"""From an HMM's states to its frames: their moments, the online filter, and draws.
+"""From an HMM's states to its frames: their moments, and draws.
 
 ``probabilities`` have shape ``(n_frames, n_states)``, in the states of the emission.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic
 
 import numpy as np
-from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm import sequential
 from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.model import Attributes, Before, Family, FilterState, Params
+from skdiffusion._core.model import Attributes, Before, Family, Params
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import interruptible
 from skdiffusion._core.sde.lags import n_lags_of
@@ -72,40 +70,6 @@ def likeliest_symbols(symbols: Array, frames: Array, probabilities: Array) -> Ar
         missing = np.isnan(column)
         column[missing] = (probabilities[missing] @ table).argmax(axis=1)
     return frames
-
-
-def advance(
-    family: Family[Params],
-    params: Params,
-    chain: Chain,
-    score: Callable[[Sequences], Array],
-    state: FilterState | None,
-    frame: Sequences,
-) -> tuple[FilterState, Attributes]:
-    """Take one step of the forward algorithm; `score` gives the chain's log densities.
-
-    The state holds the log filter, and the fields of a `Sequences` of one frame with
-    the latest values seen, on which a family with memory conditions the next frame.
-    With lags, there is one such frame for each.
-    """
-    log_filtered, seen = state or (None, None)
-    log_predicted = chain.predict(log_filtered)
-    window = frame if seen is None else Sequences(**seen).followed_by(frame)
-    log_joint = log_predicted + score(window)[:, -1]
-    log_density = logsumexp(log_joint)
-    log_filtered = log_joint - log_density if log_density > -np.inf else log_predicted
-    probabilities = filter_probabilities(chain, log_filtered[None], frame)
-    probabilities = np.tile(probabilities, (len(window.frames), 1))
-    result = describe(family, params, window, probabilities)
-    n_lags = n_lags_of(family)
-    # With lags, even a blank first frame tells where the opening ends.
-    if not np.isnan(frame.frames).all() or (seen is None and n_lags > 1):
-        rows = np.arange(len(window.frames))[-n_lags:]
-        seen = vars(window.gather(rows, np.array([len(rows)])))
-        before = window.frames[-2:][0]
-        np.copyto(seen["frames"][-1], before, where=np.isnan(frame.frames[0]))
-    latest = {name: values[-1] for name, values in result.items()}
-    return (log_filtered, seen), latest | {"log_density": log_density}
 
 
 def sample_lengths(chain: Chain, n_samples: int, rng: np.random.Generator) -> Array:

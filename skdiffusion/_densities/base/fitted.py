@@ -127,10 +127,6 @@ class Fitted(Generic[CoreModel, Params]):
         """Return the log density of each sequence."""
         return Problem(self.model, self.separate(data), self.n_jobs).score(self.params)
 
-    def check_further(self, data: Sequences) -> None:
-        """Refuse data that could not be learned on the scale of the first fit."""
-        self.state.require_same_scale(self.columns, self.separate(data))
-
     def rng(self, random_state: Seed) -> np.random.Generator:
         """Return a generator; None means the density's own `random_state`."""
         if random_state is None:
