@@ -80,10 +80,8 @@ class CausalFeatures:
         counts = np.add.reduceat(1.0 - np.isnan(values), edges)
         means = np.add.reduceat(np.nan_to_num(values), edges)
         means /= np.where(counts > 0, counts, np.nan)
-        elapsed = np.diff(data.clock[edges], prepend=0.0)
-        elapsed[blocks.starts] = np.nan
-        elapsed /= self.step * self.block_size
-        change = np.diff(means, axis=0, prepend=0.0) / elapsed[:, None]
+        elapsed = blocks.changes(data.clock[edges]) / (self.step * self.block_size)
+        change = blocks.changes(means) / elapsed[:, None]
         motion = trajectories.compressed(change / self.speed)
         return replace(blocks, frames=np.hstack([means, motion]))
 

@@ -130,6 +130,13 @@ class Sequences:
         """Add up one value a frame within each sequence."""
         return np.add.reduceat(values, self.starts, axis=0)
 
+    def changes(self, values: Array, first: float = np.nan) -> Array:
+        """Subtract from each frame's values those before; a first frame has `first`."""
+        result = np.empty(values.shape)
+        np.subtract(values[1:], values[:-1], out=result[1:])
+        result[self.starts] = first
+        return result
+
     def split(self, values: Array) -> list[Array]:
         """Cut one value a frame into a list with one entry a sequence."""
         return [values[start:stop] for start, stop in pairwise(self.offsets.tolist())]

@@ -210,9 +210,7 @@ def gaps(data: Sequences, step: float) -> Array:
     """Return the time since the frame before, in steps; one for a first frame."""
     if data.times is None:
         return np.ones(len(data.frames))
-    result = np.diff(data.times, prepend=0.0) / step
-    result[data.starts] = 1.0
-    return result
+    return data.changes(data.times, step) / step
 
 
 def weighted_quantile(values: Array, weights: Array, share: float = 0.5) -> float:
@@ -239,9 +237,7 @@ def usual_gap(data: Sequences, share: float = 0.5) -> float:
 
 
 def _increments(step: float, data: Sequences) -> Array:
-    result = np.empty(data.frames.shape)
-    np.subtract(data.frames[1:], data.frames[:-1], out=result[1:])
-    result[data.starts] = np.nan
+    result = data.changes(data.frames)
     if data.times is not None:
         result /= np.sqrt(np.maximum(gaps(data, step), 1.0))[:, None]
     return result

@@ -152,9 +152,7 @@ def new_times(times: Array, past: SequencesLike | None) -> Array:
 
 
 def _require_rising(data: Sequences, times: Array, advice: str) -> None:
-    rising = np.diff(times, prepend=0.0) > 0
-    rising[data.starts] = True
-    wrong = ~(rising & np.isfinite(times))
+    wrong = ~((data.changes(times, 1.0) > 0) & np.isfinite(times))
     if wrong.any():
         row = int(wrong.argmax())
         raise ValueError(

@@ -19,7 +19,6 @@ from skdiffusion._core.features import trajectories
 from skdiffusion._core.features.profiles import (
     FEWEST_ENTRIES,
     Profile,
-    increments,
     marks_a_class,
     profile,
     quantiles,
@@ -56,7 +55,7 @@ class Clocks:
         """Find them, unless nothing else moves. `codes` number the classes."""
         seen = profile(data)
         moves = (seen.n_changes > 0).any(axis=0)
-        steps = increments(data)
+        steps = data.changes(data.frames)
         falls = (data.weights @ data.sum(steps < 0)) / (data.weights @ data.lengths)
         is_complete = data.sum(~np.isnan(steps)) > data.lengths[:, None] / 2
         rising = moves & (falls <= _FALLS) & is_complete.all(axis=0)

@@ -11,12 +11,7 @@ from typing import Self
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.profiles import (
-    increments,
-    marks_a_class,
-    profile,
-    quantiles,
-)
+from skdiffusion._core.features.profiles import marks_a_class, profile, quantiles
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
 
@@ -182,9 +177,7 @@ def _is_zero(data: Sequences) -> Array:
 
 def _is_repeated(data: Sequences) -> Array:
     """Mark the rows that equal the one before them."""
-    is_same = np.append(False, np.all(data.frames[1:] == data.frames[:-1], axis=1))
-    is_same[data.starts] = False
-    return is_same
+    return np.all(data.changes(data.frames) == 0, axis=1)
 
 
 def _repeats(data: Sequences) -> Array:
@@ -193,7 +186,7 @@ def _repeats(data: Sequences) -> Array:
 
 
 def _largest_steps(data: Sequences) -> Array:
-    return np.fmax.reduceat(np.abs(increments(data)), data.starts)
+    return np.fmax.reduceat(np.abs(data.changes(data.frames)), data.starts)
 
 
 def _is_foreign(data: Sequences, repeats: Array) -> Array:

@@ -60,13 +60,6 @@ def moments(data: Sequences) -> Array:
     return result
 
 
-def increments(data: Sequences) -> Array:
-    """Return each entry less the one before it; NaN in a first frame."""
-    result = np.diff(data.frames, axis=0, prepend=np.nan)
-    result[data.starts] = np.nan
-    return result
-
-
 def even_sample(n_items: int, most: int) -> Array:
     """Return the indices of at most so many evenly spaced items."""
     n_kept = min(n_items, most)

@@ -120,9 +120,7 @@ def coarsened(data: Sequences, size: int) -> tuple[Sequences, Array]:
     def mean(values: Array) -> Array:
         return np.add.reduceat(values, edges) / counts
 
-    increments = np.diff(data.frames, axis=0, prepend=0.0)
-    increments[data.starts] = 0.0
-    means = mean(data.frames)
+    means, increments = mean(data.frames), data.changes(data.frames, 0.0)
     powers = np.stack([mean(data.frames**2) - means**2, mean(increments**2)], axis=1)
     return replace(coarse, frames=means), np.log(np.abs(powers) + _SMOOTH)
 

@@ -137,7 +137,7 @@ def emit(
     """
     frames, positions = np.zeros(blank.frames.shape), blank.positions
     inputs = frames[:, :0] if blank.inputs is None else blank.inputs
-    elapsed = np.diff(blank.clock, prepend=0.0) * (positions > 0)
+    elapsed = blank.changes(blank.clock, 0.0)
     order = np.argsort(positions, kind="stable")
     edges = np.bincount(positions).cumsum()[:-1] if family.has_memory else 1
     openings = blank.per_frame(blank.starts) + (

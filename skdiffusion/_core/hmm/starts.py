@@ -109,8 +109,7 @@ class Setting:
         # A correlation shows in the variance of a sum, and feedback in that of a step.
         columns = [x, x[:, 1:] + x[:, :-1]]
         if self.has_memory:
-            columns.append(np.diff(x, axis=0, prepend=np.nan))
-            columns[-1][data.starts] = np.nan
+            columns.append(data.changes(x))
         if self.symbolic:
             points = self._symbol_points(data, rng)
             columns.append(np.where(points.any(axis=1, keepdims=True), points, np.nan))
@@ -123,9 +122,8 @@ class Setting:
     def _numbers(self, data: Sequences, *, codes_too: bool = False) -> Array:
         """Return the standardised features that vary."""
         center, scale, varies = self.summary[:3]
-        return ((data.frames - center) / scale)[
-            :, varies & (~self._is_code | codes_too)
-        ]
+        is_kept = varies & (~self._is_code | codes_too)
+        return ((data.frames - center) / scale)[:, is_kept]
 
     def _points(self, data: Sequences, rng: np.random.Generator) -> list[Array]:
         """Return ways to place each frame as a point, for clustering."""
