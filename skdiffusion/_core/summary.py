@@ -132,13 +132,8 @@ def summarise_robustly(data: Sequences) -> Summary:
     center, scale = _inlier_moments(
         data, _frames, values, summary.center, summary.scale
     )
-    input_center, input_scale = _inlier_moments(
-        data,
-        _inputs,
-        _distinct(sample, _inputs),
-        summary.input_center,
-        summary.input_scale,
-    )
+    inputs = _distinct(sample, _inputs), summary.input_center, summary.input_scale
+    input_center, input_scale = _inlier_moments(data, _inputs, *inputs)
     levels = [
         _level_variance((column - origin) / unit)
         for column, origin, unit in zip(values, center, scale, strict=True)
@@ -146,7 +141,7 @@ def summarise_robustly(data: Sequences) -> Summary:
     within = np.minimum(_LEVEL_MARGIN * np.array(levels), 1.0)
     within = np.where(summary.varies & (within > 0), within, 1.0)
     increments: Columns = partial(_increments, summary.step)
-    increments = partial(_inliers, increments, _fences(_distinct(sample, increments)))
+    increments = _inliers(increments, _distinct(sample, increments))
     roughness = np.where(summary.varies, _roughness(data, increments, scale), 1.0)
     furthest = np.nan_to_num(np.abs(_extremes(data, _frames) - center)).max(axis=0)
     return summary._replace(
@@ -168,13 +163,15 @@ def _distinct(data: Sequences, columns: Columns) -> list[Array]:
     return [_column_distinct(column) for column in columns(data).T]
 
 
-def _fences(values: list[Array]) -> Array:
-    return np.reshape([_column_fences(column) for column in values], (-1, 2)).T
+def _inliers(columns: Columns, distinct: list[Array]) -> Columns:
+    """Return the columns with NaN for outliers, judged by their `distinct` values."""
+    low, high = np.transpose([_fences(values) for values in distinct])
 
+    def inliers(data: Sequences) -> Array:
+        values = columns(data)
+        return np.where((values < low) | (values > high), np.nan, values)
 
-def _inliers(columns: Columns, fences: Array, data: Sequences) -> Array:
-    values = columns(data)
-    return np.where((values < fences[0]) | (values > fences[1]), np.nan, values)
+    return inliers
 
 
 def _inlier_moments(
@@ -183,8 +180,7 @@ def _inlier_moments(
     """Take the outliers out of the columns' `center` and `scale`."""
     if not values:
         return center, scale
-    inliers = partial(_inliers, columns, _fences(values))
-    mean, std, varies, _ = column_moments(data, inliers)
+    mean, std, varies, _ = column_moments(data, _inliers(columns, values))
     std = np.maximum(std, scale / _MOST_REACH)
     return np.where(varies, mean, center), np.where(varies, std, scale)
 
@@ -314,7 +310,7 @@ def _column_distinct(column: Array) -> Array:
     return values[np.append(True, is_new)]
 
 
-def _column_fences(values: Array) -> tuple[float, float]:
+def _fences(values: Array) -> tuple[float, float]:
     """Return the bounds beyond which one of the distinct values is an outlier."""
     if len(values) < 2:
         return -np.inf, np.inf

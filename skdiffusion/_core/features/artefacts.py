@@ -24,6 +24,7 @@ from skdiffusion._core.features.profiles import (
     quantiles,
 )
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import weighted_quantile
 
 _FALLS = 0.05  # the share of the steps at which a clock may go back, as stamps jitter
 _MOST_BEND = 0.08  # of its rise; the mean distance of a clock from a straight line
@@ -80,7 +81,7 @@ def _is_steady(column: Sequences, codes: Array) -> bool:
 
     def quantile(values: Array, share: float = 0.5) -> float:
         judged = np.where(column.lengths >= FEWEST_ENTRIES, values, np.nan)
-        return float(quantiles(judged[:, None], weights, share)[0])
+        return weighted_quantile(judged, weights, share)
 
     values = column.frames[:, 0]
     first, last = values[column.starts], values[column.lasts]

@@ -14,6 +14,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.profiles import marks_a_class, profile, quantiles
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import weighted_quantile
 
 _RARE = 0.05  # a share of the sequences that says nothing about the rest
 _LOPSIDED = 3  # padding lies at one end, and a baseline of zeros at both
@@ -225,10 +226,8 @@ def _pad(data: Sequences, runs: Array, is_marked: Array) -> Array:
 
 
 def _common_length(data: Sequences) -> int:
-    shortest, longest = (
-        quantiles(data.lengths[:, None], data.weights, share)[0]
-        for share in (_RARE, 1 - _RARE)
-    )
+    shortest = weighted_quantile(data.lengths, data.weights, _RARE)
+    longest = weighted_quantile(data.lengths, data.weights, 1 - _RARE)
     return int(longest) if shortest == longest else 0
 
 

@@ -34,6 +34,7 @@ from skdiffusion._core.features.profiles import (
 )
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import weighted_quantile
 
 _LEAST_MISSING = 0.25  # of a sparse series; with fewer gaps, interpolation loses little
 _FEW_SEQUENCES = 80  # with so many, the caution is three
@@ -151,7 +152,7 @@ class Sensors:
             can_stick * (_PATIENCE * caution * most(silences) + _LEAST_PATIENCE),
             dullest,
             is_lively * np.maximum(_PATIENCE * usual_gap, _LONGEST_GAP),
-            float(quantiles(data.lengths[:, None], weights, 0.5)[0]),
+            weighted_quantile(data.lengths, weights),
         )
 
     @classmethod

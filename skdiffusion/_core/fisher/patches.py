@@ -21,7 +21,7 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.mixture import Mixtures
-from skdiffusion._core.features.profiles import distinct, even_sample
+from skdiffusion._core.features.profiles import distinct, even_sample, quantiles
 from skdiffusion._core.fisher import kernels
 from skdiffusion._core.fisher.kernels import Grid, Terms
 from skdiffusion._core.runtime.compiled import plain
@@ -254,7 +254,7 @@ class PatchScores:
             axes = _principal_axes(frames, weights / weights.sum(), _MOST_FEATURES)
             frames = frames @ axes
         low, median, high = (
-            np.array([weighted_quantile(x, weights, share) for x in frames.T])
+            quantiles(frames, weights, share)
             # An exact share could fall between two frames, and rounding pick either.
             for share in (0.25 - 1e-9, 0.5 - 1e-9, 0.75 - 1e-9)
         )
