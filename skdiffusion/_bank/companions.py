@@ -124,7 +124,7 @@ class Companions:
         schema = DataSchema(type(template).__name__, n_features, None, [])
         plan = Plan.measure(template, schema, data, training.codes)
         blank = cls(features, [None] * len(members.densities), plan)
-        return blank._trained(replace(training, data=data), None)
+        return blank.trained(replace(training, data=data), None)
 
     @property
     def members(self) -> Members:
@@ -135,13 +135,14 @@ class Companions:
         self, members: Members, training: TrainingSet, past_weight: float
     ) -> Self:
         """Add a batch to the sufficient statistics of each class."""
-        return self._trained(_sample(self.features, members, training), past_weight)
+        return self.trained(_sample(self.features, members, training), past_weight)
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes, which `updated` then teaches."""
         return replace(self, densities=self.members.widened(is_known).densities)
 
-    def _trained(self, training: TrainingSet, past_weight: float | None) -> Self:
+    def trained(self, training: TrainingSet, past_weight: float | None) -> Self:
+        """Fit or update the densities, on sequences of the causal features."""
         assert self.plan.summary is not None
         # What was constant in the first fit has no scale to learn anything on.
         summary = self.plan.summary

@@ -73,7 +73,7 @@ class FactsView:
         if not self.neighbours.columns.size:
             return 0.0
         points = _points(batch)
-        return self.neighbours.log_ratios(self.examples, self._logits, points, blocks)
+        return self.neighbours.log_ratios(self.examples, self.logits, points, blocks)
 
     def distances(self, batch: Batch) -> Array:
         """Return the largest difference in any fact from the most similar example.
@@ -118,7 +118,7 @@ class FactsView:
         others = np.zeros((len(rows), n_classes)) if known is None else known[rows]
         columns = np.setdiff1d(np.arange(examples.points.shape[1]), barred)
         neighbours = Neighbours.learn(
-            examples, view._logits, others, columns, paired=columns[:n_static]
+            examples, view.logits, others, columns, paired=columns[:n_static]
         )
         return replace(view, neighbours=neighbours)
 
@@ -132,7 +132,7 @@ class FactsView:
         )
 
     @cached_property
-    def _logits(self) -> Array:
+    def logits(self) -> Array:
         """Of the examples, by naive Bayes."""
         points, codes, weights, _ = self.examples
         _, n_classes, n_static = self.moments.shape

@@ -150,9 +150,8 @@ class Measurements:
         durations = np.concatenate([part.clock[part.lasts] for part in parts])
         duration = weighted_quantile(durations, data.weights * (durations > 0)) or 1.0
         knots = knots_of(data.frames, data.per_frame(data.weights))
-        draft = cls(duration, knots, np.empty(0))
-        table = np.vstack(list(data.map(draft._table)))
-        return replace(draft, statistic_knots=knots_of(table, data.weights))
+        table = _table(data, duration, knots)
+        return cls(duration, knots, knots_of(table, data.weights))
 
     def scores(self, data: Sequences) -> Array:
         """Describe each channel of each sequence.
@@ -164,21 +163,23 @@ class Measurements:
             are its Fisher scores, for the mean and the variance; both are zero for a
             channel that was not measured. The last entry marks one that was.
         """
-        table = np.vstack(list(data.map(self._table)))
+        table = _table(data, self.duration, self.value_knots)
         normal = ndtri(ranked(table, self.statistic_knots), dtype=np.float32)
         normal = normal.reshape(len(data), -1, len(STATISTICS))
         presence = np.float32(_PRESENCE) * ~np.isnan(normal[:, :, :1])
         scores = np.dstack([normal, _BEND * (normal**2 - 1), presence])
         return np.nan_to_num(scores, copy=False)
 
-    def _table(self, data: Sequences) -> Array:
-        data = measured_part(data)
-        levels, times = (
-            ranked(data.frames, self.value_knots),
-            data.clock / self.duration,
-        )
-        table = statistics(replace(data, frames=levels, times=times))
-        return table.reshape(len(data), -1).round(_DECIMALS)
+
+def _table(data: Sequences, duration: float, knots: Array) -> Array:
+    """Return a row of the statistics of each sequence's ranked values."""
+
+    def of_chunk(chunk: Sequences) -> Array:
+        chunk = measured_part(chunk)
+        levels, times = ranked(chunk.frames, knots), chunk.clock / duration
+        return statistics(replace(chunk, frames=levels, times=times))
+
+    return np.vstack(list(data.map(of_chunk))).reshape(len(data), -1).round(_DECIMALS)
 
 
 @stored_as("measurement basis")

@@ -141,7 +141,7 @@ class Glitches:
             np.full(data.frames.shape[1], _ABSURD),
             in_bursts,
         )
-        floor, ceiling = draft._sustained(seen)
+        floor, ceiling = draft.sustained(seen)
         peaks = np.array([-seen.low, seen.high])
         heights = (peaks - [-floor, ceiling]) / (ceiling - floor)
         limit = draft.height
@@ -162,7 +162,7 @@ class Glitches:
     def removed(self, data: Sequences) -> Sequences:
         """Return the sequences with NaN for each glitch."""
         seen = profile(data, self.in_bursts)
-        floor, ceiling = self._sustained(seen)
+        floor, ceiling = self.sustained(seen)
 
         def bounds(height: Array | float) -> tuple[Array, Array]:
             margin = height * (ceiling - floor)
@@ -182,7 +182,7 @@ class Glitches:
         )
         return replace(data, frames=frames)
 
-    def _sustained(self, seen: Profile) -> tuple[Array, Array]:
+    def sustained(self, seen: Profile) -> tuple[Array, Array]:
         """Return each sequence's range; NaN where it cannot judge, as for a flag."""
         floor = np.minimum(seen.floor, self.floor)
         ceiling = np.maximum(seen.ceiling, self.ceiling)

@@ -230,12 +230,12 @@ class SpectralClusters:
         squares = ((places - centers[labels]) ** 2).sum(axis=1)
         variance = max(float(np.average(squares, weights=weights)), _LEAST_VARIANCE)
         result = cls(scores, diffusion_map, centers[order], variance, n_clusters)
-        return result, result._log_proba_at(places)[rank]
+        return result, result.log_proba_at(places)[rank]
 
     def log_proba(self, cleaned: Cleaned, n_jobs: int | None) -> Array:
         """Return the log probability of each cluster for each sequence."""
         points = self.scores.transform(cleaned, n_jobs)
-        return self._log_proba_at(self.diffusion_map.transform(points))
+        return self.log_proba_at(self.diffusion_map.transform(points))
 
     def score(self, cleaned: Cleaned, n_jobs: int | None) -> float:
         """Return ``n_found * inside**power``.
@@ -260,9 +260,10 @@ class SpectralClusters:
         return float(len(self.centers) * share ** (_SCORE_POWER * np.sqrt(len(labels))))
 
     def _labels(self, points: Array) -> Array:
-        return self._log_proba_at(self.diffusion_map.transform(points)).argmax(axis=1)
+        return self.log_proba_at(self.diffusion_map.transform(points)).argmax(axis=1)
 
-    def _log_proba_at(self, places: Array) -> Array:
+    def log_proba_at(self, places: Array) -> Array:
+        """Return the log probability of each cluster at places in the diffusion map."""
         logits = np.full((len(places), self.n_clusters), -np.inf)
         squares = cdist(places, self.centers, "sqeuclidean")
         logits[:, : len(self.centers)] = -squares / (2 * self.variance)
