@@ -139,10 +139,8 @@ class Categoricals:
         if self.named is not None:
             params = normalise((params + _LEAST) * self.named)
         for state, feature in np.ndindex(params.shape[:2]):
-            chosen, row = (
-                states // self.table.tie.n_copies == state,
-                params[state, feature],
-            )
+            chosen = states // self.table.tie.n_copies == state
+            row = params[state, feature]
             codes[chosen, feature] = rng.choice(len(row), chosen.sum(), p=row)
         return codes
 

@@ -289,9 +289,8 @@ class Mixtures:
 
     @cached_property
     def _form(self) -> Ellipsoids:
-        is_diagonal, is_one = (
-            self.covariance_type == kind for kind in ("diag", "tied")
-        )
+        is_diagonal = self.covariance_type == "diag"
+        is_one = self.covariance_type == "tied"
         least = RELATIVE_FLOOR * self.within * np.ones(len(self.scale))
         least = least if self.floor is None else self.floor / self.scale**2
         least = least[:, None] if is_diagonal else least[None]
@@ -327,9 +326,8 @@ class Mixtures:
         form, shape = self._form, (self._n_gaussians, self._form.blocks[0])
         # The share of the pseudo-counts that lies about the centre, for each block.
         central = form.by_block(self.within / self.reach**2).min(axis=1, initial=1.0)
-        mass = np.full(shape, self.alpha * central / form.centre_tie.n_copies)[
-            ..., None
-        ]
+        central = self.alpha * central / form.centre_tie.n_copies
+        mass = np.full(shape, central)[..., None]
         # One matrix for all components has the pseudo-counts of each.
         count = self.alpha
         if self.covariance_type != "tied":

@@ -346,10 +346,8 @@ class Students:
 
     def _medians(self, data: Sequences, labels: Array) -> StudentParams:
         """Return the given values, and robust estimates of each state's others."""
-        frames, weights = (
-            self._form.standardise(data.frames),
-            data.per_frame(data.weights),
-        )
+        frames = self._form.standardise(data.frames)
+        weights = data.per_frame(data.weights)
         df = self.given.get("df", np.array(_START_DF))
         location, spread = np.zeros((2, self.n_states, len(self.scale)))
         for state, feature in np.ndindex(location.shape):

@@ -237,10 +237,8 @@ class LongSequence:
 
         for rows, _, piece in self._forward(guess):
             if isinstance(piece, _Sweep):
-                result[rows], log_exit = (
-                    piece.swept.log_frames,
-                    piece.swept.log_exits[0],
-                )
+                result[rows] = piece.swept.log_frames
+                log_exit = piece.swept.log_exits[0]
         result[-1] += log_exit
         return result
 

@@ -33,9 +33,9 @@ class Tie(NamedTuple):
 
     def repeated(self, values: Array) -> Array:
         """Give one copy's values to all."""
-        return (
-            values if self.n_copies == 1 else np.concatenate([values] * self.n_copies)
-        )
+        if self.n_copies == 1:
+            return values
+        return np.concatenate([values] * self.n_copies)
 
     def averaged(self, values: Array) -> Array:
         """Give each copy the mean of all their values."""
