@@ -13,7 +13,7 @@ from skdiffusion import LikelihoodBankClassifier
 from skdiffusion._bank.views import fisher
 from skdiffusion._core.features.profiles import ranks
 from skdiffusion._core.fisher import patches, ridge
-from skdiffusion._core.fisher.kernels import SOFTNESS
+from skdiffusion._core.fisher.kernels import SOFTNESS, write_scores
 from skdiffusion._core.fisher.patches import (
     SLICES,
     PatchKind,
@@ -32,7 +32,10 @@ def roots(mixture, X, dtype):
     """Return the signed roots of the whole of each sequence, and of each slice."""
     n = mixture.n_scores
     table, center = np.empty((len(X), 5 * n), dtype), np.zeros(5 * n, dtype)
-    mixture.write(Signal.of(stacked(X)), (0, n), center, 0, table)
+    signal, grid = Signal.of(stacked(X)), mixture.grid
+    write_scores(
+        signal.sums, signal.layout(grid), grid, mixture.terms, (0, n), center, 0, table
+    )
     return table.reshape(len(X), 5, n)
 
 
