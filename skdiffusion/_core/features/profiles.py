@@ -55,9 +55,17 @@ def moments(data: Sequences) -> Array:
     The result has the shape (2, n_sequences, n_features), and is NaN for a feature with
     only a few entries.
     """
-    result = np.empty((2, len(data), data.frames.shape[1]))
-    _write_moments(plain(data.frames), np.array(data.offsets), result)
-    return result
+    is_seen = ~np.isnan(data.frames)
+    counts = data.sum(1 * is_seen)
+    counts = np.where(counts >= FEWEST_ENTRIES, counts, np.nan)
+
+    def offsets(origins: Array) -> Array:
+        return np.where(is_seen, data.frames - data.per_frame(origins), 0.0)
+
+    # Counted from one of the entries, equal ones have a deviation of exactly zero.
+    highest = np.fmax.reduceat(data.frames, data.starts)
+    means = highest + data.sum(offsets(highest)) / counts
+    return np.array([means, data.sum(np.abs(offsets(means))) / counts])
 
 
 def even_sample(n_items: int, most: int) -> Array:
@@ -119,24 +127,6 @@ def _write_profile(
         result[0, s, i], result[1, s, i] = low, high
         result[2, s, i], result[3, s, i] = floor, ceiling
         result[4, s, i], result[5, s, i] = n_entries, n_changes
-
-
-@kernel
-def _write_moments(frames: Array, offsets: Array, result: Array) -> None:
-    for s, i in np.ndindex(result.shape[1:]):
-        # Counted from the first entry, equal ones have a deviation of exactly zero.
-        first, n_entries, total, distance = np.nan, 0, 0.0, 0.0
-        for t in range(offsets[s], offsets[s + 1]):
-            if not np.isnan(frames[t, i]):
-                first = frames[t, i] if n_entries == 0 else first
-                n_entries, total = n_entries + 1, total + (frames[t, i] - first)
-        mean = first + total / n_entries
-        for t in range(offsets[s], offsets[s + 1]):
-            if not np.isnan(frames[t, i]):
-                distance += abs(frames[t, i] - mean)
-        is_enough = n_entries >= FEWEST_ENTRIES
-        result[0, s, i] = mean if is_enough else np.nan
-        result[1, s, i] = distance / n_entries if is_enough else np.nan
 
 
 def ranks(data: Sequences) -> Array:
