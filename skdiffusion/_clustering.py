@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from scipy.special import logsumexp, softmax
 from sklearn.base import ClusterMixin, clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags, get_tags
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -26,16 +26,15 @@ from skdiffusion._core.fisher import spectral
 from skdiffusion._core.fisher.spectral import SpectralClusters
 from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import (
     BaseDensity,
-    check,
     fit_afresh,
     fitted,
     measure,
     traits_of,
     update,
 )
+from skdiffusion._densities.base.emission import check_inner, inherit_tags
 from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.columns import Traits
@@ -92,10 +91,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         The fitted density of each component; empty in the recipe.
     n_iter_ : int
         The iterations of the mixture's EM; zero in the recipe.
-    n_features_in_ : int
-        The number of columns of each sequence.
-    feature_names_in_ : ndarray of shape (n_columns,)
-        Their names, if the sequences were DataFrames.
+    {column_attributes}
 
     Examples
     --------
@@ -123,22 +119,17 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     ) -> Self:
         """Find the clusters.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences. NaN marks a missing entry.
-        y : ignored
-            There for pipelines.
+        {takes_sequences_with_gaps}
+        {ignored_y}
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts. One of weight zero still gets a label.
 
-        Returns
-        -------
-        self : estimator
-            Fitted; or, if an error is raised, as it was before.
+        {returns_fitted}
         """
-        self._check_params()
-        density = self.estimator
+        check_integer(self.n_components, "n_components", minimum=1)
+        check_inner(density := self.estimator, "sufficient statistics")
+        if density is not None and density.criterion is not None:
+            raise ValueError("A mixture is trained by EM, which follows no criterion.")
         traits = Traits.of_time("auto") if density is None else traits_of(density)
         schema, everything = DataSchema.learn(
             self, X, traits, y=y, sample_weight=sample_weight
@@ -159,10 +150,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def predict_proba(self, X: SequencesLike) -> Array:
         """Return the probability of each cluster.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -179,10 +167,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def predict(self, X: SequencesLike) -> Array:
         """Return the likeliest cluster of each sequence.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -195,10 +180,7 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def score_samples(self, X: SequencesLike) -> Array:
         """Return the log density of each sequence under the mixture of `estimator`.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -211,12 +193,8 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
     def score(self, X: SequencesLike, y: object = None) -> float:
         """Return how well the clusters suit X, by which a search can choose how many.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
-        y : ignored
-            There for pipelines.
+        {takes_sequences}
+        {ignored_y}
 
         Returns
         -------
@@ -232,29 +210,12 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         return self._clusters.score(cleaned, self.n_jobs)
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = tags.input_tags.allow_nan = True
-        if isinstance(self.estimator, BaseDensity):
-            tags.input_tags = get_tags(self.estimator).input_tags
-        return tags
+        return inherit_tags(super().__sklearn_tags__(), [self.estimator])
 
     def _mixture(self) -> Mixture:
         if not self.estimators_:
             raise ValueError("This was fitted without an estimator. Fit it again.")
         return Mixture(self.estimators_, self.weights_)
-
-    def _check_params(self) -> None:
-        check_integer(self.n_components, "n_components", minimum=1)
-        if self.estimator is None:
-            return
-        if not isinstance(self.estimator, BaseDensity):
-            raise TypeError(
-                "estimator must be one of this library's densities, which give their "
-                f"sufficient statistics, and {self.estimator!r} is not."
-            )
-        check(self.estimator)
-        if self.estimator.criterion is not None:
-            raise ValueError("A mixture is trained by EM, which follows no criterion.")
 
     def _read(self, X: SequencesLike) -> Sequences:
         check_is_fitted(self)
@@ -304,10 +265,14 @@ class SequenceMixture(ClusterMixin, StoredEstimator):
         schema = replace(schema, owner=type(template).__name__)
         summary = measure(template, schema, data)
         columns = traits_of(template).columns(schema.column_names)
-        features = replace(data, frames=data.frames.take(columns.features, axis=1))
+        features = data.of_columns(columns.features)
         _, labels = self._cluster(Cleaning.learn(features).apply(features))
+        # The density of an empty cluster describes all sequences, at a weight of zero.
         members = indicators(labels, self.n_components)
-        start = Mixture.start(template, schema, summary, data, members, self.verbose)
+        parts = (data.take(np.flatnonzero(m)) if m.any() else data for m in members)
+        fits = (fit_afresh(template, schema, summary, part)[0] for part in parts)
+        densities = collect(fits, self.verbose, "components", len(members))
+        start = Mixture(densities, normalise(members @ data.weights))
         mixture, n_iter, has_converged = start.trained(data, template, self.verbose)
         if template.tol and n_iter and not has_converged:
             warnings.warn(
@@ -326,25 +291,6 @@ class Mixture(NamedTuple):
     densities: list[BaseDensity]
     weights: Array
 
-    @classmethod
-    def start(
-        cls,
-        template: BaseDensity,
-        schema: DataSchema,
-        summary: Summary,
-        data: Sequences,
-        members: Array,
-        verbose: int = 0,
-    ) -> Self:
-        """Fit a density to the sequences that each row of `members` marks.
-
-        That of an empty cluster describes all sequences, and has weight zero.
-        """
-        parts = (data.take(np.flatnonzero(m)) if m.any() else data for m in members)
-        fits = (fit_afresh(template, schema, summary, part)[0] for part in parts)
-        densities = collect(fits, verbose, "components", len(members))
-        return cls(densities, normalise(members @ data.weights))
-
     def log_joint(self, data: Sequences) -> Array:
         """Return ``log(weights[k] * p_k(x))`` by sequence and component."""
         scores = [fitted(density).score(data) for density in self.densities]
@@ -357,7 +303,7 @@ class Mixture(NamedTuple):
         return np.asarray(softmax(joint, axis=1))
 
     def trained(
-        self, data: Sequences, settings: TrainingSettings, verbose: int = 0
+        self, data: Sequences, settings: TrainingSettings, verbose: int
     ) -> tuple[Mixture, int, bool]:
         """Iterate until the log-likelihood meets the stopping rule of `settings`.
 

@@ -52,13 +52,7 @@ class OnlineBankFilter(Stored):
     def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
         """Take in the next frame.
 
-        Parameters
-        ----------
-        frame : array-like of shape (n_features,)
-            With NaN, or a mask, where an entry is missing.
-        time : number, datetime or timedelta, default=None
-            Its time. Needed if, and only if, the model has ``dt="index"``, or was
-            fitted on unevenly spaced dates.
+        {takes_frame_and_time}
 
         Returns
         -------
@@ -103,7 +97,7 @@ class OnlineBankFilter(Stored):
         has_failed = (self._monitor.is_reported != before.is_reported).any()
         if has_failed and len(self._frames) == self.n_frames:
             data = before.clocks.removed(self._rows(self._frames))
-            self._believed = data.without(before.sensors.faults_in_streams(data)).frames
+            self._believed = data.without(before.sensors.scan(data)[0]).frames
             self._restart()
             size = self._bank.block_size
             for stop in range(size, self.n_frames, size):
@@ -119,7 +113,7 @@ class OnlineBankFilter(Stored):
         has_companions = bank.companions is not None
         last_two = slice(max(stop - 2 * bank.block_size, 0), stop)
         data = bank.causal_frames(self._rows(self._believed, last_two))
-        data = data.gather(data.offsets[1:] - 1, np.ones(1, dtype=np.int64))
+        data = data.gather(data.lasts, np.ones(1, dtype=np.int64))
         if not has_companions:
             data = replace(data, times=self._times[stop - 1 : stop])
         states, scores, progress = {}, self._scores.copy(), self._progress.copy()

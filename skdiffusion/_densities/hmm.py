@@ -18,16 +18,13 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.composite import Heterogeneous
 from skdiffusion._core.emissions.limits import measure_limits
 from skdiffusion._core.hmm.model import HMM, HMMParams
+from skdiffusion._core.hmm.outputs import sample_lengths
 from skdiffusion._core.hmm.transitions import Topology, stationary
 from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
-from skdiffusion._densities.base.arguments import (
-    alpha_of,
-    frozen_of,
-    with_training_docs,
-)
+from skdiffusion._densities.base.arguments import alpha_of, frozen_of
 from skdiffusion._densities.base.density import (
     BaseDensity,
     check,
@@ -71,7 +68,6 @@ from skdiffusion._input.schema import DataSchema
 _DEFAULT_N_STATES = 5
 
 
-@with_training_docs
 @dataclass(repr=False, eq=False)
 class HMMDensity(TemporalDensity):
     """A hidden Markov model whose states emit frames from any density.
@@ -183,10 +179,7 @@ n_states), default="auto"
     def decode(self, X: SequencesLike) -> list[Array]:
         """Find the likeliest path of states.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -200,10 +193,7 @@ n_states), default="auto"
     def score_viterbi(self, X: SequencesLike) -> Array:
         """Return the log density of each sequence jointly with its likeliest path.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -211,7 +201,8 @@ n_states), default="auto"
             Never above `score_samples`.
         """
         handle = fitted(self)
-        return np.concatenate(handle.map(handle.model.score_viterbi, handle.read(X)))
+        chunks = handle.map(handle.model.best_paths, handle.read(X))
+        return np.concatenate([scores for scores, _ in chunks])
 
     def sample(
         self,
@@ -253,7 +244,7 @@ n_states), default="auto"
         model, params, columns = handle.model, handle.params, handle.columns
         rng = handle.rng(random_state)
         if n_frames is None and times is None and self.exitprob_ is not None:
-            n_frames = model.sample_lengths(params, n_samples, rng)
+            n_frames = sample_lengths(params.chain, n_samples, rng)
         blank = blank_sample(handle, n_samples, n_frames, times, inputs)
         frames, states = model.sample_with_states(params, columns.separate(blank), rng)
         blank.frames[:, columns.features] = frames

@@ -9,11 +9,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
-from sklearn.utils import Tags, get_tags
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._densities.base.emission import inherit_tags
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.columns import Traits
 from skdiffusion._input.faults import Monitor
@@ -106,10 +107,7 @@ class SequenceLabeler(StoredEstimator):
             A label for each frame: text or whole numbers, and None, NaN or `unlabelled`
             where there is none.
 
-        Returns
-        -------
-        self : estimator
-            Fitted; or, if an error is raised, as it was before.
+        {returns_fitted}
         """
         seed = 0 if self.random_state is None else draw_seed(self.random_state)
         template = self._template(seed)
@@ -139,10 +137,7 @@ class SequenceLabeler(StoredEstimator):
     def predict_proba(self, X: SequencesLike, delay: int | None = None) -> list[Array]:
         """Return the probability of each class at each frame.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The recordings.
+        {takes_recordings}
         delay : int, default=None
             The most frames after a frame that its answer may depend on. None means all.
 
@@ -156,10 +151,7 @@ class SequenceLabeler(StoredEstimator):
     def predict(self, X: SequencesLike, delay: int | None = None) -> list[Array]:
         """Return the likeliest class of each frame.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The recordings.
+        {takes_recordings}
         delay : int, default=None
             The most frames after a frame that its answer may depend on. None means all.
 
@@ -180,10 +172,7 @@ class SequenceLabeler(StoredEstimator):
     ) -> float:
         """Return the share of the labelled frames that `predict` gets right.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The recordings.
+        {takes_recordings}
         y : list of array-like of shape (n_frames,)
             Their labels, as in `fit`.
         sample_weight : array-like of shape (n_recordings,), default=None
@@ -235,13 +224,8 @@ class SequenceLabeler(StoredEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         # It is no classifier to scikit-learn, whose splitters would stratify on y.
-        tags = super().__sklearn_tags__()
-        tags.target_tags.required = True
-        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
-        tags.input_tags.allow_nan = self.estimator is None or (
-            hasattr(self.estimator, "__sklearn_tags__")
-            and get_tags(self.estimator).input_tags.allow_nan
-        )
+        tags = inherit_tags(super().__sklearn_tags__(), [self.estimator])
+        tags.target_tags.required, tags.input_tags.two_d_array = True, False
         return tags
 
     def _template(self, seed: int) -> BaseEstimator | None:

@@ -11,14 +11,10 @@ from typing import Self
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.profiles import (
-    increments,
-    marks_a_class,
-    profile,
-    quantiles,
-)
+from skdiffusion._core.features.profiles import marks_a_class, profile, quantiles
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import weighted_quantile
 
 _RARE = 0.05  # a share of the sequences that says nothing about the rest
 _LOPSIDED = 3  # padding lies at one end, and a baseline of zeros at both
@@ -182,9 +178,7 @@ def _is_zero(data: Sequences) -> Array:
 
 def _is_repeated(data: Sequences) -> Array:
     """Mark the rows that equal the one before them."""
-    is_same = np.append(False, np.all(data.frames[1:] == data.frames[:-1], axis=1))
-    is_same[data.starts] = False
-    return is_same
+    return np.all(data.changes(data.frames) == 0, axis=1)
 
 
 def _repeats(data: Sequences) -> Array:
@@ -193,7 +187,7 @@ def _repeats(data: Sequences) -> Array:
 
 
 def _largest_steps(data: Sequences) -> Array:
-    return np.fmax.reduceat(np.abs(increments(data)), data.starts)
+    return np.fmax.reduceat(np.abs(data.changes(data.frames)), data.starts)
 
 
 def _is_foreign(data: Sequences, repeats: Array) -> Array:
@@ -207,7 +201,7 @@ def _is_foreign(data: Sequences, repeats: Array) -> Array:
 
 
 def _end_rows(data: Sequences) -> Array:
-    return np.column_stack([data.starts, data.offsets[1:] - 1])
+    return np.column_stack([data.starts, data.lasts])
 
 
 def _commonest(rows: Array, weights: Array) -> Array:
@@ -232,10 +226,8 @@ def _pad(data: Sequences, runs: Array, is_marked: Array) -> Array:
 
 
 def _common_length(data: Sequences) -> int:
-    shortest, longest = (
-        quantiles(data.lengths[:, None], data.weights, share)[0]
-        for share in (_RARE, 1 - _RARE)
-    )
+    shortest = weighted_quantile(data.lengths, data.weights, _RARE)
+    longest = weighted_quantile(data.lengths, data.weights, 1 - _RARE)
     return int(longest) if shortest == longest else 0
 
 
@@ -244,7 +236,7 @@ def _runs(data: Sequences, marked: Array) -> Array:
     others = np.concatenate([[-1], np.flatnonzero(~marked), [len(marked)]])
     bounds = np.searchsorted(others, data.offsets)
     leading = others[bounds[:-1]] - data.starts
-    trailing = data.offsets[1:] - 1 - others[bounds[1:] - 1]
+    trailing = data.lasts - others[bounds[1:] - 1]
     return np.minimum(np.column_stack([leading, trailing]), data.lengths[:, None])
 
 

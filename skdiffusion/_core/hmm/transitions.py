@@ -16,11 +16,7 @@ from scipy.sparse.csgraph import connected_components, shortest_path
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.chain import Chain, Counts
-from skdiffusion._core.model import (
-    Attributes,
-    Statistics,
-    leaf,
-)
+from skdiffusion._core.model import Attributes, Statistics, leaf
 from skdiffusion._core.numerics.optimise import quasi_newton
 from skdiffusion._core.numerics.tables import Table, normalise
 from skdiffusion._core.sequences import Sequences
@@ -112,7 +108,7 @@ class Topology:
         n_states = len(self.initial["transmat"])
         weights = data.per_frame(data.weights) * (labels >= 0)
         steps = weights[:-1] * (labels[1:] >= 0) * (data.positions[1:] > 0)
-        arcs, last = np.zeros((n_states, n_states)), data.offsets[1:] - 1
+        arcs, last = np.zeros((n_states, n_states)), data.lasts
         np.add.at(arcs, (labels[:-1], labels[1:]), steps)
         exits = np.bincount(np.maximum(labels[last], 0), weights[last], n_states)
         counts = {"transmat": arcs, "exitprob": np.column_stack([arcs.sum(1), exits])}
