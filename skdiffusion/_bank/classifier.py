@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, MetaEstimatorMixin
-from sklearn.utils import Bunch, Tags, get_tags
+from sklearn.utils import Bunch, Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
@@ -18,6 +18,7 @@ from skdiffusion._bank.online import OnlineBankFilter
 from skdiffusion._bank.recipe import Arguments, check_arguments, resolve
 from skdiffusion._bank.views.members import Members
 from skdiffusion._core.arrays import Array
+from skdiffusion._densities.base.emission import inherit_tags
 from skdiffusion._input.arguments import check_number
 from skdiffusion._input.forms import SequencesLike, computed, require_sequences
 
@@ -93,10 +94,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         The summed weight of each class's training sequences.
     n_iter_ : ndarray of shape (n_classes,)
         The iterations that each member took, or zero if it does not say.
-    n_features_in_ : int
-        The number of columns of each sequence.
-    feature_names_in_ : ndarray of shape (n_columns,)
-        Their names, if the sequences were DataFrames.
+    {column_attributes}
 
     Examples
     --------
@@ -135,10 +133,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
             out, so that the probabilities are calibrated for new ones. With metadata
             routing, ask for them by ``set_fit_request(groups=True)``.
 
-        Returns
-        -------
-        self : estimator
-            Fitted; or, if an error is raised, as it was before.
+        {returns_fitted}
         """
         check_arguments(self)
         choices = resolve(self, has_groups=groups is not None)
@@ -232,10 +227,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def score_classes(self, X: SequencesLike) -> Array:
         """Return the log density of each sequence under each class.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -248,10 +240,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def predict_log_proba(self, X: SequencesLike) -> Array:
         """Return the logarithm of each class's posterior probability.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -272,10 +261,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def predict_proba(self, X: SequencesLike) -> Array:
         """Return each class's posterior probability.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -287,10 +273,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def decision_function(self, X: SequencesLike) -> Array:
         """Return the log posteriors or, for two classes, the log odds of the second.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -303,10 +286,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def predict(self, X: SequencesLike) -> Array:
         """Return the likeliest class of each sequence (eq. 58).
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -321,10 +301,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     ) -> float:
         """Return the share of the sequences that `predict` gets right.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
         y : array-like of shape (n_sequences,)
             Their labels.
         sample_weight : array-like of shape (n_sequences,), default=None
@@ -340,10 +317,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     def score_novelty(self, X: SequencesLike) -> Array:
         """Return how unlike every known class each sequence is.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -362,10 +336,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         predicted class is shared among their entries. That takes a few hundred
         predictions for each sequence.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
+        {takes_sequences}
 
         Returns
         -------
@@ -383,10 +354,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
 
         This is connected-word decoding. Pauses need not have been seen in training.
 
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The recordings.
+        {takes_recordings}
 
         Returns
         -------
@@ -415,14 +383,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         return OnlineBankFilter(self._fitted())
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.three_d_array = True
-        tags.input_tags.allow_nan = self.estimator is None
-        if hasattr(self.estimator, "__sklearn_tags__"):
-            inner = get_tags(self.estimator).input_tags
-            for name in ("allow_nan", "categorical", "positive_only"):
-                setattr(tags.input_tags, name, getattr(inner, name))
-        return tags
+        return inherit_tags(super().__sklearn_tags__(), [self.estimator])
 
     def _fitted(self) -> FittedBank:
         """Gather the fitted attributes, which a user may have changed."""

@@ -100,6 +100,11 @@ class Sequences:
         return self.offsets[:-1]
 
     @property
+    def lasts(self) -> Array:
+        """The row of each sequence's last frame."""
+        return self.offsets[1:] - 1
+
+    @property
     def positions(self) -> Array:
         """Each frame's place in its sequence, from zero."""
         return np.arange(len(self.frames)) - self.per_frame(self.starts)
@@ -125,6 +130,13 @@ class Sequences:
         """Add up one value a frame within each sequence."""
         return np.add.reduceat(values, self.starts, axis=0)
 
+    def changes(self, values: Array, first: float = np.nan) -> Array:
+        """Subtract from each frame's values those before; a first frame has `first`."""
+        result = np.empty(values.shape)
+        np.subtract(values[1:], values[:-1], out=result[1:])
+        result[self.starts] = first
+        return result
+
     def split(self, values: Array) -> list[Array]:
         """Cut one value a frame into a list with one entry a sequence."""
         return [values[start:stop] for start, stop in pairwise(self.offsets.tolist())]
@@ -145,6 +157,10 @@ class Sequences:
         offsets = _offsets(lengths)
         owners = np.searchsorted(self.offsets, rows[offsets[:-1]], side="right") - 1
         return self._select(owners, rows, offsets)
+
+    def of_columns(self, columns: Array | list[int]) -> Sequences:
+        """Return the sequences with only some of their features."""
+        return replace(self, frames=self.frames.take(columns, axis=1))
 
     def without(self, entries: Array) -> Sequences:
         """Return the sequences with NaN in the entries that a mask marks."""

@@ -14,15 +14,10 @@ from sklearn.utils import Bunch, Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.composite import (
-    ColumnProduct,
-    join_parts,
-    part_of,
-    select,
-)
+from skdiffusion._core.emissions.composite import ColumnProduct, join_parts, part_of
 from skdiffusion._core.model import Attributes, Statistics, branch
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.arguments import alpha_of, with_training_docs
+from skdiffusion._densities.base.arguments import alpha_of
 from skdiffusion._densities.base.density import (
     BaseDensity,
     check,
@@ -53,7 +48,6 @@ _Part: TypeAlias = tuple[str, Emission, list[int]]
 """The name of one density of the product, that density, and its columns' positions."""
 
 
-@with_training_docs
 @dataclass(repr=False, eq=False)
 class ColumnDensity(Emission):
     """Independent frames, as the product of densities of some columns each.
@@ -286,7 +280,7 @@ def _as_part(density: object) -> Emission:
 
 def _check_part(name: str, places: list[int], own: Columns, data: Sequences) -> None:
     with _blaming(name):
-        own.separate(select(data, places))
+        own.separate(data.of_columns(places))
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from skdiffusion._core.network.starts.default import resume_default
 from skdiffusion._core.summary import Summary
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._densities.base.arguments import alpha_of, with_training_docs
+from skdiffusion._densities.base.arguments import alpha_of
 from skdiffusion._densities.base.density import fitted
 from skdiffusion._densities.base.emission import Emission, check_tied
 from skdiffusion._densities.base.fitted import Fitted
@@ -60,7 +60,6 @@ _TIED = (
 )
 
 
-@with_training_docs
 @dataclass(repr=False, eq=False)
 class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
     """A recurrent network driven by Brownian motion, some of whose units are observed.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from copy import copy
-from dataclasses import fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy.special import softmax
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaned, Cleaning
 from skdiffusion._core.features.front_end import NARROW, FrontEnd
-from skdiffusion._core.features.trajectories import METHODS, append_deltas, progress
+from skdiffusion._core.features.trajectories import append_deltas, progress
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input import bags
@@ -40,16 +40,10 @@ class _TimeFeatures(SequenceTransformer):
     def fit(self, X: SequencesLike, y: ArrayLike | None = None) -> Self:
         """Check the arguments and record the features; nothing is learned.
 
-        Parameters
-        ----------
-        X : sequences
-            Each of shape (n_frames, n_features).
-        y : ignored
-            Present for the sake of pipelines.
+        {takes_sequences_or_table}
+        {ignored_y}
 
-        Returns
-        -------
-        self
+        {returns_self}
         """
         schema, data = DataSchema.learn(self, X, self._checked_traits(), y=y)
         self._check_data(data)
@@ -73,6 +67,7 @@ class _TimeFeatures(SequenceTransformer):
         return data
 
 
+@dataclass(repr=False, eq=False)
 class DeltaFeatures(_TimeFeatures):
     """Append each feature's rate of change to the frames.
 
@@ -97,10 +92,7 @@ class DeltaFeatures(_TimeFeatures):
 
     Attributes
     ----------
-    n_features_in_ : int
-        The number of features in a frame.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Only when the sequences are DataFrames whose column names are strings.
+    {column_attributes}
 
     Notes
     -----
@@ -117,37 +109,23 @@ class DeltaFeatures(_TimeFeatures):
            [1., 2., 4., 5.]])
     """
 
-    def __init__(
-        self,
-        method: str = "regression",
-        *,
-        width: int = 1,
-        order: int = 1,
-        dt: float | str = "auto",
-    ) -> None:
-        self.method = method
-        self.width = width
-        self.order = order
-        self.dt = dt
+    method: str = "regression"
+    _: KW_ONLY
+    width: int = 1
+    order: int = 1
+    dt: float | str = "auto"
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the input's names, then those names after `delta_` and `delta2_`.
 
-        Parameters
-        ----------
-        input_features : array-like of str, default=None
-            By default `feature_names_in_`, or else "x0", "x1" and so on.
-
-        Returns
-        -------
-        ndarray of str objects
+        {takes_names_and_returns_names}
         """
         names = super().get_feature_names_out(input_features)
         prefixes = ("", "delta_", "delta2_")[: self.order + 1]
         return np.array([f"{p}{name}" for p in prefixes for name in names], object)
 
     def _check_arguments(self) -> None:
-        check_option(self.method, "method", METHODS)
+        check_option(self.method, "method", ("regression", "backward"))
         check_integer(self.width, "width", minimum=1)
         check_integer(self.order, "order", minimum=1)
         if self.order > 2:
@@ -155,12 +133,11 @@ class DeltaFeatures(_TimeFeatures):
 
     def _transform(self, X: SequencesLike) -> Sequences:
         data, dt = self._read(X), 1.0 if isinstance(self.dt, str) else float(self.dt)
-        frames = append_deltas(
-            data, method=self.method, width=self.width, order=self.order, dt=dt
-        )
-        return replace(data, frames=frames)
+        window = (self.width, self.width) if self.method == "regression" else (1, 0)
+        return replace(data, frames=append_deltas(data, window, self.order, dt))
 
 
+@dataclass(repr=False, eq=False)
 class ClockFeatures(_TimeFeatures):
     """Append bumps that rise and fall in turn over each sequence's own duration.
 
@@ -177,10 +154,7 @@ class ClockFeatures(_TimeFeatures):
 
     Attributes
     ----------
-    n_features_in_ : int
-        The number of features in a frame.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Only when the sequences are DataFrames whose column names are strings.
+    {column_attributes}
 
     Examples
     --------
@@ -192,21 +166,14 @@ class ClockFeatures(_TimeFeatures):
            [7.  , 0.12, 0.88]])
     """
 
-    def __init__(self, n_bumps: int = 10, *, dt: float | str = "auto") -> None:
-        self.n_bumps = n_bumps
-        self.dt = dt
+    n_bumps: int = 10
+    _: KW_ONLY
+    dt: float | str = "auto"
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the input's names, then "clock0", "clock1" and so on.
 
-        Parameters
-        ----------
-        input_features : array-like of str, default=None
-            By default `feature_names_in_`, or else "x0", "x1" and so on.
-
-        Returns
-        -------
-        ndarray of str objects
+        {takes_names_and_returns_names}
         """
         names = super().get_feature_names_out(input_features)
         return np.array([*names, *(f"clock{i}" for i in range(self.n_bumps))], object)
@@ -259,10 +226,7 @@ class TrajectoryFeatures(_TimeFeatures):
         do and repeated movements do not.
     block_size_ : int
         About how many frames are averaged into one.
-    n_features_in_ : int
-        The number of features in a frame.
-    feature_names_in_ : ndarray of shape (n_features,)
-        Only when the sequences are DataFrames whose column names are strings.
+    {column_attributes}
 
     Examples
     --------
@@ -288,18 +252,13 @@ class TrajectoryFeatures(_TimeFeatures):
     ) -> Self:
         """Measure the sequences.
 
-        Parameters
-        ----------
-        X : sequences
-            Each of shape (n_frames, n_features).
+        {takes_sequences_or_table}
         y : array-like of shape (n_sequences,), default=None
             Their classes. None, or a continuous target, puts all in one.
         sample_weight : array-like of shape (n_sequences,), default=None
             How often each sequence counts.
 
-        Returns
-        -------
-        self
+        {returns_self}
         """
         schema, data = DataSchema.learn(
             self, X, self._checked_traits(), y=y, sample_weight=sample_weight
@@ -311,14 +270,7 @@ class TrajectoryFeatures(_TimeFeatures):
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the names of the features in use, then of those made from them.
 
-        Parameters
-        ----------
-        input_features : array-like of str, default=None
-            By default `feature_names_in_`, or else "x0", "x1" and so on.
-
-        Returns
-        -------
-        ndarray of str objects
+        {takes_names_and_returns_names}
         """
         names = super().get_feature_names_out(input_features)[self.support_]
         kinds = ["", "velocity_"]

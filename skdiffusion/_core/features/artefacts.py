@@ -19,12 +19,12 @@ from skdiffusion._core.features import trajectories
 from skdiffusion._core.features.profiles import (
     FEWEST_ENTRIES,
     Profile,
-    increments,
     marks_a_class,
     profile,
     quantiles,
 )
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import weighted_quantile
 
 _FALLS = 0.05  # the share of the steps at which a clock may go back, as stamps jitter
 _MOST_BEND = 0.08  # of its rise; the mean distance of a clock from a straight line
@@ -56,15 +56,12 @@ class Clocks:
         """Find them, unless nothing else moves. `codes` number the classes."""
         seen = profile(data)
         moves = (seen.n_changes > 0).any(axis=0)
-        steps = increments(data)
+        steps = data.changes(data.frames)
         falls = (data.weights @ data.sum(steps < 0)) / (data.weights @ data.lengths)
         is_complete = data.sum(~np.isnan(steps)) > data.lengths[:, None] / 2
         rising = moves & (falls <= _FALLS) & is_complete.all(axis=0)
-        columns = [
-            column
-            for column in np.flatnonzero(rising)
-            if _is_steady(replace(data, frames=data.frames[:, [column]]), codes)
-        ]
+        candidates = np.flatnonzero(rising).tolist()
+        columns = [i for i in candidates if _is_steady(data.of_columns([i]), codes)]
         return cls(np.array(columns if len(columns) < moves.sum() else [], dtype=int))
 
     def removed(self, data: Sequences) -> Sequences:
@@ -84,14 +81,14 @@ def _is_steady(column: Sequences, codes: Array) -> bool:
 
     def quantile(values: Array, share: float = 0.5) -> float:
         judged = np.where(column.lengths >= FEWEST_ENTRIES, values, np.nan)
-        return float(quantiles(judged[:, None], weights, share)[0])
+        return weighted_quantile(judged, weights, share)
 
     values = column.frames[:, 0]
-    first, last = values[column.starts], values[column.offsets[1:] - 1]
+    first, last = values[column.starts], values[column.lasts]
     rise = last - first
     if quantile(first) > _EPOCH * quantile(rise / column.lengths, 0.9) > 0:
         return True
-    durations = column.clock[column.offsets[1:] - 1]
+    durations = column.clock[column.lasts]
     rates = rise / np.where(durations > 0, durations, np.nan)
     lead = values - column.per_frame(first) - column.per_frame(rates) * column.clock
     bends = np.abs(column.sum(lead)) / column.lengths / np.where(rise > 0, rise, np.nan)
@@ -144,7 +141,7 @@ class Glitches:
             np.full(data.frames.shape[1], _ABSURD),
             in_bursts,
         )
-        floor, ceiling = draft._sustained(seen)
+        floor, ceiling = draft.sustained(seen)
         peaks = np.array([-seen.low, seen.high])
         heights = (peaks - [-floor, ceiling]) / (ceiling - floor)
         limit = draft.height
@@ -165,7 +162,7 @@ class Glitches:
     def removed(self, data: Sequences) -> Sequences:
         """Return the sequences with NaN for each glitch."""
         seen = profile(data, self.in_bursts)
-        floor, ceiling = self._sustained(seen)
+        floor, ceiling = self.sustained(seen)
 
         def bounds(height: Array | float) -> tuple[Array, Array]:
             margin = height * (ceiling - floor)
@@ -185,7 +182,7 @@ class Glitches:
         )
         return replace(data, frames=frames)
 
-    def _sustained(self, seen: Profile) -> tuple[Array, Array]:
+    def sustained(self, seen: Profile) -> tuple[Array, Array]:
         """Return each sequence's range; NaN where it cannot judge, as for a flag."""
         floor = np.minimum(seen.floor, self.floor)
         ceiling = np.maximum(seen.ceiling, self.ceiling)

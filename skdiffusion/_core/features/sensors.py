@@ -34,6 +34,7 @@ from skdiffusion._core.features.profiles import (
 )
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import weighted_quantile
 
 _LEAST_MISSING = 0.25  # of a sparse series; with fewer gaps, interpolation loses little
 _FEW_SEQUENCES = 80  # with so many, the caution is three
@@ -118,7 +119,7 @@ class Sensors:
             return replace(unset, bounds=np.array([low - margin, high + margin]))
         # A static column is no sensor, and a few subjects do not show its range.
         is_unfit = _broken(levels, spreads, codes, weights) | ~(spreads > 0).any(axis=0)
-        silences = unset.scan(data, unset.start(len(data)))[1]
+        silences = unset.scan(data)[1]
         seen = Profile(*np.where(is_unfit, np.nan, seen))
         levels, spreads, silences = np.where(
             is_unfit, np.nan, [levels, spreads, silences]
@@ -151,7 +152,7 @@ class Sensors:
             can_stick * (_PATIENCE * caution * most(silences) + _LEAST_PATIENCE),
             dullest,
             is_lively * np.maximum(_PATIENCE * usual_gap, _LONGEST_GAP),
-            float(quantiles(data.lengths[:, None], weights, 0.5)[0]),
+            weighted_quantile(data.lengths, weights),
         )
 
     @classmethod
@@ -167,7 +168,7 @@ class Sensors:
         their shapes still say something.
         """
         is_seen = ~np.isnan(data.frames)
-        entries = self.scan(data, self.start(len(data)))[0] & is_seen
+        entries = self.scan(data)[0] & is_seen
         is_out = (data.frames < self.bounds[0]) | (data.frames > self.bounds[1])
         n_entries, n_out = data.sum(1 * is_seen), data.sum(1 * is_out)
         levels, spreads = moments(data.without(is_out))
@@ -189,16 +190,6 @@ class Sensors:
         is_sound = moves & ~is_off & (n_out == 0)
         is_kept = moves & (is_off.any(axis=1) & ~is_sound.any(axis=1))[:, None]
         return Faults(entries & ~data.per_frame(is_kept), features)
-
-    def faults_in_streams(self, data: Sequences, state: Array | None = None) -> Array:
-        """Mark what is out of range or stuck, in recordings of any length.
-
-        With a `state` from `start`, no mark depends on a later frame, and the frames
-        may come in pieces. It is updated in place.
-        """
-        if state is None:
-            return self.scan(data, self.start(len(data)))[0]
-        return self.scan(data, state, looks_back=False)[0]
 
     def start(self, n_sequences: int = 1) -> Array:
         """Return the state of some streams before their first frame."""
@@ -226,10 +217,14 @@ class Sensors:
                 limits[name] = np.where(is_tight, np.nan, getattr(self, name))
         return replace(self, **limits, length=self.length)
 
-    def scan(
-        self, data: Sequences, state: Array, *, looks_back: bool = True
-    ) -> tuple[Array, Array]:
-        """Return the faulty entries, and each sequence's longest silences."""
+    def scan(self, data: Sequences, state: Array | None = None) -> tuple[Array, Array]:
+        """Mark what is out of range or stuck; also return the longest silences.
+
+        With a `state` from `start`, no mark depends on a later frame, and the frames
+        may come in pieces. It is updated in place.
+        """
+        looks_back = state is None
+        state = self.start(len(data)) if state is None else state
         limits = np.vstack([self.bounds, self.patience])
         offsets = np.array(data.offsets)
         is_faulty = np.zeros(data.frames.shape, dtype=np.bool_)

@@ -20,7 +20,6 @@ _BETWEEN_PACKETS = 0.95  # the quantile of the gaps that stands for the long one
 _SAME_GAP = 0.0137  # of a gap; more than rounding, and no ratio of a clock's ticks
 _ROUNDING = 1e-9  # of standardised values and of shares; less counts as zero
 
-METHODS = ("regression", "backward")
 _CHUNK_FRAMES = 1 << 11  # so that the running sums stay in the cache
 
 
@@ -99,7 +98,7 @@ def on_grid(
     A duration that is over by less than `overhang` steps gets no further frame.
     """
     elapsed = np.minimum(gaps(data, step), longest_gap).cumsum()
-    first, last = elapsed[data.starts], elapsed[data.offsets[1:] - 1]
+    first, last = elapsed[data.starts], elapsed[data.lasts]
     lengths = np.ceil(last - first - overhang).astype(np.int64) + 1
     grid = data.with_lengths(lengths)
     spacing = (last - first) / np.maximum(lengths - 1, 1)
@@ -121,9 +120,7 @@ def coarsened(data: Sequences, size: int) -> tuple[Sequences, Array]:
     def mean(values: Array) -> Array:
         return np.add.reduceat(values, edges) / counts
 
-    increments = np.diff(data.frames, axis=0, prepend=0.0)
-    increments[data.starts] = 0.0
-    means = mean(data.frames)
+    means, increments = mean(data.frames), data.changes(data.frames, 0.0)
     powers = np.stack([mean(data.frames**2) - means**2, mean(increments**2)], axis=1)
     return replace(coarse, frames=means), np.log(np.abs(powers) + _SMOOTH)
 
@@ -135,7 +132,7 @@ def displacement(data: Sequences, lags: Array) -> Array:
 
 def velocity(data: Sequences) -> Array:
     """Return central differences, which are one-sided at the ends."""
-    rows, last = np.arange(len(data.frames)), data.per_frame(data.offsets[1:] - 1)
+    rows, last = np.arange(len(data.frames)), data.per_frame(data.lasts)
     before = np.maximum(rows - 1, data.per_frame(data.starts))
     after = np.minimum(rows + 1, last)
     change = data.frames[after] - data.frames[before]
@@ -158,7 +155,7 @@ def compressed(motion: Array) -> Array:
 def progress(data: Sequences) -> Array:
     """Return the share of its sequence's duration that has passed at each frame."""
     clock = data.clock
-    duration = data.per_frame(clock[data.offsets[1:] - 1])
+    duration = data.per_frame(clock[data.lasts])
     return clock / np.where(duration > 0, duration, 1.0)
 
 
@@ -197,7 +194,7 @@ def _rows(data: Sequences) -> Array:
 
 def _at(data: Sequences, target: Sequences, rows: Array) -> Array:
     """Interpolate at fractional rows, one a frame of `target`, within each sequence."""
-    last = target.per_frame(data.offsets[1:] - 1)
+    last = target.per_frame(data.lasts)
     below, share = np.divmod(np.clip(rows, target.per_frame(data.starts), last), 1)
     below = below.astype(np.intp)
     low, high = data.frames[below], data.frames[np.minimum(below + 1, last)]
@@ -205,19 +202,14 @@ def _at(data: Sequences, target: Sequences, rows: Array) -> Array:
 
 
 def append_deltas(
-    data: Sequences,
-    *,
-    method: str = "regression",
-    width: int = 1,
-    order: int = 1,
-    dt: float = 1.0,
+    data: Sequences, window: tuple[int, int], order: int, dt: float
 ) -> Array:
     """Return the frames, followed by their deltas; each order is that of the last.
 
     The delta of an entry is the slope of the least-squares line through the observed
-    entries of its feature in a window of frames: from ``t - width`` to ``t + width``
-    for the regression, and from ``t - 1`` to ``t`` for the backward difference. In a
-    full, regular window the former is the usual formula of speech recognition,
+    entries of its feature from ``window[0]`` frames before it to ``window[1]`` after.
+    So (1, 0) is the backward difference. In a full, regular window of ``width`` on each
+    side, it is the usual formula of speech recognition,
 
         sum_k k (x[t + k] - x[t - k]) / (2 sum_k k^2),    k = 1, ..., width.
 
@@ -229,13 +221,12 @@ def append_deltas(
     are. It is zero where the window holds no other frame, so that complete sequences
     stay complete. `dt` is the time between frames, where `data` carries no times.
     """
-    before, after = (width, width) if method == "regression" else (1, 0)
     unit = dt if data.times is None else 1.0
     parts = []
     for chunk in data.chunks(_CHUNK_FRAMES):
         blocks = [chunk.frames]
         for _ in range(order):
-            blocks.append(_slopes(chunk, blocks[-1], before, after) / unit)
+            blocks.append(_slopes(chunk, blocks[-1], *window) / unit)
         parts.append(np.hstack(blocks))
     return np.concatenate(parts)
 

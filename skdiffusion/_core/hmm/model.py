@@ -17,6 +17,7 @@ from functools import cached_property, partial
 from typing import Generic
 
 import numpy as np
+from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Linearised
@@ -185,10 +186,20 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], data: Sequences, draw: int
     ) -> tuple[Array, Statistics]:
         """Return the log-likelihoods and the sufficient statistics: the E-step."""
-        scores, counts, emission = self._count(params, data)
-        statistics = self.topology.statistics(params.chain, counts)
-        statistics["emission"] = emission
-        return scores, statistics
+        chain, layout = params.chain, (data.offsets, data.weights)
+        if long := self._as_long(params, data, self.hard):
+            scores, counts, emission = long.expect(self.hard)
+        else:
+            log_density, accumulate = self._evaluate(params, data, self.hard)
+            if self.hard:
+                best = batched.best_paths(chain, log_density, data.offsets)
+                scores, states, arcs = batched.path_posterior(chain, *best, *layout)
+            else:
+                scores, states, arcs = batched.posterior(chain, log_density, *layout)
+            first, last = states.take(data.starts, 1), states.take(data.lasts, 1)
+            counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
+            emission = accumulate(chain.collapse(states))
+        return scores, self.topology.statistics(chain, counts) | {"emission": emission}
 
     def maximise(
         self, params: HMMParams[Params], statistics: Statistics
@@ -239,13 +250,18 @@ class HMM(Generic[Params]):
         log_density = self.log_density(params, data)
         return batched.log_likelihood(params.chain, log_density, data.offsets)
 
-    def score_viterbi(self, params: HMMParams[Params], data: Sequences) -> Array:
-        """Keep only the best path."""
-        return self._best_paths(params, data)[0]
+    def best_paths(
+        self, params: HMMParams[Params], data: Sequences
+    ) -> tuple[Array, Array]:
+        """Return each sequence's best joint log density, and that path in the chain."""
+        if long := self._as_long(params, data):
+            return long.best_path()
+        log_density = self.log_density(params, data)
+        return batched.best_paths(params.chain, log_density, data.offsets)
 
     def decode(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Return each frame's state on the best path."""
-        scores, path = self._best_paths(params, data)
+        scores, path = self.best_paths(params, data)
         require_possible(scores, data)
         return params.chain.emitters_of(path)
 
@@ -263,7 +279,7 @@ class HMM(Generic[Params]):
         if long := self._as_long(params, data):
             describe = partial(outputs.describe, self.family, params.emission)
             return long.describe(describe, long.filter())
-        return _filtered(self, params, data).description
+        return self._filter(params, data).description
 
     def smooth(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given the whole sequence."""
@@ -287,7 +303,7 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], data: Sequences, horizon: int
     ) -> Attributes:
         """Filter through the blank frames; simulate them if frames have memory."""
-        filtered = _filtered(self, params, data)
+        filtered = self._filter(params, data)
         if not self.family.has_memory:
             return filtered.description
         return filtered.simulate_moments(horizon, self.seed)
@@ -306,11 +322,29 @@ class HMM(Generic[Params]):
     def advance(
         self, params: HMMParams[Params], state: FilterState | None, frame: Sequences
     ) -> tuple[FilterState, Attributes]:
-        """Filter one more frame."""
-        score = partial(self.log_density, params)
-        return outputs.advance(
-            self.family, params.emission, params.chain, score, state, frame
-        )
+        """Take one step of the forward algorithm.
+
+        The state holds the log filter, and the fields of a `Sequences` of one frame
+        with the latest values seen, on which a family with memory conditions the next
+        frame. With lags, there is one such frame for each.
+        """
+        (log_filtered, seen), n_lags = state or (None, None), n_lags_of(self.family)
+        log_predicted = params.chain.predict(log_filtered)
+        window = frame if seen is None else Sequences(**seen).followed_by(frame)
+        log_joint = log_predicted + self.log_density(params, window)[:, -1]
+        log_total = logsumexp(log_joint)
+        log_filtered = log_joint - log_total if log_total > -np.inf else log_predicted
+        shares = outputs.filter_probabilities(params.chain, log_filtered[None], frame)
+        shares = np.tile(shares, (len(window.frames), 1))
+        result = outputs.describe(self.family, params.emission, window, shares)
+        # With lags, even a blank first frame tells where the opening ends.
+        if not np.isnan(frame.frames).all() or (seen is None and n_lags > 1):
+            rows = np.arange(len(window.frames))[-n_lags:]
+            seen = vars(window.gather(rows, np.array([len(rows)])))
+            before = window.frames[-2:][0]
+            np.copyto(seen["frames"][-1], before, where=np.isnan(frame.frames[0]))
+        latest = {name: values[-1] for name, values in result.items()}
+        return (log_filtered, seen), latest | {"log_density": log_total}
 
     def sample(
         self, params: HMMParams[Params], blank: Sequences, rng: np.random.Generator
@@ -325,11 +359,23 @@ class HMM(Generic[Params]):
         states = outputs.sample_states(params.chain, blank, rng)
         return outputs.emit(self.family, params.emission, blank, states, rng), states
 
-    def sample_lengths(
-        self, params: HMMParams[Params], n_samples: int, rng: np.random.Generator
+    def sample_ahead(
+        self,
+        params: HMMParams[Params],
+        data: Sequences,
+        horizon: int,
+        n_paths: int,
+        rng: np.random.Generator,
     ) -> Array:
-        """Draw how many frames pass before the exit."""
-        return outputs.sample_lengths(params.chain, n_samples, rng)
+        """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
+        return self._filter(params, data).draw(len(data.frames), horizon, n_paths, rng)
+
+    def _filter(
+        self, params: HMMParams[Params], data: Sequences
+    ) -> outputs.Filtered[Params]:
+        chain, log_density = params.chain, self.log_density(params, data)
+        log_filtered = sequential.forward(chain, log_density, data.offsets).log_filtered
+        return outputs.Filtered(self.family, params.emission, chain, data, log_filtered)
 
     def _for_start(self, data: Sequences) -> Sequences:
         """Return as much of the data as a start needs; known states may be anywhere."""
@@ -369,32 +415,6 @@ class HMM(Generic[Params]):
         evaluate = partial(self._evaluate_safely, params, hard=hard)
         return LongSequence(params.chain, evaluate, data, self._chunk_frames, memory)
 
-    def _count(
-        self, params: HMMParams[Params], data: Sequences
-    ) -> tuple[Array, Counts, Statistics]:
-        """Return the log-likelihoods, the chain's counts and the emission's."""
-        if long := self._as_long(params, data, self.hard):
-            return long.expect(self.hard)
-        chain = params.chain
-        log_density, accumulate = self._evaluate(params, data, self.hard)
-        layout = data.offsets, data.weights
-        if self.hard:
-            best = batched.best_paths(chain, log_density, data.offsets)
-            scores, states, arcs = batched.path_posterior(chain, *best, *layout)
-        else:
-            scores, states, arcs = batched.posterior(chain, log_density, *layout)
-        first, last = states.take(data.starts, 1), states.take(data.offsets[1:] - 1, 1)
-        counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
-        return scores, counts, accumulate(chain.collapse(states))
-
-    def _best_paths(
-        self, params: HMMParams[Params], data: Sequences
-    ) -> tuple[Array, Array]:
-        if long := self._as_long(params, data):
-            return long.best_path()
-        log_density = self.log_density(params, data)
-        return batched.best_paths(params.chain, log_density, data.offsets)
-
     def _evaluate_safely(
         self, params: HMMParams[Params], data: Sequences, hard: bool = False
     ) -> Evaluation:
@@ -418,26 +438,6 @@ def summable(log_density: Array) -> Array:
     if abs(log_density.sum()) < _OVERFLOW:
         return log_density
     return np.where(np.abs(log_density) < _OVERFLOW, log_density, -np.inf)
-
-
-def sample_ahead(
-    model: HMM[Params],
-    params: HMMParams[Params],
-    data: Sequences,
-    horizon: int,
-    n_paths: int,
-    rng: np.random.Generator,
-) -> Array:
-    """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
-    return _filtered(model, params, data).draw(len(data.frames), horizon, n_paths, rng)
-
-
-def _filtered(
-    model: HMM[Params], params: HMMParams[Params], data: Sequences
-) -> outputs.Filtered[Params]:
-    chain, log_density = params.chain, model.log_density(params, data)
-    log_filtered = sequential.forward(chain, log_density, data.offsets).log_filtered
-    return outputs.Filtered(model.family, params.emission, chain, data, log_filtered)
 
 
 def require_possible(scores: Array, data: Sequences) -> None:
