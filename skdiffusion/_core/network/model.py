@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Attributes, FilterState, branch
+from skdiffusion._core.model import Attributes, FilterState, Statistics, branch
 from skdiffusion._core.network import infer
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
 from skdiffusion._core.network.starts.network import start_network
@@ -26,7 +26,7 @@ from skdiffusion._core.network.starts.default import start_default
 from skdiffusion._core.sequences import Sequences
 
 _VALUES_PER_UNIT = 8  # about, in a frame's rows, its drive and its moments
-_TRAINED_TOLERANCE = 1e-3  # nats a frame
+_TOLERANCES = 1e-4, 3e-3  # nats an entry: for a linear fit, and beside a trained drift
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,12 @@ class Network:
     surrogate = staticmethod(infer.surrogate)
 
     def tolerance(self, params: NetworkParams) -> float | None:
-        """Let little be enough where the start has trained the drift, and the noise."""
-        is_trained = params.settings.n_fast_units or params.settings.horizon > 1
-        return _TRAINED_TOLERANCE if is_trained else None
+        """Let little be enough for the default network, whose start does most."""
+        settings = params.settings
+        if settings.search is None or settings.summary.is_shared:
+            return None
+        is_trained = settings.n_fast_units or settings.horizon > 1
+        return _TOLERANCES[bool(is_trained)] * len(settings.summary.scale)
 
     def maximise(self, params: NetworkParams, statistics: Statistics) -> NetworkParams:
         """Take the M-step."""

@@ -39,7 +39,7 @@ _LEAST_GAIN = 1e-3  # in nats a frame, for another of those iterations
 _LEAST_STEPS = 100  # with fewer, no held-out frames could vouch for a drift
 _FEW_ENTRIES = 2000  # below this, one fold is too little evidence, and all are tried
 _N_FAST_UNITS = 16
-_EVIDENCE = 0.03  # the loss that a drift must save on held-out frames
+_EVIDENCE = 0.03, 0.1  # the loss that a drift must save on held-out frames
 _HIDDEN_NOISE = 1e-4  # in the innovation form, of a hidden unit's squared increments
 _FIRST_SPREAD = 0.01  # and of its variance, at the first frame
 _N_ROUNDS = 2  # under measurement noise, in which the drift follows a new gain
@@ -68,8 +68,15 @@ def start_default(
 
     base = fits[True] if search.has_measurement_noise else _innovation_form(fits[False], data, search)
     runs, rival = FreeRuns(base, data, search), FreeRuns(linear, data, search)
-    best, gain = _cross_validate(runs, rival, rng)
-    if not (is_asked or gain > _EVIDENCE):
+    best, is_few = None, data.frames.size < _FEW_ENTRIES
+    # Little data seldom supports fast units, so there they must beat a drift without.
+    sizes = [0, _N_FAST_UNITS][1 - is_few :]
+    least = _EVIDENCE[is_few]
+    for size in sizes if search.n_fast_units is None else [search.n_fast_units]:
+        stage, gain = _cross_validate(runs, rival, size, N_FOLDS if is_few else 1, rng)
+        if gain > least or (is_asked and best is None):
+            best, least = stage, max(gain, 0) + _EVIDENCE[is_few]
+    if best is None:
         return linear
     params = _with_noise(runs, best.drift, search.horizon or best.horizon)
     for _ in range(_N_ROUNDS * bool(search.has_measurement_noise)):
@@ -100,13 +107,11 @@ def resume_default(params: NetworkParams, data: Sequences, share: float) -> Netw
 
 
 def _cross_validate(
-    runs: FreeRuns, rival: FreeRuns, rng: np.random.Generator
+    runs: FreeRuns, rival: FreeRuns, size: int, n_folds: int, rng: np.random.Generator
 ) -> tuple[Stage, float]:
     """Train a drift; also return the held-out loss that it saves over the `rival`'s."""
-    data, search = runs.data, runs.search
+    data = runs.data
     start, linear = drift_of(runs.params), drift_of(rival.params)
-    n_folds = N_FOLDS if data.frames.size < _FEW_ENTRIES else 1
-    size = _N_FAST_UNITS if search.n_fast_units is None else search.n_fast_units
     stages, gains = [], []
     for fold in range(n_folds):
         is_held = runs.held_out(fold)
@@ -121,7 +126,7 @@ def _cross_validate(
         excess = np.array([max(_whole_loss(runs, s.drift) - least, 0) for s in stages])
     best = int(np.argmin(losses + excess))
     if LOG: print('gains', np.round(gains,2), 'all', losses.round(2), 'excess', excess.round(2), [s.horizon for s in stages])
-    return stages[best], float(np.mean(gains) - excess[best])
+    return stages[best], float(np.median(gains) - excess[best])
 LOG = 0
 
 
