@@ -17,9 +17,8 @@ from skdiffusion._core.network.dispersion import N_KNOTS
 from skdiffusion._core.network.model import Network
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
 from skdiffusion._core.network.starts.default import resume_default
-from skdiffusion._core.summary import Summary
-from skdiffusion._input.schema import DataSchema
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.arguments import alpha_of
 from skdiffusion._densities.base.density import fitted
 from skdiffusion._densities.base.emission import Emission, check_tied
@@ -27,18 +26,19 @@ from skdiffusion._densities.base.fitted import Fitted
 from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
 from skdiffusion._densities.network_arguments import (
     Choices,
-    first_choices,
     NetworkArguments,
     build_settings,
     check_arguments,
     check_em,
     check_options,
     columns_of,
+    first_choices,
     shapes_of,
 )
 from skdiffusion._input.arguments import Seed, check_integer, check_values, timing
 from skdiffusion._input.columns import Traits
 from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.schema import DataSchema
 
 _OPTIONAL = (  # the parameters that only some networks have
     "lag_weights",
@@ -72,20 +72,36 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
             + weights[i] @ activation(x)
         )
 
-    This is eq. 1-5 of [1]_. The first frame is Gaussian. Hidden units and missing
-    entries are integrated out by a particle filter. Without either, and without
-    measurement noise, scores are exact. So are those of a linear network with a
-    constant dispersion, which has a Kalman filter.
+    This is eq. 1-5 of [1]_. The first frame is Gaussian. By default the units are
+    linear, and the current that they receive has two more terms::
+
+        direct_gains[i] @ next_inputs + fast_weights[i] @ fast
+        fast = 4 * expit(fast_gains @ (x, inputs, next_inputs) + fast_biases) - 2
+
+    where ``next_inputs`` are those of the frame that a step reaches. That drift is
+    trained on its free runs, and stays linear unless held-out frames gain by it. A
+    Gaussian filter gives its scores, which are deterministic. With logistic units, a
+    particle filter integrates out hidden units and missing entries.
 
     Parameters
     ----------
     n_hidden : int, default=4
         The number of hidden units. An HMM's emission must have none.
     n_particles : int, default=20
-        The number of simulated paths for each sequence, in training and in scores.
-    activation : {"logistic", "linear"}, default="logistic"
+        The number of simulated paths for each sequence, where particles are used.
+    activation : {"auto", "logistic", "linear"}, default="auto"
         "linear" is ``x`` itself. "logistic" is ``activation_offset + activation_gain
-        * expit((x - activation_center_) / activation_scale_)``.
+        * expit((x - activation_center_) / activation_scale_)``. "auto" is the default
+        drift. It gives way to "logistic" in an HMM's emission, and if any start value
+        is given, or any of `activation_gain`, `activation_offset`, `capacitance`,
+        `connections`, `frozen`, `inference`, `n_lags`, `prior_type`, `resample`,
+        `solver`, `standardize`, `state_dispersion` and `step`.
+    n_fast_units : int or "auto", default="auto"
+        Of the default drift. "auto" is 16 if held-out frames gain by them, or else
+        none. Members of a bank or a mixture then have none.
+    horizon : int or "auto", default="auto"
+        How many frames ahead the default drift is trained to predict; 1 is maximum
+        likelihood. "auto" leaves it to held-out frames, and is 1 in a bank or a mixture.
     n_lags : int, default=1
         How many frames the drift reads: the latest through `weights_`, and those before
         it through `lag_weights_`. The first `n_lags` frames of a sequence are then
@@ -97,9 +113,11 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
         one, but steps over unevenly spaced dates in units of their usual gap.
     covariance_type : {"diag", "full"}, default="diag"
         Whether the noise of the observable units is independent or correlated.
-    measurement_noise : bool, default=False
+    measurement_noise : bool or "auto", default="auto"
         Whether a frame is the observable units' state plus independent noise. `filter`
         and `smooth` then describe the state; `forecast` and `sample` add the noise.
+        With "auto", the default network has it if it stays a linear fit of maximum
+        likelihood and BIC asks for it; any other, if `measurement_std_init` is given.
     state_dispersion : bool, default=False
         Whether the dispersion of the observable units depends on their values at the
         frame that a step leaves; see `dispersion_curves_`.
@@ -171,6 +189,12 @@ default=None
 
     Attributes
     ----------
+    activation_ : {"logistic", "linear"}
+        That of the units; "linear" in the default drift.
+    measurement_noise_ : bool
+        Whether there is measurement noise.
+    n_fast_units_, horizon_ : int
+        The number of fast units, and the horizon that the drift was trained on.
     weights_ : ndarray of shape (n_units, n_units)
         From the unit of the column to the unit of the row.
     lag_weights_ : ndarray of shape (n_lags - 1, n_units, n_features)
@@ -180,6 +204,14 @@ default=None
         The constant current, and the inverse of the resistance.
     input_gains_ : ndarray of shape (n_units, n_inputs)
         The gain of each current at each unit.
+    direct_gains_ : ndarray of shape (n_units, n_inputs)
+        Only in the default drift, with inputs: the gains of a frame's own currents.
+    fast_weights_ : ndarray of shape (n_units, n_fast_units)
+        Only with fast units, as the next two are: from those to the units.
+    fast_gains_ : ndarray of shape (n_fast_units, n_units + 2 * n_inputs)
+        From the units, the inputs and the next inputs to the fast units.
+    fast_biases_ : ndarray of shape (n_fast_units,)
+        The constant current of each fast unit.
     dispersion_ : ndarray of shape (n_units,)
         In the data's units per square root of time.
     dispersion_knots_ : ndarray of shape (n_features, 13)
@@ -433,7 +465,9 @@ default=None
 
     def _build_model(self) -> Network:
         check_options(self)  # they may have been set since the fit
-        settings = build_settings(self, self._state, self._get_choices(), alpha_of(self))
+        settings = build_settings(
+            self, self._state, self._get_choices(), alpha_of(self)
+        )
         if settings.has_state_dispersion and "dispersion" in settings.frozen:
             raise ValueError(
                 'state_dispersion=True learns the dispersion; take "dispersion" out of '

@@ -124,7 +124,9 @@ def first_choices(network: NetworkArguments, *, as_emission: bool = False) -> Ch
     """Return the choices that the arguments settle, before any data is seen."""
     activation, noise = network.activation, network.measurement_noise
     if activation == "auto":
-        activation = "logistic" if as_emission or _rules_out_default(network) else "linear"
+        activation = (
+            "logistic" if as_emission or _rules_out_default(network) else "linear"
+        )
     is_noisy = network.measurement_std_init is not None if _is_auto(noise) else noise
     return Choices(activation, bool(is_noisy))
 

@@ -19,10 +19,10 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Attributes, FilterState, Statistics, branch
 from skdiffusion._core.network import infer
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
+from skdiffusion._core.network.starts.default import start_default
 from skdiffusion._core.network.starts.network import start_network
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.settings import NetworkSettings
-from skdiffusion._core.network.starts.default import start_default
 from skdiffusion._core.sequences import Sequences
 
 _VALUES_PER_UNIT = 8  # about, in a frame's rows, its drive and its moments

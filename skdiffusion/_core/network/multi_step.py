@@ -135,7 +135,12 @@ def _run(
     errors, activations = np.empty(frames.shape), np.empty((n_steps, m, size))
     sums, change = np.empty((n + m, size)), np.zeros((n, size))
     for t in range(n_steps):
-        before, state, error, fast = regressors[t], regressors[t + 1], errors[t], activations[t]
+        before, state, error, fast = (
+            regressors[t],
+            regressors[t + 1],
+            errors[t],
+            activations[t],
+        )
         np.dot(maps, before, sums)
         for a in range(m):
             for w in range(size):

@@ -217,7 +217,9 @@ class NetworkLearner:
     def n_parameters(self, params: NetworkParams) -> int:
         """Count the free parameters of the parts."""
         if self.settings.horizon > 1:  # this learner holds a drift that was trained
-            return NetworkLearner(replace(self.settings, horizon=1)).n_parameters(params)
+            return NetworkLearner(replace(self.settings, horizon=1)).n_parameters(
+                params
+            )
         return params.projections.size + sum(
             getattr(self, name).n_parameters(getattr(params, name))
             for name in self._parts

@@ -272,7 +272,9 @@ def predict(space: StateSpace, t: int, cloud: Cloud) -> int:
         row.fill(0.0)
         common, varies[a] = _combine(space.projections[a - size], values, varies, row)
         for p in range(n_particles if varies[a] else 1):
-            row[p] = 1 / (1 + vector_exp(-common - row[p] - space.thresholds[t, a - size]))
+            row[p] = 1 / (
+                1 + vector_exp(-common - row[p] - space.thresholds[t, a - size])
+            )
     for i in range(size):
         row, common = cloud.means[i], space.drives[t, i]
         row.fill(0.0)

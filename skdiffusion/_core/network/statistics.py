@@ -30,7 +30,12 @@ from skdiffusion._core.numerics.gaussian import (
 )
 from skdiffusion._core.runtime.compiled import plain
 from skdiffusion._core.sde.standard_form import StandardForm
-from skdiffusion._core.sde.step import Lattice, gap_factors, gap_grams, share_among_nodes
+from skdiffusion._core.sde.step import (
+    Lattice,
+    gap_factors,
+    gap_grams,
+    share_among_nodes,
+)
 from skdiffusion._core.sde.transitions import linearise_each, linearising_room
 
 _KINDS = 1024  # whose covariances are in memory together
@@ -73,9 +78,15 @@ def from_smoother(params: NetworkParams, run: kalman.Run, weights: Array) -> Sta
         blocks = [[increments, transpose(moved)], [moved, before]]
         if len(space.projections):
             rows, count = frames[own], counts[own]
-            each = np.divide(before, count, out=np.zeros(before.shape), where=count != 0)
+            each = np.divide(
+                before, count, out=np.zeros(before.shape), where=count != 0
+            )
             levels, slopes, rest = _regress(form, space, rows, means[rows - 1], each)
-            activations[rows], with_step, with_state = levels, slopes @ moved, slopes @ before
+            activations[rows], with_step, with_state = (
+                levels,
+                slopes @ moved,
+                slopes @ before,
+            )
             blocks = [
                 [increments, transpose(with_step), transpose(moved)],
                 [with_step, with_state @ transpose(slopes) + count * rest, with_state],
@@ -133,10 +144,17 @@ def from_paths(
     # The columns that come from observed entries are the same for all paths.
     gaps, shares, weights = gaps[steps], shares[steps], weights[steps]
     known, before, m = space.frames[steps - 1], paths[steps - 1], len(space.projections)
-    parts = space.frames[steps] - known, form.activate(known[:, :m]), space.inputs[steps]
+    parts = (
+        space.frames[steps] - known,
+        form.activate(known[:, :m]),
+        space.inputs[steps],
+    )
     rows, columns = _rows(*parts, known, gaps), _columns(space, units)
     parts = arrivals[steps] - before, form.activate(before[..., :m]), before[..., :0]
-    latent, precisions = _rows(*parts, before, gaps[:, None]), np.ones((1, len(steps), 1))
+    latent, precisions = (
+        _rows(*parts, before, gaps[:, None]),
+        np.ones((1, len(steps), 1)),
+    )
     if params.curves is not None:
         d, (left, right) = form.n_observed, unit_pairs(settings)
         origins = states(paths, steps - 1)[:, : n_paths if (units < d).any() else 1, :d]
@@ -246,7 +264,10 @@ def _sum_blocks(
         # A row's increments are divided by the root of its gap, and the rest multiplied.
         factors = shares * is_step[members] * gaps[members] ** np.c_[[-1, 0, 1]]
         sums = [
-            [np.tensordot(factors[(i > 0) + (j > 0)], block[members], 1) for j, block in enumerate(row)]
+            [
+                np.tensordot(factors[(i > 0) + (j > 0)], block[members], 1)
+                for j, block in enumerate(row)
+            ]
             for i, row in enumerate(blocks)
         ]
         gram = np.zeros((columns[-1] + 1, columns[-1] + 1))

@@ -178,8 +178,7 @@ class NetworkSettings:
         # A linear hidden unit has no scale but that which its noise gives it, unless the
         # drift is held.
         is_scale = self.is_linear and self.horizon == 1
-        fixed = (is_scale or self.has_noiseless_units or "hidden_dispersion" in names
-        )
+        fixed = is_scale or self.has_noiseless_units or "hidden_dispersion" in names
         noise = live & self._by_unit("dispersion" not in names, not fixed)
         correlated = noise & self._by_unit(self.is_correlated, False)
         rates = live & ("leak" not in names)

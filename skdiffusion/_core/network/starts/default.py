@@ -37,9 +37,10 @@ _NOISE_FRAMES = 3000
 _LINEAR_ITERATIONS, _NOISE_ITERATIONS = 20, 10
 _LEAST_GAIN = 1e-3  # in nats a frame, for another of those iterations
 _LEAST_STEPS = 100  # with fewer, no held-out frames could vouch for a drift
-_FEW_ENTRIES = 2000  # below this, one fold is too little evidence, and all are tried
 _N_FAST_UNITS = 16
-_EVIDENCE = 0.03, 0.1  # the loss that a drift must save on held-out frames
+# The loss that a drift must save on held-out frames. They also stop its training, which
+# flatters it, and the more so where they are few.
+_EVIDENCE = 0.03, 0.1
 _HIDDEN_NOISE = 1e-4  # in the innovation form, of a hidden unit's squared increments
 _FIRST_SPREAD = 0.01  # and of its variance, at the first frame
 _N_ROUNDS = 2  # under measurement noise, in which the drift follows a new gain
@@ -55,8 +56,12 @@ def start_default(
     for is_noisy in False, True:
         if search.has_measurement_noise in (None, is_noisy):
             own = {"has_measurement_noise": is_noisy, "n_fast_units": 0, "horizon": 1}
-            start = start_network(NetworkLearner(replace(learner.settings, **own)), data, rng)
-            fits[is_noisy] = _by_em(start, sample, min(search.max_iter, _LINEAR_ITERATIONS))
+            start = start_network(
+                NetworkLearner(replace(learner.settings, **own)), data, rng
+            )
+            fits[is_noisy] = _by_em(
+                start, sample, min(search.max_iter, _LINEAR_ITERATIONS)
+            )
     linear = min(fits.values(), key=lambda fit: _bic(fit, sample))
     is_asked = bool(search.n_fast_units) or (search.horizon or 1) > 1
     n_steps = len(data.frames) - len(data)
@@ -66,14 +71,18 @@ def start_default(
     if n_steps == 0:
         raise ValueError("n_fast_units and horizon need a sequence of several frames.")
 
-    base = fits[True] if search.has_measurement_noise else _innovation_form(fits[False], data, search)
+    base = (
+        fits[True]
+        if search.has_measurement_noise
+        else _innovation_form(fits[False], data, search)
+    )
     runs, rival = FreeRuns(base, data, search), FreeRuns(linear, data, search)
-    best, is_few = None, data.frames.size < _FEW_ENTRIES
+    best, is_few = None, runs.is_few
     # Little data seldom supports fast units, so there they must beat a drift without.
     sizes = [0, _N_FAST_UNITS][1 - is_few :]
     least = _EVIDENCE[is_few]
     for size in sizes if search.n_fast_units is None else [search.n_fast_units]:
-        stage, gain = _cross_validate(runs, rival, size, N_FOLDS if is_few else 1, rng)
+        stage, gain = _cross_validate(runs, rival, size, rng)
         if gain > least or (is_asked and best is None):
             best, least = stage, max(gain, 0) + _EVIDENCE[is_few]
     if best is None:
@@ -84,7 +93,9 @@ def start_default(
     return params
 
 
-def resume_default(params: NetworkParams, data: Sequences, share: float) -> NetworkParams:
+def resume_default(
+    params: NetworkParams, data: Sequences, share: float
+) -> NetworkParams:
     """Train a drift that comes from free runs on more data, and return the network.
 
     The data is a `share` of all that has been seen, so the drift moves by that share of
@@ -102,22 +113,26 @@ def resume_default(params: NetworkParams, data: Sequences, share: float) -> Netw
     best = runs.train(start, runs.held_out(0), horizons, moves_projections=share == 1)
     if share == 1:
         return _with_noise(runs, best.drift, search.horizon or horizon)
-    moved = (old + share * (new - old) for old, new in zip(start, best.drift, strict=True))
+    moved = (
+        old + share * (new - old) for old, new in zip(start, best.drift, strict=True)
+    )
     return with_drift(params, Drift(*moved), horizon)
 
 
 def _cross_validate(
-    runs: FreeRuns, rival: FreeRuns, size: int, n_folds: int, rng: np.random.Generator
+    runs: FreeRuns, rival: FreeRuns, size: int, rng: np.random.Generator
 ) -> tuple[Stage, float]:
     """Train a drift; also return the held-out loss that it saves over the `rival`'s."""
-    data = runs.data
+    data, n_folds = runs.data, N_FOLDS if runs.is_few else 1
     start, linear = drift_of(runs.params), drift_of(rival.params)
     stages, gains = [], []
     for fold in range(n_folds):
         is_held = runs.held_out(fold)
         stage = runs.train(runs.widened(start, size, rng), is_held, runs.horizons())
         stages.append(stage)
-        gains.append(rival.loss(linear, rival.windows(is_held, runs.longest)) - stage.loss)
+        gains.append(
+            rival.loss(linear, rival.windows(is_held, runs.longest)) - stage.loss
+        )
     everywhere = runs.windows(np.ones(len(data.frames), dtype=bool), runs.longest)
     losses = np.array([runs.loss(stage.drift, everywhere) for stage in stages])
     excess = np.zeros(n_folds)
@@ -125,18 +140,22 @@ def _cross_validate(
         least = _whole_loss(rival, linear)
         excess = np.array([max(_whole_loss(runs, s.drift) - least, 0) for s in stages])
     best = int(np.argmin(losses + excess))
-    if LOG: print('gains', np.round(gains,2), 'all', losses.round(2), 'excess', excess.round(2), [s.horizon for s in stages])
     return stages[best], float(np.median(gains) - excess[best])
-LOG = 0
 
 
 def _whole_loss(runs: FreeRuns, drift: Drift) -> float:
     """Return the log of the error's size, in free runs through whole sequences."""
     squares = sum(runs.errors(drift, [run])[0].sum() for run in runs.whole_runs())
-    return float(np.log(squares + np.finfo(float).tiny) / 2) if squares < np.inf else np.inf
+    return (
+        float(np.log(squares + np.finfo(float).tiny) / 2)
+        if squares < np.inf
+        else np.inf
+    )
 
 
-def _innovation_form(params: NetworkParams, data: Sequences, search: Search) -> NetworkParams:
+def _innovation_form(
+    params: NetworkParams, data: Sequences, search: Search
+) -> NetworkParams:
     """Return the same linear network, with its filter for hidden units.
 
     The filter adds ``gain @ frame`` to hidden units whose other terms are known a step
@@ -156,7 +175,9 @@ def _innovation_form(params: NetworkParams, data: Sequences, search: Search) -> 
     first = {
         "weights": np.ones(1),
         "means": scale * states[data.starts, d:].mean(axis=0, keepdims=True),
-        "variances": _FIRST_SPREAD * scale**2 * _positive(states[:, d:].var(axis=0))[None],
+        "variances": _FIRST_SPREAD
+        * scale**2
+        * _positive(states[:, d:].var(axis=0))[None],
     }
     hidden = params.learner.hidden.from_attributes([first])
     return replace(params, step=params.step._replace(noise=noise), hidden=hidden)
@@ -177,7 +198,9 @@ def _with_noise(runs: FreeRuns, drift: Drift, horizon: int) -> NetworkParams:
     params = replace(params, step=step, measurement=factor * params.measurement)
     held = with_drift(params, drift, max(horizon, 2))
     n_iterations = min(runs.search.max_iter, _NOISE_ITERATIONS)
-    return with_drift(_by_em(held, data.at_most(_NOISE_FRAMES), n_iterations), drift, horizon)
+    return with_drift(
+        _by_em(held, data.at_most(_NOISE_FRAMES), n_iterations), drift, horizon
+    )
 
 
 def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> NetworkParams:
@@ -185,7 +208,10 @@ def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> Network
     before = -np.inf
     for _ in range(n_iterations):
         scores, statistics = infer.expect(params, data, 0)
-        params, value = params.learner.maximise(params, statistics), data.weights @ scores
+        params, value = (
+            params.learner.maximise(params, statistics),
+            data.weights @ scores,
+        )
         if value - before < _LEAST_GAIN * data.n_frames:
             break
         before = value

@@ -30,6 +30,7 @@ from skdiffusion._core.sde.step import gap_factors
 from skdiffusion._core.sequences import Sequences
 
 N_FOLDS = 5
+_FEW_ENTRIES = 2000
 _LONGEST = 1000  # frames; no horizon is longer, or more than a third of a sequence
 _SHORTEST = 16  # frames; the first stage's horizon is at most this
 _GROWTH = 3  # of the horizon, from one stage to the next
@@ -42,11 +43,14 @@ _PRECISION_PER_ALPHA = 10.0  # of the prior on a coordinate, as for the linear n
 # The sizes of a unit step of L-BFGS in the linear part, the projections and the weights.
 # They make the curvatures alike, and its first step short.
 _STEP_SIZES = 0.1, 0.2, 0.025
-_DAMPING = 0.3  # of whitening: the directions in which the data hardly varies stay small
+_DAMPING = (
+    0.3  # of whitening: the directions in which the data hardly varies stay small
+)
 _MEMORY = 30  # past steps that L-BFGS keeps
 _MOST_ITERATIONS = 500  # of one stage
 _CHECK_EVERY, _LEAST_GAIN = 5, 2e-3  # iterations, and the loss that counts as progress
-_PATIENCE, _PATIENCE_SHARE = 25, 0.3  # iterations, and of those that made progress
+_PATIENCE = 25, 80  # iterations without progress: in general, and in few data
+_PATIENCE_SHARE = 0.3  # of the iterations that made progress, which is added
 _STIFFNESS = 100.0  # of the penalty on unstable poles: 1.01 costs a hundredth
 _BAD = 1e3  # the objective of a drift whose runs overflow
 _LEAST_SIZE = 1e-9  # of a standardised value; a lesser one is that of a constant
@@ -96,6 +100,11 @@ class FreeRuns:
         most = min(_LONGEST, self._length / 3, len(self.data.frames) / 10)
         return self.search.horizon or max(int(most), 1)
 
+    @property
+    def is_few(self) -> bool:
+        """Whether one fold is too little evidence, and its loss too noisy to trust."""
+        return self.data.frames.size < _FEW_ENTRIES
+
     @cached_property
     def regressors(self) -> Array:
         """The filtered state at each frame, and the inputs of the step to it."""
@@ -106,14 +115,18 @@ class FreeRuns:
     def correction(self) -> Array:
         """The filter's mean gain, were no entry missing."""
         data = self.data.at_most(_GAIN_FRAMES)
-        space = state_space(self.params, replace(data, frames=np.nan_to_num(data.frames)))
+        space = state_space(
+            self.params, replace(data, frames=np.nan_to_num(data.frames))
+        )
         if len(space.projections):  # the gain then depends on the values
             space = state_space(self.params, data)
             means = _filter(space, keep=False).filtered.means[:, : data.n_features]
             seen = space.frames[:, : data.n_features]
             seen[np.isnan(seen)] = means[np.isnan(seen)]
         tree, n, d = _filter(space, keep=True).tree, *self._shape
-        later = np.flatnonzero(data.positions >= min(self._n_lead, data.lengths.max() - 1))
+        later = np.flatnonzero(
+            data.positions >= min(self._n_lead, data.lengths.max() - 1)
+        )
         swept = tree.swept[tree.nodes[tree.node_of[later], kalman.SLOT], :, :d]
         scales = np.where(np.arange(n) < d, space.measurement, 1.0)
         return plain(np.eye(n, d) + scales[:, None] * swept.mean(axis=0))
@@ -129,7 +142,9 @@ class FreeRuns:
         stretch = max(self.longest, n_frames // (10 * N_FOLDS))
         return np.arange(n_frames)[::-1] // stretch % N_FOLDS == fold
 
-    def windows(self, is_used: Array, horizon: int, share: float = 1.0) -> list[Windows]:
+    def windows(
+        self, is_used: Array, horizon: int, share: float = 1.0
+    ) -> list[Windows]:
         """Return evenly spaced windows whose free runs stay among the frames used."""
         data, rows, n_others = self.data, np.arange(len(is_used)), np.cumsum(~is_used)
         ends = np.minimum(rows + horizon, data.per_frame(data.offsets[1:]) - 1)
@@ -176,7 +191,12 @@ class FreeRuns:
         )
 
     def train(
-        self, start: Drift, is_held: Array, horizons: list[int], *, moves_projections: bool = True
+        self,
+        start: Drift,
+        is_held: Array,
+        horizons: list[int],
+        *,
+        moves_projections: bool = True,
     ) -> Stage:
         """Return the best of the stages. The prior is on the distance from the `start`."""
         judges = self.windows(is_held, self.longest)
@@ -199,7 +219,10 @@ class FreeRuns:
         self, coordinates: _Coordinates, vector: Array, is_held: Array, horizon: int
     ) -> Array:
         """Lower the error over one horizon, for as long as the held-out frames gain."""
-        windows, held = self.windows(~is_held, horizon), self.windows(is_held, horizon, 0.5)
+        windows, held = (
+            self.windows(~is_held, horizon),
+            self.windows(is_held, horizon, 0.5),
+        )
         if not (windows and held and self.search.max_iter):
             return vector
         squares, counts = self.errors(coordinates.drift(vector), windows)
@@ -212,7 +235,9 @@ class FreeRuns:
         def objective(vector: Array) -> tuple[float, Array]:
             drift = coordinates.drift(vector)
             run = partial(free_run, drift, self.correction, precisions=precisions)
-            squares, parts = zip(*map_threads(run, windows, self.search.n_jobs), strict=True)
+            squares, parts = zip(
+                *map_threads(run, windows, self.search.n_jobs), strict=True
+            )
             total = float((sum(squares) * precisions).sum())
             if not 0 < total < np.inf:
                 return _BAD, np.zeros(len(vector))
@@ -233,13 +258,20 @@ class FreeRuns:
             if n_done % _CHECK_EVERY == 0 and (loss := judge(vector)) < least:
                 n_useful = n_done if loss < least - _LEAST_GAIN else n_useful
                 best, least = vector.copy(), loss
-            if n_done > (1 + _PATIENCE_SHARE) * n_useful + _PATIENCE:
+            if n_done > (1 + _PATIENCE_SHARE) * n_useful + _PATIENCE[self.is_few]:
                 raise StopIteration
 
         n_iterations = min(self.search.max_iter, _MOST_ITERATIONS)
         options = {"maxiter": n_iterations, "maxcor": _MEMORY, "ftol": 0, "gtol": 0}
         with np.errstate(all="ignore"):
-            last = minimize(objective, vector, jac=True, method="L-BFGS-B", callback=check, options=options).x
+            last = minimize(
+                objective,
+                vector,
+                jac=True,
+                method="L-BFGS-B",
+                callback=check,
+                options=options,
+            ).x
             return last if judge(last) < least else best
 
     def _cut(self, origins: Array, horizon: int) -> list[Windows]:
@@ -278,7 +310,9 @@ class FreeRuns:
         """The size of each unit's changes, and a map that nearly whitens the regressors."""
         x, states = self.regressors, self.regressors[:, : self._shape[0]]
         sizes = np.sqrt((x**2).mean(axis=0))
-        inverse = np.divide(1, sizes, out=np.zeros(len(sizes)), where=sizes > _LEAST_SIZE)
+        inverse = np.divide(
+            1, sizes, out=np.zeros(len(sizes)), where=sizes > _LEAST_SIZE
+        )
         energies, axes = np.linalg.eigh((x * inverse).T @ (x * inverse) / len(x))
         whiten = axes / np.sqrt(energies + _DAMPING) @ axes.T * inverse
         # Midway between a unit's spread and its increments, which may be far smaller.
@@ -296,7 +330,9 @@ class _Coordinates(NamedTuple):
 
     def drift(self, vector: Array) -> Drift:
         """Apply the map."""
-        linear, projections, weights = self._scaled(*unflatten(vector, list(self.origin)))
+        linear, projections, weights = self._scaled(
+            *unflatten(vector, list(self.origin))
+        )
         changes = linear @ self.whiten, projections @ self.whiten, weights
         return Drift(*map(np.add, self.origin, changes))
 
@@ -307,7 +343,9 @@ class _Coordinates(NamedTuple):
 
     def _scaled(self, *parts: Array) -> list[Array]:
         rows = self.sizes, float(self.moves_projections), self.sizes
-        return [a * b * part for a, b, part in zip(_STEP_SIZES, rows, parts, strict=True)]
+        return [
+            a * b * part for a, b, part in zip(_STEP_SIZES, rows, parts, strict=True)
+        ]
 
 
 def _filter(space: StateSpace, *, keep: bool) -> kalman.Run:
