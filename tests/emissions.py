@@ -74,7 +74,7 @@ EMISSIONS = {
     "columns": ColumnDensity([("b", GMMDensity(2), 1), ("a", StudentTDensity(), 0)]),
     "linear": linear(),
     "correlated": linear(covariance_type="full", dt=0.5),
-    "logistic": DiffusionNetworkDensity(0, dt=1.0),
+    "logistic": DiffusionNetworkDensity(0, activation="logistic", dt=1.0),
     "each": [DiagonalGMMDensity(2), linear(), GMMDensity()],
 }
 FRAME_DENSITIES = (

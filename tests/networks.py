@@ -38,6 +38,7 @@ def random_network(n_hidden, n_features=2, *, n_inputs=0, seed=0, **params):
     rng, d, n = np.random.default_rng(seed), n_features, n_features + n_hidden
     settings = {
         "activation": "logistic",
+        "measurement_noise": False,
         "dt": 0.4,
         "capacitance": rng.uniform(0.7, 1.5, n),
         "input_columns": list(range(d, d + n_inputs)),

@@ -47,8 +47,9 @@ def densities():
         "hmm": HMMDensity(3, **short),
         "ergodic": HMMDensity(2, topology="ergodic", emission=GMMDensity(2), **short),
         "switching": HMMDensity(2, emission=switching, **short),
-        "observed": DiffusionNetworkDensity(0, **short),
-        "network": DiffusionNetworkDensity(2, **short),
+        "observed": DiffusionNetworkDensity(0, activation="logistic", **short),
+        "network": DiffusionNetworkDensity(2, activation="logistic", **short),
+        "fast network": DiffusionNetworkDensity(2, n_fast_units=3, **short),
     }
 
 

@@ -99,7 +99,14 @@ def test_a_fit_sets_only_the_attributes_that_the_manual_shows():
         shown = set(documented_attributes(type(fitted)))
         assert {key for key in vars(fitted) if key[-1] == "_" != key[0]} <= shown
         # These need column names, symbols or an option.
-        optional = "feature_names_in_", "categories_", "lag_", "dispersion_[kc]"
+        optional = (
+            "feature_names_in_",
+            "categories_",
+            "lag_",
+            "dispersion_[kc]",
+            "direct_",
+            "fast_",
+        )
         for name in shown:
             assert hasattr(fitted, name) or re.match("|".join(optional), name), name
 

@@ -26,9 +26,10 @@ resource.setrlimit(resource.RLIMIT_AS, (used + 2**30, resource.RLIM_INFINITY))
 hmm = HMMDensity(2, max_iter=1).fit(X)
 for call in (
     lambda: DiffusionNetworkDensity(n_particles=10**10).fit(X),
-    lambda: DiffusionNetworkDensity(n_particles=10**6).fit(X),
+    lambda: DiffusionNetworkDensity(activation="logistic", n_particles=10**6).fit(X),
     lambda: DiffusionNetworkDensity(10**5).fit(X),
-    lambda: DiffusionNetworkDensity(n_particles=1000).fit(long),
+    lambda: DiffusionNetworkDensity(activation="logistic", n_particles=1000).fit(long),
+    lambda: DiffusionNetworkDensity(n_fast_units=10**5).fit(X),
     lambda: DiagonalGMMDensity(10**8).fit(X),
     lambda: GMMDensity().fit(np.arange(2e5).reshape(2, -1)),
     lambda: HMMDensity(10**6).fit(X),
@@ -58,7 +59,7 @@ def run(code, **options):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
 def test_oversized_work_is_refused_before_it_allocates():
     messages = run(UNDER_A_CAP)
-    assert len(messages) == 12
+    assert len(messages) == 13
     assert all("the limit is 4 GiB" in message for message in messages), messages
 
 

@@ -92,16 +92,18 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
     activation : {"auto", "logistic", "linear"}, default="auto"
         "linear" is ``x`` itself. "logistic" is ``activation_offset + activation_gain
         * expit((x - activation_center_) / activation_scale_)``. "auto" is the default
-        drift. It gives way to "logistic" in an HMM's emission, and if any start value
-        is given, or any of `activation_gain`, `activation_offset`, `capacitance`,
-        `connections`, `frozen`, `inference`, `n_lags`, `prior_type`, `resample`,
-        `solver`, `standardize`, `state_dispersion` and `step`.
+        drift. It gives way to "logistic" in an HMM's emission, with
+        ``measurement_noise=True``, with any start value, and with any other value of
+        `activation_gain`, `activation_offset`, `capacitance`, `connections`, `frozen`,
+        `inference`, `n_lags`, `prior_type`, `resample`, `solver`, `standardize`,
+        `state_dispersion` or `step`.
     n_fast_units : int or "auto", default="auto"
         Of the default drift. "auto" is 16 if held-out frames gain by them, or else
         none. Members of a bank or a mixture then have none.
     horizon : int or "auto", default="auto"
         How many frames ahead the default drift is trained to predict; 1 is maximum
-        likelihood. "auto" leaves it to held-out frames, and is 1 in a bank or a mixture.
+        likelihood. "auto" leaves it to held-out frames, and is 1 in a bank or a
+        mixture.
     n_lags : int, default=1
         How many frames the drift reads: the latest through `weights_`, and those before
         it through `lag_weights_`. The first `n_lags` frames of a sequence are then
@@ -461,7 +463,8 @@ default=None
         return choices._replace(measurement_noise=bool(self.measurement_noise))
 
     def _set_choices(self, choices: Choices) -> None:
-        vars(self).update({f"{name}_": own for name, own in choices._asdict().items()})
+        for name, value in choices._asdict().items():
+            setattr(self, f"{name}_", value)
 
     def _build_model(self) -> Network:
         check_options(self)  # they may have been set since the fit

@@ -37,7 +37,7 @@ _AS_EMISSION = {
     "horizon": (1, "auto"),
 }
 # These describe the paper's drift, or how its particles train. Any of them that is
-# given, like any start value, makes `activation="auto"` logistic.
+# given, like any start value or `measurement_noise=True`, makes "auto" logistic.
 _OF_THE_PAPER = (
     "activation",
     "activation_gain",
@@ -110,6 +110,8 @@ def _is_auto(value: object) -> bool:
 
 def _rules_out_default(network: NetworkArguments) -> str | None:
     """Return the name of an argument that the default drift gives way to, if any."""
+    if network.measurement_noise and not _is_auto(network.measurement_noise):
+        return "measurement_noise"
     for field in fields(NetworkArguments):
         if field.name in _OF_THE_PAPER or field.name.endswith("_init"):
             value = getattr(network, field.name)
@@ -137,16 +139,12 @@ def _search(network: NetworkArguments, summary: Summary) -> Search:
     Members of a bank must be alike, and their likelihoods decide. So they keep to the
     linear network without noise, trained by maximum likelihood.
     """
-    noise, n_fast_units, horizon = (
+    n_fast_units, horizon = (
         (alike if summary.is_shared else None) if _is_auto(value) else int(value)
-        for value, alike in (
-            (network.measurement_noise, 0),
-            (network.n_fast_units, 0),
-            (network.horizon, 1),
-        )
+        for value, alike in ((network.n_fast_units, 0), (network.horizon, 1))
     )
-    is_noisy = None if noise is None else bool(noise)
-    return Search(is_noisy, n_fast_units, horizon, network.max_iter, network.n_jobs)
+    may_be_noisy = _is_auto(network.measurement_noise) and not summary.is_shared
+    return Search(may_be_noisy, n_fast_units, horizon, network.max_iter, network.n_jobs)
 
 
 def _tick(network: NetworkArguments) -> float:

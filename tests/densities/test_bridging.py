@@ -69,7 +69,7 @@ def test_a_missing_end_is_exact():
 
 def test_logistic_states_are_close_to_quadrature():
     X = [x[:, :1] for x in sequences("linear")]
-    model = fit(switching(DiffusionNetworkDensity(0)), X)
+    model = fit(switching(DiffusionNetworkDensity(0, activation="logistic")), X)
     for state, weight in zip(model.emissions_, (1.5, -0.5), strict=True):
         state.weights_, state.leak_ = np.full((1, 1), weight), np.ones(1)
         state.biases_, state.dispersion_ = np.zeros(1), np.full(1, 0.7)

@@ -47,6 +47,7 @@ OTHER_VALUES = {
     "hidden_dispersion_init": 0.0,
     "init": "random",
     "input_function": np.sin,
+    "measurement_noise": True,
     "prior_type": "pooled",
     "solver": "gradient",
     "tied": "means",

@@ -69,7 +69,9 @@ def test_a_linear_fit_is_weighted_least_squares(covariance_type):
 def test_a_logistic_fit_is_weighted_least_squares():
     rng = np.random.default_rng(0)
     X, weights = draw_many(random_network(0, 1), rng, [60] * 20), rng.uniform(1, 3, 20)
-    net = DiffusionNetworkDensity(0, alpha=0).fit(X, sample_weight=weights)
+    net = DiffusionNetworkDensity(0, activation="logistic", alpha=0).fit(
+        X, sample_weight=weights
+    )
 
     def features(x):
         v = (x - net.activation_center_) / net.activation_scale_

@@ -263,7 +263,7 @@ def test_a_bad_argument_is_refused_by_name(name, value):
 
 def test_paths_that_would_not_fit_the_memory_are_refused_at_once():
     with pytest.raises(ValueError, match="working memory"):
-        network(n_particles=10**7).fit(walks())
+        network(activation="logistic", n_particles=10**7).fit(walks())
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,9 @@ def test_the_gradient_is_the_slope_of_the_joint_density(settings):
 
     def objective(step):
         moved = model.move(params, unflatten(step, gradient))
-        at = changed(net, **{f"{k}_": v for k, v in model.to_attributes(moved).items()})
+        at = changed(
+            net, **{f"{k}_": v for k, v in params.learner.to_attributes(moved).items()}
+        )
         scores = [joint.posterior(at, *own).score for own in plain]
         return weights @ scores + model.log_prior(moved)
 
@@ -221,7 +223,9 @@ def test_options_that_would_be_ignored_are_refused():
     with pytest.raises(ValueError, match="zero without it"):
         changed(net, measurement_std_=np.ones(2)).score(sequences(net)[0])
     with pytest.raises(ValueError, match="needs measurement_noise=True"):
-        DiffusionNetworkDensity(measurement_std_init=1.0).fit(X)
+        DiffusionNetworkDensity(measurement_noise=False, measurement_std_init=1.0).fit(
+            X
+        )
     for option in NOISY, {"inference": "particles"}:
         emission = DiffusionNetworkDensity(0, activation="linear", **option)
         with pytest.raises(ValueError, match="An emission cannot have"):

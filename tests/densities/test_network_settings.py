@@ -306,7 +306,9 @@ def test_the_ratio_and_its_gradient_are_eq_27_and_28():
 def test_an_em_step_is_eq_53():
     net, X = paper_network(2, solver="em")
     model, params, data = core(net, X)
-    step = model.to_attributes(model.maximise(params, model.expect(params, data, 5)[1]))
+    step = params.learner.to_attributes(
+        model.maximise(params, model.expect(params, data, 5)[1])
+    )
     expected = oracle.paper_em_step(
         net.weights_, net.biases_, teacher_forced(net, X, 5), DT, 2, net.alpha
     )

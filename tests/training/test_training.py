@@ -68,11 +68,13 @@ def test_a_callback_sees_each_iteration_and_can_stop(density):
         return fitted.n_iter_ == 2
 
     density.set_params(callback=callback).fit(X)
-    one = clone(density).set_params(callback=None, max_iter=1).fit(X)
     assert [fitted.n_iter_ for fitted in seen] == [1, 2]
     assert not density.converged_
-    assert_array_equal(seen[0].score_samples(X), one.score_samples(X))
     assert_array_equal(seen[1].score_samples(X), density.score_samples(X))
+    one = clone(density).set_params(callback=lambda fitted: True)
+    if not getattr(density, "n_fast_units_", 0):  # whose start `max_iter` bounds too
+        one.set_params(callback=None, max_iter=1)
+    assert_array_equal(seen[0].score_samples(X), one.fit(X).score_samples(X))
 
 
 def test_an_interrupt_leaves_the_earlier_model_whole(density):

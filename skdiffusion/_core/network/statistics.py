@@ -261,7 +261,7 @@ def _sum_blocks(
     is_step, gaps = gaps > 0, np.where(gaps > 0, gaps, 1.0)
     columns, grams = _columns(space, np.arange(len(space.measurement))), Statistics()
     for node, members, shares in share_among_nodes(gaps, lattice):
-        # A row's increments are divided by the root of its gap, and the rest multiplied.
+        # A row's increments are divided by its gap's root, and the rest multiplied.
         factors = shares * is_step[members] * gaps[members] ** np.c_[[-1, 0, 1]]
         sums = [
             [

@@ -29,7 +29,7 @@ _BLANK_RATE = 0.5  # a leak per step that is far from both of its bounds
 class Search(NamedTuple):
     """What the default network is asked for; None leaves a choice to the data."""
 
-    has_measurement_noise: bool | None
+    may_be_noisy: bool
     n_fast_units: int | None
     horizon: int | None
     max_iter: int
@@ -175,8 +175,8 @@ class NetworkSettings:
         drive[:, :n] &= linked
         lagged = np.tile(linked[:, : form.n_observed], self.n_lags - 1)
         drive[:, form.lag_columns] &= lagged
-        # A linear hidden unit has no scale but that which its noise gives it, unless the
-        # drift is held.
+        # A linear hidden unit has no scale but that which its noise gives it, unless
+        # the drift is held.
         is_scale = self.is_linear and self.horizon == 1
         fixed = is_scale or self.has_noiseless_units or "hidden_dispersion" in names
         noise = live & self._by_unit("dispersion" not in names, not fixed)

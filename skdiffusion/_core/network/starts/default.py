@@ -7,8 +7,8 @@
 
 A drift that is trained so maps one *filtered* state to the next. It is therefore the
 drift of the network's innovation form, in which hidden units are a filter of the
-frames, with next to no noise of their own. They take any measurement noise out, and the
-network has none unless it was asked for.
+frames, with next to no noise of their own. That filter takes any measurement noise
+out, so such a network has none. The same drift on a noisy latent state forecasts worse.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from skdiffusion._core.network.starts.free_runs import (
     with_drift,
 )
 from skdiffusion._core.network.starts.network import START_FRAMES, start_network
-from skdiffusion._core.sde.settings import Search
+from skdiffusion._core.sde.settings import NetworkSettings, Search
 from skdiffusion._core.sequences import Sequences
 
 _EM_FRAMES = 10_000  # that a linear fit sees; training goes on with all of them
@@ -38,59 +38,46 @@ _LINEAR_ITERATIONS, _NOISE_ITERATIONS = 20, 10
 _LEAST_GAIN = 1e-3  # in nats a frame, for another of those iterations
 _LEAST_STEPS = 100  # with fewer, no held-out frames could vouch for a drift
 _N_FAST_UNITS = 16
-# The loss that a drift must save on held-out frames. They also stop its training, which
-# flatters it, and the more so where they are few.
-_EVIDENCE = 0.03, 0.1
+# The loss that a drift must save on held-out frames, times the root of the number of
+# horizons in those. They also stop its training, which flatters it by about this much.
+_EVIDENCE = 0.15
 _HIDDEN_NOISE = 1e-4  # in the innovation form, of a hidden unit's squared increments
 _FIRST_SPREAD = 0.01  # and of its variance, at the first frame
-_N_ROUNDS = 2  # under measurement noise, in which the drift follows a new gain
 
 
 def start_default(
     learner: NetworkLearner, data: Sequences, rng: np.random.Generator
 ) -> NetworkParams:
     """Return the parameters that training starts from, with their own settings."""
-    search, data = learner.settings.search, data.at_most(START_FRAMES)
+    search, data = learner.settings.search, _distinct(data, learner.settings)
     assert search is not None
-    sample, fits = data.at_most(_EM_FRAMES), {}
-    for is_noisy in False, True:
-        if search.has_measurement_noise in (None, is_noisy):
-            own = {"has_measurement_noise": is_noisy, "n_fast_units": 0, "horizon": 1}
-            start = start_network(
-                NetworkLearner(replace(learner.settings, **own)), data, rng
-            )
-            fits[is_noisy] = _by_em(
-                start, sample, min(search.max_iter, _LINEAR_ITERATIONS)
-            )
-    linear = min(fits.values(), key=lambda fit: _bic(fit, sample))
+    sample, fits = data.at_most(_EM_FRAMES), []
+    plain = replace(learner.settings, n_fast_units=0, horizon=1)
+    for is_noisy in [False, True][: 1 + search.may_be_noisy]:
+        own = NetworkLearner(replace(plain, has_measurement_noise=is_noisy))
+        n_iterations = min(search.max_iter, _LINEAR_ITERATIONS)
+        fits.append(_by_em(start_network(own, data, rng), sample, n_iterations))
+    linear = min(fits, key=lambda fit: _bic(fit, sample))
     is_asked = bool(search.n_fast_units) or (search.horizon or 1) > 1
-    n_steps = len(data.frames) - len(data)
     is_linear = search.n_fast_units == 0 and search.horizon == 1
+    n_steps = len(data.frames) - len(data)
     if not is_asked and (is_linear or n_steps < _LEAST_STEPS or not search.max_iter):
         return linear
     if n_steps == 0:
         raise ValueError("n_fast_units and horizon need a sequence of several frames.")
 
-    base = (
-        fits[True]
-        if search.has_measurement_noise
-        else _innovation_form(fits[False], data, search)
-    )
-    runs, rival = FreeRuns(base, data, search), FreeRuns(linear, data, search)
-    best, is_few = None, runs.is_few
-    # Little data seldom supports fast units, so there they must beat a drift without.
-    sizes = [0, _N_FAST_UNITS][1 - is_few :]
-    least = _EVIDENCE[is_few]
+    runs = FreeRuns(_innovation_form(fits[0], data, search), data, search)
+    rival, best = FreeRuns(linear, data, search), None
+    least = margin = _EVIDENCE / np.sqrt(len(data.frames) / N_FOLDS / runs.longest)
+    # Few data seldom support fast units, so there they must beat a drift without any.
+    sizes = [0, _N_FAST_UNITS] if runs.is_few else [_N_FAST_UNITS]
     for size in sizes if search.n_fast_units is None else [search.n_fast_units]:
         stage, gain = _cross_validate(runs, rival, size, rng)
         if gain > least or (is_asked and best is None):
-            best, least = stage, max(gain, 0) + _EVIDENCE[is_few]
+            best, least = stage, max(gain, 0) + margin
     if best is None:
         return linear
-    params = _with_noise(runs, best.drift, search.horizon or best.horizon)
-    for _ in range(_N_ROUNDS * bool(search.has_measurement_noise)):
-        params = resume_default(params, data, 1.0)
-    return params
+    return _with_noise(runs, best.drift, search.horizon or best.horizon)
 
 
 def resume_default(
@@ -105,7 +92,7 @@ def resume_default(
     search, horizon = params.settings.search, params.settings.horizon
     if search is None or horizon == 1 or not search.max_iter:
         return params
-    data = data.at_most(START_FRAMES)
+    data = _distinct(data, params.settings)
     if len(data.frames) - len(data) < N_FOLDS:
         return params
     runs, start = FreeRuns(params, data, search), drift_of(params)
@@ -117,6 +104,22 @@ def resume_default(
         old + share * (new - old) for old, new in zip(start, best.drift, strict=True)
     )
     return with_drift(params, Drift(*moved), horizon)
+
+
+def _distinct(data: Sequences, settings: NetworkSettings) -> Sequences:
+    """Return a bounded sample, in an order of its own, with copies turned into weights.
+
+    So no fold holds out a copy of what it trains on, and X's order does not matter.
+    """
+    data = data.at_most(START_FRAMES)
+    # Sums of squares tell sequences apart, and sort them alike in any units.
+    inputs = settings.form.standardise_inputs(data.inputs, len(data.frames))
+    values = np.hstack([settings.form.standardise(data.frames), inputs])
+    squares = np.nansum(values**2 * np.arange(1, values.shape[1] + 1), axis=1)
+    moments = squares, squares * data.positions, np.nansum(values, axis=1), data.clock
+    keys = data.sum(np.column_stack(moments))
+    _, firsts, places = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    return replace(data.take(firsts), weights=np.bincount(places.ravel(), data.weights))
 
 
 def _cross_validate(
@@ -195,17 +198,15 @@ def _with_noise(runs: FreeRuns, drift: Drift, horizon: int) -> NetworkParams:
     steps = runs.windows(np.ones(len(data.frames), dtype=bool), 1)
     factor = np.exp(2 * (runs.loss(drift, steps) - runs.loss(drift_of(params), steps)))
     step = params.step._replace(noise=factor * params.step.noise)
-    params = replace(params, step=step, measurement=factor * params.measurement)
-    held = with_drift(params, drift, max(horizon, 2))
+    held = with_drift(replace(params, step=step), drift, max(horizon, 2))
     n_iterations = min(runs.search.max_iter, _NOISE_ITERATIONS)
-    return with_drift(
-        _by_em(held, data.at_most(_NOISE_FRAMES), n_iterations), drift, horizon
-    )
+    fit = _by_em(held, data.at_most(_NOISE_FRAMES), n_iterations)
+    return with_drift(fit, drift, horizon)
 
 
 def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> NetworkParams:
     """Take some iterations of EM, for as long as they gain."""
-    before = -np.inf
+    before: float = -np.inf
     for _ in range(n_iterations):
         scores, statistics = infer.expect(params, data, 0)
         params, value = (
@@ -214,7 +215,7 @@ def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> Network
         )
         if value - before < _LEAST_GAIN * data.n_frames:
             break
-        before = value
+        before = float(value)
     return params
 
 

@@ -40,7 +40,7 @@ _STEPS_A_FRAME = 5  # in small data; windows that overlap more add little
 _FEWEST_WINDOWS = 16
 _GAIN_FRAMES = 2000  # enough to find the filter's gain
 _PRECISION_PER_ALPHA = 10.0  # of the prior on a coordinate, as for the linear network
-# The sizes of a unit step of L-BFGS in the linear part, the projections and the weights.
+# The size of a unit step of L-BFGS in the linear part, the projections and the weights.
 # They make the curvatures alike, and its first step short.
 _STEP_SIZES = 0.1, 0.2, 0.025
 _DAMPING = (
@@ -75,12 +75,13 @@ def drift_of(params: NetworkParams) -> Drift:
 
 def with_drift(params: NetworkParams, drift: Drift, horizon: int) -> NetworkParams:
     """Invert `drift_of`. The leak stays as it is, and self-weights make up the rest."""
-    sizes = {"n_fast_units": len(drift.projections), "horizon": horizon}
+    size = len(drift.projections)
+    settings = replace(params.settings, n_fast_units=size, horizon=horizon)
     linear = drift.linear - np.eye(*drift.linear.shape) * np.expm1(-params.step.rates.T)
     drive = np.hstack([linear[:, :-1], drift.weights, linear[:, -1:]])
     return replace(
         params,
-        learner=NetworkLearner(replace(params.settings, **sizes)),
+        learner=NetworkLearner(settings),
         step=params.step._replace(drive=drive[None]),
         projections=drift.projections,
     )
@@ -172,8 +173,8 @@ class FreeRuns:
         return np.asarray(squares), counts * self.params.settings.summary.varies
 
     def loss(self, drift: Drift, windows: list[Windows]) -> float:
-        """Return the loss on some windows of one horizon."""
-        return _pooled(*self.errors(drift, windows))[0]
+        """Return the loss on some windows of one horizon; zero on none."""
+        return _pooled(*self.errors(drift, windows))[0] if windows else 0.0
 
     def widened(self, drift: Drift, size: int, rng: np.random.Generator) -> Drift:
         """Add fast units that bend among the data, and as yet have weights of zero."""
@@ -198,7 +199,7 @@ class FreeRuns:
         *,
         moves_projections: bool = True,
     ) -> Stage:
-        """Return the best of the stages. The prior is on the distance from the `start`."""
+        """Return the best stage. The prior is on the distance from the `start`."""
         judges = self.windows(is_held, self.longest)
         coordinates = _Coordinates(start, *self._scales, moves_projections)
         vector, stages = flatten([np.zeros(part.shape) for part in start]), []
@@ -241,7 +242,9 @@ class FreeRuns:
             total = float((sum(squares) * precisions).sum())
             if not 0 < total < np.inf:
                 return _BAD, np.zeros(len(vector))
-            gradient = Drift(*(sum(each) / total for each in zip(*parts, strict=True)))
+            gradient = Drift(
+                *(np.sum(each, 0) / total for each in zip(*parts, strict=True))
+            )
             penalty = _instability(drift.linear, self._radius, gradient.linear)
             value = np.log(total) / 2 + penalty + prior * (vector @ vector) / 2
             return value, coordinates.gradient(gradient) + prior * vector
@@ -300,14 +303,14 @@ class FreeRuns:
 
     @cached_property
     def _radius(self) -> float:
-        """The largest pole that is free: that of the filter's own network, or near one."""
+        """The largest pole that is free: the filter's network's own, or near one."""
         linear, n = drift_of(self.params).linear, self._shape[0]
         own = np.abs(np.linalg.eigvals(np.eye(n) + linear[:, :n])).max()
         return max(float(own), 1 - 1 / (_GROWTH * self.longest + _SHORTEST))
 
     @cached_property
     def _scales(self) -> tuple[Array, Array]:
-        """The size of each unit's changes, and a map that nearly whitens the regressors."""
+        """The size of each unit's changes, and a damped whitening of the regressors."""
         x, states = self.regressors, self.regressors[:, : self._shape[0]]
         sizes = np.sqrt((x**2).mean(axis=0))
         inverse = np.divide(
@@ -342,7 +345,7 @@ class _Coordinates(NamedTuple):
         return flatten(self._scaled(*parts))
 
     def _scaled(self, *parts: Array) -> list[Array]:
-        rows = self.sizes, float(self.moves_projections), self.sizes
+        rows = self.sizes, np.array(self.moves_projections), self.sizes
         return [
             a * b * part for a, b, part in zip(_STEP_SIZES, rows, parts, strict=True)
         ]
