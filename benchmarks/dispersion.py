@@ -55,7 +55,7 @@ def main():
     parser.add_argument("--hidden", type=int, nargs="+", default=[0, 4])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    models = {"constant noise": DiffusionNetworkDensity(0)} | {
+    models = {"constant noise": DiffusionNetworkDensity(0, activation="logistic")} | {
         f"{activation}, {n_hidden} hidden": DiffusionNetworkDensity(
             n_hidden, activation=activation, state_dispersion=True
         )

@@ -1,6 +1,6 @@
 """Free runs of the default network on public benchmarks of non-linear dynamics.
 
-Prints the first table of doc/dynamics.md. Only `n_hidden` and `input_columns` are given.
+Prints the first table of doc/dynamics.md. Only `n_hidden` and the inputs are given.
 """
 
 import time

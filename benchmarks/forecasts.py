@@ -31,8 +31,11 @@ N_TRAIN, N_TEST, N_LAGS = 60, 40, 4
 LEAST_PAST = 8  # frames before a forecast or a gap
 PIECE = 60  # frames; the 20 long recordings of an exercise are cut into such sequences
 MODELS = {
+    "default": DiffusionNetworkDensity(8),
     "linear": DiffusionNetworkDensity(8, activation="linear", covariance_type="full"),
-    "logistic": DiffusionNetworkDensity(8, covariance_type="full"),
+    "logistic": DiffusionNetworkDensity(
+        8, activation="logistic", covariance_type="full"
+    ),
     "switching": HMMDensity(
         6,
         topology="ergodic",

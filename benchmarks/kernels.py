@@ -54,7 +54,7 @@ def jobs(X):
     mixture = DiagonalGMMDensity(32, **FIXED).fit(X)
     full, network = (
         GMMDensity(8, **FIXED).fit(X),
-        DiffusionNetworkDensity(**FIXED).fit(X),
+        DiffusionNetworkDensity(activation="logistic", **FIXED).fit(X),
     )
 
     def e_step(model):

@@ -1,6 +1,6 @@
 """Forecasts of limit cycles that are seen through noise, over half a period.
 
-Prints the table of doc/network.md. The oscillators are simulated, with a little noise
+Prints the table of doc/dynamics.md. The oscillators are simulated, with a little noise
 in their dynamics. A figure is the root mean squared error of the forecast against the
 noise-free coordinates, in units of their standard deviation.
 """
@@ -81,7 +81,8 @@ def models(horizon, seed):
         )
 
     return {
-        "network": DiffusionNetworkDensity(
+        "default network": DiffusionNetworkDensity(4, random_state=seed),
+        "logistic network": DiffusionNetworkDensity(
             4, measurement_noise=True, random_state=seed
         ),
         "perceptron, fed back": OnLags(perceptron(), 1),

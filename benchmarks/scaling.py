@@ -36,7 +36,7 @@ DENSITIES = {
     "symbols": CategoricalDensity(**FIXED),
     "HMM": HMMDensity(8, **FIXED),
     "switching diffusions": HMMDensity(8, emission=DiffusionNetworkDensity(0), **FIXED),
-    "network": DiffusionNetworkDensity(4, **FIXED),
+    "network": DiffusionNetworkDensity(4, activation="logistic", **FIXED),
 }
 
 

@@ -119,7 +119,7 @@ def other_jobs(folder):
 
 
 def network_jobs(X, n_iter):
-    default = DiffusionNetworkDensity(4, n_particles=20, **FIXED)
+    default = DiffusionNetworkDensity(4, activation="logistic", n_particles=20, **FIXED)
     default.set_params(max_iter=n_iter).fit(X)
     plain, peer = (
         deepcopy(default).set_params(inference="particles"),

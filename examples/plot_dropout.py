@@ -23,9 +23,7 @@ recording = exercises.data[np.flatnonzero(exercises.target == forward_elevation)
 channels = [list(exercises.feature_names).index(name) for name in ("wy", "ax")]
 train, test = np.array_split(recording[:, channels], 2)
 
-# Few particles will meet the signal where it returns, and the smoother's band rests on
-# those few. So it gets more than the usual thousand, and only two channels to match.
-network = DiffusionNetworkDensity(dt=dt, n_tracking_particles=10_000, random_state=0)
+network = DiffusionNetworkDensity(dt=dt, random_state=0)
 network.fit([train])
 
 # %%

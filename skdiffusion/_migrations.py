@@ -317,7 +317,7 @@ def _from_format_2(cls: type, state: State) -> State:
     if "hidden_std_init" in state:  # a network, fitted or not
         state |= {"n_fast_units": "auto", "horizon": "auto"}
         if "initial_mean_" in state:
-            state |= {"n_fast_units_": 0, "horizon_": 1}
+            state |= {"n_hidden_": state["n_hidden"], "n_fast_units_": 0, "horizon_": 1}
             state["activation_"] = state["activation"]
             state["measurement_noise_"] = bool(state["measurement_noise"])
     if "_views" in state:

@@ -85,25 +85,25 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
 
     Parameters
     ----------
-    n_hidden : int, default=4
-        The number of hidden units. An HMM's emission must have none.
+    n_hidden : int or "auto", default="auto"
+        The number of hidden units. An HMM's emission must have none. "auto" is 4, but
+        if the default drift then misses a season of up to 24 frames, its period.
     n_particles : int, default=20
         The number of simulated paths for each sequence, where particles are used.
     activation : {"auto", "logistic", "linear"}, default="auto"
         "linear" is ``x`` itself. "logistic" is ``activation_offset + activation_gain
         * expit((x - activation_center_) / activation_scale_)``. "auto" is the default
-        drift. It gives way to "logistic" in an HMM's emission, with
+        drift. It gives way to "logistic" in an HMM, a bank or a mixture, with
         ``measurement_noise=True``, with any start value, and with any other value of
         `activation_gain`, `activation_offset`, `capacitance`, `connections`, `frozen`,
         `inference`, `n_lags`, `prior_type`, `resample`, `solver`, `standardize`,
         `state_dispersion` or `step`.
     n_fast_units : int or "auto", default="auto"
         Of the default drift. "auto" is 16 if held-out frames gain by them, or else
-        none. Members of a bank or a mixture then have none.
+        none. A number here, or as the `horizon`, gives a bank's members that drift.
     horizon : int or "auto", default="auto"
         How many frames ahead the default drift is trained to predict; 1 is maximum
-        likelihood. "auto" leaves it to held-out frames, and is 1 in a bank or a
-        mixture.
+        likelihood. "auto" leaves it to held-out frames, and is 1 in a bank.
     n_lags : int, default=1
         How many frames the drift reads: the latest through `weights_`, and those before
         it through `lag_weights_`. The first `n_lags` frames of a sequence are then
@@ -195,8 +195,8 @@ default=None
         That of the units; "linear" in the default drift.
     measurement_noise_ : bool
         Whether there is measurement noise.
-    n_fast_units_, horizon_ : int
-        The number of fast units, and the horizon that the drift was trained on.
+    n_hidden_, n_fast_units_, horizon_ : int
+        The numbers of such units, and the horizon that the drift was trained on.
     weights_ : ndarray of shape (n_units, n_units)
         From the unit of the column to the unit of the row.
     lag_weights_ : ndarray of shape (n_lags - 1, n_units, n_features)
@@ -448,13 +448,14 @@ default=None
 
     def _train(self, data: Sequences, resume: bool, past: Statistics | None) -> bool:
         if not resume:
-            self._set_choices(first_choices(self))
+            is_shared = self._state.summary.is_shared
+            self._set_choices(first_choices(self, is_part=is_shared))
         return super()._train(data, resume, past)
 
-    def _resume(self, model: Network, data: Sequences) -> NetworkParams:
-        # In `partial_fit`, the summary counts the past frames as well.
-        share = data.n_frames / self._state.summary.n_frames
-        return resume_default(self._load(model), data, share)
+    def _resume(
+        self, model: Network, data: Sequences, past: Statistics | None
+    ) -> tuple[NetworkParams, Statistics | None]:
+        return resume_default(self._load(model), data, past)
 
     def _get_choices(self) -> Choices:
         choices = Choices(*(getattr(self, f"{name}_") for name in Choices._fields))
@@ -485,16 +486,20 @@ default=None
         check_tied(tied, _TIED)
         if "weights" in tied and self.activation == "linear":
             tied |= {"leak"}  # which is a linear unit's weight onto itself
-        choices = first_choices(self, as_emission=True)
+        choices = first_choices(self, is_part=True)
         settings = build_settings(self, self._state, choices, alpha, n_states, tied)
         return Diffusions(n_states, settings)
 
     def _get_parameters(self) -> Attributes:
         """Read the attributes, which a user may have set."""
         state, summary = super()._get_parameters(), self._state.summary
-        d, k, m = len(summary.scale), len(summary.input_scale), self._get_choices()[2]
-        n = d + self.n_hidden
-        shapes = shapes_of(self, summary) | {
+        d, k, choices = (
+            len(summary.scale),
+            len(summary.input_scale),
+            self._get_choices(),
+        )
+        n, m = d + choices.n_hidden, choices.n_fast_units
+        shapes = shapes_of(self, summary, choices.n_hidden) | {
             "direct_gains": ((n, k), None),
             "fast_weights": ((n, m), None),
             "fast_gains": ((m, n + 2 * k), None),
@@ -519,7 +524,7 @@ default=None
             none, zeros = np.zeros(0), np.zeros(len(self._state.summary.scale))
             absent = {"hidden_mean": none, "hidden_std": none, "measurement_std": zeros}
             attributes = absent | attributes
-            self._set_choices(first_choices(self, as_emission=True))
+            self._set_choices(first_choices(self, is_part=True))
         for name in _OPTIONAL:
             self.__dict__.pop(f"{name}_", None)  # of an earlier fit
         super()._set_parameters(attributes)
@@ -548,6 +553,6 @@ default=None
     def _store(self, model: Network, params: NetworkParams) -> None:
         settings = params.settings
         activation = "linear" if settings.is_linear else "logistic"
-        sizes = settings.n_fast_units, settings.horizon
+        sizes = settings.n_hidden, settings.n_fast_units, settings.horizon
         self._set_choices(Choices(activation, settings.has_measurement_noise, *sizes))
         self._set_parameters(params.learner.to_attributes(params))

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.sde.settings import NetworkSettings, Search
+from skdiffusion._core.sde.settings import DEFAULT_HIDDEN, NetworkSettings, Search
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.fitted import FitState
@@ -33,8 +33,8 @@ _AS_EMISSION = {
     "state_dispersion": (False,),
     "step": ("held",),
     "inference": ("auto",),
-    "n_fast_units": (0, "auto"),
-    "horizon": (1, "auto"),
+    "n_fast_units": ("auto",),
+    "horizon": ("auto",),
 }
 # These describe the paper's drift, or how its particles train. Any of them that is
 # given, like any start value or `measurement_noise=True`, makes "auto" logistic.
@@ -61,6 +61,7 @@ class Choices(NamedTuple):
 
     activation: str
     measurement_noise: bool
+    n_hidden: int
     n_fast_units: int = 0
     horizon: int = 1
 
@@ -69,7 +70,7 @@ class Choices(NamedTuple):
 class NetworkArguments(TrainingSettings):
     """The arguments of `DiffusionNetworkDensity`, which describes them."""
 
-    n_hidden: int = 4
+    n_hidden: int | str = "auto"
     _: KW_ONLY
     n_particles: int = 20
     activation: str = "auto"
@@ -122,29 +123,42 @@ def _rules_out_default(network: NetworkArguments) -> str | None:
     return None
 
 
-def first_choices(network: NetworkArguments, *, as_emission: bool = False) -> Choices:
-    """Return the choices that the arguments settle, before any data is seen."""
+def first_choices(network: NetworkArguments, *, is_part: bool) -> Choices:
+    """Return the choices that the arguments settle, before any data is seen.
+
+    A network that `is_part` of an HMM, a bank or a mixture is judged by its likelihood.
+    The logistic one serves that better, unless the default drift was asked for.
+    """
+    is_asked = not (_is_auto(network.n_fast_units) and _is_auto(network.horizon))
     activation, noise = network.activation, network.measurement_noise
     if activation == "auto":
         activation = (
-            "logistic" if as_emission or _rules_out_default(network) else "linear"
+            "logistic"
+            if (is_part and not is_asked) or _rules_out_default(network)
+            else "linear"
         )
     is_noisy = network.measurement_std_init is not None if _is_auto(noise) else noise
-    return Choices(activation, bool(is_noisy))
+    n_hidden = DEFAULT_HIDDEN if _is_auto(network.n_hidden) else int(network.n_hidden)
+    return Choices(activation, bool(is_noisy), n_hidden)
 
 
 def _search(network: NetworkArguments, summary: Summary) -> Search:
     """Say what the default network leaves to its data.
 
-    Members of a bank must be alike, and their likelihoods decide. So they keep to the
-    linear network without noise, trained by maximum likelihood.
+    Members of a bank must be alike, so there each "auto" has a fixed value.
     """
-    n_fast_units, horizon = (
+    n_hidden, n_fast_units, horizon = (
         (alike if summary.is_shared else None) if _is_auto(value) else int(value)
-        for value, alike in ((network.n_fast_units, 0), (network.horizon, 1))
+        for value, alike in (
+            (network.n_hidden, DEFAULT_HIDDEN),
+            (network.n_fast_units, 0),
+            (network.horizon, 1),
+        )
     )
     may_be_noisy = _is_auto(network.measurement_noise) and not summary.is_shared
-    return Search(may_be_noisy, n_fast_units, horizon, network.max_iter, network.n_jobs)
+    return Search(
+        may_be_noisy, n_hidden, n_fast_units, horizon, network.max_iter, network.n_jobs
+    )
 
 
 def _tick(network: NetworkArguments) -> float:
@@ -155,12 +169,13 @@ def _tick(network: NetworkArguments) -> float:
 def _has_noiseless_units(network: NetworkArguments) -> bool:
     """Tell whether there are hidden units, and no noise drives them."""
     start = network.hidden_dispersion_init
-    return network.n_hidden > 0 and start is not None and not np.any(start)
+    return network.n_hidden != 0 and start is not None and not np.any(start)
 
 
 def check_arguments(network: NetworkArguments) -> None:
     """Refuse arguments of the model that are wrong whatever the data."""
-    check_integer(network.n_hidden, "n_hidden", minimum=0)
+    if not _is_auto(network.n_hidden):
+        check_integer(network.n_hidden, "n_hidden", minimum=0)
     check_integer(network.n_particles, "n_particles", minimum=1)
     require_memory(50.0 * network.n_particles, f"n_particles={network.n_particles}")
     if network.n_tracking_particles is not None:
@@ -211,7 +226,7 @@ def check_as_emission(network: NetworkArguments) -> None:
     if network.n_hidden:
         raise ValueError(
             f"An emission cannot have hidden units; set n_hidden=0, not "
-            f"{network.n_hidden}. The HMM's states take their place."
+            f"{network.n_hidden!r}. The HMM's states take their place."
         )
     for name, (value, *others) in _AS_EMISSION.items():
         if getattr(network, name) not in (value, *others):
@@ -243,10 +258,10 @@ def columns_of(network: NetworkArguments, names: list[str | None]) -> Columns:
 
 
 def shapes_of(
-    network: NetworkArguments, summary: Summary
+    network: NetworkArguments, summary: Summary, n_hidden: int
 ) -> dict[str, tuple[tuple[int, ...], str | None]]:
     """Return the shape and the sign of each start value."""
-    d, h = len(summary.scale), network.n_hidden
+    d, h = len(summary.scale), n_hidden
     n = d + h
     return {
         "weights": ((n, n), None),
@@ -272,7 +287,7 @@ def build_settings(
 ) -> NetworkSettings:
     """Check the start values, and translate the arguments for the core."""
     summary = state.summary
-    d, h = len(summary.scale), network.n_hidden
+    d, h = len(summary.scale), choices.n_hidden
     n = d + h
     require_memory(200.0 * n**2, f"A network with {d} features and n_hidden={h}")
     n_lags = int(network.n_lags)
@@ -280,7 +295,7 @@ def build_settings(
     for name in "connections", "weights_init":
         if np.ndim(np.asarray(getattr(network, name), dtype=object)) == 1 and n > 1:
             raise ValueError(f"{name} must be a matrix, of shape {(n, n)}.")
-    expected = shapes_of(network, summary)
+    expected = shapes_of(network, summary, h)
     given = {
         name: check_values(
             getattr(network, f"{name}_init"), f"{name}_init", shape, sign=sign

@@ -71,6 +71,7 @@ def assert_same_fit(model, sequences, bag):
     [
         {"n_hidden": 0, "state_dispersion": True},
         {"activation": "linear", "measurement_noise": True},
+        {"n_fast_units": 2, "max_iter": 3, "tol": 0},
     ],
     ids=str,
 )

@@ -26,7 +26,9 @@ from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sequences import Sequences
 
 _VALUES_PER_UNIT = 8  # about, in a frame's rows, its drive and its moments
-_TOLERANCES = 1e-4, 3e-3  # nats an entry: for a linear fit, and beside a trained drift
+# What an iteration of the default network must gain, in nats an entry. That of a linear
+# fit is times the root of the number of frames, since more of them cost more time.
+_TRAINED_GAIN, _LINEAR_GAIN = 1e-2, 3e-6
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,11 @@ class Network:
     def tolerance(self, params: NetworkParams) -> float | None:
         """Let little be enough for the default network, whose start does most."""
         settings = params.settings
-        if settings.search is None or settings.summary.is_shared:
+        if settings.search is None:
             return None
         is_trained = settings.n_fast_units or settings.horizon > 1
-        return _TOLERANCES[bool(is_trained)] * len(settings.summary.scale)
+        d, n_frames = len(settings.summary.scale), settings.summary.n_frames
+        return d * (_TRAINED_GAIN if is_trained else _LINEAR_GAIN * n_frames**0.5)
 
     def maximise(self, params: NetworkParams, statistics: Statistics) -> NetworkParams:
         """Take the M-step."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from skdiffusion._core.sde.step import MAX_RATE, StepParams
 from skdiffusion._core.sde.tying import TiedLearner, Ties
 from skdiffusion._core.summary import Summary
 
+DEFAULT_HIDDEN = 4
 # At the default alpha of 0.1, a standardised coefficient has a standard normal prior.
 _PRECISION_PER_ALPHA = 10.0
 _HIDDEN_VARIANCE = 0.01  # of one step of a logistic hidden unit, a priori
@@ -30,6 +31,7 @@ class Search(NamedTuple):
     """What the default network is asked for; None leaves a choice to the data."""
 
     may_be_noisy: bool
+    n_hidden: int | None
     n_fast_units: int | None
     horizon: int | None
     max_iter: int
@@ -120,6 +122,14 @@ class NetworkSettings:
     def is_linear_gaussian(self) -> bool:
         """Whether all units and frames have one joint Gaussian."""
         return self.is_linear and not (self.has_state_dispersion or self.n_fast_units)
+
+    def with_hidden(self, n_hidden: int) -> NetworkSettings:
+        """Return the default network with another number of hidden units."""
+        n = len(self.summary.scale) + n_hidden
+        ones = np.ones((n, n), dtype=bool)
+        return replace(
+            self, n_hidden=n_hidden, capacitance=np.ones(n), connections=ones
+        )
 
     @property
     def n_currents(self) -> int:

@@ -309,9 +309,11 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         """Add what is chosen once, for all the classes of the data; see `measure`."""
         return summary
 
-    def _resume(self, model: Any, data: Sequences) -> Any:
-        """Return the parameters from which training goes on, with separated data."""
-        return self._load(model)
+    def _resume(
+        self, model: Any, data: Sequences, past: Statistics | None
+    ) -> tuple[Any, Statistics | None]:
+        """Return the parameters and any past statistics that training goes on from."""
+        return self._load(model), past
 
     def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
         """Take over the attributes of a density whose alphabets are narrower.
@@ -377,7 +379,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         if resume:
             self._state.require_same_scale(columns, data)
         model, seed = self._build_model(), self._state.seed
-        start = self._resume(model, data) if resume else None
+        start, past = self._resume(model, data, past) if resume else (None, past)
         if past is None:
             run = train(self, model, data, seed, start, partial(self._report, model))
         else:

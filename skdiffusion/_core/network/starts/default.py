@@ -1,6 +1,7 @@
 """The default network's start, which makes its choices and trains its drift.
 
-1. EM fits a linear network with and without measurement noise, and BIC picks one.
+1. EM fits a linear network with and without measurement noise, and BIC picks one. If
+   it misses a season, it is fitted again with a hidden unit for each frame of that.
 2. Fast units join, and `free_runs` trains the drift.
 3. That drift is kept only if it is clearly better than the linear one on held-out
    frames. EM then fits the noise, with the drift held.
@@ -18,6 +19,7 @@ from dataclasses import replace
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.model import Statistics, branch
 from skdiffusion._core.network import infer
 from skdiffusion._core.network.multi_step import Drift
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
@@ -29,15 +31,20 @@ from skdiffusion._core.network.starts.free_runs import (
     with_drift,
 )
 from skdiffusion._core.network.starts.network import START_FRAMES, start_network
-from skdiffusion._core.sde.settings import NetworkSettings, Search
+from skdiffusion._core.sde.settings import DEFAULT_HIDDEN, NetworkSettings, Search
 from skdiffusion._core.sequences import Sequences
 
 _EM_FRAMES = 10_000  # that a linear fit sees; training goes on with all of them
 _NOISE_FRAMES = 3000
 _LINEAR_ITERATIONS, _NOISE_ITERATIONS = 20, 10
-_LEAST_GAIN = 1e-3  # in nats a frame, for another of those iterations
+_LEAST_GAIN = 1e-3  # in nats an entry, for another of those iterations
 _LEAST_STEPS = 100  # with fewer, no held-out frames could vouch for a drift
 _N_FAST_UNITS = 16
+_SEASONS = range(
+    DEFAULT_HIDDEN + 1, 25
+)  # periods; a season needs a unit for each frame
+# The autocorrelation of innovations that shows a season, and its standard errors
+_LEAST_SEASON, _SEASON_ERRORS = 0.25, 4.0
 # The loss that a drift must save on held-out frames, times the root of the number of
 # horizons in those. They also stop its training, which flatters it by about this much.
 _EVIDENCE = 0.15
@@ -51,12 +58,12 @@ def start_default(
     """Return the parameters that training starts from, with their own settings."""
     search, data = learner.settings.search, _distinct(data, learner.settings)
     assert search is not None
-    sample, fits = data.at_most(_EM_FRAMES), []
-    plain = replace(learner.settings, n_fast_units=0, horizon=1)
-    for is_noisy in [False, True][: 1 + search.may_be_noisy]:
-        own = NetworkLearner(replace(plain, has_measurement_noise=is_noisy))
-        n_iterations = min(search.max_iter, _LINEAR_ITERATIONS)
-        fits.append(_by_em(start_network(own, data, rng), sample, n_iterations))
+    settings, sample = learner.settings, data.at_most(_EM_FRAMES)
+    if search.n_hidden is None:
+        settings = settings.with_hidden(DEFAULT_HIDDEN)
+    fits = _linear_fits(settings, search, data, rng)
+    if search.n_hidden is None and (period := _missed_season(fits[-1], sample)):
+        fits = _linear_fits(settings.with_hidden(period), search, data, rng)
     linear = min(fits, key=lambda fit: _bic(fit, sample))
     is_asked = bool(search.n_fast_units) or (search.horizon or 1) > 1
     is_linear = search.n_fast_units == 0 and search.horizon == 1
@@ -69,8 +76,10 @@ def start_default(
     runs = FreeRuns(_innovation_form(fits[0], data, search), data, search)
     rival, best = FreeRuns(linear, data, search), None
     least = margin = _EVIDENCE / np.sqrt(len(data.frames) / N_FOLDS / runs.longest)
-    # Few data seldom support fast units, so there they must beat a drift without any.
-    sizes = [0, _N_FAST_UNITS] if runs.is_few else [_N_FAST_UNITS]
+    # Fast units must beat a drift without any where they could most easily mislead: in
+    # few data, and in the long runs of a driven network.
+    is_wary = runs.is_few or data.inputs is not None
+    sizes = [0, _N_FAST_UNITS] if is_wary else [_N_FAST_UNITS]
     for size in sizes if search.n_fast_units is None else [search.n_fast_units]:
         stage, gain = _cross_validate(runs, rival, size, rng)
         if gain > least or (is_asked and best is None):
@@ -81,29 +90,65 @@ def start_default(
 
 
 def resume_default(
-    params: NetworkParams, data: Sequences, share: float
-) -> NetworkParams:
-    """Train a drift that comes from free runs on more data, and return the network.
+    params: NetworkParams, data: Sequences, past: Statistics | None
+) -> tuple[NetworkParams, Statistics | None]:
+    """Train a drift that comes from free runs on more data.
 
-    The data is a `share` of all that has been seen, so the drift moves by that share of
-    the way to the data's best. The projections then stay, which makes drifts comparable
-    and keeps the past's statistics valid.
+    With statistics of the `past`, the data counts for its share of all that was seen.
+    Those statistics are returned as they would be under the new drift.
     """
-    search, horizon = params.settings.search, params.settings.horizon
-    if search is None or horizon == 1 or not search.max_iter:
-        return params
-    data = _distinct(data, params.settings)
-    if len(data.frames) - len(data) < N_FOLDS:
-        return params
-    runs, start = FreeRuns(params, data, search), drift_of(params)
-    horizons = [min(search.horizon or horizon, runs.longest)]
-    best = runs.train(start, runs.held_out(0), horizons, moves_projections=share == 1)
-    if share == 1:
-        return _with_noise(runs, best.drift, search.horizon or horizon)
-    moved = (
-        old + share * (new - old) for old, new in zip(start, best.drift, strict=True)
+    settings, search = params.settings, params.settings.search
+    share = data.n_frames / settings.summary.n_frames if past else 1.0
+    if search is None or settings.horizon == 1 or not search.max_iter:
+        return params, past
+    data = _distinct(data, settings)
+    if len(data.frames) - len(data) < _LEAST_STEPS:
+        return params, past
+    runs, horizon = FreeRuns(params, data, search), search.horizon or settings.horizon
+    is_held, horizons = runs.held_out(0), [min(horizon, runs.longest)]
+    best = runs.train(drift_of(params), is_held, horizons, share)
+    if not past:
+        return _with_noise(runs, best.drift, horizon), past
+    # Only the noise is learned from them, so steps with the present noise stand in.
+    params, n = with_drift(params, best.drift, settings.horizon), settings.form.n_units
+    row = np.zeros(params.settings.form.row_size)
+    row[:n], row[-1] = params.step.drive[0, :, -1], 1.0
+    gram = np.outer(row, row)
+    gram[:n, :n] += params.step.noise[0]
+    n_steps = params.learner.step.grams(branch(past, "step")).counts.sum()
+    return params, {**past, "step": {0: n_steps * gram[None]}}
+
+
+def _linear_fits(
+    settings: NetworkSettings, search: Search, data: Sequences, rng: np.random.Generator
+) -> list[NetworkParams]:
+    """Fit the linear network without measurement noise and, if it may, with."""
+    sample, fits = data.at_most(_EM_FRAMES), []
+    for is_noisy in [False, True][: 1 + search.may_be_noisy]:
+        own = replace(
+            settings, has_measurement_noise=is_noisy, n_fast_units=0, horizon=1
+        )
+        start = start_network(NetworkLearner(own), data, rng)
+        fits.append(_by_em(start, sample, min(search.max_iter, _LINEAR_ITERATIONS)))
+    return fits
+
+
+def _missed_season(params: NetworkParams, data: Sequences) -> int:
+    """Return the period of a season that is left in the innovations, or zero."""
+    d, positions = data.n_features, data.positions
+    errors = params.settings.form.standardise(data.frames)
+    errors = np.nan_to_num(errors - infer.moments(params, data, "filter")[0, :, :d])
+    errors[positions < params.settings.n_hidden] = 0.0  # the filter has yet to settle
+    total = (errors**2).sum() + np.finfo(float).tiny
+    shares = np.array([
+        (errors[lag:] * errors[:-lag])[positions[lag:] >= lag].sum() / total
+        for lag in _SEASONS
+    ])  # fmt: skip
+    least = max(
+        _LEAST_SEASON, _SEASON_ERRORS / np.sqrt(errors.size), 0.8 * shares.max()
     )
-    return with_drift(params, Drift(*moved), horizon)
+    # The period's multiples show as well, so the shortest that is near the best counts.
+    return _SEASONS[np.argmax(shares >= least)] if shares.max() >= least else 0
 
 
 def _distinct(data: Sequences, settings: NetworkSettings) -> Sequences:
@@ -213,7 +258,7 @@ def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> Network
             params.learner.maximise(params, statistics),
             data.weights @ scores,
         )
-        if value - before < _LEAST_GAIN * data.n_frames:
+        if value - before < _LEAST_GAIN * data.n_frames * data.n_features:
             break
         before = float(value)
     return params

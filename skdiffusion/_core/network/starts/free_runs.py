@@ -192,19 +192,18 @@ class FreeRuns:
         )
 
     def train(
-        self,
-        start: Drift,
-        is_held: Array,
-        horizons: list[int],
-        *,
-        moves_projections: bool = True,
+        self, start: Drift, is_held: Array, horizons: list[int], share: float = 1.0
     ) -> Stage:
-        """Return the best stage. The prior is on the distance from the `start`."""
+        """Return the best stage. The prior is on the distance from the `start`.
+
+        The data may be only a `share` of what was seen. The start's own runs then stand
+        for the rest, so the target lies between them and the frames.
+        """
         judges = self.windows(is_held, self.longest)
-        coordinates = _Coordinates(start, *self._scales, moves_projections)
+        coordinates = _Coordinates(start, *self._scales)
         vector, stages = flatten([np.zeros(part.shape) for part in start]), []
         for horizon in horizons:
-            vector = self._descend(coordinates, vector, is_held, horizon)
+            vector = self._descend(coordinates, vector, is_held, horizon, share)
             drift = coordinates.drift(vector)
             stages.append(Stage(drift, horizon, self.loss(drift, judges)))
         return min(stages, key=lambda stage: stage.loss)
@@ -217,7 +216,12 @@ class FreeRuns:
         return horizons
 
     def _descend(
-        self, coordinates: _Coordinates, vector: Array, is_held: Array, horizon: int
+        self,
+        coordinates: _Coordinates,
+        vector: Array,
+        is_held: Array,
+        horizon: int,
+        share: float,
     ) -> Array:
         """Lower the error over one horizon, for as long as the held-out frames gain."""
         windows, held = (
@@ -226,6 +230,12 @@ class FreeRuns:
         )
         if not (windows and held and self.search.max_iter):
             return vector
+        for batch in windows if share < 1 else ():
+            free_run(coordinates.origin, self.correction, batch)
+            targets, d = batch.frames[batch.n_lead :], self.data.n_features
+            targets += (1 - share) * (
+                batch.regressors[batch.n_lead + 1 :, :d] - targets
+            )
         squares, counts = self.errors(coordinates.drift(vector), windows)
         _, precisions = _pooled(squares, counts)
         # Windows that overlap do not count an entry again.
@@ -329,7 +339,6 @@ class _Coordinates(NamedTuple):
     origin: Drift
     sizes: Array
     whiten: Array
-    moves_projections: bool
 
     def drift(self, vector: Array) -> Drift:
         """Apply the map."""
@@ -345,7 +354,7 @@ class _Coordinates(NamedTuple):
         return flatten(self._scaled(*parts))
 
     def _scaled(self, *parts: Array) -> list[Array]:
-        rows = self.sizes, np.array(self.moves_projections), self.sizes
+        rows = self.sizes, np.ones(1), self.sizes
         return [
             a * b * part for a, b, part in zip(_STEP_SIZES, rows, parts, strict=True)
         ]
