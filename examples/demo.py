@@ -114,9 +114,7 @@ def notice_novelty(ax):
 def fill_a_gap(ax):
     """Fill a gap of 1.5 s for an unseen subject: % of variance explained."""
     is_raise, gap = exercises == "FEL", np.arange(40, 55)
-    network = DiffusionNetworkDensity(
-        4, activation="linear", covariance_type="full", tol=0.002, random_state=0
-    )
+    network = DiffusionNetworkDensity(8, horizon=len(gap), random_state=0)
     network.fit(part(watch, is_raise & ~is_unseen)[0])
     recordings = part(watch, is_raise & is_unseen)[0]
     truth = np.array(

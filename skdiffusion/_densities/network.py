@@ -86,8 +86,9 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
     Parameters
     ----------
     n_hidden : int or "auto", default="auto"
-        The number of hidden units. An HMM's emission must have none. "auto" is 4, but
-        if the default drift then misses a season of up to 24 frames, its period.
+        The number of hidden units. An HMM's emission must have none. "auto" is 4. If
+        the default drift then misses a season of up to 24 frames, it gets one hidden
+        unit for each frame of the season.
     n_particles : int, default=20
         The number of simulated paths for each sequence, where particles are used.
     activation : {"auto", "logistic", "linear"}, default="auto"
@@ -100,7 +101,7 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
         `state_dispersion` or `step`.
     n_fast_units : int or "auto", default="auto"
         Of the default drift. "auto" is 16 if held-out frames gain by them, or else
-        none. A number here, or as the `horizon`, gives a bank's members that drift.
+        none. In a bank, the default drift needs a number here or as the `horizon`.
     horizon : int or "auto", default="auto"
         How many frames ahead the default drift is trained to predict; 1 is maximum
         likelihood. "auto" leaves it to held-out frames, and is 1 in a bank.
@@ -118,8 +119,8 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
     measurement_noise : bool or "auto", default="auto"
         Whether a frame is the observable units' state plus independent noise. `filter`
         and `smooth` then describe the state; `forecast` and `sample` add the noise.
-        With "auto", the default network has it if it stays a linear fit of maximum
-        likelihood and BIC asks for it; any other, if `measurement_std_init` is given.
+        "auto" is true if `measurement_std_init` is given. Otherwise the default network
+        chooses by BIC, but has none once its drift comes from free runs.
     state_dispersion : bool, default=False
         Whether the dispersion of the observable units depends on their values at the
         frame that a step leaves; see `dispersion_curves_`.

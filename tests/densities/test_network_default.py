@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pytest
-from networks import all_units, changed, with_holes
+from networks import all_units, changed, core, with_holes
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import fast_units as oracle
 from oracles.network import decay_integral
@@ -18,6 +18,7 @@ from statsmodels.datasets import co2
 from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClassifier
 from skdiffusion._core.network.multi_step import Drift, Windows, free_run
 from skdiffusion._core.network.starts.free_runs import _instability
+from skdiffusion._core.numerics.optimise import flatten, unflatten
 
 LINEAR = {"n_fast_units": 0, "horizon": 1}
 
@@ -119,7 +120,7 @@ def test_a_run_without_noise_follows_the_attributes(fitted):
     net = changed(
         fitted, initial_covariance_=np.array([[1e-30]]), hidden_std_=np.full(2, 1e-15)
     )
-    times, inputs = np.array([0, 1, 1.3, 3, 3.5]), TEST[:5, 1:]
+    times, inputs = np.array([0, 1, 1.3, 2, 2.5]), TEST[:5, 1:]
     (path,) = net.sample(times=times, inputs=inputs, dispersion=0)
     x = [np.append(net.initial_mean_, net.hidden_mean_)]
     for t, gap in enumerate(np.diff(times)):
@@ -212,6 +213,57 @@ def test_irregular_times_train_it():
         ]
         errors.append(np.std(np.array(ahead) - [x.iloc[60:75] for x in test]))
     assert errors[1] < errors[0] / 2
+
+
+def test_a_few_short_sequences_do_not_keep_a_long_one_from_training(linear_error):
+    X = [TRAIN, *np.split(TEST[:20], 4)]
+    assert run_error(network(input_columns=1, max_iter=60).fit(X)) < linear_error / 3
+
+
+def test_blank_frames_do_not_inflate_the_noise(fitted):
+    x = TEST.copy()
+    x[:, 0] = np.nan
+    after = changed(fitted).partial_fit([x])
+    assert_allclose(after.dispersion_, fitted.dispersion_, rtol=0.1)
+
+
+def test_the_noise_under_a_held_drift_has_its_gradient():
+    net = network(
+        input_columns=1,
+        dt="index",
+        n_fast_units=3,
+        horizon=4,
+        max_iter=3,
+        tol=0,
+        alpha=0,
+    )
+    x = pd.DataFrame(
+        TRAIN[:300], np.random.default_rng(0).uniform(0.7, 1.3, 300).cumsum()
+    )
+    net.fit([x]).fast_gains_[:, :3] = 0.0  # the filter is then exact
+    model, params, data = core(net, [x])
+    gradient = model.gradient(params, model.expect(params, data, 0)[1])
+    direction = np.random.default_rng(1).normal(size=flatten(gradient).size)
+    moved = (
+        model.move(params, unflatten(h * direction, gradient)) for h in (1e-6, -1e-6)
+    )
+    high, low = (model.score(p, data).sum() + model.log_prior(p) for p in moved)
+    assert flatten(gradient) @ direction == pytest.approx((high - low) / 2e-6, rel=1e-3)
+
+
+@pytest.mark.parametrize("gap", [1.4, 2.0, 200.0])
+def test_samples_stay_bounded_on_a_coarser_grid(fitted, gap):
+    (path,) = fitted.sample(times=gap * np.arange(300), inputs=TEST[:300, 1])
+    assert np.abs(path[:, 0]).max() < 3 * np.abs(TRAIN[:, 0]).max()
+
+
+def test_short_pieces_and_frozen_weights_leave_the_drift(fitted):
+    pieces = changed(fitted).partial_fit(np.split(TEST, 120))
+    frozen = changed(fitted, warm_start=True, frozen="weights").fit([TEST])
+    for net in pieces, frozen:
+        assert_allclose(net.weights_, fitted.weights_, atol=1e-9)
+    with pytest.raises(ValueError, match="horizon has changed"):
+        changed(fitted, warm_start=True, horizon=3).fit([TEST])
 
 
 def test_copies_order_units_and_threads_change_nothing():

@@ -375,7 +375,7 @@ def _expect(part: Part, draw: int | None) -> tuple[Array, Statistics]:
     if part.engine in (Engine.KALMAN, Engine.GAUSSIAN):
         run = part.run(space, keep=True)
         scores = data.sum(part.in_units(run.filtered.log_frames))
-        return scores, from_smoother(params, run, weights)
+        return scores, from_smoother(params, space, run, weights)
     require_room_for_paths(params.settings, data)
     scores, drawn, log_shares = part.draw_paths(
         space, params.settings.n_particles, draw

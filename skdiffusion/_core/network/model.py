@@ -111,7 +111,10 @@ class Network:
 
     def drift_gradient(self, params: NetworkParams, data: Sequences) -> Attributes:
         """Return eq. 20 or 28, summed over the sequences, in the data's units."""
-        steps = branch(infer.expect(params, data, None)[1], "step")
+        free = NetworkLearner(replace(params.settings, horizon=1))  # holds no drift
+        steps = branch(
+            infer.expect(replace(params, learner=free), data, None)[1], "step"
+        )
         gradient = params.learner.step.drift_gradient(params.step, steps)
         gradient = {name: values[0] for name, values in gradient.items()}
         return gradient | params.learner.named_gains(gradient["input_gains"])

@@ -43,9 +43,13 @@ from skdiffusion._core.summary import gaps as gaps_of
 # The kinds of a sequence's first frame, and of the others in the opening of lags.
 _FIRST, _OPENING, _STEP = range(3)
 _MATRICES_PER_GAP = 6.0  # its tables, and what they are made from
-_MAX_SUB_STEPS = 64  # of one gap, so that a stray time costs little
-# A hair over a half, so that rounding in the times cannot decide a gap of 2.5 steps.
-_ROUND_UP = 0.5 + 1e-6
+# What is added to a gap before it is rounded down to its sub-steps; and the most of
+# them, so that a stray time costs little. The first is a hair over a half, so that
+# rounding in the times cannot decide a gap of 2.5 steps.
+_CUTS = 0.5 + 1e-6, 64
+# The default drift's linear units do not saturate, so a step that is longer than the
+# reference step would overshoot, and a run of such steps would diverge.
+_DEFAULT_CUTS = 0.95 + 1e-6, 2000
 
 
 class StateSpace(NamedTuple):
@@ -204,8 +208,9 @@ def _kinds(settings: NetworkSettings, data: Sequences) -> tuple[Array, Array]:
 
 
 def takes_sub_steps(settings: NetworkSettings, data: Sequences) -> bool:
-    """Tell whether the exact step has no closed form, and gaps may be long."""
-    if not settings.has_exact_step or settings.is_integrated or settings.n_lags > 1:
+    """Tell whether gaps may be long, and one step must not cross them."""
+    is_cut = settings.search or (settings.has_exact_step and not settings.is_integrated)
+    if not is_cut or settings.n_lags > 1:
         return False
     return any(data.map(lambda chunk: chunk.times is not None))
 
@@ -215,15 +220,16 @@ def with_sub_steps(
 ) -> tuple[Sequences, Array | slice]:
     """Cut long gaps by blank frames, if need be; also return the given frames' rows.
 
-    A gap is cut into as many equal parts as it has reference steps, to the nearest
-    whole number. The cuts depend on no parameter, so training always sees one model.
+    A gap is cut into as many equal parts as it has reference steps. The cuts depend
+    on no parameter, so training always sees one model.
     """
     if not takes_sub_steps(settings, data):
         return data, slice(None)
     # Each frame is followed by the blanks of the next gap, which hold its inputs.
     step = settings.summary.step
     n_steps = np.roll(gaps_of(data, step), -1)
-    counts = np.clip(np.floor(n_steps + _ROUND_UP), 1, _MAX_SUB_STEPS).astype(int)
+    up, most = _DEFAULT_CUTS if settings.search else _CUTS
+    counts = np.clip(np.floor(n_steps + up), 1, most).astype(int)
     require_memory(
         float(counts.sum()) * (data.n_features + 3),
         f"Cutting the gaps into {counts.sum()} sub-steps",

@@ -41,17 +41,15 @@ from skdiffusion._core.sde.transitions import linearise_each, linearising_room
 _KINDS = 1024  # whose covariances are in memory together
 
 
-def from_smoother(params: NetworkParams, run: kalman.Run, weights: Array) -> Statistics:
-    """Smooth a filter's `run`, which is used up; `weights` has one entry a frame.
+def from_smoother(
+    params: NetworkParams, model: StateSpace, run: kalman.Run, weights: Array
+) -> Statistics:
+    """Smooth a filter's `run` on a `model`, and use it up; `weights` are by frame.
 
     For a logistic network this is the E-step of Ghahramani and Roweis (1999).
     """
     settings, form, space = params.settings, params.settings.form, run.space
-    is_noisy, kinds, size = (
-        settings.has_measurement_noise,
-        space.kinds,
-        len(space.measurement),
-    )
+    is_noisy, kinds = settings.has_measurement_noise, space.kinds
     spread = kalman.smooth_covariances(run, weights, variances=is_noisy)
     means, adjoints = kalman.smooth_means(run)
     noises, arrivals = space.noises, means
@@ -59,12 +57,45 @@ def from_smoother(params: NetworkParams, run: kalman.Run, weights: Array) -> Sta
         variances = _adjoint_variances(params, space)
         noises = noises + diagonal_matrix(variances)
         arrivals = means + variances[kinds] * adjoints
-    is_step, lattice = space.gaps > 0, params.learner.step.lattice
-    gaps = np.where(is_step, space.gaps, 1.0)
-    counts = np.bincount(kinds, weights, len(gaps))[:, None, None]
+    is_step = space.gaps > 0
+    counts = np.bincount(kinds, weights, len(is_step))[:, None, None]
     # The covariances of the steps' noise; at a first frame, that is the state itself.
     curvatures = spread.steps[:, kalman.CURVATURE]
     shocks = counts * space.noises - space.noises @ curvatures @ space.noises
+    if settings.n_fast_units and settings.horizon > 1:
+        grams = _noise_grams(params, model, curvatures[1:], adjoints, weights)
+    else:
+        parts = counts, shocks, noises, means, arrivals
+        grams = _select(
+            form, space, _step_grams(params, space, spread, *parts, weights)
+        )
+
+    n, firsts = form.n_units, ~is_step[kinds]
+    first = arrivals[firsts, :n], weights[firsts], shocks[~is_step, :n, :n].sum(axis=0)
+    statistics = first_statistics(params, *first) | {"step": grams}
+    if is_noisy:
+        d, is_seen = form.n_observed, ~np.isnan(space.frames)
+        errors = _measurement((space.frames - means)[:, :d] ** 2, weights)
+        variances = spread.variances * is_seen[run.tree.nodes[:, kalman.FRAME]]
+        statistics["measurement"] = add(errors, {"squares": variances.sum(axis=0)[:d]})
+    return statistics
+
+
+def _step_grams(
+    params: NetworkParams,
+    space: StateSpace,
+    spread: kalman.Spread,
+    counts: Array,
+    shocks: Array,
+    noises: Array,
+    means: Array,
+    arrivals: Array,
+    weights: Array,
+) -> Statistics:
+    """Return the Gram matrices of the rows, from the terms of `from_smoother`."""
+    form, kinds, size = params.settings.form, space.kinds, len(space.measurement)
+    is_step, lattice = space.gaps > 0, params.learner.step.lattice
+    gaps = np.where(is_step, space.gaps, 1.0)
     # Where there are activations, every frame but a first one has a kind of its own.
     frames = np.append(0, np.flatnonzero(kinds))
     activations, grams = np.zeros(space.thresholds.shape), Statistics()
@@ -95,19 +126,34 @@ def from_smoother(params: NetworkParams, run: kalman.Run, weights: Array) -> Sta
         grams = add(grams, _sum_blocks(space, blocks, space.gaps[own], lattice))
     parts = arrivals[1:] - means[:-1], activations[1:], space.inputs[1:], means[:-1]
     rows, later = _rows(*parts, gaps[kinds[1:]]), (weights * is_step[kinds])[None, 1:]
-    grams = add(grams, gap_grams(rows, later, gaps[kinds[1:]], lattice))
+    return add(grams, gap_grams(rows, later, gaps[kinds[1:]], lattice))
 
-    n, firsts = form.n_units, ~is_step[kinds]
-    first = arrivals[firsts, :n], weights[firsts], shocks[~is_step, :n, :n].sum(axis=0)
-    statistics = first_statistics(params, *first) | {
-        "step": _select(form, space, grams)
-    }
-    if is_noisy:
-        d, is_seen = form.n_observed, ~np.isnan(space.frames)
-        errors = _measurement((space.frames - means)[:, :d] ** 2, weights)
-        variances = spread.variances * is_seen[run.tree.nodes[:, kalman.FRAME]]
-        statistics["measurement"] = add(errors, {"squares": variances.sum(axis=0)[:d]})
-    return statistics
+
+def _noise_grams(
+    params: NetworkParams,
+    model: StateSpace,
+    curvatures: Array,
+    adjoints: Array,
+    weights: Array,
+) -> Statistics:
+    """Return those of steps from the origin, which are all that a held drift needs.
+
+    They have the noise of the `model` itself. So what linearising its activations
+    leaves, which grows across a gap, is not learned as noise.
+    """
+    steps, (rates, drive, _) = np.flatnonzero(model.kinds), params.step
+    gaps, noises = model.gaps[model.kinds[steps]], model.noises[model.kinds[steps]]
+    n, root, weights = noises.shape[-1], np.sqrt(gaps)[:, None], weights[steps]
+    rows = np.zeros((len(steps), params.settings.form.row_size))
+    rows[:, :n] = root * gap_factors(rates, root**2)[0] * drive[0, :, -1]
+    rows[:, :n] += (noises @ adjoints[steps, :, None])[..., 0] / root
+    rows[:, -1:] = root
+    grams = gap_grams(rows, weights[None], gaps)
+    spread = weights[:, None, None] * noises - noises @ curvatures @ noises
+    for node, members, shares in share_among_nodes(gaps):
+        total = np.tensordot(shares / gaps[members], spread[members], 1)
+        leaf(grams, node)[0, :n, :n] += (total + total.T) / 2
+    return grams
 
 
 def from_paths(

@@ -29,7 +29,6 @@ Record = dict[str, object]
 # is. `frozen` does: it sets the number of parameters and the origin of a network.
 _FREE = {field.name for field in fields(TrainingSettings)} - {"frozen"} | {
     "dt",
-    "horizon",
     "inference",
     "init",
     "measurement_noise",  # which `measurement_std_` must agree with, or it is refused
@@ -44,6 +43,7 @@ _STRUCTURE = {
     "activation_offset",
     "densities",
     "emission",
+    "horizon",
     "input_columns",
     "input_function",
     "n_categories",

@@ -19,7 +19,7 @@ from dataclasses import replace
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Statistics, branch
+from skdiffusion._core.model import Statistics, branch, scaled
 from skdiffusion._core.network import infer
 from skdiffusion._core.network.multi_step import Drift
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
@@ -31,22 +31,24 @@ from skdiffusion._core.network.starts.free_runs import (
     with_drift,
 )
 from skdiffusion._core.network.starts.network import START_FRAMES, start_network
+from skdiffusion._core.network.state_space import with_sub_steps
 from skdiffusion._core.sde.settings import DEFAULT_HIDDEN, NetworkSettings, Search
 from skdiffusion._core.sequences import Sequences
 
 _EM_FRAMES = 10_000  # that a linear fit sees; training goes on with all of them
 _NOISE_FRAMES = 3000
-_LINEAR_ITERATIONS, _NOISE_ITERATIONS = 20, 10
+_LINEAR_ITERATIONS, _NOISE_ITERATIONS = 20, 20
 _LEAST_GAIN = 1e-3  # in nats an entry, for another of those iterations
 _LEAST_STEPS = 100  # with fewer, no held-out frames could vouch for a drift
+_LEAST_REACH = 6  # frames; shorter runs say too little of longer ones
 _N_FAST_UNITS = 16
 _SEASONS = range(
     DEFAULT_HIDDEN + 1, 25
 )  # periods; a season needs a unit for each frame
 # The autocorrelation of innovations that shows a season, and its standard errors
 _LEAST_SEASON, _SEASON_ERRORS = 0.25, 4.0
-# The loss that a drift must save on held-out frames, times the root of the number of
-# horizons in those. They also stop its training, which flatters it by about this much.
+# Held-out frames also stop the training, which flatters a drift. If they span n
+# horizons, it must lower their loss by this much over the root of n.
 _EVIDENCE = 0.15
 _HIDDEN_NOISE = 1e-4  # in the innovation form, of a hidden unit's squared increments
 _FIRST_SPREAD = 0.01  # and of its variance, at the first frame
@@ -68,16 +70,18 @@ def start_default(
     is_asked = bool(search.n_fast_units) or (search.horizon or 1) > 1
     is_linear = search.n_fast_units == 0 and search.horizon == 1
     n_steps = len(data.frames) - len(data)
-    if not is_asked and (is_linear or n_steps < _LEAST_STEPS or not search.max_iter):
+    is_short = n_steps < _LEAST_STEPS or data.lengths.max() < _LEAST_REACH
+    if not is_asked and (is_linear or is_short or not search.max_iter):
         return linear
     if n_steps == 0:
         raise ValueError("n_fast_units and horizon need a sequence of several frames.")
 
+    data, _ = with_sub_steps(settings, data)
     runs = FreeRuns(_innovation_form(fits[0], data, search), data, search)
     rival, best = FreeRuns(linear, data, search), None
     least = margin = _EVIDENCE / np.sqrt(len(data.frames) / N_FOLDS / runs.longest)
-    # Fast units must beat a drift without any where they could most easily mislead: in
-    # few data, and in the long runs of a driven network.
+    # Fast units overfit most easily in few data, and in a driven network's long runs.
+    # There a drift without them is trained too, and they must beat it.
     is_wary = runs.is_few or data.inputs is not None
     sizes = [0, _N_FAST_UNITS] if is_wary else [_N_FAST_UNITS]
     for size in sizes if search.n_fast_units is None else [search.n_fast_units]:
@@ -99,17 +103,22 @@ def resume_default(
     """
     settings, search = params.settings, params.settings.search
     share = data.n_frames / settings.summary.n_frames if past else 1.0
-    if search is None or settings.horizon == 1 or not search.max_iter:
+    is_frozen = not settings.frozen.isdisjoint(settings.form.drift_attributes)
+    if search is None or settings.horizon == 1 or is_frozen or not search.max_iter:
         return params, past
-    data = _distinct(data, settings)
-    if len(data.frames) - len(data) < _LEAST_STEPS:
+    data, horizon = (
+        with_sub_steps(settings, _distinct(data, settings))[0],
+        settings.horizon,
+    )
+    runs = FreeRuns(params, data, search)
+    if runs.reach < min(horizon, _LEAST_REACH):
         return params, past
-    runs, horizon = FreeRuns(params, data, search), search.horizon or settings.horizon
-    is_held, horizons = runs.held_out(0), [min(horizon, runs.longest)]
+    is_held, horizons = runs.held_out(0), [min(horizon, runs.reach)]
     best = runs.train(drift_of(params), is_held, horizons, share)
     if not past:
         return _with_noise(runs, best.drift, horizon), past
-    # Only the noise is learned from them, so steps with the present noise stand in.
+    # The past's steps served to learn the noise, and would not fit the new drift. As
+    # many steps from the origin, with the present noise, take their place.
     params, n = with_drift(params, best.drift, settings.horizon), settings.form.n_units
     row = np.zeros(params.settings.form.row_size)
     row[:n], row[-1] = params.step.drive[0, :, -1], 1.0
@@ -206,8 +215,8 @@ def _innovation_form(
 ) -> NetworkParams:
     """Return the same linear network, with its filter for hidden units.
 
-    The filter adds ``gain @ frame`` to hidden units whose other terms are known a step
-    earlier. So those terms, ``hidden - gain @ frame``, are units without noise.
+    The filtered hidden units are ``gain @ frame``, plus a function of the frames before
+    it. So ``hidden - gain @ frame`` follows from the last step, and needs no noise.
     """
     runs, drift = FreeRuns(params, data, search), drift_of(params)
     n, d = runs.correction.shape
@@ -215,7 +224,7 @@ def _innovation_form(
     shear[d:, :d], back[d:, :d] = -runs.correction[d:], runs.correction[d:]
     linear, states = shear @ drift.linear, runs.regressors[:, :n] @ shear.T
     linear[:, :n] = linear[:, :n] @ back
-    # Any horizon above one holds the drift, and frees the noise of hidden units.
+    # The horizon is yet to be chosen; see `NetworkSettings` for what two means to EM.
     params = with_drift(params, drift._replace(linear=linear), 2)
     noise, scale = params.step.noise.copy(), params.settings.form.scale[d:]
     steps = np.diff(states[:, d:], axis=0)[data.positions[1:] > 0]
@@ -250,10 +259,15 @@ def _with_noise(runs: FreeRuns, drift: Drift, horizon: int) -> NetworkParams:
 
 
 def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> NetworkParams:
-    """Take some iterations of EM, for as long as they gain."""
+    """Take some iterations of EM, for as long as they gain.
+
+    The data is a sample, and stands for all the frames beside the prior.
+    """
+    factor = params.settings.summary.n_frames / data.n_frames
     before: float = -np.inf
     for _ in range(n_iterations):
         scores, statistics = infer.expect(params, data, 0)
+        statistics = scaled(statistics, factor)
         params, value = (
             params.learner.maximise(params, statistics),
             data.weights @ scores,

@@ -51,7 +51,7 @@ _MOST_ITERATIONS = 500  # of one stage
 _CHECK_EVERY, _LEAST_GAIN = 5, 2e-3  # iterations, and the loss that counts as progress
 _PATIENCE = 25, 80  # iterations without progress: in general, and in few data
 _PATIENCE_SHARE = 0.3  # of the iterations that made progress, which is added
-_STIFFNESS = 100.0  # of the penalty on unstable poles: 1.01 costs a hundredth
+_STIFFNESS = 100.0  # of the penalty on unstable poles: an excess of 0.01 costs 0.01
 _BAD = 1e3  # the objective of a drift whose runs overflow
 _LEAST_SIZE = 1e-9  # of a standardised value; a lesser one is that of a constant
 
@@ -98,8 +98,12 @@ class FreeRuns:
     @cached_property
     def longest(self) -> int:
         """The horizon at which drifts are compared."""
-        most = min(_LONGEST, self._length / 3, len(self.data.frames) / 10)
-        return self.search.horizon or max(int(most), 1)
+        return self.search.horizon or self.reach
+
+    @property
+    def reach(self) -> int:
+        """The longest horizon that the data supports."""
+        return max(int(min(_LONGEST, self._length / 3, len(self.data.frames) / 10)), 1)
 
     @property
     def is_few(self) -> bool:
@@ -133,12 +137,13 @@ class FreeRuns:
         return plain(np.eye(n, d) + scales[:, None] * swept.mean(axis=0))
 
     def held_out(self, fold: int) -> Array:
-        """Mark a fold's frames: every fifth sequence or, of a few, every fifth stretch.
+        """Mark a fold's frames: every fifth sequence, or else every fifth stretch.
 
-        Fold zero has the end of the data, which shows whether a drift extrapolates.
+        Sequences serve if there are enough, and none is a large part of the data. Fold
+        zero has the end of the data, which shows whether a drift extrapolates.
         """
         data, n_frames = self.data, len(self.data.frames)
-        if len(data) >= N_FOLDS:
+        if len(data) >= N_FOLDS and data.lengths.max() <= 2 * n_frames / N_FOLDS:
             return data.per_frame(np.arange(len(data))[::-1] % N_FOLDS == fold)
         stretch = max(self.longest, n_frames // (10 * N_FOLDS))
         return np.arange(n_frames)[::-1] // stretch % N_FOLDS == fold
@@ -179,7 +184,7 @@ class FreeRuns:
     def widened(self, drift: Drift, size: int, rng: np.random.Generator) -> Drift:
         """Add fast units that bend among the data, and as yet have weights of zero."""
         x = self.regressors[:, :-1]
-        varies = x.std(axis=0) > _LEAST_SIZE  # a constant takes no random numbers
+        varies = x.std(axis=0) > _LEAST_SIZE  # so a constant changes no other draw
         new = np.zeros((size - len(drift.projections), x.shape[1]))
         new[:, varies] = rng.standard_normal((len(new), varies.sum()))
         new[:, varies] /= x.std(axis=0)[varies]
@@ -196,8 +201,8 @@ class FreeRuns:
     ) -> Stage:
         """Return the best stage. The prior is on the distance from the `start`.
 
-        The data may be only a `share` of what was seen. The start's own runs then stand
-        for the rest, so the target lies between them and the frames.
+        If the data is only a `share` of all that was seen, the target is that share of
+        the frames, plus the rest of what the start predicts. That stands for the past.
         """
         judges = self.windows(is_held, self.longest)
         coordinates = _Coordinates(start, *self._scales)
@@ -300,8 +305,10 @@ class FreeRuns:
 
     @property
     def _length(self) -> float:
-        """That of the sequence which an average frame is in."""
-        return float(np.average(self.data.lengths, weights=self.data.lengths))
+        """That of the sequence which an average frame is in, without blank frames."""
+        is_seen = ~np.isnan(self.data.frames).all(axis=1)
+        lengths = np.maximum(self.data.sum(is_seen.astype(float)), 1.0)
+        return float(np.average(lengths, weights=lengths))
 
     @property
     def _n_lead(self) -> int:
@@ -313,7 +320,7 @@ class FreeRuns:
 
     @cached_property
     def _radius(self) -> float:
-        """The largest pole that is free: the filter's network's own, or near one."""
+        """The modulus beyond which a pole is penalised; at least that of the start."""
         linear, n = drift_of(self.params).linear, self._shape[0]
         own = np.abs(np.linalg.eigvals(np.eye(n) + linear[:, :n])).max()
         return max(float(own), 1 - 1 / (_GROWTH * self.longest + _SHORTEST))
