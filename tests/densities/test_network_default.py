@@ -235,7 +235,6 @@ def test_the_noise_under_a_held_drift_has_its_gradient():
         horizon=4,
         max_iter=3,
         tol=0,
-        alpha=0,
     )
     x = pd.DataFrame(
         TRAIN[:300], np.random.default_rng(0).uniform(0.7, 1.3, 300).cumsum()

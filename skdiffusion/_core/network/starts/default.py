@@ -41,6 +41,7 @@ _LINEAR_ITERATIONS, _NOISE_ITERATIONS = 20, 20
 _LEAST_GAIN = 1e-3  # in nats an entry, for another of those iterations
 _LEAST_STEPS = 100  # with fewer, no held-out frames could vouch for a drift
 _LEAST_REACH = 6  # frames; shorter runs say too little of longer ones
+_OUTLASTS = 30.0  # times the longest horizon, which makes three recordings
 _N_FAST_UNITS = 16
 _SEASONS = range(
     DEFAULT_HIDDEN + 1, 25
@@ -79,6 +80,8 @@ def start_default(
     data, _ = with_sub_steps(settings, data)
     runs = FreeRuns(_innovation_form(fits[0], data, search), data, search)
     rival, best = FreeRuns(linear, data, search), None
+    if not is_asked and any(map(_integrates_inputs, (runs, rival))):
+        return linear
     least = margin = _EVIDENCE / np.sqrt(len(data.frames) / N_FOLDS / runs.longest)
     # Fast units overfit most easily in few data, and in a driven network's long runs.
     # There a drift without them is trained too, and they must beat it.
@@ -198,6 +201,16 @@ def _cross_validate(
         excess = np.array([max(_whole_loss(runs, s.drift) - least, 0) for s in stages])
     best = int(np.argmin(losses + excess))
     return stages[best], float(np.median(gains) - excess[best])
+
+
+def _integrates_inputs(runs: FreeRuns) -> bool:
+    """Tell whether a driven network remembers for far longer than any window lasts.
+
+    Small errors then add up without end, and no held-out window could show that.
+    """
+    linear = drift_of(runs.params).linear
+    slowest = np.abs(np.linalg.eigvals(linear[:, : len(linear)])).min()
+    return runs.data.inputs is not None and bool(slowest * runs.reach * _OUTLASTS < 1)
 
 
 def _whole_loss(runs: FreeRuns, drift: Drift) -> float:
