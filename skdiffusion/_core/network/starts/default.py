@@ -41,7 +41,7 @@ _LINEAR_ITERATIONS, _NOISE_ITERATIONS = 20, 20
 _LEAST_GAIN = 1e-3  # in nats an entry, for another of those iterations
 _LEAST_STEPS = 100  # with fewer, no held-out frames could vouch for a drift
 _LEAST_REACH = 6  # frames; shorter runs say too little of longer ones
-_OUTLASTS = 30.0  # times the longest horizon, which makes three recordings
+_OUTLASTS = 3.0  # times the longest horizon; a longer memory is that of an integrator
 _N_FAST_UNITS = 16
 _SEASONS = range(
     DEFAULT_HIDDEN + 1, 25
