@@ -299,6 +299,16 @@ def test_a_linear_system_gets_no_fast_units_and_its_measurement_noise():
     assert not network(0).fit(states).measurement_noise_
 
 
+def test_a_plant_that_integrates_stays_linear_unless_fast_units_are_asked_for():
+    rng = np.random.default_rng(0)
+    force = rng.normal(size=300).repeat(5)
+    position = lfilter([0, 0.1], [1, -1], np.tanh(2 * force) + 0.05)
+    X = [np.column_stack([position + 0.001 * rng.normal(size=1500), force])]
+    net = network(input_columns=1, max_iter=20).fit(X)
+    assert (net.n_fast_units_, net.horizon_) == (0, 1)
+    assert net.set_params(n_fast_units=4).fit(X).horizon_ > 1
+
+
 def test_carbon_dioxide_is_forecast_better_than_by_its_last_year():
     x = co2.load_pandas().data.co2.resample("MS").mean().to_numpy()[:, None]
     (ahead,) = network("auto").fit([x[:-24]]).forecast([x[:-24]], 24)

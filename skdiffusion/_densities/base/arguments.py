@@ -89,7 +89,7 @@ def changes(density: object, fitted: Record) -> list[str]:
     names = [
         name
         for name, value in fitted.items()
-        if not (name in now and (now[name] is value or now[name] == value))
+        if name in now and not (now[name] is value or now[name] == value)
     ]
     # A density that has been replaced stands for all its own arguments.
     replaced = tuple(f"{name}__" for name in names if is_structure(name))
@@ -145,13 +145,18 @@ def _arguments(density: object, prefix: str = "") -> Iterator[tuple[str, object]
     kind: type = type(density)
     for name in _names(kind):
         value = getattr(density, name, None)
-        if name == "step" and getattr(density, "activation_", None) == "logistic":
+        if name == "step" and _activation(density) == "logistic":
             continue  # it only says how finely such a network crosses long gaps
         yield prefix + name, value
         if name in _CONSTRAINTS:  # which moves the origin of a network's statistics
             yield f'{prefix}{name}["biases"]', "biases" in str(value)
         if type(value) not in _SCALARS:
             yield from _inner_arguments(value, f"{prefix}{name}__")
+
+
+def _activation(density: object) -> object:
+    """Return a network's choice or, before it has made one, its argument."""
+    return getattr(density, "activation_", getattr(density, "activation", None))
 
 
 @cache

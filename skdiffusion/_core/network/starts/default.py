@@ -74,8 +74,10 @@ def start_default(
     is_short = n_steps < _LEAST_STEPS or data.lengths.max() < _LEAST_REACH
     if not is_asked and (is_linear or is_short or not search.max_iter):
         return linear
-    if n_steps == 0:
-        raise ValueError("n_fast_units and horizon need a sequence of several frames.")
+    if n_steps == 0:  # nothing to train on, but later batches may have
+        runs, size = FreeRuns(fits[0], data, search), search.n_fast_units or 0
+        drift = runs.widened(drift_of(fits[0]), size, rng)
+        return with_drift(fits[0], drift, search.horizon or 1)
 
     data, _ = with_sub_steps(settings, data)
     runs = FreeRuns(_innovation_form(fits[0], data, search), data, search)
@@ -156,9 +158,8 @@ def _missed_season(params: NetworkParams, data: Sequences) -> int:
         (errors[lag:] * errors[:-lag])[positions[lag:] >= lag].sum() / total
         for lag in _SEASONS
     ])  # fmt: skip
-    least = max(
-        _LEAST_SEASON, _SEASON_ERRORS / np.sqrt(errors.size), 0.8 * shares.max()
-    )
+    n_entries = len(errors) * max(params.settings.summary.varies.sum(), 1)
+    least = max(_LEAST_SEASON, _SEASON_ERRORS / np.sqrt(n_entries), 0.8 * shares.max())
     # The period's multiples show as well, so the shortest that is near the best counts.
     return _SEASONS[np.argmax(shares >= least)] if shares.max() >= least else 0
 
@@ -276,7 +277,8 @@ def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> Network
 
     The data is a sample, and stands for all the frames beside the prior.
     """
-    factor = params.settings.summary.n_frames / data.n_frames
+    summary = params.settings.summary
+    factor = summary.n_frames / data.n_frames
     before: float = -np.inf
     for _ in range(n_iterations):
         scores, statistics = infer.expect(params, data, 0)
@@ -285,7 +287,7 @@ def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> Network
             params.learner.maximise(params, statistics),
             data.weights @ scores,
         )
-        if value - before < _LEAST_GAIN * data.n_frames * data.n_features:
+        if value - before < _LEAST_GAIN * data.n_frames * summary.varies.sum():
             break
         before = float(value)
     return params

@@ -108,7 +108,8 @@ class FreeRuns:
     @property
     def is_few(self) -> bool:
         """Whether one fold is too little evidence, and its loss too noisy to trust."""
-        return self.data.frames.size < _FEW_ENTRIES
+        n_varying = self.params.settings.summary.varies.sum()
+        return bool(len(self.data.frames) * n_varying < _FEW_ENTRIES)
 
     @cached_property
     def regressors(self) -> Array:
@@ -244,7 +245,7 @@ class FreeRuns:
         squares, counts = self.errors(coordinates.drift(vector), windows)
         _, precisions = _pooled(squares, counts)
         # Windows that overlap do not count an entry again.
-        n_entries = min(counts.sum(), self.data.n_frames * counts.shape[1])
+        n_entries = min(counts.sum(), self.data.n_frames * counts.any(axis=0).sum())
         prior = _PRECISION_PER_ALPHA * self.params.settings.alpha / max(n_entries, 1.0)
         prior *= _STEP_SIZES[0] ** 2
 
