@@ -215,9 +215,13 @@ class FreeRuns:
         return min(stages, key=lambda stage: stage.loss)
 
     def horizons(self) -> list[int]:
-        """Return the horizon of each stage."""
+        """Return the horizon of each stage.
+
+        Even a short one has a shorter before it. Long runs teach only the mean path,
+        and so little of a drift whose paths branch.
+        """
         horizons = [self.longest]
-        while horizons[0] > _SHORTEST:
+        while horizons[0] > (_SHORTEST if len(horizons) > 1 else 2 * _GROWTH):
             horizons.insert(0, horizons[0] // _GROWTH)
         return horizons
 
