@@ -217,11 +217,13 @@ class FreeRuns:
     def horizons(self) -> list[int]:
         """Return the horizon of each stage.
 
-        Even a short one has a shorter before it. Long runs teach only the mean path,
-        and so little of a drift whose paths branch.
+        In few data, even a short one has a shorter before it: long runs teach only the
+        mean path, and so little of paths that branch. In more, that forecasts worse.
         """
         horizons = [self.longest]
-        while horizons[0] > (_SHORTEST if len(horizons) > 1 else 2 * _GROWTH):
+        if self.is_few and self.longest > 2 * _GROWTH:
+            horizons.insert(0, self.longest // _GROWTH)
+        while horizons[0] > _SHORTEST:
             horizons.insert(0, horizons[0] // _GROWTH)
         return horizons
 
