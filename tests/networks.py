@@ -2,12 +2,15 @@
 
 import copy
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 from oracles import network as oracle
 
 from skdiffusion import DiffusionNetworkDensity
+from skdiffusion._core.network.starts import network as starts
+from skdiffusion._core.network.starts import oscillators
 from skdiffusion._densities.base.density import fitted as handle_of
 
 
@@ -47,7 +50,14 @@ def random_network(n_hidden, n_features=2, *, n_inputs=0, seed=0, **params):
     }
     net = DiffusionNetworkDensity(n_hidden, **(settings | params))
     X = [0.5 + 1.5 * rng.standard_normal((12, d + n_inputs)) for _ in range(3)]
-    net.fit([timed(x, random_times(rng, 12)) for x in X] if net.dt == "index" else X)
+    if net.dt == "index":
+        X = [timed(x, random_times(rng, 12)) for x in X]
+    # A good start would take seconds, and be overwritten.
+    with (
+        mock.patch.multiple(oscillators, _SEARCH_STEPS=1, _CLIMB_STEPS=1),
+        mock.patch.multiple(starts, _ADAM_STEPS=2),
+    ):
+        net.fit(X)
     net.weights_ = rng.uniform(-0.6, 0.6, (n, n))
     net.biases_, net.leak_ = rng.uniform(-0.5, 0.5, n), rng.uniform(0.9, 1.6, n)
     net.input_gains_ = rng.uniform(-1, 1, net.input_gains_.shape)

@@ -88,8 +88,9 @@ def test_complete_frames_have_the_density_that_the_attributes_state(activation, 
 )
 def test_particles_agree_with_quadrature(activation, frames):
     frames = np.array(frames)
-    settings = {"covariance_type": "full", "dt": "index", "n_particles": 40_000}
+    settings = {"covariance_type": "full", "dt": "index"}
     net = curved(frames.shape[1] - 2, activation=activation, **settings)
+    net.n_particles = 40_000  # only now, or the start would use them too
     times = np.array([0.0, 0.5, 1.3, 1.6])[: len(frames)]
     X = [timed(frames[:, :2], times)]
     score, mean, std = oracle.quadrature(net, frames, times)
