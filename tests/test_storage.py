@@ -146,17 +146,23 @@ def other_noise(draw):
         yield
 
 
-def assert_as_stored(open_and_ask, expected, rounding):
-    """Compare answers up to rounding, and Monte Carlo ones within their error.
-
-    That error is their spread under other noise, and is zero for exact answers.
-    """
+def redrawing(open_and_ask):
+    """Return a function that gives the answers under other noise, and keeps them."""
 
     @cache
     def redrawn(draw):
         with other_noise(draw):
             return open_and_ask()
 
+    return redrawn
+
+
+def assert_as_stored(open_and_ask, expected, rounding, redrawn=None):
+    """Compare answers up to rounding, and Monte Carlo ones within their error.
+
+    That error is their spread under other noise, and is zero for exact answers.
+    """
+    redrawn = redrawn or redrawing(open_and_ask)
     answers = open_and_ask()
     for question, stored in expected.items():
         answer = answers[question]
@@ -215,6 +221,12 @@ def from_skops(stored):
     return skops.io.loads(stored, trusted=skops.io.get_untrusted_types(data=stored))
 
 
+@cache
+def redrawing_of(file, name):
+    """A stored model has one Monte Carlo error, whichever tool opens it."""
+    return redrawing(partial(answers_of, files_in(STORED / file), name))
+
+
 # Only the pipeline warns. It is scikit-learn's, which makes no promise about it.
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 @pytest.mark.parametrize("tool", ["pickle", "skops"])
@@ -226,7 +238,8 @@ def test_stored_work_goes_on_as_it_would_have(file, name, tool):
     files = files_in(STORED / file)
     expected = pickle.loads(files[f"{name}.answers"])
     rounding = rounding_of(files[f"{name}.pickle"])
-    assert_as_stored(lambda: answers_of(files, name, tool), expected, rounding)
+    ask = partial(answers_of, files, name, tool)
+    assert_as_stored(ask, expected, rounding, redrawing_of(file, name))
 
 
 @pytest.mark.parametrize("name", [*filters.KINDS, "bank, lags", "bank, noisy"])
@@ -273,9 +286,10 @@ def test_other_noise_passes_for_the_same_model_and_other_scores_do_not(name, cha
     with other_noise(1):
         scores = ask()["stored scores"]
     assert (scores != ask()["stored scores"]).any() == (name == "network, inputs")
-    assert_as_stored(ask, {"stored scores": scores}, 1e-6)
+    redrawn = redrawing_of("format2.xz", name)
+    assert_as_stored(ask, {"stored scores": scores}, 1e-6, redrawn)
     with pytest.raises(AssertionError, match="stored scores"):
-        assert_as_stored(ask, {"stored scores": change * scores}, 1e-6)
+        assert_as_stored(ask, {"stored scores": change * scores}, 1e-6, redrawn)
 
 
 def test_a_newer_format_is_refused(monkeypatch):

@@ -237,6 +237,12 @@ def test_a_row_that_no_signal_reaches_is_padding_also_after_clean_training():
     assert_same(cleaned(X, filled(short, silence)), short)
 
 
+@pytest.fixture(scope="module")
+def without_times():
+    bank = LikelihoodBankClassifier(random_state=0).fit(padded(X, 0), y)
+    return bank.predict_proba(X_TEST)
+
+
 @pytest.mark.parametrize(
     "columns",
     [
@@ -248,7 +254,7 @@ def test_a_row_that_no_signal_reaches_is_padding_also_after_clean_training():
         lambda i, n: [np.floor(1.7e9 + 60 * i + n / 5)],
     ],
 )
-def test_a_column_of_times_changes_nothing(columns):
+def test_a_column_of_times_changes_nothing(without_times, columns):
     def exported(X):
         return [
             np.column_stack([*columns(i, np.arange(len(x))), x])
@@ -256,9 +262,7 @@ def test_a_column_of_times_changes_nothing(columns):
         ]
 
     other = LikelihoodBankClassifier(random_state=0).fit(padded(exported(X), 0), y)
-    expected = LikelihoodBankClassifier(random_state=0).fit(padded(X, 0), y)
-    got = other.predict_proba(exported(X_TEST))
-    assert_allclose(got, expected.predict_proba(X_TEST), atol=1e-4)
+    assert_allclose(other.predict_proba(exported(X_TEST)), without_times, atol=1e-4)
 
 
 @pytest.mark.parametrize("ramp", [lambda n, c: n * (1 + c % 2), lambda n, c: n**3])

@@ -75,8 +75,18 @@ VARIANTS = {
 }
 
 
+def class_scores(X, y):
+    bank = LikelihoodBankClassifier(dt="index", discriminative=False)
+    return bank.fit(X, y).score_classes(X)
+
+
+@pytest.fixture(scope="module")
+def plain_scores():
+    return class_scores([pd.DataFrame(x, np.arange(len(x)) ** 2 / 4) for x in X], y)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_shuffled_table_gives_the_same_result(table, variant):
+def test_a_shuffled_table_gives_the_same_result(table, plain_scores, variant):
     own = VARIANTS[variant](table).sample(frac=1, random_state=0)
     untouched, data = own.copy(), split_table(own, **ROLES)
     pd.testing.assert_frame_equal(own, untouched)
@@ -84,11 +94,7 @@ def test_a_shuffled_table_gives_the_same_result(table, variant):
     assert_array_equal(data.target, y)
     assert_array_equal(data.groups, groups)
     assert data.data[0].columns.tolist() == ["a", "b"]
-
-    bank = LikelihoodBankClassifier(dt="index", discriminative=False)
-    timed = [pd.DataFrame(x, np.arange(len(x)) ** 2 / 4) for x in X]
-    expected = bank.fit(timed, y).score_classes(timed)
-    assert_allclose(bank.fit(data.data, data.target).score_classes(data.data), expected)
+    assert_allclose(class_scores(data.data, data.target), plain_scores)
 
 
 def test_ids_that_repeat_across_subjects_and_rows_without_times(table):
