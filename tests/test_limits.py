@@ -31,7 +31,7 @@ for call in (
     lambda: DiffusionNetworkDensity(activation="logistic", n_particles=1000).fit(long),
     lambda: DiffusionNetworkDensity(n_fast_units=10**5).fit(X),
     lambda: DiagonalGMMDensity(10**8).fit(X),
-    lambda: GMMDensity().fit(np.arange(2e5).reshape(2, -1)),
+    lambda: GMMDensity().fit(np.arange(4e4).reshape(2, -1)),
     lambda: HMMDensity(10**6).fit(X),
     lambda: HMMDensity(500).fit(long),
     lambda: CategoricalDensity(10**12).fit([np.array([0, 1])]),

@@ -46,6 +46,8 @@ def second(values):
 # The result, and whether it was loaded from the disk.
 ANSWER = "print(answer(Pair(2.0, 3.0)), bool(answer.stats.cache_hits))"
 ALOUD = "import sys; sys.stderr = sys.stdout"
+# Half of a short process would go to the collector, and to Numba's import of SciPy.
+LEAN = "import gc, sys; gc.disable(); sys.modules['scipy'] = None"
 NOTICE = "skdiffusion is compiling its loops for this machine, which can take a minute."
 
 
@@ -78,7 +80,7 @@ class Install:
         (self.core / "kernels.py").write_text(KERNELS)
 
     def run(self, code, **variables):
-        code = f"from skdiffusion._core.kernels import *\n{code}"
+        code = f"{LEAN}\nfrom skdiffusion._core.kernels import *\n{code}"
         return python(code, self.folder, **variables)
 
     def keys(self):
