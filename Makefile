@@ -6,7 +6,8 @@ RUN := $(VENV)/bin/python
 ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 \
 	VECLIB_MAXIMUM_THREADS=1
 # Two workers within one file would both compile its kernels, and build its fixtures.
-PYTEST := -n 2 --dist loadfile
+# The order of the files is that of tests/conftest.py.
+PYTEST := -n 2 --dist loadfile --no-loadscope-reorder
 test_files = $(foreach name,$(1),$(or \
 	$(wildcard tests/test_$(name).py tests/*/test_$(name).py),$(error no test_$(name).py)))
 KERNEL_TESTS := simd patches markov network_batched summary properties network_tracking \

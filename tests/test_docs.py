@@ -12,6 +12,7 @@ from sklearn.utils import Bunch
 
 import skdiffusion
 from skdiffusion import datasets, plotting, preprocessing
+from skdiffusion.datasets import load_shoulder_exercises
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -27,7 +28,7 @@ PUBLIC = [
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, quiet_dask):
     """Return a function that runs a page, and gives its variables."""
 
     def show():
@@ -51,8 +52,18 @@ def run(tmp_path, monkeypatch):
     plt.close("all")
 
 
+def few_exercises():
+    """Return how three of the exercises begin."""
+    whole = load_shoulder_exercises()
+    rows = np.flatnonzero(whole.target < 3)
+    data = [whole.data[row][:40] for row in rows]
+    return Bunch(data=data, target=whole.target[rows], groups=whole.groups[rows])
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "index.md"])
-def test_page(page, run):
+def test_page(page, run, monkeypatch):
+    if page == "README.md":  # it fits 21 banks; the first page has the whole data
+        monkeypatch.setattr(datasets, "load_shoulder_exercises", few_exercises)
     run(page)
     assert any("skdiffusion" in block for block in PAGES[page])
 

@@ -35,7 +35,7 @@ X, y, groups = strokes(30)
 
 
 @pytest.fixture(scope="module")
-def client():
+def client(quiet_dask):
     loopback = "127.0.0.1"
     with (
         # On a busy machine the cluster would give up on a worker that is restarting.
@@ -53,8 +53,9 @@ def client():
         yield client
 
 
-def bag_of(sequences):
-    return dask.bag.from_sequence(sequences, npartitions=4)
+def bag_of(sequences, n_parts=4):
+    """Each part costs a task in every pass; tests of a model's options take two."""
+    return dask.bag.from_sequence(sequences, npartitions=n_parts)
 
 
 def assert_same_fit(model, sequences, bag):
@@ -77,21 +78,21 @@ def assert_same_fit(model, sequences, bag):
 )
 def test_a_bag_gives_the_same_network_under_each_option(client, options):
     net = DiffusionNetworkDensity(1, tol=0.1, random_state=0).set_params(**options)
-    assert_same_fit(net, X, bag_of(X))
+    assert_same_fit(net, X, bag_of(X, 2))
 
 
 def test_a_bag_trains_the_exact_step_alike_from_one_start(client):
     # The search for that start turns a rounding error into one of the fifth digit.
     net = DiffusionNetworkDensity(1, activation="linear", step="exact", random_state=0)
-    net.set_params(max_iter=0).fit(bag_of(X))
+    net.set_params(max_iter=0).fit(bag_of(X, 2))
     net.set_params(max_iter=2, tol=0, warm_start=True)
-    expected, got = deepcopy(net).fit(X), net.fit(bag_of(X))
+    expected, got = deepcopy(net).fit(X), net.fit(bag_of(X, 2))
     assert_allclose(got.history_, expected.history_, rtol=1e-8)
 
 
 @pytest.mark.parametrize("name", list(densities()))
 def test_a_bag_gives_the_same_fit(client, name):
-    assert_same_fit(densities()[name], X, bag_of(X))
+    assert_same_fit(densities()[name], X, bag_of(X, 2))
 
 
 def test_times_inputs_missing_entries_and_a_pooled_prior(client):
@@ -124,7 +125,7 @@ def test_counts_and_named_columns(client):
     tables = [pd.DataFrame({"a": x[:, 0], "n": np.abs(x[:, 1]) // 0.3}) for x in X]
     parts = [("n", PoissonDensity(), "n"), ("a", StudentTDensity(), "a")]
     model = HMMDensity(2, emission=ColumnDensity(parts), max_iter=2, tol=0)
-    assert_same_fit(model, tables, bag_of(tables))
+    assert_same_fit(model, tables, bag_of(tables, 2))
 
 
 def test_a_start_from_a_sample_of_the_bag(client, monkeypatch):
@@ -138,20 +139,6 @@ def test_partial_fit(client):
         for form in (list, bag_of)
     )
     assert_allclose(got.score_samples(X), expected.score_samples(X), rtol=1e-8)
-
-
-def test_a_worker_dies_during_the_fit(client):
-    before = set(client.run(os.getpid).values())
-
-    def kill_a_worker(fitted):
-        if fitted.n_iter_ == 1:
-            address = max(held := client.has_what(), key=lambda own: len(held[own]))
-            os.kill(client.run(os.getpid)[address], signal.SIGKILL)
-
-    got = densities()["hmm"].set_params(callback=kill_a_worker).fit(bag_of(X))
-    assert before - set(client.run(os.getpid).values())
-    assert_allclose(got.history_, densities()["hmm"].fit(X).history_, rtol=1e-10)
-    client.wait_for_workers(2)
 
 
 @pytest.fixture
@@ -209,7 +196,7 @@ def test_a_bag_sorted_by_class_gives_the_same_default_bank(
     expected = LikelihoodBankClassifier().fit(own, labels, groups=subjects)
     with monkeypatch.context() as patch:
         forbid_here(patch, *HEAVY)
-        bag = dask.bag.from_sequence(own, npartitions=2)
+        bag = bag_of(own, 2)
         bank = LikelihoodBankClassifier()
         bank.fit(bag, bag_of(labels), groups=bag_of(subjects))
         got = bank.predict_log_proba(bag)
@@ -231,7 +218,7 @@ def test_a_bag_sorted_by_class_gives_the_same_default_bank(
 
 def test_a_bag_gives_the_same_bank_of_given_members(client):
     bank = LikelihoodBankClassifier(BRIEF, discriminative=True, fisher=True)
-    bag = dask.bag.from_sequence(X, npartitions=2)
+    bag = bag_of(X, 2)
     expected = clone(bank).fit(X, y, groups=groups % 2)
     got = bank.fit(bag, y, groups=groups % 2)
     assert_allclose(got.score_classes(bag), expected.score_classes(X), rtol=1e-7)
@@ -264,7 +251,7 @@ def test_a_large_bag_never_comes_here_and_keeps_a_rare_class(client, monkeypatch
     monkeypatch.setattr(
         Scattered, "fetched", lambda s: sizes.append(len(s)) or fetch(s)
     )
-    bag = dask.bag.from_sequence([many[row] for row in rows], npartitions=2)
+    bag = bag_of([many[row] for row in rows], 2)
     bank = LikelihoodBankClassifier(n_states=2).fit(bag, labels[rows])
     assert 20 <= max(sizes) <= 25
     assert bank.class_count_.tolist() == [100, 100, 3]
@@ -329,3 +316,18 @@ def test_the_memory_limit_can_be_set_on_running_workers(client):
             model.score(bag_of(X))
     finally:
         client.run(lambda: os.environ.pop(name, None))
+
+
+# This comes last, since the new worker would have to load every kernel again.
+def test_a_worker_dies_during_the_fit(client):
+    before = set(client.run(os.getpid).values())
+
+    def kill_a_worker(fitted):
+        if fitted.n_iter_ == 1:
+            address = max(held := client.has_what(), key=lambda own: len(held[own]))
+            os.kill(client.run(os.getpid)[address], signal.SIGKILL)
+
+    got = densities()["hmm"].set_params(callback=kill_a_worker).fit(bag_of(X))
+    assert before - set(client.run(os.getpid).values())
+    assert_allclose(got.history_, densities()["hmm"].fit(X).history_, rtol=1e-10)
+    client.wait_for_workers(2)
