@@ -17,26 +17,15 @@ FRAME_RATE = 25
 # The paper's dispersion and activation are fixed, so they need features of order one.
 UNIT = 100.0
 ALPHAS = 0.1, 1, 10
-N_BUMPS, BUMP_WIDTH = 8, 0.7  # of the clock; the width is a share of their spacing
 
 
-def with_clock(frames):
-    """Put columns in front that say how far along its utterance each frame is."""
-    place = np.linspace(0, N_BUMPS - 1, len(frames))[:, None] - np.arange(N_BUMPS)
-    return np.hstack([np.exp(-((place / BUMP_WIDTH) ** 2) / 2), frames])
-
-
-def models(X):
-    """Yield each row's name, density, sequences and values of alpha."""
-    linear = {"activation": "linear", "prior_type": "pooled", "max_iter": 1}
-    clock = {"input_columns": list(range(N_BUMPS)), **linear}
-    clocked = [with_clock(frames) for frames in X]
+def models():
+    """Yield each row's name, density and values of alpha."""
     for n_states in 5, 10, 12:
-        yield f"HMM, {n_states} states", HMMDensity(n_states, max_iter=10), X, ALPHAS
-    yield "Network with a clock", DiffusionNetworkDensity(0, **clock), clocked, ALPHAS
-    yield "Network without a clock", DiffusionNetworkDensity(0, **linear), X, ALPHAS
+        yield f"HMM, {n_states} states", HMMDensity(n_states, max_iter=10), ALPHAS
+    yield "Network", DiffusionNetworkDensity(), ALPHAS
     paper = DiffusionNetworkDensity.from_paper(4, dt=1 / FRAME_RATE, max_iter=1)
-    yield "The paper's network, 4 hidden units", paper, X, ALPHAS[:1]
+    yield "The paper's network, 4 hidden units", paper, ALPHAS[:1]
 
 
 def accuracy(density, alpha, X, data):
@@ -53,8 +42,8 @@ def accuracy(density, alpha, X, data):
 
 def rows(data):
     deltas = DeltaFeatures("backward")  # it learns nothing, so it may see every fold
-    features = deltas.fit_transform([frames / UNIT for frames in data.X])
-    for name, density, X, alphas in models(features):
+    X = deltas.fit_transform([frames / UNIT for frames in data.X])
+    for name, density, alphas in models():
         start = time.process_time()
         row = {alpha: accuracy(density, alpha, X, data) for alpha in alphas}
         cells = (f"{row[alpha]:.1f}" if alpha in row else "" for alpha in ALPHAS)

@@ -315,10 +315,10 @@ def _from_format_2(cls: type, state: State) -> State:
     if "discriminative" in state:  # a bank, fitted or not
         state["class_weight"] = None
     if "hidden_std_init" in state:  # a network, fitted or not
-        state |= {"n_fast_units": "auto", "horizon": "auto"}
+        state |= {"n_fast_units": "auto", "horizon": "auto", "clock": "auto"}
         if "initial_mean_" in state:
             state |= {"n_hidden_": state["n_hidden"], "n_fast_units_": 0, "horizon_": 1}
-            state["activation_"] = state["activation"]
+            state |= {"activation_": state["activation"], "clock_": False}
             state["measurement_noise_"] = bool(state["measurement_noise"])
     if "_views" in state:
         state["_views"] = _by_new_names(state["_views"])

@@ -40,6 +40,7 @@ CORE_LAYERS = [
     "hmm",
     "network",
     "features",
+    "clock",
     "fisher",
 ]
 CORE_LAYER_OF = {

@@ -33,6 +33,7 @@ from skdiffusion import (
         HMMDensity(2, topology="ergodic", emission=CategoricalDensity()),
         HMMDensity(2, emission=DiffusionNetworkDensity(0)),
         DiffusionNetworkDensity(),
+        DiffusionNetworkDensity(clock=True),
         FisherScores(),
         FisherScores(DiagonalGMMDensity(2)),
         LikelihoodBankClassifier(),

@@ -23,6 +23,7 @@ from scipy.sparse import block_diag, csr_array, hstack
 from skdiffusion._bank.fitted import FittedBank
 from skdiffusion._bank.views.base import Batch
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.clock.model import Clock
 from skdiffusion._core.hmm.batched import best_paths
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.hmm.model import HMM, require_possible
@@ -156,17 +157,17 @@ class WordLoop:
 def decode(bank: FittedBank, batch: Batch) -> list[Segments]:
     """Return the words of each recording, in its own frames."""
     data, handles = batch.data, bank.causal_handles
-    if not all(isinstance(handle.model, HMM) for handle in handles.values()):
+    if not all(isinstance(handle.model, HMM | Clock) for handle in handles.values()):
         raise TypeError(
-            "decode needs members that are HMMs or densities of frames, whose chains "
-            "it joins. For diffusions, use HMMDensity(emission="
-            "DiffusionNetworkDensity(0))."
+            "decode needs members that are HMMs, densities of frames, or networks with "
+            "a clock, whose chains it joins. For other diffusions, use "
+            "HMMDensity(emission=DiffusionNetworkDensity(0))."
         )
     if monitor := bank.monitor():
         data = monitor.checked(bank.schema, data)
     length = bank.causal_summary.length
     least = int(np.clip(_LEAST_PAUSE * length, *_PAUSE_STATES))
-    chains = {code: handle.params.chain for code, handle in handles.items()}
+    chains = {code: each.model.chain(each.params) for code, each in handles.items()}
     ordered = all(map(is_ordered, chains.values()))
     penalty = _WORD_PENALTY if ordered else _PLAIN_PENALTY
     penalty *= length * np.sqrt(bank.causal.plan.n_varying)
@@ -203,7 +204,7 @@ def _cut(
         found = _with_pauses(
             loop, log_density, data.frames, scale, n_levels, least, ordered
         )
-    n_states = max(len(handle.params.chain.end) for handle in handles)
+    n_states = max(len(each.model.chain(each.params).end) for each in handles)
     if np.isneginf(found.score) and len(data.frames) < n_states:
         # No chain is passed so quickly, but the whole bank judges any length.
         edges = np.array([0, len(recording.frames)])

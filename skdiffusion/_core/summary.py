@@ -39,6 +39,50 @@ _GAP = 10.0  # median spacings; one in a thousand random spacings is wider
 _LEVEL_SHARE = 0.75  # of the values, so that a narrow peak does not speak for the rest
 
 
+class Course(NamedTuple):
+    """What the classes share, if their networks have a clock; see `_core.clock`.
+
+    Attributes
+    ----------
+    basis : ndarray of shape (n_varying, n_varying)
+        From standardised features to coordinates, in which the shared noise is white
+        and of unit scale, and each has one slow unit.
+    variances, rates : ndarray of shape (n_varying,)
+        Of the slow units at rest, and of their decay in a step.
+    path : ndarray of shape (n_points, n_varying)
+        The mean of the classes' paths.
+    contrasts, spreads : ndarray of shape (n_varying, n_varying) and (n_varying,)
+        The principal directions in which those paths differ, and their variances.
+    duration : float
+        The steps that the clock usually takes to pass all its points.
+    steadiness : float
+        The shape of the speed's gamma prior, which weighs as much as an advance by
+        this many points.
+    jitter : float
+        The share of the clock's steps whose size is binomial, and not just rounded.
+    persistence : float
+        The correlation of the noise from one step to the next.
+    n_units : int
+        How many of the slow units there are; the others have no variance.
+    n_correlated : int
+        The first coordinates, in which a class's noise may vary along its path.
+    """
+
+    basis: Array
+    variances: Array
+    rates: Array
+    path: Array
+    contrasts: Array
+    spreads: Array
+    duration: float
+    steadiness: float
+    jitter: float
+    persistence: float
+    n_units: int
+    n_correlated: int
+    is_cyclic: bool
+
+
 class Summary(NamedTuple):
     """Weighted moments of the training frames, missing entries left out.
 
@@ -76,6 +120,8 @@ class Summary(NamedTuple):
         What `emissions.limits.measure_limits` gives, for switching diffusions.
     is_shared : bool
         Whether it is that of several classes or clusters, whose networks must be alike.
+    course : Course or None
+        Only for networks with a clock.
     """
 
     center: Array
@@ -94,6 +140,7 @@ class Summary(NamedTuple):
     is_ergodic: bool = False
     limits: Array | None = None
     is_shared: bool = False
+    course: Course | None = None
 
     def of_features(self, features: list[int]) -> Summary:
         """Return the summary of frames that hold only some of the features."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.clock.model import Clock
+from skdiffusion._core.clock.space import ClockParams, Space
 from skdiffusion._core.emissions.switching import Diffusions
-from skdiffusion._core.model import Attributes, Statistics, add
+from skdiffusion._core.model import Attributes, Statistics
 from skdiffusion._core.network.dispersion import N_KNOTS
 from skdiffusion._core.network.model import Network
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
@@ -23,7 +24,7 @@ from skdiffusion._densities.base.arguments import alpha_of
 from skdiffusion._densities.base.density import fitted
 from skdiffusion._densities.base.emission import Emission, check_tied
 from skdiffusion._densities.base.fitted import Fitted
-from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
+from skdiffusion._densities.base.temporal import blank_sample
 from skdiffusion._densities.network_arguments import (
     Choices,
     NetworkArguments,
@@ -35,9 +36,10 @@ from skdiffusion._densities.network_arguments import (
     first_choices,
     shapes_of,
 )
-from skdiffusion._input.arguments import Seed, check_integer, check_values, timing
+from skdiffusion._densities.network_clock import clock_attributes, course_of, load_clock
+from skdiffusion._densities.network_diagnostics import NetworkDiagnostics, with_drift
+from skdiffusion._input.arguments import Seed, check_values, timing
 from skdiffusion._input.columns import Traits
-from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 
 _OPTIONAL = (  # the parameters that only some networks have
@@ -48,7 +50,17 @@ _OPTIONAL = (  # the parameters that only some networks have
     "fast_biases",
     "dispersion_knots",
     "dispersion_curves",
+    "clock_path",
+    "clock_noise",
+    "clock_speed",
+    "clock_basis",
 )
+_OF_EVERY_DRIFT = (
+    *("weights", "biases", "leak", "input_gains", "dispersion", "correlation"),
+    *("measurement_std", "initial_mean", "initial_covariance"),
+    *("hidden_mean", "hidden_std", "activation_center", "activation_scale"),
+)
+_CLOCK_ALPHA = 1.0
 _TIED = (
     "weights",
     "lag_weights",
@@ -61,7 +73,7 @@ _TIED = (
 
 
 @dataclass(repr=False, eq=False)
-class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
+class DiffusionNetworkDensity(NetworkArguments, NetworkDiagnostics, Emission):
     """A recurrent network driven by Brownian motion, some of whose units are observed.
 
     Each feature is an observable unit; hidden units follow them in every array. Unit
@@ -83,12 +95,17 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
     Gaussian filter gives its scores, which are deterministic. With logistic units, a
     particle filter integrates out hidden units and missing entries.
 
+    Where sequences have a beginning and an end, as words and gestures do, the network
+    has a hidden clock in place of that drift. A frame is then the point of a mean path
+    that the clock has reached, plus slow hidden units, plus noise; see :doc:`/clock`.
+
     Parameters
     ----------
     n_hidden : int or "auto", default="auto"
         The number of hidden units. An HMM's emission must have none. "auto" is 4. If
         the default drift then misses a season of up to 24 frames, it gets one hidden
-        unit for each frame of the season.
+        unit for each frame of the season. With a clock these are the slow units, of
+        which there is at most one a feature, and "auto" is that many.
     n_particles : int, default=20
         The number of simulated paths for each sequence, where particles are used.
     activation : {"auto", "logistic", "linear"}, default="auto"
@@ -105,6 +122,13 @@ class DiffusionNetworkDensity(NetworkArguments, TemporalDensity, Emission):
     horizon : int or "auto", default="auto"
         How many frames ahead the default drift is trained to predict; 1 is maximum
         likelihood. "auto" leaves it to held-out frames, and is 1 in a bank.
+    clock : bool, "cyclic" or "auto", default="auto"
+        True runs a clock once through each sequence, and "cyclic" wraps it round, for
+        repeated movements. "auto" is true where the sequences of a class follow a
+        common course, and in a bank is "cyclic" where they are periodic. It gives way
+        to inputs, `n_fast_units`, `horizon`, `measurement_noise`, and all that
+        `activation` gives way to. It also does to ``n_hidden=0`` and, outside a bank,
+        to any number as `n_hidden`.
     n_lags : int, default=1
         How many frames the drift reads: the latest through `weights_`, and those before
         it through `lag_weights_`. The first `n_lags` frames of a sequence are then
@@ -184,7 +208,8 @@ default=None
     alpha : float, default=None
         The strength of the prior: a Gaussian on the drift (eq. 57) that is centred on
         a process without memory, and a pseudo-count of `alpha` steps for the noise.
-        None means an enclosing HMM's value, or 0.1.
+        None means an enclosing HMM's value, or 0.1. With a clock None means 1, and more
+        smooths the mean path, and draws it and the noise to those of all classes.
     solver : {"em", "cg", "gradient"}, default="em"
         Monte Carlo EM (eq. 53), conjugate gradient on stored paths (eq. 27-29), or
         stochastic gradient.
@@ -198,6 +223,17 @@ default=None
         Whether there is measurement noise.
     n_hidden_, n_fast_units_, horizon_ : int
         The numbers of such units, and the horizon that the drift was trained on.
+    clock_ : bool or "cyclic"
+        With a clock, the next four attributes stand in for `weights_` and all after it.
+    clock_path_ : ndarray of shape (n_points, n_features)
+        The mean path, at up to 32 evenly spaced readings of the clock.
+    clock_speed_ : ndarray of shape ()
+        The points that the clock usually passes in a unit of time.
+    clock_basis_ : ndarray of shape (n_varying_features, n_features)
+        What each slow unit adds to the features. It is there to be read.
+    clock_noise_ : ndarray of shape (n_points, n_correlated, n_correlated)
+        The scale matrix of the noise along the first 32 rows of `clock_basis_`. Along
+        any others it is one.
     weights_ : ndarray of shape (n_units, n_units)
         From the unit of the column to the unit of the row.
     lag_weights_ : ndarray of shape (n_lags - 1, n_units, n_features)
@@ -322,108 +358,13 @@ default=None
         """
         handle: Fitted[Network, NetworkParams] = fitted(self)
         blank = blank_sample(handle, n_samples, n_frames, times, inputs)
-        model, columns = handle.model, handle.columns
+        draw = partial(handle.model.sample, handle.params, handle.separate(blank))
         if dispersion is not None:
-            shape = (model.settings.form.n_units,)
-            dispersion = check_values(
-                dispersion, "dispersion", shape, sign="non-negative"
-            )
-        blank.frames[:, columns.features] = model.sample(
-            handle.params,
-            columns.separate(blank),
-            handle.rng(random_state),
-            dispersion,
-        )
+            shape = (with_drift(self).model.settings.form.n_units,)
+            given = check_values(dispersion, "dispersion", shape, sign="non-negative")
+            draw = partial(draw, dispersion=given)
+        blank.frames[:, handle.columns.features] = draw(handle.rng(random_state))
         return blank.split(blank.frames)
-
-    def monte_carlo_error(self, X: SequencesLike, *, n_repeats: int = 20) -> Bunch:
-        """Say how good the Monte Carlo scores are.
-
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
-        n_repeats : int, default=20
-            How often each is scored, on independent noise.
-
-        Returns
-        -------
-        Bunch
-            Two arrays of shape (n_sequences,). ``standard_error`` is that of
-            `score_samples`, and zero for an exact score. ``effective_sample_size`` is
-            the least over the frames, between 1 and `n_particles`.
-        """
-        check_integer(n_repeats, "n_repeats", minimum=2)
-        handle = fitted(self)
-        errors, sizes = np.hstack(
-            handle.map(handle.model.monte_carlo_error, handle.read(X), n_repeats)
-        )
-        return Bunch(standard_error=errors, effective_sample_size=sizes)
-
-    def log_likelihood_ratio(self, X: SequencesLike) -> Array:
-        """Return the log density relative to Brownian motion (eq. 10, 16, 27).
-
-        The Brownian motion has the network's dispersion and first frame.
-
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
-
-        Returns
-        -------
-        ndarray of shape (n_sequences,)
-            The log ratios. Unlike scores, they cannot compare networks whose
-            dispersions differ.
-        """
-        handle = fitted(self)
-        return np.concatenate(handle.map(handle.model.log_ratio, handle.read(X)))
-
-    def log_likelihood_gradient(self, X: SequencesLike) -> Bunch:
-        """Differentiate the summed `log_likelihood_ratio` for the drift (eq. 20, 28).
-
-        It is also the gradient of the summed `score_samples`. The prior is left out.
-
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
-
-        Returns
-        -------
-        Bunch
-            ``weights``, ``biases``, ``leak``, ``input_gains`` and any ``lag_weights``,
-            each with the shape of the fitted attribute.
-        """
-        handle = fitted(self)
-        return Bunch(
-            **reduce(add, handle.map(handle.model.drift_gradient, handle.read(X)))
-        )
-
-    def innovations(self, X: SequencesLike) -> list[Array]:
-        """Return the innovation process of eq. 22: the path, less its summed drift.
-
-        With hidden units, the drift is its mean given the past. If the model is
-        right, the result is a Brownian motion with the network's dispersion.
-
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
-
-        Returns
-        -------
-        list of ndarray of shape (n_frames, n_features)
-            Zero at the first `n_lags` frames, and NaN where X is.
-        """
-        handle = fitted(self)
-        data = handle.read(X)
-        return [
-            np.where(np.isnan(surprises), np.nan, np.nancumsum(surprises, axis=0))
-            for surprises in data.split(
-                np.vstack(handle.map(handle.model.innovations, data))
-            )
-        ]
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -445,18 +386,23 @@ default=None
     def _extend_summary(
         self, schema: DataSchema, summary: Summary, data: Sequences, codes: Array | None
     ) -> Summary:
-        return summary._replace(is_shared=codes is None or bool(codes.any()))
+        return summary._replace(course=course_of(self, summary, data, codes))
 
     def _train(self, data: Sequences, resume: bool, past: Statistics | None) -> bool:
         if not resume:
+            for name in *_OPTIONAL, *_OF_EVERY_DRIFT:  # of an earlier fit
+                self.__dict__.pop(f"{name}_", None)
             is_shared = self._state.summary.is_shared
             self._set_choices(first_choices(self, is_part=is_shared))
         return super()._train(data, resume, past)
 
     def _resume(
-        self, model: Network, data: Sequences, past: Statistics | None
-    ) -> tuple[NetworkParams, Statistics | None]:
-        return resume_default(self._load(model), data, past)
+        self, model: Network | Clock, data: Sequences, past: Statistics | None
+    ) -> tuple[NetworkParams | ClockParams, Statistics | None]:
+        params = self._load(model)
+        if isinstance(params, ClockParams):
+            return params, past
+        return resume_default(params, data, past)
 
     def _get_choices(self) -> Choices:
         choices = Choices(*(getattr(self, f"{name}_") for name in Choices._fields))
@@ -468,8 +414,10 @@ default=None
         for name, value in choices._asdict().items():
             setattr(self, f"{name}_", value)
 
-    def _build_model(self) -> Network:
+    def _build_model(self) -> Network | Clock:
         check_options(self)  # they may have been set since the fit
+        if (course := (summary := self._state.summary).course) is not None:
+            return Clock(Space(summary, course), alpha_of(self, _CLOCK_ALPHA))
         settings = build_settings(
             self, self._state, self._get_choices(), alpha_of(self)
         )
@@ -540,7 +488,9 @@ default=None
                 values[:] = given
         self.activation_center_, self.activation_scale_ = form.center, form.scale
 
-    def _load(self, model: Network) -> NetworkParams:
+    def _load(self, model: Network | Clock) -> NetworkParams | ClockParams:
+        if isinstance(model, Clock):
+            return load_clock(self, model.space)
         state, settings = self._get_parameters(), model.settings
         if ((state["measurement_std"] > 0) != settings.has_measurement_noise).any():
             raise ValueError(
@@ -551,7 +501,13 @@ default=None
             raise ValueError("Each row of dispersion_knots_ must rise strictly.")
         return NetworkLearner(settings).from_attributes(state)
 
-    def _store(self, model: Network, params: NetworkParams) -> None:
+    def _store(self, model: Any, params: NetworkParams | ClockParams) -> None:
+        if isinstance(params, ClockParams):
+            course = model.space.course
+            clock = "cyclic" if course.is_cyclic else True
+            self._set_choices(Choices("linear", False, course.n_units, clock=clock))
+            self.__dict__.update(clock_attributes(self, model.space, params))
+            return
         settings = params.settings
         activation = "linear" if settings.is_linear else "logistic"
         sizes = settings.n_hidden, settings.n_fast_units, settings.horizon

@@ -35,6 +35,7 @@ _AS_EMISSION = {
     "inference": ("auto",),
     "n_fast_units": ("auto",),
     "horizon": ("auto",),
+    "clock": ("auto", False),
 }
 # These describe the paper's drift, or how its particles train. Any of them that is
 # given, like any start value or `measurement_noise=True`, makes "auto" logistic.
@@ -54,6 +55,8 @@ _OF_THE_PAPER = (
     "state_dispersion",
     "step",
 )
+_OF_A_DRIFT = "horizon", "measurement_noise", "n_fast_units"
+_OF_INPUTS = "input_columns", "input_function"
 
 
 class Choices(NamedTuple):
@@ -64,6 +67,7 @@ class Choices(NamedTuple):
     n_hidden: int
     n_fast_units: int = 0
     horizon: int = 1
+    clock: bool | str = False
 
 
 @dataclass(repr=False, eq=False)
@@ -76,6 +80,7 @@ class NetworkArguments(TrainingSettings):
     activation: str = "auto"
     n_fast_units: int | str = "auto"
     horizon: int | str = "auto"
+    clock: bool | str = "auto"
     dt: float | str = "auto"
     covariance_type: str = "diag"
     measurement_noise: bool | str = "auto"
@@ -105,13 +110,14 @@ class NetworkArguments(TrainingSettings):
     lag_weights_init: ArrayLike | None = None
 
 
-def _is_auto(value: object) -> bool:
+def is_auto(value: object) -> bool:
+    """Tell whether an argument is left to the data."""
     return isinstance(value, str) and value == "auto"
 
 
 def _rules_out_default(network: NetworkArguments) -> str | None:
     """Return the name of an argument that the default drift gives way to, if any."""
-    if network.measurement_noise and not _is_auto(network.measurement_noise):
+    if network.measurement_noise and not is_auto(network.measurement_noise):
         return "measurement_noise"
     for field in fields(NetworkArguments):
         if field.name in _OF_THE_PAPER or field.name.endswith("_init"):
@@ -123,13 +129,20 @@ def _rules_out_default(network: NetworkArguments) -> str | None:
     return None
 
 
+def rules_out_clock(network: NetworkArguments) -> str | None:
+    """Return the name of an argument that describes a network without one, if any."""
+    given = [name for name in _OF_A_DRIFT if not is_auto(getattr(network, name))]
+    given += [name for name in _OF_INPUTS if getattr(network, name) is not None]
+    return given[0] if given else _rules_out_default(network)
+
+
 def first_choices(network: NetworkArguments, *, is_part: bool) -> Choices:
     """Return the choices that the arguments settle, before any data is seen.
 
     A network that `is_part` of an HMM, a bank or a mixture is judged by its likelihood.
     The logistic one serves that better, unless the default drift was asked for.
     """
-    is_asked = not (_is_auto(network.n_fast_units) and _is_auto(network.horizon))
+    is_asked = not (is_auto(network.n_fast_units) and is_auto(network.horizon))
     activation, noise = network.activation, network.measurement_noise
     if activation == "auto":
         activation = (
@@ -137,8 +150,8 @@ def first_choices(network: NetworkArguments, *, is_part: bool) -> Choices:
             if (is_part and not is_asked) or _rules_out_default(network)
             else "linear"
         )
-    is_noisy = network.measurement_std_init is not None if _is_auto(noise) else noise
-    n_hidden = DEFAULT_HIDDEN if _is_auto(network.n_hidden) else int(network.n_hidden)
+    is_noisy = network.measurement_std_init is not None if is_auto(noise) else noise
+    n_hidden = DEFAULT_HIDDEN if is_auto(network.n_hidden) else int(network.n_hidden)
     return Choices(activation, bool(is_noisy), n_hidden)
 
 
@@ -148,20 +161,20 @@ def _search(network: NetworkArguments, summary: Summary) -> Search:
     Members of a bank must be alike, so there each "auto" has a fixed value.
     """
     n_hidden, n_fast_units, horizon = (
-        (alike if summary.is_shared else None) if _is_auto(value) else int(value)
+        (alike if summary.is_shared else None) if is_auto(value) else int(value)
         for value, alike in (
             (network.n_hidden, DEFAULT_HIDDEN),
             (network.n_fast_units, 0),
             (network.horizon, 1),
         )
     )
-    may_be_noisy = _is_auto(network.measurement_noise) and not summary.is_shared
+    may_be_noisy = is_auto(network.measurement_noise) and not summary.is_shared
     return Search(
         may_be_noisy, n_hidden, n_fast_units, horizon, network.max_iter, network.n_jobs
     )
 
 
-def _tick(network: NetworkArguments) -> float:
+def tick_of(network: NetworkArguments) -> float:
     """Return the time of one tick of the sequences' clock."""
     return 1.0 if isinstance(network.dt, str) else float(network.dt)
 
@@ -174,7 +187,7 @@ def _has_noiseless_units(network: NetworkArguments) -> bool:
 
 def check_arguments(network: NetworkArguments) -> None:
     """Refuse arguments of the model that are wrong whatever the data."""
-    if not _is_auto(network.n_hidden):
+    if not is_auto(network.n_hidden):
         check_integer(network.n_hidden, "n_hidden", minimum=0)
     check_integer(network.n_particles, "n_particles", minimum=1)
     require_memory(50.0 * network.n_particles, f"n_particles={network.n_particles}")
@@ -195,6 +208,13 @@ def check_arguments(network: NetworkArguments) -> None:
                 f"Leave {other} at its default."
             )
         require_memory(1000.0 * value * (value if least == 0 else 1), f"{name}={value}")
+    if not isinstance(clock := network.clock, bool | np.bool_):
+        check_option(clock, "clock, if it is not True or False,", ("auto", "cyclic"))
+    if clock and not is_auto(clock) and (other := rules_out_clock(network)):
+        raise ValueError(
+            f"clock={clock!r} cannot go with {other}, which describes a network "
+            f"without a clock. Leave {other} at its default."
+        )
     check_option(network.covariance_type, "covariance_type", ("diag", "full"))
     check_option(network.prior_type, "prior_type", ("weak", "pooled"))
     check_dt(network.dt)
@@ -208,7 +228,7 @@ def check_options(network: NetworkArguments) -> None:
         if not isinstance(getattr(network, name), bool | np.bool_):
             raise TypeError(f"{name} must be True or False.")
     noise = network.measurement_noise
-    if not (isinstance(noise, bool | np.bool_) or _is_auto(noise)):
+    if not (isinstance(noise, bool | np.bool_) or is_auto(noise)):
         raise TypeError('measurement_noise must be True, False or "auto".')
     check_option(network.step, "step", ("held", "exact"))
     check_option(network.inference, "inference", ("auto", "particles"))
@@ -253,7 +273,7 @@ def columns_of(network: NetworkArguments, names: list[str | None]) -> Columns:
         features=[index for index in range(len(names)) if index not in inputs],
         inputs=inputs,
         input_function=network.input_function,
-        dt=_tick(network),
+        dt=tick_of(network),
     )
 
 
@@ -320,7 +340,7 @@ def build_settings(
         connections=check_values(connections, "connections", (n, n)) != 0,
         is_correlated=network.covariance_type == "full",
         standardise=bool(network.standardize),
-        step=summary.step * _tick(network),
+        step=summary.step * tick_of(network),
         alpha=alpha,
         share=1 / n_states if network.prior_type == "pooled" else None,
         given=given,

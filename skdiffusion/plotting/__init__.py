@@ -12,6 +12,7 @@ from skdiffusion.plotting._classifiers import (
     SegmentDisplay,
 )
 from skdiffusion.plotting._densities import (
+    ClockDisplay,
     ForecastDisplay,
     HistoryDisplay,
     SampleDisplay,
@@ -19,6 +20,7 @@ from skdiffusion.plotting._densities import (
 )
 
 __all__ = [
+    "ClockDisplay",
     "EvidenceDisplay",
     "ExplanationDisplay",
     "ForecastDisplay",

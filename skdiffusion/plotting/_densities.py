@@ -186,6 +186,71 @@ class StateDisplay(Display):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
+class ClockDisplay(Display):
+    """Sequences against a network's clock, which aligns them, and its mean path.
+
+    Parameters
+    ----------
+    data : list of ndarray of shape (n_frames, 2)
+        The clock and the feature at each frame of each sequence.
+    mean_path : ndarray of shape (n_points, 2)
+        The same for the mean path.
+    x_label, y_label : str
+        What those are.
+    """
+
+    data: list[Array]
+    mean_path: Array
+    x_label: str
+    y_label: str
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: BaseEstimator,
+        X: SequencesLike,
+        *,
+        feature: int | str = 0,
+        ax: Axes | None = None,
+    ) -> Self:
+        """Smooth some sequences. Of a cyclic clock, the phase is shown.
+
+        Parameters
+        ----------
+        estimator : DiffusionNetworkDensity
+            Fitted, with a clock.
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences, of which at most 50 are shown.
+        feature : int or str, default=0
+            The column to show.
+        {ax}
+
+        Returns
+        -------
+        ClockDisplay
+        """
+        view = _View(estimator, X, "smooth")
+        if not (clock := getattr(estimator, "clock_", False)):
+            raise TypeError("This needs a DiffusionNetworkDensity that has a clock.")
+        (column, name), is_cyclic = view.column(feature), clock == "cyclic"
+        x_label, path = "phase" if is_cyclic else "clock", estimator.clock_path_
+        pairs = zip(estimator.smooth(X), view.frames, strict=True)
+        data = [np.column_stack([own[x_label], x[:, column]]) for own, x in pairs]
+        readings = np.linspace(0, 1, len(path), endpoint=not is_cyclic)
+        return cls(
+            data=data[:: -(-len(data) // _MOST_PATHS)],
+            mean_path=np.column_stack([readings, path[:, column]]),
+            x_label=x_label,
+            y_label=name,
+        ).plot(ax=ax)
+
+    def _draw(self, ax: Axes) -> Drawn:
+        (data,) = ax.plot(*np.vstack(self.data).T, ".", color="0.6", markersize=3)
+        (mean,) = ax.plot(*self.mean_path.T, color="C0", linewidth=2)
+        return self.x_label, self.y_label, [(data, "data"), (mean, "mean path")]
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
 class ForecastDisplay(Display):
     """One feature of a sequence, and its forecast with a band.
 

@@ -236,6 +236,10 @@ class HMM(Generic[Params]):
         emission = self.family.n_parameters(params.emission)
         return emission + self.topology.n_parameters(params.tables)
 
+    def chain(self, params: HMMParams[Params]) -> Chain:
+        """Return the chain, as a network with a clock also does."""
+        return params.chain
+
     def log_density(self, params: HMMParams[Params], data: Sequences) -> Array:
         """Return ``log p(frame | state)``, with a row for each state of the chain.
 

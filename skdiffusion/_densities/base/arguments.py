@@ -41,6 +41,7 @@ _STRUCTURE = {
     "activation",
     "activation_gain",
     "activation_offset",
+    "clock",
     "densities",
     "emission",
     "horizon",

@@ -85,7 +85,8 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
                 takes_bag=True,
             )
             data = schema.counted(data, sample_weight)
-            summary = measure(self, schema, data, np.zeros(len(data), dtype=np.intp))
+            codes = np.zeros(len(data), dtype=np.intp)
+            summary = measure(self, schema, data, codes, is_shared=False)
             result, exhausted = fit_afresh(self, schema, summary, data)
         if exhausted:
             warnings.warn(
@@ -446,6 +447,8 @@ def measure(
     schema: DataSchema,
     data: Sequences,
     codes: Array | None = None,
+    *,
+    is_shared: bool = True,
 ) -> Summary:
     """Return the scale of the data, and the choices that all its classes share.
 
@@ -460,6 +463,7 @@ def measure(
     if traits.is_pooled:
         classes = np.zeros(len(data), dtype=np.intp) if codes is None else codes
         summary = summary._replace(pairs=pair_covariance(data, summary, classes))
+    summary = summary._replace(is_shared=is_shared)
     return density._extend_summary(schema, summary, data, codes)
 
 

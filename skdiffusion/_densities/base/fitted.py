@@ -16,7 +16,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Model, Params, Statistics
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences, map_chunks
-from skdiffusion._core.summary import Summary
+from skdiffusion._core.summary import Course, Summary
 from skdiffusion._densities.base.arguments import Record, fingerprint, is_array
 from skdiffusion._input.arguments import Seed, check_integer, draw_seed
 from skdiffusion._input.columns import Columns, Traits
@@ -29,6 +29,7 @@ CoreModel = TypeVar("CoreModel", bound=Model[Any])
 Result = TypeVar("Result")
 
 stored_as("summary")(Summary)
+stored_as("course")(Course)
 
 
 @stored_as("fit")

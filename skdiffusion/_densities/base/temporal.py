@@ -53,6 +53,8 @@ class TemporalDensity(BaseDensity):
             ``std``, unless a network has measurement noise: they then describe its
             state, which `forecast` adds the noise to. An HMM adds its states'
             ``probabilities``, and a network ``hidden_mean`` and ``hidden_std``.
+            One with a clock adds ``clock`` and ``clock_std``, which run from 0 to 1.
+            A cyclic clock counts turns since the first frame, and adds its ``phase``.
         """
         handle = fitted(self)
         return _tracked(handle, X, handle.model.filter)

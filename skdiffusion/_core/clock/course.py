@@ -1,0 +1,178 @@
+"""Whether some classes get a clock, and the `Course` that they then share."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import eigh
+
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.clock.model import Clock, statistics_of
+from skdiffusion._core.clock.periods import GLITCH, LEAST_PERIOD, periods, steps_of
+from skdiffusion._core.clock.space import Space
+from skdiffusion._core.features.trajectories import alignment
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import Course, Summary, weighted_quantile
+
+_MOST_CLASSES, _MOST_FRAMES, _LEAST_SEQUENCES = 32, 20_000, 4  # of the sample
+_LEAST_LENGTH = 5  # frames
+_LONGEST_WORD = 300  # frames; a longer recording, alone in its class, is a stream
+# The vaguest words reach 0.11. On its own a network also forecasts, which a drift does
+# far better where sequences take several courses.
+_LEAST_ALIGNMENT = {True: 0.08, False: 0.5}
+_LEAST_REGULARITY = 0.3  # the autocorrelation at the period
+_MOST_POINTS = 32
+_MOST_CORRELATED = 32  # coordinates; time and size grow as the square of their number
+_STEADINESS = 12.0, 200.0  # the least and the most; speeds vary by 29 to 7%
+_JITTER = 0.1  # a word is said at an even pace; between repetitions there are pauses
+_OWN_STEPS = 8  # of EM
+_DIAGONAL_SHARE = {True: 0.4, False: 0.02}  # of the residuals' covariance
+_NOISE_SCALE = 0.7  # of that covariance: what is left for the scale of Student's t
+_LAG = 0.2  # of a pass; what persists for so long is slow
+_SLOW_SHARE = 0.35  # of that, since errors of alignment persist too
+_MOST_PERSISTENCE = 0.99
+_LEAST_KEPT = 0.1  # of the correlation between neighbours, at that lag
+_FLOOR = 1e-6
+
+
+def sample_of(data: Sequences, codes: Array) -> list[Sequences]:
+    """Return some sequences of each of some classes."""
+    present = np.unique(codes)
+    chosen = present[:: -(-len(present) // _MOST_CLASSES)]
+    size, samples = _MOST_FRAMES // len(chosen), []
+    for rows in (np.flatnonzero(codes == code) for code in chosen):
+        stride = min(data.lengths[rows].sum() // size, len(rows) // _LEAST_SEQUENCES)
+        part = data.take(rows[:: max(stride, 1)]).fetched()
+        first = np.flatnonzero(part.positions < _MOST_FRAMES)
+        samples.append(part.gather(first, np.minimum(part.lengths, _MOST_FRAMES)))
+    return samples
+
+
+def suitable_clock(classes: list[Sequences], summary: Summary) -> bool | str:
+    """Return whether the sequences have a beginning and an end, or else "cyclic"."""
+    data, is_bank = Sequences.joined(classes), summary.is_shared
+    if summary.length < _LEAST_LENGTH or not summary.varies.any():
+        return False
+    codes = np.repeat(np.arange(len(classes)), [len(each) for each in classes])
+    values = ((data.frames - summary.center) / summary.scale).clip(-GLITCH, GLITCH)
+    keys = np.column_stack([codes, data.sum(np.nan_to_num(values))])
+    sizes = np.bincount(np.unique(keys, axis=0)[:, 0].astype(int))
+    if n_pairs := sizes @ (sizes - 1) / 2:
+        # By chance, the correlation of a pair has a deviation of up to a half.
+        agreement = alignment(replace(data, frames=values), codes)
+        if agreement > max(_LEAST_ALIGNMENT[is_bank], 1 / np.sqrt(n_pairs + 1)):
+            return True
+    if not is_bank:
+        return False
+    if weighted_quantile(periods(data, summary)[1], data.weights) > _LEAST_REGULARITY:
+        return "cyclic"
+    return bool(not n_pairs and summary.length <= _LONGEST_WORD)
+
+
+def learn_course(
+    classes: list[Sequences], summary: Summary, n_units: int | None, *, is_cyclic: bool
+) -> Course:
+    """Align each class to a path of its own, and measure what is left over."""
+    data, d = Sequences.joined(classes), summary.varies.sum() or len(summary.varies)
+    duration, steadiness = _tempo(data, summary, is_cyclic=is_cyclic)
+    n_points = int(np.clip(np.rint(duration), LEAST_PERIOD, _MOST_POINTS))
+    course = Course(
+        basis=np.eye(d) / np.sqrt(_NOISE_SCALE / 2),
+        variances=np.zeros(d),
+        rates=np.ones(d),
+        path=np.zeros((n_points, d)),
+        contrasts=np.eye(d),
+        spreads=np.full(d, np.inf),
+        duration=duration,
+        steadiness=steadiness,
+        jitter=1.0 if is_cyclic else _JITTER,
+        persistence=0.0,
+        n_units=int(d if n_units is None else min(n_units, d)),
+        n_correlated=1,
+        is_cyclic=is_cyclic,
+    )
+    clock = Clock(Space(summary, course), 1.0)
+    paths, residuals = zip(*(_aligned(clock, each, 1) for each in classes), strict=True)
+    course = _with_slow_units(course, Sequences.joined(list(residuals)), is_bank=True)
+    course = course._replace(n_correlated=int(min(d, _MOST_CORRELATED)))
+    if not summary.is_shared:
+        # Slow units that take up any error leave EM little to align the sequences by.
+        path, left = _aligned(Clock(Space(summary, course), 1.0), data, _OWN_STEPS)
+        course = _with_slow_units(course, left, is_bank=False)
+        return course._replace(path=path @ course.basis)
+    if is_cyclic or len(classes) == 1:  # the phases of two classes do not correspond
+        return course
+    mean = np.mean(paths, axis=0) @ course.basis
+    differences = (paths @ course.basis - mean).reshape(-1, d)
+    spreads, contrasts = np.linalg.eigh(differences.T @ differences / len(differences))
+    return course._replace(path=mean, contrasts=contrasts, spreads=spreads.clip(0))
+
+
+def _tempo(
+    data: Sequences, summary: Summary, *, is_cyclic: bool
+) -> tuple[float, float]:
+    """Return the usual steps of one pass, and the shape of the speed's prior."""
+    if is_cyclic:
+        return weighted_quantile(periods(data, summary)[0], data.weights), _STEADINESS[
+            0
+        ]
+    durations = steps_of(data, summary)[data.lasts] + 1
+    mean = np.average(durations, weights=data.weights)
+    # One more sequence stands for the least steady speed.
+    squares = data.weights @ (durations / mean - 1) ** 2 + 1 / _STEADINESS[0]
+    return float(mean), float(np.clip((data.weights.sum() + 1) / squares, *_STEADINESS))
+
+
+def _aligned(clock: Clock, data: Sequences, n_steps: int) -> tuple[Array, Sequences]:
+    """Return the standardised mean path after some steps of EM, and the residuals."""
+    space, params = clock.space, clock.initialise(data)
+    for _ in range(n_steps):
+        run = space.run(params, data, "statistics")
+        params = clock.maximise(params, statistics_of(params, run.sums))
+    path = params.path @ np.linalg.inv(space.course.basis)
+    residuals = space.standardised(data.frames) - run.sums.posterior[run.given] @ path
+    return path, replace(data, frames=residuals)
+
+
+def _with_slow_units(course: Course, residuals: Sequences, *, is_bank: bool) -> Course:
+    """Find the basis in which the slow units and the noise are both independent.
+
+    On its own, a network takes for slow all that persists from one frame to the next,
+    which predicts best. In a bank such units would follow a word of any class, so there
+    they take only a part of what persists through much of a word.
+    """
+    total, share = _covariance(residuals, 0), _DIAGONAL_SHARE[is_bank]
+    shrunk = (1 - share) * total + np.diag(share * np.diag(total) + _FLOOR)
+    near, lag = _covariance(residuals, 1), max(round(_LAG * course.duration), 2)
+    far = _covariance(residuals, lag)
+    lasting, basis = eigh(far if is_bank else near, shrunk)
+    lasting, basis = lasting[::-1].clip(_FLOOR, _MOST_PERSISTENCE), basis[:, ::-1]
+    basis *= np.sign(basis[np.abs(basis).argmax(axis=0), np.arange(len(basis))])
+    whole, near, far = (np.diag(basis.T @ each @ basis) for each in (total, near, far))
+    if is_bank:
+        slow, rates = _SLOW_SHARE * lasting, np.full(len(basis), 1 / course.duration)
+    else:
+        rates = -np.log(np.clip(far / lasting, _LEAST_KEPT, _MOST_PERSISTENCE)) / (
+            lag - 1
+        )
+        slow = np.minimum(lasting * np.exp(rates), _MOST_PERSISTENCE)
+    slow[course.n_units :] = 0.0
+    kept, whole = (near - slow * np.exp(-rates)).sum(), (whole - slow).sum()
+    return course._replace(
+        basis=basis / np.sqrt(_NOISE_SCALE * (1 - slow)),
+        variances=slow / (1 - slow),
+        rates=rates,
+        persistence=float(np.clip(kept / max(whole, _FLOOR), 0, _MOST_PERSISTENCE)),
+    )
+
+
+def _covariance(data: Sequences, lag: int) -> Array:
+    """Return that of frames which are `lag` apart, made symmetric."""
+    rows = np.flatnonzero(data.positions >= lag)
+    weights, is_seen = data.per_frame(data.weights)[rows], ~np.isnan(data.frames)
+    values = np.nan_to_num(data.frames).clip(-GLITCH, GLITCH)
+    sums = (values[rows].T * weights) @ values[rows - lag]
+    # Dividing rows and columns alike keeps it a covariance, whatever is missing.
+    root = np.sqrt(weights @ (is_seen[rows] & is_seen[rows - lag]) + _FLOOR)
+    return (sums + sums.T) / 2 / np.outer(root, root)
