@@ -221,6 +221,13 @@ def clean(cleaning: Cleaning, data: Sequences) -> Cleaned:
     return Cleaned(paths, *map(np.concatenate, zip(*tables, strict=True)))
 
 
+def regrouped(data: Sequences, groups: list[Array]) -> Sequences:
+    """Put groups of the sequences in a row; each of a bag's becomes one part."""
+    if not isinstance(data, Scattered):
+        return data.take(np.concatenate(groups))
+    return Scattered.of(data.take(rows).lazily(lambda x: x) for rows in groups)
+
+
 def sample(data: Sequences, codes: Array) -> tuple[Sequences, Array]:
     """Return what one process can learn from, and which of the sequences those are.
 

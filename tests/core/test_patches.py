@@ -9,10 +9,11 @@ from oracles import patches as oracle
 from ragged import strokes
 from scipy.optimize import approx_fprime
 
-from skdiffusion import LikelihoodBankClassifier
+from skdiffusion import GMMDensity, LikelihoodBankClassifier
+from skdiffusion._bank import recipe
 from skdiffusion._bank.views import fisher
 from skdiffusion._core.features.profiles import ranks
-from skdiffusion._core.fisher import patches, ridge
+from skdiffusion._core.fisher import conjugate, patches, ridge
 from skdiffusion._core.fisher.kernels import SOFTNESS, write_scores
 from skdiffusion._core.fisher.patches import (
     SLICES,
@@ -184,17 +185,59 @@ def test_updates_equal_one_fit_while_the_memory_holds_all(past_weight):
     assert_allclose(model.predict(new), refit(data, ..., new), atol=0.02)  # bytes
 
 
-def test_parts_are_averaged():
-    data, new = sample(30), sample(5, 1).scores
-    start, parts = (
-        ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN),
-        [range(20), range(20, 30)],
+def solved(data, n_parts, n_jobs=1):
+    """Return the solver's ridge and predictions, and how many passes it made."""
+    rows = np.array_split(np.arange(len(data.scores)), n_parts)
+    parts, passes = [ridge.Sample(*(v[own] for v in data)) for own in rows], []
+    start = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN)
+    sketch = start.sketched(parts[0], data.counts.sum())
+    result = conjugate.solve(
+        *sketch, lambda f: passes.append(f) or map(f, parts), n_jobs
     )
-    first, second = (
-        start.updated(ridge.Sample(*(v[p] for v in data)))[0] for p in parts
-    )
-    expected = np.average([refit(data, p, new) for p in parts], axis=0, weights=[2, 1])
-    assert_allclose(first.averaged(second, 1 / 3).predict(new), expected, atol=1e-5)
+    return *result, len(passes)
+
+
+def converge(monkeypatch):
+    monkeypatch.setattr(conjugate, "_TOLERANCE", 1e-12)
+    monkeypatch.setattr(conjugate, "_MOST_STEPS", 200)
+
+
+@pytest.mark.parametrize(("n", "n_parts"), [(30, 3), (1400, 2), (1400, 35)])
+def test_parts_give_one_ridge_and_its_out_of_fold_refits(n, n_parts, monkeypatch):
+    converge(monkeypatch)
+    data, new = sample(n), sample(5, 1).scores
+    model, predicted, _ = solved(data, n_parts)
+    assert_allclose(model.predict(new), refit(data, ..., new), atol=1e-4)
+    folds = data._replace(blocks=data.blocks % conjugate.N_FOLDS)
+    assert_allclose(predicted, held_out(folds), atol=1e-4)
+    assert_array_equal(solved(data, n_parts, n_jobs=2)[1], predicted)
+
+
+def test_the_preconditioner_keeps_the_passes_few_as_the_rows_grow():
+    sizes = np.float32(10 / np.arange(1, 51))
+    new = sample(50, 1).scores * sizes
+    for n_parts in 2, 20:
+        data = sample(200 * n_parts)
+        data = data._replace(scores=data.scores * sizes)
+        model, _, n_passes = solved(data, n_parts)
+        assert n_passes <= 8
+        assert_allclose(model.predict(new), refit(data, ..., new), atol=0.02)
+
+
+def test_a_ridge_of_parts_remembers_the_weight_of_all():
+    data, more, new = sample(2000), sample(500, 1), sample(50, 2).scores
+    more = more._replace(targets=1 - more.targets)
+    both = ridge.Sample(*map(np.concatenate, zip(data, more, strict=True)))
+    model, _ = solved(data, 4)[0].updated(more)
+    expected = refit(both, ..., new)
+    error, change = model.predict(new) - expected, refit(data, ..., new) - expected
+    assert error.std() < 0.4 * change.std()
+
+
+def test_targets_that_equal_their_mean_give_no_coefficients():
+    model, predicted, _ = solved(sample(30)._replace(targets=np.tile(MEAN, (30, 1))), 2)
+    assert not model.coefficients.any()
+    assert_array_equal(predicted, np.tile(MEAN, (30, 1)))
 
 
 def test_a_ridge_that_forgets_follows_the_new_labels():
@@ -257,3 +300,32 @@ def test_the_default_finds_a_class_in_a_small_part_of_the_signal(n_parts, monkey
     monkeypatch.setattr(fisher, "_PART_SEQUENCES", 60)
     bank = LikelihoodBankClassifier().fit(*small_difference(60 * n_parts, 0))
     assert bank.score(*small_difference(100, 1)) > 0.9
+
+
+def test_a_bank_solves_one_ridge_and_holds_out_whole_groups(monkeypatch):
+    X, y, groups = strokes(48)
+    weights, seen = 1 + np.arange(48) % 2, []
+    source = recipe.Source(lambda own: seen.append(own) or fisher.learn(own), 8.0)
+    monkeypatch.setitem(recipe.SOURCES, "fisher", source)
+    monkeypatch.setattr(fisher, "_PART_SEQUENCES", 20)
+    bank = LikelihoodBankClassifier(GMMDensity(), fisher=True, random_state=0)
+    expected = bank.fit(X, y, weights, groups=groups)._views["fisher"].ridge
+    bank.set_params(n_jobs=2).fit(X[::-1], y[::-1], weights[::-1], groups=groups[::-1])
+    got = bank._views["fisher"].ridge
+    assert_allclose(got.coefficients, expected.coefficients, atol=1e-5)
+
+    converge(monkeypatch)
+    training = seen[0]
+    view, out_of_fold = fisher.learn(training)
+    model, scores = view.ridge, view.patches.transform(training.cleaned.paths)
+    # Rotated into the span of the rows, the oracle's primal system is small.
+    scaled = scores * np.repeat(np.sqrt(model.weights), model.sizes)
+    features, counts = np.linalg.qr(scaled.T, mode="r").T, training.data.weights
+
+    def fitted_on(rows):
+        train = features[rows], np.eye(3)[y[rows]], counts[rows]
+        return oracle.ridge(*train, model.ridge, training.shares, features)
+
+    assert_allclose(model.predict(scores), fitted_on(...), atol=1e-3)
+    for out in groups == np.arange(4)[:, None]:
+        assert_allclose(out_of_fold[out], fitted_on(~out)[out], atol=1e-3)

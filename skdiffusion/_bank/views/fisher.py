@@ -18,11 +18,14 @@ from skdiffusion._bank.views.base import (
 )
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.profiles import distinct
+from skdiffusion._core.fisher import conjugate
+from skdiffusion._core.fisher.conjugate import N_FOLDS
 from skdiffusion._core.fisher.kernels import Grid
 from skdiffusion._core.fisher.patches import PatchMixture, PatchScores
 from skdiffusion._core.fisher.ridge import Memory, Ridge, Sample, choose
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._input import bags
 from skdiffusion._persistence import stored_as
 from skdiffusion._training import workers
 
@@ -34,7 +37,8 @@ stored_as("patch scores")(PatchScores)
 stored_as("ridge")(Ridge)
 stored_as("ridge memory")(Memory)
 
-# One exact fit is cubic in its sequences, and holds all their scores.
+# An exact fit is cubic in its sequences and holds all their scores, so more are
+# solved by `conjugate`, in parts of this size.
 _PART_SEQUENCES, _PART_SCORES = 2500, 160_000_000
 _SEARCH_SEQUENCES = 700  # that choose the weights of the groups of scores
 # Patches cannot do without a feature, and the members can. So evidence fades with this
@@ -64,7 +68,8 @@ class FisherView:
         parts = _Parts(self.patches, training)
         for rows in parts.rows:
             update = partial(ridge.updated, past_weight=past_weight, n_jobs=n_jobs)
-            [(ridge, _)], past_weight = parts.solve(update, [rows]), 1.0
+            [(ridge, _)], past_weight = parts.map(update, [rows]), 1.0
+            parts.kept.clear()
         return replace(self, ridge=ridge)
 
     def widened(self, is_known: Array) -> Self:
@@ -88,24 +93,24 @@ def learn(training: TrainingSet) -> Learned:
     n_jobs = training.n_jobs
     patches = PatchScores.learn(training.cleaned.paths, training.seed, n_jobs)
     parts = _Parts(patches, training)
-    (first, *others), out_of_fold = parts.rows, np.empty(parts.targets.shape)
-    begin = partial(_begin, patches.group_sizes, training.shares, n_jobs)
-    [(start, ridge, out_of_fold[first])] = parts.solve(begin, [first])
-    solved = parts.solve(partial(start.updated, n_jobs=n_jobs), others)
-    for index, (new, predicted) in enumerate(solved):
-        ridge = ridge.averaged(new, 1 / (index + 2))
-        out_of_fold[others[index]] = predicted
-    return Learned(FisherView(patches, ridge), out_of_fold[parts.ranks])
+    total = parts.paths.weights.sum() if len(parts.rows) > 1 else None
+    begin = partial(_begin, patches.group_sizes, training.shares, total, n_jobs)
+    [(ridge, result)] = parts.map(begin, parts.rows[:1])
+    if isinstance(result, Memory):
+        ridge, result = conjugate.solve(ridge, result, parts.map, n_jobs)
+    return Learned(FisherView(patches, ridge), result[parts.ranks])
 
 
 def _begin(
-    sizes: Array, shares: Array, n_jobs: int | None, sample: Sample
-) -> tuple[Ridge, Ridge, Array]:
-    """Return the ridge that all parts start from, and what the first makes of it."""
-    stride = -(-len(sample.scores) // _SEARCH_SEQUENCES)
-    some = Sample(*(values[::stride] for values in sample))
+    sizes: Array, shares: Array, total: float | None, n_jobs: int | None, part: Sample
+) -> tuple[Ridge, Array | Memory]:
+    """Choose the weights. Solve a single part, or sketch several that count `total`."""
+    stride = -(-len(part.scores) // _SEARCH_SEQUENCES)
+    some = Sample(*(values[::stride] for values in part))
     start = Ridge.start(sizes, *choose(some, sizes, n_jobs), shares)
-    return start, *start.updated(sample, n_jobs=n_jobs)
+    if total is None:
+        return start.updated(part, n_jobs=n_jobs)
+    return start.sketched(part, total, n_jobs)
 
 
 class _Parts:
@@ -117,33 +122,50 @@ class _Parts:
 
     def __init__(self, patches: PatchScores, training: TrainingSet) -> None:
         self.patches, self.n_jobs = patches, training.n_jobs
-        self.paths, self.ranks = distinct(training.cleaned.paths)
-        self.targets = training.class_totals(self.ranks) / self.paths.weights[:, None]
-        self.blocks = least_of_each(self.ranks, training.blocks)
+        paths, ranks = distinct(training.cleaned.paths)
+        targets = training.class_totals(ranks) / paths.weights[:, None]
         size = min(_PART_SEQUENCES, max(_PART_SCORES // patches.n_scores, 1))
-        n_parts = -(-len(self.paths) // size)
-        order = np.argsort(self.targets.argmax(axis=1), kind="stable")
-        self.rows = [order[first::n_parts] for first in range(n_parts)]
+        n_parts = -(-len(paths) // size)
+        by_class = np.argsort(targets.argmax(axis=1), kind="stable")
+        dealt = [by_class[first::n_parts] for first in range(n_parts)]
+        self.paths, order = bags.regrouped(paths, dealt), np.concatenate(dealt)
+        self.rows = np.array_split(np.arange(len(order)), n_parts)
+        self.ranks, self.targets = np.argsort(order)[ranks], targets[order]
+        blocks = N_FOLDS * training.blocks + training.folds(N_FOLDS)
+        self.blocks = least_of_each(self.ranks, blocks)
+        self.kept: dict[int, Array] = {}
 
-    def solve(
-        self, solver: Callable[[Sample], Result], parts: list[Array]
+    def map(
+        self, function: Callable[[Sample], Result], parts: list[Array] | None = None
     ) -> Iterator[Result]:
-        """Score each part and give it to the solver, both in one place."""
+        """Score some parts or all, and give each to the function in the same place."""
 
         def task(rows: Array) -> Callable[[Sequences], Result]:
-            targets, blocks = self.targets[rows], self.blocks[rows]
-            return partial(_solve, solver, self.patches, targets, blocks, self.n_jobs)
+            score = partial(_scores, self.patches, self.kept, rows[0], self.n_jobs)
+            return partial(_on, function, score, self.targets[rows], self.blocks[rows])
 
-        return workers.on_subsets(task, self.paths, parts, self.n_jobs)
+        return workers.on_subsets(task, self.paths, parts or self.rows, self.n_jobs)
 
 
-def _solve(
-    solver: Callable[[Sample], Result],
-    patches: PatchScores,
+def _on(
+    function: Callable[[Sample], Result],
+    score: Callable[[Sequences], Array],
     targets: Array,
     blocks: Array,
-    n_jobs: int | None,
     paths: Sequences,
 ) -> Result:
-    scores = patches.transform(paths, n_jobs)
-    return solver(Sample(scores, targets, paths.weights, blocks))
+    return function(Sample(score(paths), targets, paths.weights, blocks))
+
+
+def _scores(
+    patches: PatchScores,
+    kept: dict[int, Array],
+    key: int,
+    n_jobs: int | None,
+    paths: Sequences,
+) -> Array:
+    """Score a part, and keep it while there is room; a remote task keeps nothing."""
+    scores = kept[key] if key in kept else patches.transform(paths, n_jobs)
+    if sum(each.size for each in [scores, *kept.values()]) <= _PART_SCORES:
+        kept[key] = scores
+    return scores

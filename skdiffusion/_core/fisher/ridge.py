@@ -35,6 +35,7 @@ _N_EVALUATIONS = 6  # of the search; further ones gain nothing on new data
 _FURTHEST = 5.0  # a log weight goes from its start
 _LEAST_NOISE = 5e-5  # on a Gram matrix's diagonal; above the rounding of float32
 _SPARE_ROWS = 32  # of memory, beside one for each target
+_SOLVER_ROWS = 200  # more of them in a preconditioner; further ones save no step
 _ENOUGH_ROWS = 50  # of a new target, for `Memory.rest` to hold them back in full
 _N_POWERS = 4  # of a Gram matrix, that bring out its leading vectors
 
@@ -166,20 +167,21 @@ class Ridge:
         )
         return result, sample.targets - _block_inverse(white, sample.blocks) @ dual[:n]
 
-    def averaged(self, other: Self, share: float) -> Self:
-        """Join with the map of another part of the data, which has a `share` of it.
+    def sketched(
+        self, sample: Sample, total: float, n_jobs: int | None = 1
+    ) -> tuple[Self, Memory]:
+        """Estimate the memory of rows that count `total` from a sample of them.
 
-        The mean of such maps is nearly as good as one fit, at a cost that is linear in
-        the number of rows (Zhang, Duchi and Wainwright, 2015).
+        Also return a larger memory, for `conjugate.solve`.
         """
-        rows = _stacked(self.memory.rows(), other.memory.rows())
-        counts, rest = np.ones(len(rows.scores)), self.memory.rest + other.memory.rest
-        return replace(
-            self,
-            coefficients=(1 - share) * self.coefficients + share * other.coefficients,
-            intercepts=(1 - share) * self.intercepts + share * other.intercepts,
-            memory=Memory.of(rows, self._kernel(rows), counts, self._n_rows, rest),
+        rows = Rows(sample.scores, np.ones(len(sample.scores)))
+        kernel = self._kernel(rows, n_jobs)
+        counts = sample.counts * total / sample.counts.sum()
+        memory, larger = (
+            Memory.of(rows, kernel, counts, self._n_rows + more, 0.0)
+            for more in (0, _SOLVER_ROWS)
         )
+        return replace(self, memory=memory), larger
 
     @property
     def _n_rows(self) -> int:
