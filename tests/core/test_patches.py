@@ -185,15 +185,17 @@ def test_updates_equal_one_fit_while_the_memory_holds_all(past_weight):
     assert_allclose(model.predict(new), refit(data, ..., new), atol=0.02)  # bytes
 
 
-def solved(data, n_parts, n_jobs=1):
+def solved(data, n_parts, n_jobs=1, is_blind=False):
     """Return the solver's ridge and predictions, and how many passes it made."""
     rows = np.array_split(np.arange(len(data.scores)), n_parts)
     parts, passes = [ridge.Sample(*(v[own] for v in data)) for own in rows], []
     start = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN)
-    sketch = start.sketched(parts[0], data.counts.sum())
-    result = conjugate.solve(
-        *sketch, lambda f: passes.append(f) or map(f, parts), n_jobs
-    )
+    start = start.sketched(parts[0], data.counts.sum())
+    if is_blind:
+        start = replace(
+            start, memory=start.memory._replace(codes=0 * start.memory.codes)
+        )
+    result = conjugate.solve(start, lambda f: passes.append(f) or map(f, parts), n_jobs)
     return *result, len(passes)
 
 
@@ -213,15 +215,22 @@ def test_parts_give_one_ridge_and_its_out_of_fold_refits(n, n_parts, monkeypatch
     assert_array_equal(solved(data, n_parts, n_jobs=2)[1], predicted)
 
 
-def test_the_preconditioner_keeps_the_passes_few_as_the_rows_grow():
-    sizes = np.float32(10 / np.arange(1, 51))
-    new = sample(50, 1).scores * sizes
-    for n_parts in 2, 20:
-        data = sample(200 * n_parts)
-        data = data._replace(scores=data.scores * sizes)
-        model, _, n_passes = solved(data, n_parts)
-        assert n_passes <= 8
-        assert_allclose(model.predict(new), refit(data, ..., new), atol=0.02)
+@pytest.mark.parametrize("n_parts", [2, 20])
+def test_the_solver_stops_near_the_solution_and_its_preconditioner_helps(
+    n_parts, monkeypatch
+):
+    data, sizes = sample(200 * n_parts), np.float32(10 / np.arange(1, 51))
+    data, new = data._replace(scores=data.scores * sizes), sample(50, 1).scores * sizes
+    expected = refit(data, ..., new)
+    model, _, n_passes = solved(data, n_parts)
+    assert n_passes < conjugate._MOST_STEPS
+    assert (model.predict(new) - expected).std() < 0.05 * expected.std()
+    monkeypatch.setattr(conjugate, "_MOST_STEPS", 5)
+    error, without = (
+        (solved(data, n_parts, is_blind=flag)[0].predict(new) - expected).std()
+        for flag in (False, True)
+    )
+    assert error < without / 2
 
 
 def test_a_ridge_of_parts_remembers_the_weight_of_all():

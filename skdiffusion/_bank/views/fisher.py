@@ -95,22 +95,22 @@ def learn(training: TrainingSet) -> Learned:
     parts = _Parts(patches, training)
     total = parts.paths.weights.sum() if len(parts.rows) > 1 else None
     begin = partial(_begin, patches.group_sizes, training.shares, total, n_jobs)
-    [(ridge, result)] = parts.map(begin, parts.rows[:1])
-    if isinstance(result, Memory):
-        ridge, result = conjugate.solve(ridge, result, parts.map, n_jobs)
-    return Learned(FisherView(patches, ridge), result[parts.ranks])
+    [(ridge, out_of_fold)] = parts.map(begin, parts.rows[:1])
+    if out_of_fold is None:
+        ridge, out_of_fold = conjugate.solve(ridge, parts.map, n_jobs)
+    return Learned(FisherView(patches, ridge), out_of_fold[parts.ranks])
 
 
 def _begin(
     sizes: Array, shares: Array, total: float | None, n_jobs: int | None, part: Sample
-) -> tuple[Ridge, Array | Memory]:
+) -> tuple[Ridge, Array | None]:
     """Choose the weights. Solve a single part, or sketch several that count `total`."""
     stride = -(-len(part.scores) // _SEARCH_SEQUENCES)
     some = Sample(*(values[::stride] for values in part))
     start = Ridge.start(sizes, *choose(some, sizes, n_jobs), shares)
     if total is None:
         return start.updated(part, n_jobs=n_jobs)
-    return start.sketched(part, total, n_jobs)
+    return start.sketched(part, total, n_jobs), None
 
 
 class _Parts:

@@ -18,7 +18,7 @@ from functools import partial
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.fisher.ridge import Memory, Ridge, Sample, whitener
+from skdiffusion._core.fisher.ridge import Ridge, Sample, whitener
 from skdiffusion._core.runtime.threads import map_threads
 
 N_FOLDS = 4
@@ -33,21 +33,21 @@ Products = tuple[Array, Array]
 
 def solve(
     start: Ridge,
-    curvature: Memory,
     map_parts: Callable[[Callable[[Sample], Products]], Iterable[Products]],
     n_jobs: int | None = 1,
 ) -> tuple[Ridge, Array]:
-    """Fit a ridge that has no coefficients yet; also predict each row out of fold.
+    """Fit a `sketched` ridge; also predict each row out of fold.
 
-    `curvature` approximates that of all rows, and is the preconditioner. `map_parts`
-    applies a function to each part, in the order of the predictions.
+    `map_parts` applies a function to each part, in the order of the predictions.
     """
     mean = start.intercepts
     weights = np.append(np.repeat(start.weights, start.sizes), 1).astype(np.float32)
-    past = curvature.rows()
+    past = start.memory.rows()
     rows = np.hstack([past.scores, past.constants[:, None]], dtype=np.float32)
     kernel = (rows * weights @ rows.T).astype(np.float64)
-    # Woodbury's identity inverts it. All other directions get its least eigenvalue.
+    # The memory is the preconditioner, inverted by Woodbury's identity, and all other
+    # directions get its least eigenvalue. A larger memory would save steps, but damp
+    # the directions of a held-out subject, whose fold then converges slowly.
     white = whitener(kernel, start.ridge + np.diag(kernel).min()).astype(np.float32)
     rows = white @ rows
 

@@ -35,7 +35,6 @@ _N_EVALUATIONS = 6  # of the search; further ones gain nothing on new data
 _FURTHEST = 5.0  # a log weight goes from its start
 _LEAST_NOISE = 5e-5  # on a Gram matrix's diagonal; above the rounding of float32
 _SPARE_ROWS = 32  # of memory, beside one for each target
-_SOLVER_ROWS = 200  # more of them in a preconditioner; further ones save no step
 _ENOUGH_ROWS = 50  # of a new target, for `Memory.rest` to hold them back in full
 _N_POWERS = 4  # of a Gram matrix, that bring out its leading vectors
 
@@ -167,21 +166,12 @@ class Ridge:
         )
         return result, sample.targets - _block_inverse(white, sample.blocks) @ dual[:n]
 
-    def sketched(
-        self, sample: Sample, total: float, n_jobs: int | None = 1
-    ) -> tuple[Self, Memory]:
-        """Estimate the memory of rows that count `total` from a sample of them.
-
-        Also return a larger memory, for `conjugate.solve`.
-        """
+    def sketched(self, sample: Sample, total: float, n_jobs: int | None = 1) -> Self:
+        """Estimate the memory of rows that count `total`, from a sample of them."""
         rows = Rows(sample.scores, np.ones(len(sample.scores)))
-        kernel = self._kernel(rows, n_jobs)
         counts = sample.counts * total / sample.counts.sum()
-        memory, larger = (
-            Memory.of(rows, kernel, counts, self._n_rows + more, 0.0)
-            for more in (0, _SOLVER_ROWS)
-        )
-        return replace(self, memory=memory), larger
+        memory = Memory.of(rows, self._kernel(rows, n_jobs), counts, self._n_rows, 0.0)
+        return replace(self, memory=memory)
 
     @property
     def _n_rows(self) -> int:
