@@ -289,7 +289,9 @@ def test_the_search_has_the_held_out_error_and_its_slope():
 
 
 def test_the_search_finds_the_group_that_matters():
-    weights, _ = ridge.choose(sample(200), SIZES)
+    data = sample(200)
+    groups = np.split(data.scores.astype(float), [30], axis=1)
+    weights, _ = ridge.choose(data, np.array([x @ x.T for x in groups]))
     assert weights[0] > 0.75
 
 

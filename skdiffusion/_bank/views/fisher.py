@@ -22,7 +22,7 @@ from skdiffusion._core.fisher import conjugate
 from skdiffusion._core.fisher.conjugate import N_FOLDS
 from skdiffusion._core.fisher.kernels import Grid
 from skdiffusion._core.fisher.patches import PatchMixture, PatchScores
-from skdiffusion._core.fisher.ridge import Memory, Ridge, Sample, choose
+from skdiffusion._core.fisher.ridge import Memory, Ridge, Sample, choose, grams_of
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input import bags
@@ -107,9 +107,10 @@ def _begin(
     """Choose the weights. Solve a single part, or sketch several that count `total`."""
     stride = -(-len(part.scores) // _SEARCH_SEQUENCES)
     some = Sample(*(values[::stride] for values in part))
-    start = Ridge.start(sizes, *choose(some, sizes, n_jobs), shares)
+    grams = np.array(list(grams_of(some.scores, sizes, n_jobs)), dtype=np.float64)
+    start = Ridge.start(sizes, *choose(some, grams), shares)
     if total is None:
-        return start.updated(part, n_jobs=n_jobs)
+        return start.updated(part, 1.0, n_jobs, grams if stride == 1 else None)
     return start.sketched(part, total, n_jobs), None
 
 

@@ -116,7 +116,8 @@ class _Objective:
     ) -> tuple[float, Array]:
         """Return the loss and its gradient, if only the `active` scores can change."""
         bounded = np.clip(vector, -_LONGEST_STEP, _LONGEST_STEP)
-        scores, params = self.rescored(bounded, scores, active)
+        # The first round starts without a displacement, where `scores` are known.
+        scores, params = self.rescored(bounded, scores, active & vector.any())
         errors = self.is_own - np.exp(self.log_proba(scores))
         errors *= active & (np.abs(errors) > _LEAST_ERROR)
         slopes = self.data.weights[:, None] * self.scale * errors

@@ -279,7 +279,9 @@ class PatchScores:
         mixtures = list(map_threads(fit, kinds, n_jobs))
         draft = replace(draft, units=units, mixtures=mixtures)
         sums = map_threads(
-            lambda chunk: chunk.weights @ draft.roots(chunk), _chunks(paths), n_jobs
+            lambda x: x.weights.astype(_PRECISION) @ draft.roots(x),
+            _chunks(paths),
+            n_jobs,
         )
         center = np.sum(list(sums), axis=0) / paths.weights.sum()
         return replace(draft, center=center.astype(_PRECISION))

@@ -140,18 +140,22 @@ class Ridge:
         return scores @ self._transposed + self.intercepts
 
     def updated(
-        self, sample: Sample, past_weight: float = 1.0, n_jobs: int | None = 1
+        self,
+        sample: Sample,
+        past_weight: float = 1.0,
+        n_jobs: int | None = 1,
+        grams: Array | None = None,
     ) -> tuple[Self, Array]:
         """Learn from more rows; also predict each with its block held out.
 
         The change of the coefficients is a ridge regression of the new rows' residuals,
         and of zero for the rows of the memory. While that holds all past rows, the
-        result is that of one fit on all.
+        result is that of one fit on all. A first fit may be given the sample's `grams`.
         """
         n, past = len(sample.scores), self.memory.rows(past_weight)
         rows = _stacked(Rows(sample.scores, np.ones(n)), past)
         counts = np.append(sample.counts, np.ones(len(past.scores)))
-        kernel, rest = self._kernel(rows, n_jobs), past_weight * self.memory.rest
+        kernel, rest = self._kernel(rows, n_jobs, grams), past_weight * self.memory.rest
         restraint = np.append(self._restraint(sample), np.ones(len(past.scores)))
         white = whitener(kernel, (self.ridge + rest * restraint) / counts)
         predicted = sample.scores @ self.coefficients.T + self.intercepts
@@ -192,24 +196,25 @@ class Ridge:
         relief = is_new * np.maximum(1 - sizes / _ENOUGH_ROWS, 0)
         return 1 - sample.targets @ relief
 
-    def _kernel(self, rows: Rows, n_jobs: int | None = 1) -> Array:
+    def _kernel(
+        self, rows: Rows, n_jobs: int | None, grams: Array | None = None
+    ) -> Array:
         kernel = np.outer(rows.constants, rows.constants)
-        grams = _grams(rows.scores, self.sizes, n_jobs)
-        for weight, gram in zip(self.weights, grams, strict=True):
+        each = grams_of(rows.scores, self.sizes, n_jobs) if grams is None else grams
+        for weight, gram in zip(self.weights, each, strict=True):
             kernel += weight * gram
         return kernel
 
 
-def choose(sample: Sample, sizes: Array, n_jobs: int | None = 1) -> tuple[Array, float]:
+def choose(sample: Sample, kernels: Array) -> tuple[Array, float]:
     """Return the weights, which sum to one, and the ridge that predict best."""
-    kernels = np.array(list(_grams(sample.scores, sizes, n_jobs)), dtype=np.float64)
-    start = np.append(np.full(len(sizes), 1 / len(sizes)), RIDGE)
+    start = np.append(np.full(len(kernels), 1 / len(kernels)), RIDGE)
     steps = minimize(
         lambda steps: search_objective(steps, start, kernels, sample),
         np.zeros(len(start)),
         jac=True,
         method="L-BFGS-B",
-        bounds=[(-_FURTHEST, None)] * len(sizes) + [(-_FURTHEST, _FURTHEST)],
+        bounds=[(-_FURTHEST, None)] * len(kernels) + [(-_FURTHEST, _FURTHEST)],
         options={"maxfun": _N_EVALUATIONS, "maxiter": _N_EVALUATIONS},
     ).x
     # Rounded, the choice does not follow the last digits of the scores.
@@ -250,7 +255,7 @@ def _stacked(first: Rows, second: Rows) -> Rows:
     return Rows(*map(np.concatenate, zip(first, second, strict=True)))
 
 
-def _grams(scores: Array, sizes: Array, n_jobs: int | None) -> Iterator[Array]:
+def grams_of(scores: Array, sizes: Array, n_jobs: int | None) -> Iterator[Array]:
     """Yield the Gram matrix of each group of columns."""
     groups = np.split(scores, np.cumsum(sizes)[:-1], axis=1)
     return map_threads(lambda group: group @ group.T, groups, n_jobs)
