@@ -1,4 +1,4 @@
-"""Measure the default classifier on the eight sets and on the archive.
+"""Measure the default classifier on the eight sets, the archive and a large set.
 
 Each result is kept under `--output`, so an interrupted run goes on. Ours are measured
 afresh after any change to the package's source.
@@ -30,7 +30,7 @@ SETS = {
 WITH_BURSTS = ["spoken_digits", "unistrokes"]
 WITH_CONFUSIONS = ["spoken_digits", "shoulder_exercises"]
 PEERS = {"hmmlearn": hmmlearn_for, "MiniRocket": MiniRocket()}
-SECTIONS = ["archive", "eight", "ablation", "calibration", "few", "bursts"]
+SECTIONS = ["archive", "large", "eight", "ablation", "calibration", "few", "bursts"]
 
 
 @dataclass
@@ -41,11 +41,22 @@ class Report:
     names: list[str]
     archive_results: Results
     archive_names: list[str]
+    large_names: list[str]
     measures_peers: bool
 
     def archive(self):
         if self.archive_names:
             archive.report(self.archive_results, self.archive_names)
+
+    def large(self):
+        results = replace(self.results, folder=self.results.folder / "large")
+        runs = results.of(Default(), self.large_names, "timed")
+        rows = (
+            (name, f"{100 - error(run):.1f}", f"{run.seconds.sum():.0f}")
+            for name, run in zip(self.large_names, runs, strict=True)
+        )
+        if runs:
+            print_table(["Large set", "Right (%)", "CPU seconds"], rows)
 
     def eight(self):
         runs = self.results.of(Default(), self.names)
@@ -156,15 +167,20 @@ def main():
     add("--peers", action="store_true", help="measure their errors on the eight sets")
     args = arguments.parse_args()
     folder = args.data / "archive"
-    groups = list(SETS), list(archive.published(folder).index)
+    groups = list(SETS), list(archive.published(folder).index), ["Crop"]
     if unknown := set(args.sets or ()).difference(*groups):
         arguments.error(f"there is no set named {', '.join(sorted(unknown))}")
-    names, archive_names = (
+    names, archive_names, large_names = (
         [name for name in group if name in (args.sets or group)] for group in groups
     )
     results = Results(args.data, args.output, args.jobs)
     report = Report(
-        results, names, replace(results, folder=folder), archive_names, args.peers
+        results,
+        names,
+        replace(results, folder=folder),
+        archive_names,
+        large_names,
+        args.peers,
     )
     for section in args.only:
         getattr(report, section)()
