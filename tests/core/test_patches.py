@@ -75,6 +75,24 @@ def test_scores_are_the_gradient_of_the_patches_log_density(
             )
 
 
+@pytest.mark.parametrize(
+    ("n_frames", "room", "n_slices"),
+    [(40, 0, 4), (40, 50_000, 8), (40, 10**6, 12), (20, 10**6, 4)],
+)
+def test_slices_are_as_fine_as_room_and_length_allow(n_frames, room, n_slices):
+    rng = np.random.default_rng(0)
+    data = stacked([rng.normal(size=(n, 1)) for n in (1, 2, *[n_frames] * 5)])
+    scores = PatchScores.learn(data, 0, room=room)
+    whole, sliced = scores.group_sizes.reshape(-1, 2).T
+    assert_array_equal(sliced, n_slices * whole)
+    # One frame is one patch, so even the farthest slice equals the whole.
+    roots = scores.roots(data)[0, : whole[0] + sliced[0]]
+    n = scores.mixtures[0][1][0].n_scores
+    expected = np.tile(roots[:n], n_slices)
+    assert_allclose(roots[whole[0] :][: n * n_slices], expected, atol=0.01)
+    assert np.isfinite(scores.transform(data)).all()
+
+
 def test_single_precision_keeps_a_faint_shape_on_a_high_level(monkeypatch):
     rng = np.random.default_rng(0)
     X = [level + 1e-5 * rng.normal(size=(5000, 1)) for level in (-2, 1, 3)]

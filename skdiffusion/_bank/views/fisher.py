@@ -17,7 +17,7 @@ from skdiffusion._bank.views.base import (
     with_new_classes,
 )
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.profiles import distinct
+from skdiffusion._core.features.profiles import distinct, ranks
 from skdiffusion._core.fisher import conjugate
 from skdiffusion._core.fisher.conjugate import N_FOLDS
 from skdiffusion._core.fisher.kernels import Grid
@@ -90,8 +90,11 @@ class FisherView:
 
 def learn(training: TrainingSet) -> Learned:
     """Fit the mixtures, weigh the groups of scores, and fit the ridge."""
-    n_jobs = training.n_jobs
-    patches = PatchScores.learn(training.cleaned.paths, training.seed, n_jobs)
+    paths, n_jobs = training.cleaned.paths, training.n_jobs
+    # Many sequences support finer slices, as far as their scores fit a full part.
+    are_many = len(paths) > _PART_SEQUENCES and ranks(paths).max() >= _PART_SEQUENCES
+    room = _PART_SCORES // _PART_SEQUENCES if are_many else 0
+    patches = PatchScores.learn(paths, training.seed, n_jobs, room=room)
     parts = _Parts(patches, training)
     total = parts.paths.weights.sum() if len(parts.rows) > 1 else None
     begin = partial(_begin, patches.group_sizes, training.shares, total, n_jobs)
@@ -123,15 +126,15 @@ class _Parts:
 
     def __init__(self, patches: PatchScores, training: TrainingSet) -> None:
         self.patches, self.n_jobs = patches, training.n_jobs
-        paths, ranks = distinct(training.cleaned.paths)
-        targets = training.class_totals(ranks) / paths.weights[:, None]
+        paths, rank = distinct(training.cleaned.paths)
+        targets = training.class_totals(rank) / paths.weights[:, None]
         size = min(_PART_SEQUENCES, max(_PART_SCORES // patches.n_scores, 1))
         n_parts = -(-len(paths) // size)
         by_class = np.argsort(targets.argmax(axis=1), kind="stable")
         dealt = [by_class[first::n_parts] for first in range(n_parts)]
         self.paths, order = bags.regrouped(paths, dealt), np.concatenate(dealt)
         self.rows = np.array_split(np.arange(len(order)), n_parts)
-        self.ranks, self.targets = np.argsort(order)[ranks], targets[order]
+        self.ranks, self.targets = np.argsort(order)[rank], targets[order]
         blocks = N_FOLDS * training.blocks + training.folds(N_FOLDS)
         self.blocks = least_of_each(self.ranks, blocks)
         self.kept: dict[int, Array] = {}

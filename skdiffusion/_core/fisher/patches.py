@@ -13,6 +13,7 @@ are fields of the fitted records, so that stored models outlast a change of them
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -34,7 +35,8 @@ _N_SEQUENCES, _N_PATCHES = 256, 2000  # that a mixture is fitted on; more gain n
 _MOST_FEATURES = 24  # more are replaced by their principal components
 _WIDE = 6  # features; from here on a patch gets more dimensions, and fewer components
 _N_COMPONENTS = 16
-_N_SEGMENTS, _N_SLICES = 8, 4  # of the duration of a sequence
+_N_SLICES, _MOST_SLICES = 4, 12  # of a sequence's duration, in steps of four
+_SLICE_FRAMES = 3  # the fewest in one of the finer slices
 _N_ITERATIONS = 3  # of EM; the broad components of an early stop classify better
 _VARIANCE_FLOOR = 0.05
 _PSEUDO_COUNT = 0.1  # keeps a component alive that gets no patch
@@ -45,14 +47,14 @@ _CHUNK_SEQUENCES, _CHUNK_FRAMES = 128, 1 << 15
 _PRECISION: type = np.float32
 
 
-def _slices() -> Array:
-    """Share equal segments out by Gaussian bumps."""
-    places = (np.arange(_N_SEGMENTS) + 0.5) * _N_SLICES / _N_SEGMENTS
-    bumps = np.exp(-2 * (places - np.arange(_N_SLICES)[:, None] - 0.5) ** 2)
+def _slices(n_slices: int) -> Array:
+    """Share out twice as many equal segments by Gaussian bumps."""
+    places = (np.arange(2 * n_slices) + 0.5) / 2
+    bumps = np.exp(-2 * (places - np.arange(n_slices)[:, None] - 0.5) ** 2)
     return np.asarray(bumps / bumps.sum(axis=0))
 
 
-SLICES = _slices()
+SLICES = _slices(_N_SLICES)
 
 
 class Signal(NamedTuple):
@@ -244,8 +246,12 @@ class PatchScores:
         seed: int,
         n_jobs: int | None = None,
         kinds: tuple[PatchKind, ...] = KINDS,
+        room: int = 0,
     ) -> Self:
-        """Fit the mixtures. The order of the sequences does not matter."""
+        """Fit the mixtures. The order of the sequences does not matter.
+
+        Slices are finer than usual as far as a sequence has `room` for their scores.
+        """
         paths, _ = distinct(paths)
         paths = paths.take(even_sample(len(paths), _N_SEQUENCES)).fetched()
         frames, weights = np.nan_to_num(paths.frames), paths.per_frame(paths.weights)
@@ -266,19 +272,24 @@ class PatchScores:
             for name, signal in draft.signals(paths).items()
         }
         signals = replace(draft, units=units).signals(paths)
-        reach = _REACH * weighted_quantile(paths.lengths, paths.weights, 0.5 - 1e-9)
+        length = weighted_quantile(paths.lengths, paths.weights, 0.5 - 1e-9)
 
         def fit(kind: PatchKind) -> tuple[str, list[PatchMixture]]:
             rng = np.random.default_rng([seed, kinds.index(kind)])
-            n_dilations = 1 + int(np.log2(max(reach / kind.n_taps, 1)))
+            n_dilations = 1 + int(np.log2(max(_REACH * length / kind.n_taps, 1)))
             return kind.signal, [
                 PatchMixture.learn(signals[kind.signal], kind, 2**power, rng)
                 for power in range(n_dilations)
             ]
 
         mixtures = list(map_threads(fit, kinds, n_jobs))
+        n_whole = sum(mixture.n_scores for _, own in mixtures for mixture in own)
+        most = min(room // n_whole - 1, int(length) // _SLICE_FRAMES, _MOST_SLICES)
+        slices = _slices(max(most // 4 * 4, _N_SLICES))
+        for _, own in mixtures:
+            own[:] = [replace(mixture, slices=slices) for mixture in own]
         draft = replace(draft, units=units, mixtures=mixtures)
-        sums = map_threads(
+        sums: Iterator[Array] = map_threads(
             lambda x: x.weights.astype(_PRECISION) @ draft.roots(x),
             _chunks(paths),
             n_jobs,
