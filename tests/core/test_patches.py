@@ -9,10 +9,11 @@ from oracles import patches as oracle
 from ragged import strokes
 from scipy.optimize import approx_fprime
 
-from skdiffusion import LikelihoodBankClassifier
+from skdiffusion import GMMDensity, LikelihoodBankClassifier
+from skdiffusion._bank import recipe
 from skdiffusion._bank.views import fisher
 from skdiffusion._core.features.profiles import ranks
-from skdiffusion._core.fisher import patches, ridge
+from skdiffusion._core.fisher import conjugate, patches, ridge
 from skdiffusion._core.fisher.kernels import SOFTNESS, write_scores
 from skdiffusion._core.fisher.patches import (
     SLICES,
@@ -72,6 +73,24 @@ def test_scores_are_the_gradient_of_the_patches_log_density(
             assert_allclose(
                 found[index] * np.sqrt(abs(slope) + SOFTNESS), slope, 1e-4, atol
             )
+
+
+@pytest.mark.parametrize(
+    ("n_frames", "room", "n_slices"),
+    [(40, 0, 4), (40, 50_000, 8), (40, 10**6, 12), (20, 10**6, 4)],
+)
+def test_slices_are_as_fine_as_room_and_length_allow(n_frames, room, n_slices):
+    rng = np.random.default_rng(0)
+    data = stacked([rng.normal(size=(n, 1)) for n in (1, 2, *[n_frames] * 5)])
+    scores = PatchScores.learn(data, 0, room=room)
+    whole, sliced = scores.group_sizes.reshape(-1, 2).T
+    assert_array_equal(sliced, n_slices * whole)
+    # One frame is one patch, so even the farthest slice equals the whole.
+    roots = scores.roots(data)[0, : whole[0] + sliced[0]]
+    n = scores.mixtures[0][1][0].n_scores
+    expected = np.tile(roots[:n], n_slices)
+    assert_allclose(roots[whole[0] :][: n * n_slices], expected, atol=0.01)
+    assert np.isfinite(scores.transform(data)).all()
 
 
 def test_single_precision_keeps_a_faint_shape_on_a_high_level(monkeypatch):
@@ -184,17 +203,68 @@ def test_updates_equal_one_fit_while_the_memory_holds_all(past_weight):
     assert_allclose(model.predict(new), refit(data, ..., new), atol=0.02)  # bytes
 
 
-def test_parts_are_averaged():
-    data, new = sample(30), sample(5, 1).scores
-    start, parts = (
-        ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN),
-        [range(20), range(20, 30)],
+def solved(data, n_parts, n_jobs=1, is_blind=False):
+    """Return the solver's ridge and predictions, and how many passes it made."""
+    rows = np.array_split(np.arange(len(data.scores)), n_parts)
+    parts, passes = [ridge.Sample(*(v[own] for v in data)) for own in rows], []
+    start = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN)
+    start = start.sketched(parts[0], data.counts.sum())
+    if is_blind:
+        start = replace(
+            start, memory=start.memory._replace(codes=0 * start.memory.codes)
+        )
+    result = conjugate.solve(start, lambda f: passes.append(f) or map(f, parts), n_jobs)
+    return *result, len(passes)
+
+
+def converge(monkeypatch):
+    monkeypatch.setattr(conjugate, "_TOLERANCE", 1e-12)
+    monkeypatch.setattr(conjugate, "_MOST_STEPS", 200)
+
+
+@pytest.mark.parametrize(("n", "n_parts"), [(30, 3), (1400, 2), (1400, 35)])
+def test_parts_give_one_ridge_and_its_out_of_fold_refits(n, n_parts, monkeypatch):
+    converge(monkeypatch)
+    data, new = sample(n), sample(5, 1).scores
+    model, predicted, _ = solved(data, n_parts)
+    assert_allclose(model.predict(new), refit(data, ..., new), atol=1e-4)
+    folds = data._replace(blocks=data.blocks % conjugate.N_FOLDS)
+    assert_allclose(predicted, held_out(folds), atol=1e-4)
+    assert_array_equal(solved(data, n_parts, n_jobs=2)[1], predicted)
+
+
+@pytest.mark.parametrize("n_parts", [2, 20])
+def test_the_solver_stops_near_the_solution_and_its_preconditioner_helps(
+    n_parts, monkeypatch
+):
+    data, sizes = sample(200 * n_parts), np.float32(10 / np.arange(1, 51))
+    data, new = data._replace(scores=data.scores * sizes), sample(50, 1).scores * sizes
+    expected = refit(data, ..., new)
+    model, _, n_passes = solved(data, n_parts)
+    assert n_passes < conjugate._MOST_STEPS
+    assert (model.predict(new) - expected).std() < 0.05 * expected.std()
+    monkeypatch.setattr(conjugate, "_MOST_STEPS", 5)
+    error, without = (
+        (solved(data, n_parts, is_blind=flag)[0].predict(new) - expected).std()
+        for flag in (False, True)
     )
-    first, second = (
-        start.updated(ridge.Sample(*(v[p] for v in data)))[0] for p in parts
-    )
-    expected = np.average([refit(data, p, new) for p in parts], axis=0, weights=[2, 1])
-    assert_allclose(first.averaged(second, 1 / 3).predict(new), expected, atol=1e-5)
+    assert error < without / 2
+
+
+def test_a_ridge_of_parts_remembers_the_weight_of_all():
+    data, more, new = sample(2000), sample(500, 1), sample(50, 2).scores
+    more = more._replace(targets=1 - more.targets)
+    both = ridge.Sample(*map(np.concatenate, zip(data, more, strict=True)))
+    model, _ = solved(data, 4)[0].updated(more)
+    expected = refit(both, ..., new)
+    error, change = model.predict(new) - expected, refit(data, ..., new) - expected
+    assert error.std() < 0.4 * change.std()
+
+
+def test_targets_that_equal_their_mean_give_no_coefficients():
+    model, predicted, _ = solved(sample(30)._replace(targets=np.tile(MEAN, (30, 1))), 2)
+    assert not model.coefficients.any()
+    assert_array_equal(predicted, np.tile(MEAN, (30, 1)))
 
 
 def test_a_ridge_that_forgets_follows_the_new_labels():
@@ -237,7 +307,9 @@ def test_the_search_has_the_held_out_error_and_its_slope():
 
 
 def test_the_search_finds_the_group_that_matters():
-    weights, _ = ridge.choose(sample(200), SIZES)
+    data = sample(200)
+    groups = np.split(data.scores.astype(float), [30], axis=1)
+    weights, _ = ridge.choose(data, np.array([x @ x.T for x in groups]))
     assert weights[0] > 0.75
 
 
@@ -257,3 +329,32 @@ def test_the_default_finds_a_class_in_a_small_part_of_the_signal(n_parts, monkey
     monkeypatch.setattr(fisher, "_PART_SEQUENCES", 60)
     bank = LikelihoodBankClassifier().fit(*small_difference(60 * n_parts, 0))
     assert bank.score(*small_difference(100, 1)) > 0.9
+
+
+def test_a_bank_solves_one_ridge_and_holds_out_whole_groups(monkeypatch):
+    X, y, groups = strokes(48)
+    weights, seen = 1 + np.arange(48) % 2, []
+    source = recipe.Source(lambda own: seen.append(own) or fisher.learn(own), 8.0)
+    monkeypatch.setitem(recipe.SOURCES, "fisher", source)
+    monkeypatch.setattr(fisher, "_PART_SEQUENCES", 20)
+    bank = LikelihoodBankClassifier(GMMDensity(), fisher=True, random_state=0)
+    expected = bank.fit(X, y, weights, groups=groups)._views["fisher"].ridge
+    bank.set_params(n_jobs=2).fit(X[::-1], y[::-1], weights[::-1], groups=groups[::-1])
+    got = bank._views["fisher"].ridge
+    assert_allclose(got.coefficients, expected.coefficients, atol=1e-5)
+
+    converge(monkeypatch)
+    training = seen[0]
+    view, out_of_fold = fisher.learn(training)
+    model, scores = view.ridge, view.patches.transform(training.cleaned.paths)
+    # Rotated into the span of the rows, the oracle's primal system is small.
+    scaled = scores * np.repeat(np.sqrt(model.weights), model.sizes)
+    features, counts = np.linalg.qr(scaled.T, mode="r").T, training.data.weights
+
+    def fitted_on(rows):
+        train = features[rows], np.eye(3)[y[rows]], counts[rows]
+        return oracle.ridge(*train, model.ridge, training.shares, features)
+
+    assert_allclose(model.predict(scores), fitted_on(...), atol=1e-3)
+    for out in groups == np.arange(4)[:, None]:
+        assert_allclose(out_of_fold[out], fitted_on(~out)[out], atol=1e-3)
