@@ -1,4 +1,4 @@
-"""Spoken digits, one speaker left out: a bank of each density, and its adaptation."""
+"""Spoken digits, one speaker left out: how a bank of HMMs adapts to that speaker."""
 
 import copy
 import warnings
@@ -8,19 +8,9 @@ from common import folds, load, parser, take
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.pipeline import make_pipeline
 
-from skdiffusion import (
-    DiagonalGMMDensity,
-    DiffusionNetworkDensity,
-    HMMDensity,
-    LikelihoodBankClassifier,
-)
+from skdiffusion import HMMDensity, LikelihoodBankClassifier
 from skdiffusion.preprocessing import DeltaFeatures, SequenceScaler
 
-DENSITIES = {
-    "hmm": HMMDensity(10, max_iter=20),
-    "mixture": DiagonalGMMDensity(16, max_iter=20),
-    "network": DiffusionNetworkDensity(4, max_iter=5),
-}
 N_ADAPTING = 2  # utterances of each digit
 PAST_WEIGHTS = (1.0, 0.1, 0.02)
 
@@ -37,26 +27,16 @@ def adapted_hits(bank, X, y):
 
 
 def main():
-    options = parser(__doc__)
-    options.add_argument("--densities", nargs="+", choices=DENSITIES, default=DENSITIES)
-    arguments = options.parse_args()
-    data = load(arguments.data, "spoken_digits")
+    data, adapted = load(parser(__doc__).parse_args().data, "spoken_digits"), []
     warnings.simplefilter("ignore", ConvergenceWarning)
-    for name in arguments.densities:
-        hits, adapted = [], []
-        for train, test in folds(data):
-            bank = LikelihoodBankClassifier(DENSITIES[name], random_state=0)
-            model = make_pipeline(SequenceScaler(), DeltaFeatures(), bank)
-            model.fit(take(data.X, train), data.y[train])
-            X, y = model[:-1].transform(take(data.X, test)), data.y[test]
-            hits.append(bank.predict(X) == y)
-            if name == "hmm":
-                adapted.append(adapted_hits(bank, X, y))
-        print(f"{DENSITIES[name]}: {np.concatenate(hits).mean():.1%}", flush=True)
-        for row, weight in enumerate(("none", *PAST_WEIGHTS) if adapted else ()):
-            by_speaker = " ".join(f"{own[row].mean():.1%}" for own in adapted)
-            overall = np.hstack(adapted)[row].mean()
-            print(f"  past_weight {weight}: {overall:.1%} ({by_speaker})", flush=True)
+    for train, test in folds(data):
+        bank = LikelihoodBankClassifier(HMMDensity(10, max_iter=20), random_state=0)
+        model = make_pipeline(SequenceScaler(), DeltaFeatures(), bank)
+        model.fit(take(data.X, train), data.y[train])
+        X, y = model[:-1].transform(take(data.X, test)), data.y[test]
+        adapted.append(adapted_hits(bank, X, y))
+    for weight, hits in zip(("none", *PAST_WEIGHTS), np.hstack(adapted), strict=True):
+        print(f"past_weight {weight}: {1 - hits.mean():.1%} wrong")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClassifier
 from skdiffusion.plotting import (
+    ClockDisplay,
     EvidenceDisplay,
     ExplanationDisplay,
     ForecastDisplay,
@@ -164,3 +165,15 @@ def test_a_new_legend_draws_names_as_the_first_does():
     second = display.ax_.legend().get_texts()
     canvas.draw()
     assert_allclose([text.get_window_extent().width for text in second], widths, atol=1)
+
+
+@pytest.mark.parametrize(("clock", "key"), [(True, "clock"), ("cyclic", "phase")])
+def test_sequences_against_the_clock(clock, key):
+    net = DiffusionNetworkDensity(clock=clock).fit(X[::3])
+    display = ClockDisplay.from_estimator(net, X[::3], feature=1)
+    data, mean = (line.get_xydata() for line in display.ax_.lines)
+    assert_allclose(data[:, 0], np.concatenate([x[key] for x in net.smooth(X[::3])]))
+    assert_allclose(data[:, 1], np.vstack(X[::3])[:, 1])
+    assert_allclose(mean[:, 1], net.clock_path_[:, 1])
+    with pytest.raises(TypeError, match="has a clock"):
+        ClockDisplay.from_estimator(HMMDensity(2).fit(X), X)
