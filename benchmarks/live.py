@@ -1,6 +1,5 @@
-"""Accuracy while a sequence arrives, and what the default bank's companions cost."""
+"""Accuracy while a sequence arrives, and the time of a frame."""
 
-import pickle
 import time
 from dataclasses import replace
 
@@ -10,8 +9,6 @@ from scipy.special import softmax
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
 from skdiffusion._bank import online
-from skdiffusion._bank.companions import Companions
-from skdiffusion._bank.views.base import TrainingSet
 
 SHARES = (0.25, 0.5, 1.0)
 N_CHECKED = 3  # sequences that go through `update`, to check the answers in bulk
@@ -33,37 +30,21 @@ def in_bulk(bank, beginnings):
     if not bank.front_end_.aligned_:
         return bank.predict_proba(beginnings)
     fitted = bank._fitted()
-    size, companions = fitted.block_size, fitted.causal
+    size, members = fitted.block_size, fitted.causal
     batch = fitted.read([x[: len(x) // size * size] for x in beginnings])
     data = fitted.causal_frames(batch.data)
-    scores = companions.log_densities(replace(batch, data=data))
-    scores *= online._SHARPNESS / companions.plan.units(data)[:, None]
+    scores = members.log_densities(replace(batch, data=data))
+    scores *= online._SHARPNESS / members.plan.units(data)[:, None]
     early = softmax(scores + np.log(bank.class_prior_), axis=1)
     parts = np.split(data.frames, data.starts[1:])
-    states = np.array(
-        [[f.probabilities[-1] for f in d.filter(parts)] for d in companions.densities]
-    )
-    places = np.linspace(0, 1, states.shape[2] + 1)[1:]
-    progress = states @ np.interp(places, online._LATE_STATES, (0, 1))
+    clocks = [[f.clock[-1] for f in d.filter(parts)] for d in members.densities]
+    progress = np.interp(clocks, online._LATE_STATES, (0, 1))
     usual = fitted.causal_summary.length * size
     elapsed = np.array([len(x) for x in beginnings]) / usual
     weight = np.maximum(
         np.interp(elapsed, online._LATE_TIME, (0, 1)), (early * progress.T).sum(axis=1)
     )[:, None]
     return (1 - weight) * early + weight * bank.predict_proba(beginnings)
-
-
-def costs(X, y):
-    """Return the default bank, and its companions' share of its time, and their MB."""
-    LikelihoodBankClassifier().fit(X[::10], y[::10])  # loads the compiled code
-    bank, seconds = timed(LikelihoodBankClassifier(random_state=0).fit, X, y)
-    codes = np.searchsorted(bank.classes_, y)
-    fitted, blocks = bank._fitted(), np.arange(len(y))
-    training = TrainingSet(
-        **vars(fitted.read(X)), codes=codes, n_classes=len(bank.classes_), blocks=blocks
-    )
-    learned, part = timed(Companions.learn, fitted.members, training)
-    return bank, f"{part / seconds:.0%}", f"{len(pickle.dumps(learned)) / 1e6:.1f}"
 
 
 def rows(folder, names, n_train, n_test):
@@ -74,7 +55,7 @@ def rows(folder, names, n_train, n_test):
         train, test = rng.permutation(train)[:n_train], rng.permutation(test)[:n_test]
         X, y = take(data.X, test), data.y[test]
         known = take(data.X, train), data.y[train]
-        default, share, size = costs(*known)
+        default = LikelihoodBankClassifier(random_state=0).fit(*known)
         hmms = LikelihoodBankClassifier(HMMDensity(10), random_state=0).fit(*known)
         # These HMMs have no exit, so their filter is `predict` on a beginning.
         beginnings = [[x[: int(np.ceil(s * len(x)))] for x in X] for s in SHARES]
@@ -90,7 +71,7 @@ def rows(folder, names, n_train, n_test):
                 )
         ours = (default.classes_[np.argmax(answers, axis=2)] == y).mean(axis=1)
         pairs = [f"{100 * a:.1f} ({100 * b:.1f})" for a, b in np.c_[ours, others]]
-        yield name, *pairs, f"{1000 * seconds / len(live):.0f}", share, size
+        yield name, *pairs, f"{1000 * seconds / len(live):.0f}"
 
 
 if __name__ == "__main__":
@@ -101,6 +82,6 @@ if __name__ == "__main__":
     options = arguments.parse_args()
     accuracies = ["a quarter (HMMs)", "half (HMMs)", "whole (`predict`)"]
     print_table(
-        ["Set", *accuracies, "ms a frame", "share of the fit", "MB"],
+        ["Set", *accuracies, "ms a frame"],
         rows(options.data, options.sets, options.train, options.test),
     )

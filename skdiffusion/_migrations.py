@@ -320,6 +320,8 @@ def _from_format_2(cls: type, state: State) -> State:
             state |= {"n_hidden_": state["n_hidden"], "n_fast_units_": 0, "horizon_": 1}
             state |= {"activation_": state["activation"], "clock_": False}
             state["measurement_noise_"] = bool(state["measurement_noise"])
+    if any(base.__name__ == "TrajectoryFeatures" for base in cls.__mro__):
+        state["causal"] = False
     if "_views" in state:
         state["_views"] = _by_new_names(state["_views"])
         state["_weight_units"] = np.ones(len(state["classes_"]))

@@ -31,9 +31,9 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
     """Fit one density to each class, and classify by Bayes' rule.
 
     With no arguments this is the recommended recipe, and takes raw sequences: a
-    front end of `TrajectoryFeatures`, HMMs that size themselves from the data and are
-    trained discriminatively, and a linear model on Fisher scores. How far to trust
-    each is learned from held-out predictions, which also calibrates the probabilities.
+    front end of `TrajectoryFeatures`, diffusion networks with a clock, and a linear
+    model on Fisher scores. How far to trust each is learned from held-out predictions,
+    which also calibrates the probabilities.
 
     Parameters
     ----------
@@ -42,8 +42,8 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         ``fit`` and ``score_samples``. Preprocessing then belongs before the bank, where
         all classes share it. None means the recommended recipe.
     n_states : int, default=None
-        The number of diffusions that a member of the recipe switches between. None
-        means up to 10 in a chain, or up to 6 in any order for repeated movements.
+        Makes the recipe's members Gaussian HMMs with this many states: in a chain or,
+        for repeated movements, in any order. None means networks with a clock.
     dt : float, "index" or "auto", default="auto"
         "index" makes the recipe read each sequence's times from its pandas index, and
         "auto" does if that holds unevenly spaced dates. Any number means that frames
@@ -53,8 +53,8 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         set none.
     discriminative : bool or "auto", default="auto"
         Whether `fit` goes on to move the members towards telling the classes apart.
-        They stay proper densities, and must be this library's. "auto" does so for the
-        recipe only.
+        They stay proper densities, and must be this library's. "auto" means that it
+        does not.
     fisher : bool or "auto", default="auto"
         Whether a linear model on `FisherScores` joins the members, with a weight that
         is learned. "auto" means that it does in the recipe only.

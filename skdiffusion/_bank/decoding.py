@@ -199,8 +199,8 @@ def _cut(
         never = np.full((least, len(data.frames)), -np.inf)
         found = loop.best(np.vstack([log_density, never]))
     else:
-        scale = bank.causal_summary.scale
-        n_levels = len(scale) // (1 if bank.companions is None else 2)
+        scale, features = bank.causal_summary.scale, bank.causal_features
+        n_levels = len(features.channels if features else scale)
         found = _with_pauses(
             loop, log_density, data.frames, scale, n_levels, least, ordered
         )

@@ -6,7 +6,7 @@ of the predicted class is shared among the window's entries, and the sizes are a
 
 A density marginalises what is removed. The default bank's cleaning would draw a line
 through the gap instead, which removes a wiggle but leaves a level. So there the
-feature's mean in training also stands in, and the two drops are averaged.
+feature's usual value also stands in, and the two drops are averaged.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ from skdiffusion._bank.fitted import FittedBank
 from skdiffusion._bank.views.base import Batch
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.features.front_end import FrontEnd
 from skdiffusion._core.features.sensors import Sensors
+from skdiffusion._core.features.trajectories import progress
 from skdiffusion._core.sequences import Sequences
 from skdiffusion.preprocessing._trajectory import front_end_of
 
@@ -87,8 +89,9 @@ def _evidence(
         sequence, rows = _recording(cleaning, sequence)
         windows = _windows(sequence, cleaning.channels.tolist())
         windows += _windows(sequence, cleaning.static.tolist(), partitions=(1,))
+        usual = _usual(bank, front_end, sequence)
         removals = [
-            lambda window: means[window.column],
+            lambda window: usual[window.rows, window.column],
             partial(_line, means, sequence),
         ]
     whole, size = log_odds(sequence), max(_CHUNK_ENTRIES // sequence.frames.size, 1)
@@ -100,6 +103,21 @@ def _evidence(
         for window, drop in zip(some, whole - log_odds(copies), strict=True):
             share = window.weight / len(window.rows) / len(removals)
             result[rows[window.rows], window.column] += share * drop
+    return result
+
+
+def _usual(bank: FittedBank, front_end: FrontEnd, sequence: Sequences) -> Array:
+    """Return the mean of all classes at each frame: at that time, if they have a path.
+
+    A frame far from every path would count for little, in its other features too.
+    """
+    result = np.tile(front_end.mean, (len(sequence.frames), 1))
+    members = [d for d in bank.members.densities if getattr(d, "clock_", 0) is True]
+    paths = [member.clock_path_ for member in members if member is not None]
+    for place, column in enumerate(np.flatnonzero(front_end.support) if paths else ()):
+        path = front_end.scale[column] * np.mean(paths, axis=0)[:, place]
+        readings = np.linspace(0, 1, len(path))
+        result[:, column] += np.interp(progress(sequence), readings, path)
     return result
 
 

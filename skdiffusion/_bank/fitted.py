@@ -16,6 +16,7 @@ from skdiffusion._bank.views.members import Members
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import LENGTH, Cleaning
 from skdiffusion._core.features.ends import from_time_zero
+from skdiffusion._core.features.front_end import CausalFeatures
 from skdiffusion._core.numerics.tables import log, normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
@@ -28,6 +29,7 @@ from skdiffusion._input.forms import SequencesLike, is_bag
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import stored_as
 from skdiffusion._training import workers
+from skdiffusion.preprocessing._trajectory import front_end_of
 
 MEMBERS = "members"
 """The name of the members among the views."""
@@ -51,7 +53,7 @@ class FittedBank:
     cleaning : Cleaning or None
         What the views share; None where none of them needs it.
     companions : Companions or None
-        What stands in for the recipe's members in decoding and online.
+        Only in a default bank that was stored in format 2.
     has_learned_sharpness : bool
         If so, the members' sharpness no longer follows from the arguments.
     """
@@ -157,10 +159,10 @@ class FittedBank:
 
     @cached_property
     def causal(self) -> Members:
-        """The companions, or members of the user's choice."""
+        """The members, or any companions that stand in for them."""
         if self.companions is not None:
             return self.companions.members
-        if self.members.front_end is not None:
+        if self.members.front_end and not self.members.front_end.causal:
             raise ValueError(
                 "This default bank was stored in format 1, so it lacks the companion "
                 "HMMs that decode and online_filter need: its members read features "
@@ -188,19 +190,27 @@ class FittedBank:
         assert self.causal.plan.summary is not None
         return self.causal.plan.summary
 
+    @cached_property
+    def causal_features(self) -> CausalFeatures | None:
+        """What they read in the recipe. Members of the user's choice read X."""
+        if self.companions is not None:
+            return self.companions.features
+        front_end = self.causal.front_end
+        return front_end and front_end_of(front_end).causal
+
     @property
     def block_size(self) -> int:
         """How many frames of X make one of theirs."""
-        return self.companions.features.block_size if self.companions else 1
+        return self.causal_features.block_size if self.causal_features else 1
 
     def causal_frames(self, data: Sequences) -> Sequences:
         """Return what their models take."""
-        data = self.companions.features.apply(data) if self.companions else data
+        data = self.causal_features.apply(data) if self.causal_features else data
         return next(iter(self.causal_handles.values())).separate(data)
 
     def monitor(self) -> Monitor | None:
         """Return what finds broken sensors; members of the user's choice take all."""
-        if self.cleaning is None or self.companions is None:
+        if self.cleaning is None or self.causal_features is None:
             return None
         return Monitor.start(self.cleaning.clocks, self.cleaning.sensors)
 

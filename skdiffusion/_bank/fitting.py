@@ -14,7 +14,6 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from skdiffusion._bank.calibration import SHARES, LogLinearPool, Novelty
-from skdiffusion._bank.companions import Companions
 from skdiffusion._bank.fitted import (
     MEMBERS,
     FittedBank,
@@ -223,7 +222,7 @@ def _prepared(
     """Learn the front end and the cleaning, if any, and clean the sequences."""
     data, codes = training.data, training.codes
     if args.estimator is None:
-        front_end = TrajectoryFeatures(dt=args.dt)
+        front_end = TrajectoryFeatures(dt=args.dt, causal=True)
         cleaned = fit_front_end(front_end, schema, data, codes)
         cleaning = front_end_of(front_end).cleaning
         training = replace(training, cleaning_result=cleaned, clocks=cleaning.clocks)
@@ -269,7 +268,7 @@ def _fit_and_calibrate(
         lambda: _fit_views(choices, training),
         training.n_jobs,
     )
-    members, companions, evidence = outcome
+    members, evidence = outcome
     defaults = {name: choices.sources[name].weight for name in learned}
     if learned:
         defaults[SHARES] = _SHARES_WEIGHT
@@ -298,24 +297,21 @@ def _fit_and_calibrate(
         views={name: each.view for name, each in learned.items()},
         calibrator=LogLinearPool(weights),
         novelty=Novelty.learn(per_unit, scores.get("fisher"), described.weights),
-        companions=companions,
         has_learned_sharpness=choices.learns_sharpness,
     )
 
 
 def _fit_members(
     blank: Members, choices: Choices, training: TrainingSet, data: Sequences
-) -> tuple[Members, Companions | None, Array]:
-    """Return the members, the recipe's companions, and the out-of-fold evidence."""
+) -> tuple[Members, Array]:
+    """Return the members, and their out-of-fold evidence."""
     if is_recipe := blank.front_end is not None:
         n_jobs = workers.worthwhile(training.n_jobs, data, training.n_classes)
         training = replace(training, n_jobs=n_jobs)
     described = replace(training, data=data)
     members = blank.trained(described)
-    companions = Companions.learn(members, training) if is_recipe else None
     finish = members.cross_fitted if is_recipe else members.refitted
-    members, evidence = finish(described, discriminative=choices.discriminative)
-    return members, companions, evidence
+    return finish(described, discriminative=choices.discriminative)
 
 
 def _fit_views(choices: Choices, training: TrainingSet) -> dict[str, Learned]:
@@ -356,9 +352,8 @@ def _update(
         training = bank.cleaned(training)
         warn_of_faults(bank.schema, training.cleaned.faults, training.data.ids)
     members, views = bank.members.updated(training, past_weight), {}
-    companions = bank.companions and bank.companions.updated(
-        members, training, past_weight
-    )
+    if (companions := bank.companions) and bank.cleaning:
+        companions = companions.updated(bank.cleaning, training, past_weight)
     for name, view in bank.views.items():
         with stage(training.verbose, f"{name} view"):
             views[name] = view.updated(training, past_weight)

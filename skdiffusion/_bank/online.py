@@ -21,8 +21,8 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._persistence import Stored
 
 _BUFFER = 4  # usual lengths; few sequences are longer
-_SHARPNESS = 5.0  # of the companions, in the units of the bank's own
-_LATE_STATES = (0.7, 0.9)  # along a chain, where a sequence begins to count as whole
+_SHARPNESS = 5.0  # of the recipe's members, while they speak alone
+_LATE_STATES = (0.7, 0.9)  # along a chain or a clock, where a sequence counts as whole
 _LATE_TIME = (0.7, 1.1)  # the same in usual lengths, for one that fits no chain well
 _NEGLIGIBLE = 0.01  # a prediction of less weight is not worth its time
 
@@ -109,20 +109,21 @@ class OnlineBankFilter(Stored):
 
     def _advance(self, stop: int) -> None:
         """Take each causal density's filter through the block that ends at `stop`."""
-        bank = self._bank
-        has_companions = bank.companions is not None
+        bank, features = self._bank, self._bank.causal_features
         last_two = slice(max(stop - 2 * bank.block_size, 0), stop)
         data = bank.causal_frames(self._rows(self._believed, last_two))
         data = data.gather(data.lasts, np.ones(1, dtype=np.int64))
-        if not has_companions:
-            data = replace(data, times=self._times[stop - 1 : stop])
+        unit = features.step * features.block_size if features else 1.0
+        data = replace(data, times=self._times[stop - 1 : stop] / unit)
         states, scores, progress = {}, self._scores.copy(), self._progress.copy()
         for code, handle in bank.causal_handles.items():
             states[code], result = handle.model.advance(
                 handle.params, self._states.get(code), data
             )
             scores[code] += result["log_density"]
-            if has_companions:
+            if features and "clock" in result:
+                progress[code] = np.interp(result["clock"], _LATE_STATES, (0, 1))
+            elif features:
                 shares = result["probabilities"]
                 places = np.arange(1, len(shares) + 1) / len(shares)
                 progress[code] = shares @ np.interp(places, _LATE_STATES, (0, 1))
@@ -131,14 +132,14 @@ class OnlineBankFilter(Stored):
 
     def _probabilities(self) -> Array:
         bank = self._bank
-        has_companions = bank.companions is not None
-        sharpness = _SHARPNESS if has_companions else bank.members.sharpness
+        is_recipe = bank.causal_features is not None
+        sharpness = _SHARPNESS if is_recipe else bank.members.sharpness
         scores = self._scores
         if sharpness is not None:
             units = max(self._n_scored, 1) * np.sqrt(bank.causal.plan.n_varying)
             scores = scores * (sharpness / units)
         early = np.exp(bank.log_posteriors(scores + log(bank.priors)))
-        if not (has_companions or bank.views) or np.isnan(self._frames).all():
+        if not (is_recipe or bank.views) or np.isnan(self._frames).all():
             return early
         elapsed = self.n_frames / (bank.causal_summary.length * bank.block_size)
         weight = float(np.interp(elapsed, _LATE_TIME, (0, 1)))

@@ -11,15 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import BaseEstimator
 
 from skdiffusion._bank.views import facts, fisher, measurements, mmi
 from skdiffusion._bank.views.base import Learned, TrainingSet
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.front_end import NARROW
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import weighted_quantile
 from skdiffusion._densities.base.density import BaseDensity, check
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
@@ -35,21 +33,10 @@ from skdiffusion._input.arguments import (
 from skdiffusion._persistence import StoredEstimator
 from skdiffusion.preprocessing import TrajectoryFeatures
 
-_CHAIN_STATES = 10
-_ERGODIC_STATES = 6
-_FRAMES_PER_STATE = 1.5  # with fewer, a short sequence could not reach the last state
 _MOST_CORRELATED = 40  # features; time and size grow as the square of their number
+_MOST_CLOCKED = 500  # features; a clock's basis has the square of their number
+_WIDE_STATES = 6
 _TOL_PER_FEATURE = 0.002
-
-MEMBER = HMMDensity(
-    emission=DiffusionNetworkDensity(
-        0, activation="linear", covariance_type="full", prior_type="pooled"
-    ),
-    solver="viterbi",
-    max_iter=100,
-    random_state=0,
-)
-"""The recipe's density, before `sized_member` fits it to the shape of the data."""
 
 
 class Source(NamedTuple):
@@ -116,10 +103,8 @@ class Choices(NamedTuple):
 def resolve(bank: Arguments, *, has_groups: bool = False) -> Choices:
     """Replace each "auto" by what it means."""
     is_recipe = bank.estimator is None
-    discriminative, has_fisher = (
-        is_recipe if flag == "auto" else bool(flag)
-        for flag in (bank.discriminative, bank.fisher)
-    )
+    has_fisher = is_recipe if bank.fisher == "auto" else bool(bank.fisher)
+    discriminative = bank.discriminative != "auto" and bool(bank.discriminative)
     sources = {
         name: source
         for name, source in SOURCES.items()
@@ -135,24 +120,21 @@ def resolve(bank: Arguments, *, has_groups: bool = False) -> Choices:
 
 def sized_member(
     data: Sequences, front_end: TrajectoryFeatures, n_states: int | None
-) -> HMMDensity:
+) -> BaseDensity:
     """Return a density that suits `data`, which is the front end's output."""
-    aligned = front_end.aligned_
-    if n_states is None:
-        length = weighted_quantile(data.lengths, data.weights)
-        room = int(np.ceil(length / _FRAMES_PER_STATE))
-        n_states = min(_CHAIN_STATES if aligned else _ERGODIC_STATES, room)
-    n_features, member = data.n_features, clone(MEMBER)
-    # Only on narrow paths do dynamics add to the other views.
-    if n_features > _MOST_CORRELATED:
-        member.set_params(emission=DiagonalGMMDensity(prior_type="pooled"))
-    elif front_end.support_.sum() > NARROW:
-        member.set_params(emission=GMMDensity(prior_type="pooled"))
-    return member.set_params(
-        n_states=n_states,
+    aligned, n_features = bool(front_end.aligned_), data.n_features
+    if n_states is None and n_features <= _MOST_CLOCKED:
+        return DiffusionNetworkDensity(clock=aligned or "cyclic", random_state=0)
+    emission = GMMDensity if n_features <= _MOST_CORRELATED else DiagonalGMMDensity
+    return HMMDensity(
+        n_states or _WIDE_STATES,
+        emission=emission(prior_type="pooled"),
         topology="left-to-right" if aligned else "ergodic",
         init="linear" if aligned else "kmeans",
+        solver="viterbi",
+        max_iter=100,
         tol=_TOL_PER_FEATURE * n_features,
+        random_state=0,
     )
 
 

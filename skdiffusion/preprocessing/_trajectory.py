@@ -210,6 +210,9 @@ class TrajectoryFeatures(_TimeFeatures):
         "index" reads each sequence's times from its index, and resamples it at even
         times. "auto" does if that holds unevenly spaced dates, and counts in their
         usual gap. Any number means that frames are evenly spaced.
+    causal : bool, default=False
+        Whether the only motion is the change since the frame before, and there is no
+        clock, as in the default bank. Nothing then looks ahead but the cleaning.
 
     Attributes
     ----------
@@ -241,8 +244,8 @@ class TrajectoryFeatures(_TimeFeatures):
     aligned_: bool
     block_size_: int
 
-    def __init__(self, *, dt: float | str = "auto") -> None:
-        self.dt = dt
+    def __init__(self, *, dt: float | str = "auto", causal: bool = False) -> None:
+        self.dt, self.causal = dt, causal
 
     def fit(
         self,
@@ -273,17 +276,19 @@ class TrajectoryFeatures(_TimeFeatures):
         {takes_names_and_returns_names}
         """
         names = super().get_feature_names_out(input_features)[self.support_]
-        kinds = ["", "velocity_"]
-        if len(names) <= NARROW:
+        kinds = ["", "change_" if self.causal else "velocity_"]
+        if len(names) <= NARROW and not self.causal:
             kinds += [f"{way}{n}_" for n in (1, 2) for way in ("back", "ahead")]
             kinds += ["acceleration_"]
-        kinds += ["variance_", "roughness_"] * (self.block_size_ > 1)
+        kinds += ["variance_", "roughness_"] * (self.block_size_ > 1 + self.causal)
         made = [kind + name for kind in kinds for name in names]
-        return np.array(made + ["clock"] * self.aligned_, dtype=object)
+        has_clock = self.aligned_ and not self.causal
+        return np.array(made + ["clock"] * has_clock, dtype=object)
 
     def _transform(self, X: SequencesLike) -> Sequences:
         front_end, data = front_end_of(self), self._read(X)
-        return front_end.apply(clean(self._schema, front_end.cleaning, data))
+        cleaned = clean(self._schema, front_end.cleaning, data)
+        return front_end.apply(cleaned, is_causal=self.causal)
 
     def _sequences(self, X: SequencesLike, data: Sequences) -> list[Array]:
         return data.split(data.frames)

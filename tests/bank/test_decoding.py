@@ -219,7 +219,7 @@ def test_errors_say_what_is_wrong():
     with pytest.raises(ValueError, match="features"):
         default_bank().decode([x[:, :1]])
     for member, message in [
-        (DiffusionNetworkDensity(0, max_iter=1, tol=0), "HMMs or densities of frames"),
+        (DiffusionNetworkDensity(0, max_iter=1, tol=0), "HMMs, densities of frames"),
         (Foreign(), "this library's"),
     ]:
         with pytest.raises(TypeError, match=message):

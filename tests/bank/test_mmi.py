@@ -9,13 +9,20 @@ import pytest
 from numpy.testing import assert_allclose
 from oracles import mmi as oracle
 from ragged import densities
-from sklearn.base import clone
 
-from skdiffusion import DiffusionNetworkDensity, LikelihoodBankClassifier
-from skdiffusion._bank import recipe
+from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClassifier
 from skdiffusion._bank.views import mmi
 
-MEMBERS = ["recipe", "diagonal", "full", "hmm", "ergodic", "switching", "observed"]
+MEMBERS = ["pooled", "diagonal", "full", "hmm", "ergodic", "switching", "observed"]
+POOLED = HMMDensity(
+    3,
+    emission=DiffusionNetworkDensity(
+        0, activation="linear", covariance_type="full", prior_type="pooled"
+    ),
+    solver="viterbi",
+    max_iter=100,
+    random_state=0,
+)
 
 
 def overlapping_classes():
@@ -34,7 +41,7 @@ X, y, weights = overlapping_classes()
 
 def bank(name, **arguments):
     """Return a bank that takes one discriminative step on all the sequences."""
-    member = densities().get(name) or clone(recipe.MEMBER).set_params(n_states=3)
+    member = densities().get(name) or POOLED
     return LikelihoodBankClassifier(member, **{"discriminative": True} | arguments)
 
 
@@ -94,7 +101,7 @@ def test_many_classes_that_overlap_do_not_collapse(seed):
     centres = 0.15 * rng.normal(size=(8, 4))
     X = centres[y, None] + rng.normal(size=(160, 1, 4)) + rng.normal(size=(160, 12, 4))
     before, after = (
-        bank("recipe", discriminative=flag, sharpness=8).fit(X, y)
+        bank("pooled", discriminative=flag, sharpness=8).fit(X, y)
         for flag in (False, True)
     )
     assert after.score(X, y) > before.score(X, y)

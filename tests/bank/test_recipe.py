@@ -1,6 +1,7 @@
 """The default bank: its size, its prior, discriminative training and probabilities."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from ragged import densities, strokes
@@ -39,12 +40,14 @@ def test_the_default_on_the_vowels():
 
 
 @pytest.mark.parametrize(
-    ("n_features", "emission"),
-    [(3, DiffusionNetworkDensity), (4, GMMDensity), (21, DiagonalGMMDensity)],
+    ("n_features", "n_states", "emission"),
+    [(4, 2, GMMDensity), (21, 2, DiagonalGMMDensity), (251, None, DiagonalGMMDensity)],
 )
-def test_wider_data_gets_plainer_states(n_features, emission):
+def test_wider_data_gets_plainer_states(n_features, n_states, emission):
     X = np.random.default_rng(0).normal(size=(6, 12, n_features)).cumsum(axis=1)
-    bank = LikelihoodBankClassifier().fit(X, np.arange(6) % 2)
+    X = pd.DataFrame(X.reshape(72, -1)).add_prefix("x").groupby(np.arange(72) // 12)
+    bank = LikelihoodBankClassifier(n_states=n_states, fisher=False)
+    bank.fit([x for _, x in X], np.arange(6) % 2)
     assert type(bank.estimators_[0].emissions_[0]) is emission
 
 
@@ -52,17 +55,17 @@ def test_the_default_tells_processes_apart_by_their_dynamics_alone():
     rng, y = np.random.default_rng(0), np.arange(120) % 2
     X = [lfilter([1], [1, 0.5 - label], rng.standard_normal(80)) for label in y]
     bank = LikelihoodBankClassifier().fit(X[:20], y[:20])
-    assert bank.estimators_[0].topology == "ergodic"
+    assert bank.estimators_[0].clock_ == "cyclic"
     assert bank.score(X[20:], y[20:]) > 0.97
 
 
-@pytest.mark.parametrize(("length", "n_states"), [(2, 2), (6, 4), (40, 10)])
-def test_the_chain_is_sized_from_the_lengths(length, n_states):
+@pytest.mark.parametrize(("length", "n_points"), [(2, 4), (6, 6), (40, 32)])
+def test_the_clock_is_sized_from_the_lengths(length, n_points):
     rng, labels = np.random.default_rng(0), np.arange(8) % 2
     ramp = np.linspace(-3, 3, length)
     ramps = [(1 - 2 * label) * ramp + 0.1 * rng.normal(size=length) for label in labels]
     bank = LikelihoodBankClassifier().fit(ramps, labels)
-    assert len(bank.estimators_[0].transmat_) == n_states
+    assert len(bank.estimators_[0].clock_path_) == n_points
     bank.set_params(n_states=3).fit(ramps, labels)
     assert len(bank.estimators_[0].transmat_) == 3
 

@@ -45,9 +45,7 @@ def answers(model):
         ),
         (
             LikelihoodBankClassifier(),
-            {"preparation": "1/1", "members": "3/3", "companions": "3/3"}
-            | {"discrimination": "2/2", "held-out scores": "3/3"}
-            | VIEWS,
+            {"preparation": "1/1", "members": "3/3", "held-out scores": "3/3"} | VIEWS,
         ),
         (FisherScores(), {"mixtures of patches": "1/1", "scores": "1/1"}),
         (
@@ -82,7 +80,6 @@ def test_new_classes_have_bars(capsys):
     bank.add_classes([-x for x in X[1::3]], [3] * 8)
     assert bars(capsys) == [
         ("members", "4/4"),
-        ("companions", "4/4"),
         ("fisher view", "1/1"),
         ("facts view", "1/1"),
     ]

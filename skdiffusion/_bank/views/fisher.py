@@ -83,7 +83,7 @@ class FisherView:
 
     def _predict(self, paths: Sequences) -> Array:
         predicted = self.ridge.predict(self.patches.transform(paths))
-        usual = self.ridge.intercepts
+        usual = self.ridge.intercepts.mean()  # which favours no class
         present = 1 - np.isnan(paths.frames[paths.starts]).mean(axis=1, keepdims=True)
         return usual + present**self.abstention * (predicted - usual)
 

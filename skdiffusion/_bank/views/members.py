@@ -45,6 +45,7 @@ from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_
 
 _N_FOLDS = 6  # even, so that they make two halves
 _MOST_SCORES = 40_000  # sequences times classes, which would grow as a square
+_FEW = 30  # sequences of a class; among more, one has little say in the alignments
 _MOST_JUDGED = 2_000  # sequences; enough to fix a few weights
 
 Result = TypeVar("Result")
@@ -301,7 +302,7 @@ class Members:
             if (member := self.densities[code]) is None:
                 return scores
             handle = fitted(member)
-            model, statistics = handle.model, {}
+            model, statistics, own = handle.model, {}, np.flatnonzero(codes == code)
             for fold in np.unique(folds[codes == code]):
                 rows = np.flatnonzero((codes == code) & (folds == fold))
                 problem = Problem(model, data.take(rows))
@@ -309,6 +310,10 @@ class Members:
             for fold, part in parts.items():
                 if others := [each for key, each in statistics.items() if key != fold]:
                     params = model.maximise(handle.params, reduce(add, others))
+                    if len(rest := own[folds[own] != fold]) <= _FEW:
+                        # Their alignments still lean towards the fold.
+                        problem = Problem(model, data.take(rest))
+                        params = model.maximise(params, problem.expect(params, 0)[1])
                     if halves:
                         params = model.move(params, iter(halves[fold % 2][code]))
                     rows = judged & (folds == fold)
@@ -325,7 +330,8 @@ def describe(front_end: TrajectoryFeatures | None, batch: AnyBatch) -> AnyBatch:
     """Pass a cleaned batch through the front end, if there is one."""
     if front_end is None:
         return batch
-    data = front_end_of(front_end).apply(batch.cleaned, batch.n_jobs)
+    apply = front_end_of(front_end).apply
+    data = apply(batch.cleaned, batch.n_jobs, is_causal=front_end.causal)
     return replace(batch, data=data)
 
 

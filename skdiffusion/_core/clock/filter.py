@@ -149,7 +149,8 @@ class Sums(NamedTuple):
     posterior : ndarray of shape (n_frames, n_points)
     counts, trust : ndarray of shape (n_points,)
         Of the frames, plain and with their weights from Student's t.
-    errors : ndarray of shape (n_points, n_features)
+    errors, units : ndarray of shape (n_points, n_features)
+        The sums of those, and of the predicted slow units.
     scatter : ndarray of shape (n_points, n_correlated, n_correlated)
         Of the scaled errors.
     advance : ndarray of shape (2,)
@@ -160,6 +161,7 @@ class Sums(NamedTuple):
     counts: Array
     trust: Array
     errors: Array
+    units: Array
     scatter: Array
     advance: Array
 
@@ -240,7 +242,7 @@ def _arrive(
     kept, now, then = _rows(trace, t)
     prior, arrivals = trace.prior[now], trace.arrivals[kept]
     before, after = trace.units[then], trace.units[now]
-    predicted = trace.predicted[now]
+    predicted = trace.predicted[kept]
     for k in range(0, d, WIDTH):
         decay = exp(-gap * load(grid.rates, k)) * (1.0 if gap > 0 else 0.0)
         rest = load(grid.variances, k)
@@ -276,7 +278,7 @@ def _observe(
     """Correct the predictions by a frame, and return its log density."""
     (d, n), most = grid.path.shape, grid.n_trials
     kept, now, _ = _rows(trace, t)
-    prior, predicted = trace.prior[now], trace.predicted[now]
+    prior, predicted = trace.prior[now], trace.predicted[kept]
     scales, variances = trace.scales[kept], trace.variances[now]
     errors, units = trace.errors[kept], trace.units[now]
     log_frames = trace.log_frames[t if len(trace.log_frames) > 2 else now]
@@ -427,6 +429,7 @@ def _accumulate(frames: Frames, trace: Trace, sums: Sums, i: int, spare: Array) 
             sums.trust[j] += trust
             for k in range(d):
                 sums.errors[j, k] += trust * trace.errors[t, k, j]
+                sums.units[j, k] += trust * trace.predicted[t, k, j]
                 spare[k] = trace.errors[t, k, j] * trace.scales[t, k]
             _add_outer(sums.scatter[j], trust, spare)
             for doubt in range(frames.n_before[row], frames.n_before[row + 1]):

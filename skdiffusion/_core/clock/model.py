@@ -1,8 +1,8 @@
 """The network with a clock, as a `Model`: one class's mean path, noise and speed.
 
-Training is approximate EM. The E-step takes the slow units as the filter predicts them,
-and the M-step makes the errors vanish on average at each point. So an iteration need
-not gain, and `gradient` leaves out what a step does to the slow units.
+Training is approximate EM. The mean path is that of the aligned frames, over which the
+slow units average out, and the noise is that of the filter's errors. So an iteration
+need not gain, and `gradient` leaves out what a step does to the slow units.
 """
 
 from __future__ import annotations
@@ -141,7 +141,8 @@ class Clock:
     def gradient(self, params: ClockParams, statistics: Statistics) -> list[Array]:
         """Differentiate along `move`."""
         trust = leaf(statistics, "trust")[:, None]
-        errors, m = leaf(statistics, "path") - trust * params.path, len(params.noise[0])
+        errors = leaf(statistics, "path") - leaf(statistics, "units")
+        errors, m = errors - trust * params.path, len(params.noise[0])
         errors[:, :m] = np.linalg.solve(params.roots, errors[:, :m, None])[..., 0]
         return [self._neighbours.T @ errors]
 
@@ -246,7 +247,8 @@ def statistics_of(params: ClockParams, sums: Sums) -> Statistics:
     return {
         "counts": sums.counts,
         "trust": sums.trust,
-        "path": sums.errors + sums.trust[:, None] * params.path,
+        "path": sums.errors + sums.units + sums.trust[:, None] * params.path,
+        "units": sums.units,
         "scatter": sums.scatter,
         "advance": sums.advance,
     }

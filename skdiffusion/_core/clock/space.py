@@ -37,7 +37,7 @@ _FURTHEST = 1e100  # deviations; the square of an error must be finite
 Task = Literal["scores", "statistics", "history"]
 _KEPT = {
     "scores": (),
-    "statistics": ("trust", "arrivals", "errors", "scales"),
+    "statistics": ("trust", "arrivals", "predicted", "errors", "scales"),
     "history": Trace._fields,
 }
 _STATE = "filtered", "units", "variances"
@@ -245,7 +245,7 @@ class Space:
             for name, shape in zip(Trace._fields, shapes, strict=False)
         ]
         shapes += [(frames.n_before[-1], d), (len(frames.gaps) * (task != "scores"), n)]
-        shapes += [(n,), (n,), (n, d), (n, m, m), (2,)]
+        shapes += [(n,), (n,), (n, d), (n, d), (n, m, m), (2,)]
         size = sum(map(math.prod, shapes))
         require_memory(size, f"The clock of a sequence of {longest} frames")
         arrays, n_traced = list(map(np.zeros, shapes)), len(Trace._fields)

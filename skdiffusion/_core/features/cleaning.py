@@ -21,6 +21,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments
 
 _OFTEN_ABSENT = 0.05  # of sequences; to marginalise a channel in more is too slow
+_LARGE_CLASS = 4.5  # sequences; among fewer, what one shows may mark the class
 _DIGITS = 9  # beyond these, rounding would decide between columns of one shape
 # In steps. Clocks tick in simple fractions of a step, and this is far from all of them,
 # so the rounding of large times cannot change a length.
@@ -117,6 +118,9 @@ class Cleaning:
         mean, scale, varies, _ = column_moments(data)
         seen = profile(data)
         moves = varies & (seen.n_changes > 0).any(axis=0)
+        is_stray = _is_stray(seen.n_changes > 0, data.weights, codes)
+        if (moves & ~is_stray).any():
+            varies, moves = varies & ~is_stray, moves & ~is_stray
         if not moves.any():  # as in a plain table, whose rows are all there is
             moves = varies | (not varies.any())
         data = replace(data, frames=(data.frames - mean) / scale)
@@ -195,6 +199,16 @@ class Cleaning:
             )
         stages = self.standardised(recorded), believed, moving, data
         return Cleaned(data, static, _facts(*stages, self.channels), faults.features)
+
+
+def _is_stray(changes: Array, weights: Array, codes: Array) -> Array:
+    """Mark the columns that change in one sequence, and in no other of its class.
+
+    Such a flag has next to no spread, so it would drown the other channels if it rose.
+    """
+    classes = np.bincount(codes, weights)[codes[changes.argmax(axis=0)]]
+    n_moving = weights @ changes
+    return np.asarray((n_moving > 0) & (n_moving < 1.5) & (classes > _LARGE_CLASS))
 
 
 def _by_shape(data: Sequences) -> Array:

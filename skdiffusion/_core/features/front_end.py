@@ -23,6 +23,58 @@ _UNALIGNED_LENGTH = 300  # with no common course to follow, the detail is all th
 _REACHES = (0.06, 0.18)  # of a path's length
 
 
+@dataclass(frozen=True, eq=False)
+class CausalFeatures:
+    """The standardised mean of each block of frames, and its change since the last.
+
+    Attributes
+    ----------
+    channels : ndarray of int
+        The columns of X that are read; the other arrays have an entry for each.
+    limits : ndarray of shape (2, n_channels)
+        Values beyond these are clipped.
+    speed : ndarray of shape (n_channels,)
+        The usual size of a change.
+    step : float
+        The usual time between frames.
+    first_change : float
+        That of the first block, which has none.
+    has_texture : bool
+        Whether to append what the means hide, as `trajectories.texture` gives it.
+    """
+
+    channels: Array
+    limits: Array
+    mean: Array
+    scale: Array
+    speed: Array
+    block_size: int
+    step: float
+    first_change: float = np.nan
+    has_texture: bool = False
+
+    def apply(self, data: Sequences) -> Sequences:
+        """Return a frame for each block."""
+        blocks = data.with_lengths(-(-data.lengths // self.block_size))
+        edges = blocks.per_frame(data.starts) + self.block_size * blocks.positions
+        values = data.frames[:, self.channels].clip(*self.limits)
+        values = (values - self.mean) / self.scale
+        counts = np.add.reduceat(1.0 - np.isnan(values), edges)
+        means = np.add.reduceat(np.nan_to_num(values), edges)
+        means /= np.where(counts > 0, counts, np.nan)
+        elapsed = blocks.changes(data.clock[edges], 1.0) / (self.step * self.block_size)
+        change = blocks.changes(means, self.first_change) / elapsed[:, None]
+        change[np.isnan(means)] = np.nan
+        columns = [means, trajectories.compressed(change / self.speed)]
+        if self.has_texture:
+            # A last block that is too short borrows frames from the one before.
+            stops = np.append(edges[1:], len(values))[:, None]
+            rows = stops - np.arange(1, self.block_size + 1)
+            rows = np.maximum(rows, blocks.per_frame(data.starts)[:, None])
+            columns += trajectories.texture(values[rows])
+        return replace(blocks, frames=np.hstack(columns))
+
+
 @dataclass(frozen=True)
 class FrontEnd:
     """The measures of the training paths; `TrajectoryFeatures` describes them.
@@ -64,8 +116,22 @@ class FrontEnd:
         speeds = [trajectories.usual_size(data, m) for m in draft.motions(data)]
         return replace(draft, speeds=speeds)
 
-    def apply(self, cleaned: Cleaned, n_jobs: int | None = 1) -> Sequences:
+    @property
+    def causal(self) -> CausalFeatures:
+        """The features that need no later frame, of data in the units of X."""
+        used = np.flatnonzero(self.support)
+        measures = self.limits[:, used], self.mean[used], self.scale[used]
+        has_texture = self.block_size > 2  # two frames show only their difference
+        sizes = self.speeds[0], self.block_size, self.step
+        return CausalFeatures(used, *measures, *sizes, 0.0, has_texture)
+
+    def apply(
+        self, cleaned: Cleaned, n_jobs: int | None = 1, *, is_causal: bool = False
+    ) -> Sequences:
         """Return the new sequences, for data that `cleaning` has been applied to."""
+        if is_causal:
+            even, in_units = replace(self.causal, step=1.0), self.cleaning.in_units
+            return cleaned.paths.rebuilt(lambda x: even.apply(in_units(x)), n_jobs)
         return cleaned.paths.rebuilt(self._describe, n_jobs)
 
     def has_moved(self, data: Sequences) -> Array:

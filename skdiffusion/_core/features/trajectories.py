@@ -125,6 +125,18 @@ def coarsened(data: Sequences, size: int) -> tuple[Sequences, Array]:
     return replace(coarse, frames=means), np.log(np.abs(powers) + _SMOOTH)
 
 
+def texture(blocks: Array) -> list[Array]:
+    """Return the same texture for blocks of one size, on the second axis, with NaN."""
+    steps = np.diff(blocks, axis=1)
+
+    def mean(values: Array) -> Array:
+        counts = (~np.isnan(values)).sum(axis=1)
+        return np.nansum(values, axis=1) / np.where(counts > 0, counts, np.nan)
+
+    variance, roughness = mean((blocks - mean(blocks)[:, None]) ** 2), mean(steps**2)
+    return [np.log(power + _SMOOTH) for power in (variance + 0 * roughness, roughness)]
+
+
 def displacement(data: Sequences, lags: Array) -> Array:
     """Return the change from each frame to that `lags` later, one lag a sequence."""
     return _at(data, data, _rows(data) + data.per_frame(lags)) - data.frames
