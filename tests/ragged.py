@@ -50,7 +50,7 @@ def densities():
         "observed": DiffusionNetworkDensity(0, activation="logistic", **short),
         "network": DiffusionNetworkDensity(2, activation="logistic", **short),
         "fast network": DiffusionNetworkDensity(2, n_fast_units=3, **short),
-        "clock": DiffusionNetworkDensity(clock=True, **short),
+        "clock network": DiffusionNetworkDensity(clock=True, **short),
     }
 
 

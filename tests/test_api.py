@@ -99,10 +99,14 @@ def test_a_fit_sets_only_the_attributes_that_the_manual_shows():
     for fitted in *models, skdiffusion.SequenceLabeler().fit(X, labels):
         shown = set(documented_attributes(type(fitted)))
         assert {key for key in vars(fitted) if key[-1] == "_" != key[0]} <= shown
+        if getattr(fitted, "clock_", False):  # which stands in for the drift
+            names = list(documented_attributes(type(fitted)))
+            shown -= {*names[names.index("weights_") : names.index("history_")]}
         # These need column names, symbols or an option.
         optional = (
             "feature_names_in_",
             "categories_",
+            "clock_",
             "lag_",
             "dispersion_[kc]",
             "direct_",

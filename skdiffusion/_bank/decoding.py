@@ -170,7 +170,9 @@ def decode(bank: FittedBank, batch: Batch) -> list[Segments]:
     chains = {code: each.model.chain(each.params) for code, each in handles.items()}
     ordered = all(map(is_ordered, chains.values()))
     penalty = _WORD_PENALTY if ordered else _PLAIN_PENALTY
-    penalty *= length * np.sqrt(bank.causal.plan.n_varying)
+    penalty *= length * np.sqrt(
+        max(bank.causal_summary.varies[_is_local(bank)].sum(), 1)
+    )
     words = {code: with_exit(chain, length) for code, chain in chains.items()}
     entries = {code: np.log(bank.priors[code]) - penalty for code in chains}
     loop = WordLoop.join(
@@ -189,20 +191,31 @@ def decode(bank: FittedBank, batch: Batch) -> list[Segments]:
     return results
 
 
+def _is_local(bank: FittedBank) -> Array:
+    """Mark the causal features, but for those that reach back into the word before."""
+    result = np.ones(len(bank.causal_summary.scale), dtype=bool)
+    if features := bank.causal_features:
+        n = len(features.channels)
+        result[2 * n : (2 + len(features.lags)) * n] = False
+    return result
+
+
 def _cut(
     bank: FittedBank, loop: WordLoop, recording: Sequences, least: int, ordered: bool
 ) -> Segments:
     """Find the words of one recording; a pause lasts `least` frames or more."""
     data, handles = bank.causal_frames(recording), list(bank.causal_handles.values())
+    is_local = _is_local(bank)
+    data = data.without(~is_local)
     log_density = np.vstack([h.model.log_density(h.params, data) for h in handles])
     if handles[0].model.is_symbolic:  # a code has no distance to be still in
         never = np.full((least, len(data.frames)), -np.inf)
         found = loop.best(np.vstack([log_density, never]))
     else:
-        scale, features = bank.causal_summary.scale, bank.causal_features
+        scale, features = bank.causal_summary.scale[is_local], bank.causal_features
         n_levels = len(features.channels if features else scale)
         found = _with_pauses(
-            loop, log_density, data.frames, scale, n_levels, least, ordered
+            loop, log_density, data.frames[:, is_local], scale, n_levels, least, ordered
         )
     n_states = max(len(each.model.chain(each.params).end) for each in handles)
     if np.isneginf(found.score) and len(data.frames) < n_states:

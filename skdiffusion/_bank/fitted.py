@@ -141,7 +141,7 @@ class FittedBank:
         units = self.members.plan.units(described.data)[:, None]
         fisher, facts = self.views.get("fisher"), self.views.get("facts")
         return self.novelty.score(
-            self.members.log_densities(described) / units,
+            self.members.scores(described) / units,
             fisher.evidence(batch) if fisher else None,
             facts.distances(batch) if isinstance(facts, FactsView) else None,
         )[:, None]

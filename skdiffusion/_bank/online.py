@@ -110,8 +110,9 @@ class OnlineBankFilter(Stored):
     def _advance(self, stop: int) -> None:
         """Take each causal density's filter through the block that ends at `stop`."""
         bank, features = self._bank, self._bank.causal_features
-        last_two = slice(max(stop - 2 * bank.block_size, 0), stop)
-        data = bank.causal_frames(self._rows(self._believed, last_two))
+        n_blocks = 1 + max((1, *features.lags) if features else (0,))
+        latest = slice(max(stop - n_blocks * bank.block_size, 0), stop)
+        data = bank.causal_frames(self._rows(self._believed, latest))
         data = data.gather(data.lasts, np.ones(1, dtype=np.int64))
         unit = features.step * features.block_size if features else 1.0
         data = replace(data, times=self._times[stop - 1 : stop] / unit)

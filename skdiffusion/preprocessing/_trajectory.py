@@ -211,7 +211,7 @@ class TrajectoryFeatures(_TimeFeatures):
         times. "auto" does if that holds unevenly spaced dates, and counts in their
         usual gap. Any number means that frames are evenly spaced.
     causal : bool, default=False
-        Whether the only motion is the change since the frame before, and there is no
+        Whether all motion is the change since an earlier frame, and there is no
         clock, as in the default bank. Nothing then looks ahead but the cleaning.
 
     Attributes
@@ -277,7 +277,9 @@ class TrajectoryFeatures(_TimeFeatures):
         """
         names = super().get_feature_names_out(input_features)[self.support_]
         kinds = ["", "change_" if self.causal else "velocity_"]
-        if len(names) <= NARROW and not self.causal:
+        if self.causal:
+            kinds += [f"change{lag}_" for lag in front_end_of(self).causal.lags]
+        elif len(names) <= NARROW:
             kinds += [f"{way}{n}_" for n in (1, 2) for way in ("back", "ahead")]
             kinds += ["acceleration_"]
         kinds += ["variance_", "roughness_"] * (self.block_size_ > 1 + self.causal)

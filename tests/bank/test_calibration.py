@@ -1,7 +1,6 @@
 """How a bank weighs its views: held-out evidence, the calibrator, and `groups`."""
 
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -82,7 +81,7 @@ def test_evidence_without_refits_is_close_to_that_of_refits(monkeypatch):
         quick = cross_fitted(members, training, discriminative=False)
         seen["quick"] = quick[1]
         seen["slow"] = members.refitted(training, discriminative=False)[1]
-        seen["seen"] = replace(members, front_end=None).evidence(training)
+        seen["seen"] = members.tempered(members.scores(training), training.data)
         return quick
 
     monkeypatch.setattr(Members, "cross_fitted", spy)

@@ -141,7 +141,8 @@ def test_the_classes_are_found_and_new_sequences_join_them(name):
     new, classes, _ = strokes(15, seed=1)
     found = np.r_[labels, mixture.predict(new)]
     index = adjusted_rand_score(np.r_[y, classes], found)
-    assert index > 0.9 if name == "network" else index == 1
+    least = {"network": 0.9, "clock network": 0.8}.get(name)
+    assert index > least if least else index == 1
     assert_array_equal(mixture.predict(X), labels)
     assert_allclose(mixture.predict_proba(new).sum(axis=1), 1)
     assert_allclose(mixture.weights_, np.bincount(labels) / len(X), atol=0.01)

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracles import clock as oracle
 from scipy.integrate import trapezoid
 from scipy.signal import lfilter
+from sklearn.model_selection import GroupKFold, cross_validate
 from sklearn.pipeline import make_pipeline
 
 from skdiffusion import (
@@ -354,18 +355,21 @@ def test_a_mixture_of_clocks_finds_the_classes():
 
 
 @pytest.mark.parametrize(
-    ("load", "clock"),
-    [(load_japanese_vowels, True), (load_shoulder_exercises, "cyclic")],
+    ("load", "clock", "topology"),
+    [
+        (load_japanese_vowels, True, "auto"),
+        (load_shoulder_exercises, "cyclic", "ergodic"),
+    ],
 )
-def test_a_bank_of_networks_does_as_well_as_one_of_hmms(load, clock):
+def test_a_bank_of_networks_beats_one_of_hmms(load, clock, topology):
     data, errors = load(), []
     groups = data.groups if clock == "cyclic" else np.arange(len(data.target))
-    is_test = np.unique(groups, return_inverse=True)[1] % 2 == 0
     X = make_pipeline(DeltaFeatures(), SequenceScaler()).fit_transform(data.data)
-    train, test = ([X[i] for i in np.flatnonzero(m)] for m in (~is_test, is_test))
-    for member in HMMDensity(10), DiffusionNetworkDensity():
+    for member in HMMDensity(10, topology=topology), DiffusionNetworkDensity():
         bank = LikelihoodBankClassifier(member, random_state=0)
-        bank.fit(train, data.target[~is_test])
-        errors.append(1 - bank.score(test, data.target[is_test]))
-    assert [each.clock_ for each in bank.estimators_] == [clock] * len(bank.classes_)
-    assert errors[1] <= errors[0]
+        folds = cross_validate(
+            bank, X, data.target, groups=groups, cv=GroupKFold(5), return_estimator=True
+        )
+        errors.append(1 - folds["test_score"].mean())
+    assert {each.clock_ for each in folds["estimator"][0].estimators_} == {clock}
+    assert errors[1] < errors[0]

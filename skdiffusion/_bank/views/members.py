@@ -18,9 +18,10 @@ from skdiffusion._bank.views import mmi
 from skdiffusion._bank.views.base import AnyBatch, Batch, TrainingSet, content_ranks
 from skdiffusion._bank.views.mmi import Steps
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.clock.model import Clock
 from skdiffusion._core.features.profiles import even_sample
 from skdiffusion._core.hmm.model import Together
-from skdiffusion._core.model import add
+from skdiffusion._core.model import Model, Params, add
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise
@@ -45,7 +46,7 @@ from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_
 
 _N_FOLDS = 6  # even, so that they make two halves
 _MOST_SCORES = 40_000  # sequences times classes, which would grow as a square
-_FEW = 30  # sequences of a class; among more, one has little say in the alignments
+_FEW = 30.5  # sequences of a class; among more, one has little say in the alignments
 _MOST_JUDGED = 2_000  # sequences; enough to fix a few weights
 
 Result = TypeVar("Result")
@@ -135,6 +136,15 @@ class Members:
         """Return the sequences that the densities describe."""
         return describe(self.front_end, batch)
 
+    def scores(self, described: Batch) -> Array:
+        """Return the log densities; in the recipe, a clock must also reach its end."""
+        if self.front_end is None or isinstance(self.plan.template, HMMDensity):
+            return self.log_densities(described)
+        score = partial(_score, described, must_end=True)
+        return np.column_stack(
+            list(workers.each(score, self.densities, described.n_jobs))
+        )
+
     def log_densities(self, described: Batch) -> Array:
         """Return a column of log densities for each class."""
         data, densities = described.data, self.densities
@@ -153,7 +163,7 @@ class Members:
     def evidence(self, batch: Batch) -> Array:
         """Return the log densities at their temperature."""
         described = self.described(batch)
-        return self.tempered(self.log_densities(described), described.data)
+        return self.tempered(self.scores(described), described.data)
 
     def tempered(self, scores: Array, data: Sequences) -> Array:
         """Turn the log densities of some sequences into evidence."""
@@ -260,7 +270,7 @@ class Members:
                 rest = silent.take(np.flatnonzero(folds != fold))
                 own = silent.take(np.flatnonzero(folds == fold))
                 members = finished(blank.trained(rest), rest)
-                scores[folds == fold] = members.log_densities(own)
+                scores[folds == fold] = members.scores(own)
                 advance()
         return finished(self, training), self.tempered(scores, training.data)
 
@@ -310,14 +320,15 @@ class Members:
             for fold, part in parts.items():
                 if others := [each for key, each in statistics.items() if key != fold]:
                     params = model.maximise(handle.params, reduce(add, others))
-                    if len(rest := own[folds[own] != fold]) <= _FEW:
+                    rest = own[folds[own] != fold]
+                    if data.weights[rest].sum() < _FEW:
                         # Their alignments still lean towards the fold.
                         problem = Problem(model, data.take(rest))
                         params = model.maximise(params, problem.expect(params, 0)[1])
                     if halves:
                         params = model.move(params, iter(halves[fold % 2][code]))
                     rows = judged & (folds == fold)
-                    scores[rows] = Problem(model, part).score(params)
+                    scores[rows] = Problem(_ending(model), part).score(params)
             return scores
 
         n_classes = training.n_classes
@@ -374,11 +385,19 @@ def _learn(
     return member, False
 
 
-def _score(described: Batch, member: BaseEstimator | None) -> Array:
+def _ending(model: Model[Params]) -> Model[Params]:
+    return replace(model, must_end=True) if isinstance(model, Clock) else model
+
+
+def _score(
+    described: Batch, member: BaseEstimator | None, *, must_end: bool = False
+) -> Array:
     if member is None:
         return np.full(len(described.data), -np.inf)
     if isinstance(member, BaseDensity):
-        return fitted(member).score(described.data)
+        handle = fitted(member)
+        handle = replace(handle, model=_ending(handle.model)) if must_end else handle
+        return handle.score(described.data)
     return _score_foreign(member, _as_given(described.X, described.data))
 
 

@@ -126,6 +126,8 @@ class Trace(NamedTuple):
     doubts : ndarray of shape (n_missing, n_features)
         For all sequences: a row for each missing entry. The outer products of a frame's
         rows add up to the covariance of what was filled in.
+    endings : ndarray of shape (n_sequences, n_points)
+        The probabilities after each sequence's last frame.
     """
 
     prior: Array
@@ -139,6 +141,7 @@ class Trace(NamedTuple):
     variances: Array
     scales: Array
     doubts: Array
+    endings: Array
 
 
 class Sums(NamedTuple):
@@ -182,8 +185,10 @@ def run(grid: Grid, frames: Frames, trace: Trace, sums: Sums, scores: Array) -> 
                 _leave(grid, trace, t, gap, frames.clock[row] - gap, places, flows)
             _arrive(grid, trace, t, gap, flows, spare)
             scores[row] = _observe(grid, frames, trace, t, row, vectors)
+        for j in range(n):
+            trace.endings[i, j] = trace.filtered[_rows(trace, stop - first - 1)[1], j]
         if len(sums.posterior):
-            _smooth(grid, trace, sums.posterior[first:stop])
+            _smooth(grid, trace, trace.endings[i], sums.posterior[first:stop])
             _accumulate(frames, trace, sums, i, spare)
 
 
@@ -400,11 +405,11 @@ def _remove(vectors: Array, own: int, other: int, d: int) -> None:
 
 
 @routine
-def _smooth(grid: Grid, trace: Trace, posterior: Array) -> None:
+def _smooth(grid: Grid, trace: Trace, ending: Array, posterior: Array) -> None:
     """Write the clock's probabilities given the whole sequence, into zeros."""
     n_frames, n = posterior.shape
     for j in range(n):
-        posterior[-1, j] = trace.filtered[_rows(trace, n_frames - 1)[1], j]
+        posterior[-1, j] = ending[j]
     for t in range(n_frames - 1, 0, -1):
         for j in range(n):
             if posterior[t, j] > _IMPOSSIBLE:

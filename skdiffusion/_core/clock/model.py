@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock import paths
@@ -20,7 +21,7 @@ from skdiffusion._core.clock.periods import GLITCH, periods
 from skdiffusion._core.clock.space import ClockParams, Space
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.model import Attributes, FilterState, Statistics, leaf
-from skdiffusion._core.numerics.tables import indicators
+from skdiffusion._core.numerics.tables import indicators, log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
 
@@ -41,10 +42,18 @@ _TEMPLATE_TURNS = 2  # over more, the tempo drifts
 
 @dataclass(frozen=True)
 class Clock:
-    """A network with a clock. `Model` describes its methods."""
+    """A network with a clock. `Model` describes its methods.
+
+    Attributes
+    ----------
+    must_end : bool
+        Whether `score` charges for a clock that stops short of its end. That is then no
+        density, but tells a word from the beginning of a longer one.
+    """
 
     space: Space
     alpha: float
+    must_end: bool = False
 
     is_symbolic = False
 
@@ -106,7 +115,13 @@ class Clock:
 
     def score(self, params: ClockParams, data: Sequences) -> Array:
         """Return the log density of each sequence."""
-        return data.sum(self.score_frames(params, data))
+        run = self.space.run(params, data, "scores")
+        if not self.must_end or self.space.course.is_cyclic:
+            return data.sum(run.scores)
+        # The whole way costs one of the units in which a bank compares scores.
+        units = data.lengths[:, None] * np.sqrt(params.path.shape[1])
+        costs = units * np.linspace(1, 0, self.space.n_points)
+        return data.sum(run.scores) + logsumexp(log(run.trace.endings) - costs, axis=1)
 
     def score_frames(self, params: ClockParams, data: Sequences) -> Array:
         """Return the log density of each frame, given those before it."""
@@ -122,7 +137,10 @@ class Clock:
         # Along a direction in which classes differ little, most of a difference is
         # noise. A class that stands out there by itself keeps its difference.
         own = (path - course.path) @ course.contrasts
-        spread = np.maximum(course.spreads, (own**2).mean(axis=0) / 2)
+        squares, is_flat = (own**2).mean(axis=0), course.spreads < _FLOOR**2
+        # Where the classes do not differ at all, the directions are arbitrary.
+        squares[is_flat] = squares[is_flat].sum() / max(is_flat.sum(), 1)
+        spread = np.maximum(course.spreads, squares / 2)
         noise = self.alpha * _SHARED_PATH * a_pass / (trust.mean() + _FLOOR)
         path -= own * (noise / (noise + spread + _FLOOR**2)) @ course.contrasts.T
 

@@ -244,7 +244,8 @@ class Space:
             (max(longest + is_resumed, 2) if name in _KEPT[task] else 2, *shape)
             for name, shape in zip(Trace._fields, shapes, strict=False)
         ]
-        shapes += [(frames.n_before[-1], d), (len(frames.gaps) * (task != "scores"), n)]
+        shapes += [(frames.n_before[-1], d), (len(frames.weights), n)]
+        shapes += [(len(frames.gaps) * (task != "scores"), n)]
         shapes += [(n,), (n,), (n, d), (n, d), (n, m, m), (2,)]
         size = sum(map(math.prod, shapes))
         require_memory(size, f"The clock of a sequence of {longest} frames")

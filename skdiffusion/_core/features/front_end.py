@@ -17,6 +17,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import column_moments, weighted_quantile
 
 NARROW = 3  # features; so few say little about where in a path a frame lies
+_LAGS = 4, 10  # frames
 _LEAST_ALIGNMENT = 0.08  # repeated movements reach 0.06, and the vaguest words 0.11
 _ALIGNED_LENGTH = 50  # five frames for each state of a chain
 _UNALIGNED_LENGTH = 300  # with no common course to follow, the detail is all there is
@@ -41,6 +42,8 @@ class CausalFeatures:
         That of the first block, which has none.
     has_texture : bool
         Whether to append what the means hide, as `trajectories.texture` gives it.
+    lags : tuple of int
+        Numbers of blocks, over each of which the change is appended too.
     """
 
     channels: Array
@@ -52,6 +55,7 @@ class CausalFeatures:
     step: float
     first_change: float = np.nan
     has_texture: bool = False
+    lags: tuple[int, ...] = ()
 
     def apply(self, data: Sequences) -> Sequences:
         """Return a frame for each block."""
@@ -66,6 +70,10 @@ class CausalFeatures:
         change = blocks.changes(means, self.first_change) / elapsed[:, None]
         change[np.isnan(means)] = np.nan
         columns = [means, trajectories.compressed(change / self.speed)]
+        for lag in self.lags:
+            before = np.arange(len(means)) - np.minimum(blocks.positions, lag)
+            change = (means - means[before]) / (lag * self.speed)
+            columns.append(trajectories.compressed(change))
         if self.has_texture:
             # A last block that is too short borrows frames from the one before.
             stops = np.append(edges[1:], len(values))[:, None]
@@ -121,9 +129,11 @@ class FrontEnd:
         """The features that need no later frame, of data in the units of X."""
         used = np.flatnonzero(self.support)
         measures = self.limits[:, used], self.mean[used], self.scale[used]
+        # With one feature, such context adds nothing to what Fisher scores see.
+        lags = _LAGS if 1 < len(used) <= NARROW else ()
         has_texture = self.block_size > 2  # two frames show only their difference
         sizes = self.speeds[0], self.block_size, self.step
-        return CausalFeatures(used, *measures, *sizes, 0.0, has_texture)
+        return CausalFeatures(used, *measures, *sizes, 0.0, has_texture, lags)
 
     def apply(
         self, cleaned: Cleaned, n_jobs: int | None = 1, *, is_causal: bool = False
