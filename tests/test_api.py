@@ -100,8 +100,9 @@ def test_a_fit_sets_only_the_attributes_that_the_manual_shows():
         shown = set(documented_attributes(type(fitted)))
         assert {key for key in vars(fitted) if key[-1] == "_" != key[0]} <= shown
         if getattr(fitted, "clock_", False):  # which stands in for the drift
-            names = list(documented_attributes(type(fitted)))
-            shown -= {*names[names.index("weights_") : names.index("history_")]}
+            text = type(fitted).__doc__
+            drift = text[text.index("  weights_ :") : text.index("  history_ :")]
+            shown -= set(re.findall(r"\w+_\b", drift)) - set(vars(fitted))
         # These need column names, symbols or an option.
         optional = (
             "feature_names_in_",
