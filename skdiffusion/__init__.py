@@ -1,6 +1,8 @@
 """Probability distributions over sequences, for scikit-learn."""
 
 from skdiffusion import _exports
+from skdiffusion._anomalies.detector import SequenceAnomalyDetector
+from skdiffusion._anomalies.online import OnlineAnomalyFilter
 from skdiffusion._bank.classifier import LikelihoodBankClassifier
 from skdiffusion._bank.online import OnlineBankFilter
 from skdiffusion._clustering import SequenceMixture
@@ -29,10 +31,12 @@ __all__ = [
     "GMMDensity",
     "HMMDensity",
     "LikelihoodBankClassifier",
+    "OnlineAnomalyFilter",
     "OnlineBankFilter",
     "OnlineFilter",
     "OnlineLabelFilter",
     "PoissonDensity",
+    "SequenceAnomalyDetector",
     "SequenceLabeler",
     "SequenceMixture",
     "StudentTDensity",

@@ -24,7 +24,7 @@ LAYERS = [
     "_exports _input _migrations _persistence preprocessing",
     "_training",
     "_densities",
-    "_clustering _fisher",
+    "_anomalies _clustering _fisher",
     "_bank",
     "_labeler",
     "__init__ datasets plotting testing",
@@ -42,6 +42,7 @@ CORE_LAYERS = [
     "features",
     "clock",
     "fisher",
+    "anomalies",
 ]
 CORE_LAYER_OF = {
     name: n for n, layer in enumerate(CORE_LAYERS) for name in layer.split()

@@ -16,9 +16,9 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
+from skdiffusion._core.anomalies.scores import joined, scale_of
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import indicators, log
-from skdiffusion._core.summary import weighted_quantile
 from skdiffusion._persistence import stored_as
 
 SHARES = "shares"
@@ -33,10 +33,7 @@ _TOLERANCE = 1e-12  # so that the order of the sequences moves no digit that mat
 # A noisy sequence of a known class is unlikely under all members, but its own stands
 # out. The logarithm keeps that from outweighing a density that is far too low.
 _CONTRAST = 2.0
-_LEAST_COMPONENT = -1.0  # or a constant sequence's high density would hide the other
-_USUAL_SHARE = 0.95  # of held-out sequences have a novelty of at most one
 _FAR = 3.0  # a difference in a fact that gives a novelty of one
-_LEAST_SPREAD = 1e-6  # less is rounding: the held-out sequences were all alike
 
 
 class Prior(NamedTuple):
@@ -185,8 +182,8 @@ class Novelty:
     def learn(cls, scores: Array, indicators: Array | None, weights: Array) -> Self:
         """Take the scales from held-out sequences; a row of NaN is left out."""
         components = _components(scores, indicators)
-        scales = [_scale(component, weights) for component in components]
-        return cls([*scales, _scale(_sum(components, scales), weights)])
+        scales = [scale_of(component, weights) for component in components]
+        return cls([*scales, scale_of(joined(components, scales), weights)])
 
     def score(
         self, scores: Array, indicators: Array | None, distances: Array | None = None
@@ -196,7 +193,7 @@ class Novelty:
         if not self.scales:
             return components[0]
         *scales, (origin, unit) = self.scales
-        novelty = (_sum(components, scales) - origin) / unit
+        novelty = (joined(components, scales) - origin) / unit
         if distances is None:
             return novelty
         return np.where(
@@ -212,21 +209,3 @@ def _components(scores: Array, indicators: Array | None) -> list[Array]:
     contrast = np.log1p(np.maximum(best - median, 0))
     components = [-best - _CONTRAST * contrast]
     return components if indicators is None else [*components, -indicators.max(axis=1)]
-
-
-def _scale(values: Array, weights: Array) -> tuple[float, float]:
-    """Return the median, and how far above it the usual values end."""
-    rows = np.isfinite(values)
-    if not rows.any():
-        return 0.0, 1.0
-    median, end = (
-        weighted_quantile(values[rows], weights[rows], share)
-        for share in (0.5, _USUAL_SHARE)
-    )
-    return median, end - median if end - median > _LEAST_SPREAD else 1.0
-
-
-def _sum(components: list[Array], scales: list[tuple[float, float]]) -> Array:
-    origins, units = np.transpose(scales)
-    scaled = (np.column_stack(components) - origins) / units
-    return np.asarray(np.maximum(scaled, _LEAST_COMPONENT).sum(axis=1))

@@ -51,9 +51,9 @@ from skdiffusion._input.arguments import draw_seed
 from skdiffusion._input.columns import Traits
 from skdiffusion._input.containers import unwrapped
 from skdiffusion._input.faults import learn_cleaning, warn_of_faults
-from skdiffusion._input.forms import SequencesLike, computed
+from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
-from skdiffusion._input.targets import as_counts, check_labels, weighted
+from skdiffusion._input.targets import as_counts, check_groups, check_labels, weighted
 from skdiffusion._training import workers
 from skdiffusion._training.progress import stage
 from skdiffusion.preprocessing._trajectory import (
@@ -89,7 +89,7 @@ def start(
     batch = Batch(X, data, args.n_jobs, args.verbose)
     training, classes = _labelled(batch, y, sample_weight, classes)
     if groups is not None:
-        groups = _check_groups(groups, data)[training.data.ids]
+        groups = check_groups(groups, data)[training.data.ids]
     training, totals, units = _counted(
         training, np.zeros(len(classes)), density is None
     )
@@ -420,19 +420,6 @@ def _all_labels(known: Array, new: Array) -> Array:
     if known.dtype.kind in "iu" and np.result_type(known, new).kind == "f":
         known, new = known.astype(int), new.astype(int)  # labels are whole numbers
     return np.union1d(known, new)
-
-
-def _check_groups(groups: ArrayLike, data: Sequences) -> Array:
-    """Return the number of each sequence's group, in the order of their labels."""
-    labels = np.asarray(computed(groups))
-    if labels.shape != (len(data),):
-        raise ValueError(
-            f"groups has shape {labels.shape}; it needs one label for each of the "
-            f"{len(data)} sequences."
-        )
-    if any(label is None or label != label for label in labels.tolist()):
-        raise ValueError("groups holds NaN or None. Each sequence needs a group.")
-    return np.unique(labels, return_inverse=True)[1]
 
 
 def _warn_if_exhausted(bank: FittedBank, stacklevel: int) -> None:

@@ -89,6 +89,19 @@ def check_labels(y: ArrayLike | None, data: Sequences) -> Array:
     return np.asarray(labels)
 
 
+def check_groups(groups: ArrayLike, data: Sequences) -> Array:
+    """Return the number of each sequence's group, in the order of their labels."""
+    labels = np.asarray(computed(groups))
+    if labels.shape != (len(data),):
+        raise ValueError(
+            f"groups has shape {labels.shape}; it needs one label for each of the "
+            f"{len(data)} sequences."
+        )
+    if any(label is None or label != label for label in labels.tolist()):
+        raise ValueError("groups holds NaN or None. Each sequence needs a group.")
+    return np.unique(labels, return_inverse=True)[1]
+
+
 def class_codes(y: ArrayLike | None, data: Sequences) -> Array:
     """Return class numbers for a transformer's y; all zero if it holds no classes."""
     y = None if y is None else computed(y)

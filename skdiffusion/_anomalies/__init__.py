@@ -1,0 +1,1 @@
+"""The anomaly detector: its estimator, its fitted model, and its online filter."""

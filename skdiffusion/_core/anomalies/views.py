@@ -1,0 +1,288 @@
+"""The views of a frame: measures, one for each feature, that are high where it is odd.
+
+| View | Is | Finds |
+| shape, level | the distance to the nearest training patch, at each scale | new shapes |
+| spike | the error of a prediction from the frames on both sides | single frames |
+| relation | the error of a prediction from the other features | broken couplings |
+| stillness | the negative logarithm of the squared steps | frozen sensors |
+
+Each reads only the frames nearby, and marginalises missing entries. So a stream can be
+scored in pieces. All values here are standardised, and frames are evenly spaced.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from skdiffusion._core.anomalies.nearest import nearest
+from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.profiles import even_sample
+from skdiffusion._core.features.trajectories import interpolated
+from skdiffusion._core.sequences import Sequences
+
+N_TAPS = 16
+"""The means of consecutive blocks of frames that make a patch."""
+_MOST_KNOWN = 4096  # patches of one feature at one scale
+_PHASES = 4  # of the known patches, within a block
+_BRIEF_GAP = 3  # frames on either side; a line through such a gap is a fair guess
+_LEAST_SEEN = 0.3  # of a patch; less matches any other
+_AROUND = 8  # frames on either side, for the views other than patches
+_FAR_AROUND = 32  # and for the level of a feature that drifts
+_RIDGE = 1e-6, 0.01  # of the covariances of neighbouring frames, and of the features
+_ANY_LEVEL = 100.0  # a variance; with it, a spike is found wherever the level is
+_LEAST_STEP = 1e-4
+_GLITCH = 10.0  # deviations; a larger value counts as no more in a covariance
+_ROWS = 2048  # whose covariances are inverted at once
+
+
+class View(NamedTuple):
+    """One measure of each frame and feature; NaN where too much is missing.
+
+    Attributes
+    ----------
+    values : ndarray of shape (n_frames, n_features)
+    weight, least_unit : float or ndarray of shape (n_features,)
+        Its say in the score, and the least rise that can count as odd.
+    """
+
+    values: Array
+    weight: Array | float
+    least_unit: Array | float
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """The training frames that new ones are compared with.
+
+    Attributes
+    ----------
+    data : Sequences
+    blocks : list of int
+        The frames in a tap, at each scale.
+    wander : ndarray of shape (n_features,)
+        How far each feature's level strays in training; infinite under a trend.
+    """
+
+    data: Sequences
+    blocks: list[int]
+    wander: Array
+
+    def views(self, data: Sequences) -> list[View]:
+        """Measure each frame. Frames of the training data do not match themselves."""
+        sums, places, views = _sums(data, _bridged(data)), self._places(data), []
+        has_level = np.isfinite(self.wander)
+        level = 0.5 * has_level, 0.02 + 2 * np.where(has_level, self.wander, 0.0)
+        for block in self.blocks:
+            shapes, levels = self._distances(data, sums, places, block)
+            views += [View(shapes, 1.0, 0.02), View(levels, *level)]
+        views += [View(self._spikes(data), 3.0, 0.2), stillness(data)]
+        if data.n_features > 1:
+            errors = _errors(self._levelled(data), self._covariance)
+            views.append(
+                View(np.sqrt(nearby(data, errors**2, _AROUND).clip(0)), 3.0, 0.2)
+            )
+        return views
+
+    def _distances(
+        self, data: Sequences, sums: Array, places: Array, block: int
+    ) -> tuple[Array, Array]:
+        """Return the least distance among the patches that have a frame well inside."""
+        stride, span = max(block, 2), N_TAPS * block
+        grid = data.with_lengths(-(-data.lengths // stride))
+        centres = grid.per_frame(data.starts) + stride * grid.positions
+        edges = _edges(data, centres + stride // 2, centres, block)
+        # Where in the training data these frames stand, if they are of it.
+        found = places[np.minimum(edges, grid.per_frame(data.lasts)[:, None])]
+        own = np.where(found < 0, -np.inf, found - edges + centres[:, None]).max(axis=1)
+        known_centres, known = self._known[block]
+        excluded = np.searchsorted(known_centres, own[:, None] + [-span, span])
+        sizes = (edges[:, -1] - edges[:, 0])[:, None]
+        result = np.empty((2, len(centres), data.n_features), np.float32)
+        for feature, patches in enumerate(known):
+            totals, counts, n_seen = np.diff(sums[:, edges, feature])
+            weights = n_seen * (n_seen.sum(1, keepdims=True) >= _LEAST_SEEN * sizes)
+            mean = totals.sum(1, keepdims=True) / counts.sum(1, keepdims=True).clip(1)
+            taps = np.where(counts > 0, totals / counts.clip(1), mean)
+            result[..., feature] = nearest(taps, weights, patches, excluded)
+        least, reach = result.copy(), span // (4 * stride)
+        first, last = grid.per_frame(grid.starts), grid.per_frame(grid.lasts)
+        for shift in range(-reach, reach + 1):
+            rows = np.clip(np.arange(len(centres)) + shift, first, last)
+            np.fmin(least, result[:, rows], out=least)
+        rows = data.per_frame(grid.starts) + data.positions // stride
+        return least[0, rows], least[1, rows]
+
+    def _spikes(self, data: Sequences) -> Array:
+        columns = zip(data.frames.T, self._autocovariances, strict=True)
+        return np.column_stack(
+            [np.abs(_errors(_around(data, x), own)[:, _AROUND]) for x, own in columns]
+        )
+
+    def _levelled(self, data: Sequences) -> Array:
+        """Take a feature with a trend from its level nearby."""
+        levels = nearby(data, data.frames, _FAR_AROUND)
+        return data.frames - np.where(np.isfinite(self.wander), 0.0, levels)
+
+    def _places(self, data: Sequences) -> Array:
+        """Return the row of each frame in the training data, or -1."""
+        (keys, rows), own = self._index, _keys(data)
+        found = np.searchsorted(keys, own)
+        return np.where(keys[found] == own, rows[found], -1)
+
+    @cached_property
+    def _index(self) -> tuple[Array, Array]:
+        keys, rows, n = np.unique(
+            _keys(self.data), return_index=True, return_counts=True
+        )
+        return np.append(keys[n == 1], np.inf), np.append(rows[n == 1], -1)
+
+    @cached_property
+    def _known(self) -> dict[int, tuple[Array, list[Array]]]:
+        """For each scale, the centres of the known patches, and those of each feature."""
+        data, result = self.data, {}
+        sums = _sums(data, np.nan_to_num(interpolated(data).frames))
+        is_constant = ~(np.diff(np.nan_to_num(data.frames), axis=0) != 0).any(axis=0)
+        for block in self.blocks:
+            centres = np.flatnonzero(data.positions % max(block // _PHASES, 1) == 0)
+            centres = centres[even_sample(len(centres), _MOST_KNOWN)]
+            edges = _edges(data, centres, centres, block)
+            totals, counts = np.diff(sums[:2, edges], axis=2)
+            # A tap beyond an end has the value at that end.
+            ends = np.minimum(edges[:, :-1], edges[:, -1:] - 1)
+            taps = np.where(
+                counts > 0, totals / counts.clip(1), np.diff(sums[0], axis=0)[ends]
+            )
+            result[block] = (
+                centres,
+                [
+                    taps[: 2 if is_flat else None, :, feature].astype(np.float32)
+                    for feature, is_flat in enumerate(is_constant)
+                ],
+            )
+        return result
+
+    @cached_property
+    def _autocovariances(self) -> list[Array]:
+        data, result = self.data, []
+        rows = even_sample(len(data.frames), 2 * _MOST_KNOWN)
+        for column in np.nan_to_num(interpolated(data).frames).T:
+            windows = _around(data, column.clip(-_GLITCH, _GLITCH), pads=True)[rows]
+            result.append(_covariance(windows, _RIDGE[0]) + _ANY_LEVEL)
+        return result
+
+    @cached_property
+    def _covariance(self) -> Array:
+        values = replace(self.data, frames=self._levelled(self.data))
+        values = np.nan_to_num(interpolated(values).frames).clip(-_GLITCH, _GLITCH)
+        return _covariance(values, _RIDGE[1])
+
+
+def reach(blocks: list[int]) -> int:
+    """Return how many frames on either side have a say in the views of a frame."""
+    patches = [(3 * N_TAPS // 4 + 2) * block + N_TAPS + _BRIEF_GAP for block in blocks]
+    return max(_FAR_AROUND + _AROUND if blocks else _AROUND + 1, *patches, 0)
+
+
+def of_surprise(data: Sequences, surprise: Array, shares: Array) -> list[View]:
+    """Return the views of a density's surprise, of which the features may have shares."""
+    weight = 3.0 * shares if shares.size else 3.0 / data.n_features
+    both = surprise, nearby(data, surprise, _AROUND)
+    shape = data.frames.shape
+    return [
+        *(View(np.broadcast_to(x, shape), weight, 0.2) for x in both),
+        stillness(data),
+    ]
+
+
+def stillness(data: Sequences) -> View:
+    """Return the view that finds frozen sensors."""
+    steps = nearby(data, np.minimum(data.changes(data.frames) ** 2, 1), _AROUND).clip(0)
+    return View(-np.log(steps + _LEAST_STEP**2), 3.0, 2.0)
+
+
+def nearby(data: Sequences, values: Array, reach: int) -> Array:
+    """Return the mean over the frames within `reach` of each, NaN left out."""
+    rows, is_seen = np.arange(len(values)), ~np.isnan(values)
+    first = np.maximum(rows - reach, data.per_frame(data.starts))
+    stop = np.minimum(rows + reach, data.per_frame(data.lasts)) + 1
+    sums = np.zeros((2, len(values) + 1, values.shape[1]))
+    np.cumsum([np.where(is_seen, values, 0.0), is_seen], axis=1, out=sums[:, 1:])
+    totals, counts = sums[:, stop] - sums[:, first]
+    return np.asarray(totals / np.where(counts > 0, counts, np.nan))
+
+
+def _bridged(data: Sequences) -> Array:
+    """Fill in brief gaps, so that a block's mean is that of its middle."""
+    if not (is_missing := np.isnan(data.frames)).any():
+        return data.frames
+    rows = _rows(data)[:, None]
+    seen = np.where(is_missing, np.nan, rows)
+    before, after = np.fmax.accumulate(seen), np.fmin.accumulate(seen[::-1])[::-1]
+    first = np.maximum(rows - _BRIEF_GAP, data.per_frame(data.starts)[:, None])
+    last = np.minimum(rows + _BRIEF_GAP, data.per_frame(data.lasts)[:, None])
+    is_brief = (before >= first) & (after <= last)
+    return np.where(is_brief, interpolated(data).frames, np.nan)
+
+
+def _rows(data: Sequences) -> Array:
+    return np.arange(len(data.frames))
+
+
+def _sums(data: Sequences, filled: Array) -> Array:
+    """Return the running sums of some values, of their number, and of the entries seen."""
+    sums = np.zeros((3, len(filled) + 1, data.n_features))
+    terms = np.nan_to_num(filled), ~np.isnan(filled), ~np.isnan(data.frames)
+    np.cumsum(terms, axis=1, out=sums[:, 1:])
+    return sums
+
+
+def _edges(data: Sequences, centres: Array, owners: Array, block: int) -> Array:
+    """Return the rows at which taps begin and end, within the `owners`' sequences."""
+    which = np.searchsorted(data.offsets, owners, side="right")[:, None]
+    edges = centres[:, None] + block * (np.arange(N_TAPS + 1) - N_TAPS // 2)
+    return np.asarray(edges.clip(data.offsets[which - 1], data.offsets[which]))
+
+
+def _around(data: Sequences, column: Array, *, pads: bool = False) -> Array:
+    """Return each frame amid its neighbours; beyond an end, NaN or the last value."""
+    rows = _rows(data)[:, None] + np.arange(-_AROUND, _AROUND + 1)
+    ends = (data.per_frame(each)[:, None] for each in (data.starts, data.lasts))
+    inside = rows.clip(*ends)
+    return np.where((rows == inside) | pads, column[inside], np.nan)
+
+
+def _keys(data: Sequences) -> Array:
+    """Return a number for each frame that only the same recent frames would give."""
+    values = np.nan_to_num(data.frames, nan=np.pi) * np.sqrt(
+        np.arange(2, data.n_features + 2)
+    )
+    values, keys = values.sum(axis=1), np.zeros(len(values))
+    for lag in range(N_TAPS):
+        keys += np.cbrt(lag + 2) * values[_rows(data) - np.minimum(data.positions, lag)]
+    return keys
+
+
+def _covariance(values: Array, ridge: float) -> Array:
+    return values.T @ values / len(values) + ridge * np.eye(values.shape[1])
+
+
+def _errors(values: Array, covariance: Array) -> Array:
+    """Return how far each entry is from its mean given its row's others, in deviations."""
+    is_missing, values = np.isnan(values), np.nan_to_num(values)
+    precision, rows = np.linalg.inv(covariance), np.flatnonzero(is_missing.any(axis=1))
+    result = values @ (precision / np.sqrt(np.diag(precision)))
+    for some in np.array_split(rows, len(rows) // _ROWS + 1):
+        packed = np.packbits(is_missing[some], axis=1)
+        _, firsts, which = np.unique(
+            packed, axis=0, return_index=True, return_inverse=True
+        )
+        is_seen = ~is_missing[some[firsts]]
+        pairs = is_seen[:, :, None] & is_seen[:, None]
+        own = np.linalg.inv(np.where(pairs, covariance, np.eye(len(covariance))))
+        own /= np.sqrt(np.diagonal(own, axis1=1, axis2=2))[:, None]
+        result[some] = (values[some, None] @ own[which.ravel()])[:, 0]
+    return np.where(is_missing, np.nan, result)
