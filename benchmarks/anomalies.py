@@ -27,7 +27,7 @@ N_THRESHOLDS, NEAR = 250, 100
 
 
 def streams(folder, name):
-    """Yield each recording's labels, training length, first feature, scores and alarms."""
+    """Yield the labels, training length, first feature, oddness and alarms of each."""
     file = np.load(folder / "anomalies" / f"{name}.npz")
     edges = file["lengths"].cumsum()[:-1]
     X, Y = (np.split(file[key], edges) for key in ("frames", "frame_labels"))
@@ -38,7 +38,7 @@ def streams(folder, name):
 
 
 def widest_margin(x):
-    """Return TSB-AD's: the lag of the highest peak of the autocorrelation, or else 125."""
+    """Return TSB-AD's: the lag of the autocorrelation's highest peak, or else 125."""
     x = x[:20_000].astype(float) - x[:20_000].mean()
     products = correlate(x, x, method="fft")[len(x) - 1 :][3:401]
     (peaks,) = argrelmax(products)
@@ -47,7 +47,7 @@ def widest_margin(x):
 
 
 def volume_under_pr(y, oddness, widest):
-    """Return the VUS-PR of Paparrizos and others (2022): a mean over margins of error."""
+    """Return the VUS-PR of Paparrizos and others (2022): a mean over margins."""
     cuts = np.sort(oddness)[::-1][np.linspace(0, len(y) - 1, N_THRESHOLDS).astype(int)]
     ranks = np.searchsorted(-cuts, -oddness)  # the first cut that marks each frame
     starts, stops = np.flatnonzero(np.diff(y, prepend=0, append=0)).reshape(-1, 2).T

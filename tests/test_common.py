@@ -15,6 +15,7 @@ from skdiffusion import (
     HMMDensity,
     LikelihoodBankClassifier,
     PoissonDensity,
+    SequenceAnomalyDetector,
     SequenceMixture,
     StudentTDensity,
 )
@@ -39,6 +40,7 @@ from skdiffusion import (
         LikelihoodBankClassifier(),
         LikelihoodBankClassifier(DiagonalGMMDensity(2)),
         LikelihoodBankClassifier(DiffusionNetworkDensity(max_iter=2)),
+        SequenceAnomalyDetector(),
         SequenceMixture(),
         SequenceMixture(DiagonalGMMDensity()),
     ]

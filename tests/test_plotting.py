@@ -9,8 +9,14 @@ from ragged import densities, strokes
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
-from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClassifier
+from skdiffusion import (
+    DiffusionNetworkDensity,
+    HMMDensity,
+    LikelihoodBankClassifier,
+    SequenceAnomalyDetector,
+)
 from skdiffusion.plotting import (
+    AnomalyDisplay,
     ClockDisplay,
     EvidenceDisplay,
     ExplanationDisplay,
@@ -177,3 +183,23 @@ def test_sequences_against_the_clock(clock, key):
     assert_allclose(mean[:, 1], net.clock_path_[:, 1])
     with pytest.raises(TypeError, match="has a clock"):
         ClockDisplay.from_estimator(HMMDensity(2).fit(X), X)
+
+
+def test_the_signal_the_score_and_the_alarms():
+    x = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(900, 2)), columns=["a", "$b"]
+    )
+    x.loc[700, "$b"] = 12.0
+    model = make_pipeline(SequenceScaler(), SequenceAnomalyDetector()).fit([x[:500]])
+    display, seen = AnomalyDisplay.from_estimator(model, x), model[0].transform([x])
+    assert display.ax_.get_ylabel() == "$b"
+    assert_allclose(display.ax_.lines[0].get_ydata(), seen[0]["$b"])
+    assert_allclose(
+        display.score_ax_.lines[0].get_ydata(), model[1].score_frames(seen)[0]
+    )
+    spans = [
+        path.get_extents().intervalx for path in display.ax_.collections[0].get_paths()
+    ]
+    assert np.diff(spans).sum() == (model[1].predict_frames(seen)[0] < 0).sum()
+    with pytest.raises(TypeError, match="needs a detector"):
+        AnomalyDisplay.from_estimator(HMMDensity(2).fit(X), X[0])

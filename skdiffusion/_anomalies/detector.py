@@ -79,7 +79,7 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
     --------
     >>> import numpy as np
     >>> from skdiffusion import SequenceAnomalyDetector
-    >>> wave = np.sin(np.arange(3000) / 5) + np.random.default_rng(0).normal(0, 0.1, 3000)
+    >>> wave = np.random.default_rng(0).normal(np.sin(np.arange(3000) / 5), 0.1)
     >>> wave[2500] += 2
     >>> detector = SequenceAnomalyDetector().fit([wave[:2000]])
     >>> detector.predict_frames([wave])[0][[2300, 2500]].tolist()

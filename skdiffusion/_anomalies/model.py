@@ -10,26 +10,27 @@ blank frames in the gaps between their times, and with a density's surprise as i
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from hashlib import sha256
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import logsumexp
 from sklearn.metrics.pairwise import euclidean_distances
 
 from skdiffusion._core.anomalies import scores, views
-from skdiffusion._core.anomalies.scores import FrameScale
+from skdiffusion._core.anomalies.scores import BLANKED, FrameScale
 from skdiffusion._core.anomalies.views import Memory, View
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.ends import from_time_zero
 from skdiffusion._core.features.profiles import even_sample, ranks
 from skdiffusion._core.features.trajectories import alignment, interpolated
 from skdiffusion._core.fisher.patches import PatchScores
+from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import gaps, summarise_robustly
+from skdiffusion._core.summary import column_moments, gaps, summarise_robustly
 from skdiffusion._densities.base.density import BaseDensity, fitted
 from skdiffusion._persistence import stored_as
 
@@ -54,7 +55,8 @@ _TREND = 2.0, 0.3  # deviations from the first fifth to the last: any, and a ste
 _LONGEST_GAP = 32  # steps; a longer one counts as no more
 _FURTHEST = 1e4  # deviations
 _CHUNK_VALUES = 1 << 17
-_N_VARIED, _CROP, _BLANKED = 8, 0.25, 0.3  # sequences a fold, and how they are varied
+_N_VARIED, _VARIED_FRAMES = 8, 1024  # of a fold, which are cropped and blanked
+_CROP = 0.25
 
 
 @stored_as("judge")
@@ -119,11 +121,9 @@ class Judge:
             whole, parts = _log_densities(self.density, data, by_feature=explains)
             data = fitted(self.density).separate(data)
             inputs = self.surprise(whole, data.frames)
-            if explains:  # each feature gets its share of the surprise
-                shares = (
-                    np.nan_to_num(-parts - self.costs).clip(0, _FURTHEST) ** 2 + 1e-12
-                )
-                inputs = np.hstack([inputs, shares / shares.sum(axis=1, keepdims=True)])
+            if explains:
+                shares = np.nan_to_num(-parts - self.costs).clip(0, _FURTHEST) ** 2
+                inputs = np.hstack([inputs, shares])
         slots = self.slots(self.step * gaps(data, self.step))
         result, rows = data.with_lengths(data.sum(slots)), slots.cumsum() - 1
         frames = np.full((len(result.frames), len(self.scale)), np.nan)
@@ -138,7 +138,7 @@ class Judge:
         return views.of_surprise(data, *np.hsplit(data.inputs, [1]))
 
     def measures(self, data: Sequences, oddness: Array) -> Array:
-        """Return a row of measures for each sequence, whose frames have some oddness."""
+        """Return a row of measures for each sequence, given its frames' oddness."""
         lengths = data.lengths[:, None]
         columns = [np.log(data.sum(oddness[:, None] ** 2) / lengths + 1e-4) / 2]
         if data.inputs is not None:
@@ -148,7 +148,7 @@ class Judge:
         return np.hstack(columns)
 
     def _distances(self, data: Sequences) -> Array:
-        """Return the log distance, in Fisher scores, to the nearest training sequence."""
+        """Return the log distance to the nearest training sequence's Fisher scores."""
         known, units = self._known
         distances = euclidean_distances(self._roots(data) / units, known)
         return np.log(distances.min(axis=1, keepdims=True) + 1e-3)
@@ -169,6 +169,22 @@ class Judge:
         return roots / units, units
 
 
+class _Fold(NamedTuple):
+    """Some sequences, and what a judge that has not seen them makes of their frames."""
+
+    judge: Judge
+    data: Sequences
+    prepared: Sequences
+    views: list[View]
+    views_in_gaps: list[View]
+
+    @classmethod
+    def of(cls, judge: Judge, data: Sequences, seed: int) -> Self:
+        prepared = judge.prepared(data)[0]
+        holed = judge.prepared(_blanked(judge, data.at_most(_VARIED_FRAMES), seed))[0]
+        return cls(judge, data, prepared, judge.views(prepared), judge.views(holed))
+
+
 @stored_as("detector")
 @dataclass(frozen=True, eq=False)
 class Detector:
@@ -181,11 +197,13 @@ class Detector:
     piece : int
         The usual length of what is judged as a whole. Longer recordings are cut.
     slopes : ndarray of shape (2, n_measures)
-        How each measure changes with the log of a short length, and with missing entries.
+        How each measure changes with the log of a short length, and with gaps.
     scales : list of (float, float)
         Of each measure.
+    excess : float
+        By how much the soft maximum of many normal pieces exceeds their median.
     held_out : dict
-        The oddness that each training sequence had while it was held out, by its digest.
+        The held-out oddness of each training sequence, by its digest.
     """
 
     data: Sequences
@@ -193,9 +211,10 @@ class Detector:
     judge: Judge
     frame_scale: FrameScale
     piece: int
-    slopes: Array
-    scales: list[tuple[float, float]]
-    held_out: dict[str, float]
+    slopes: Array = field(default_factory=partial(np.zeros, 0))
+    scales: list[tuple[float, float]] = field(default_factory=list)
+    excess: float = 0.0
+    held_out: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def learn(
@@ -206,75 +225,69 @@ class Detector:
         seed: int,
         n_jobs: int | None,
     ) -> tuple[Self, Array, Array]:
-        """Also return the held-out oddness of frames, and of recordings or their pieces."""
+        """Also return the held-out oddness of frames, and of recordings or pieces."""
         judge, is_aligned, piece = _first_judge(data, fit)
-        parts, folds = _held_out(data, groups)
+        parts, folds = _held_out(data, groups, ranks(_standardised(data)))
+        train = partial(_trained, judge, fit, seed, len(data) >= _FEWEST_DESCRIBED)
 
-        def learned(rows: Array | None) -> Judge:
-            own = data if rows is None else parts.take(rows)
-            return _trained(judge, own, fit, seed, len(data) >= _FEWEST_DESCRIBED)
-
-        def held(fold: int) -> tuple[Judge, Sequences, list[View]]:
-            # A single frame has nothing else to be compared with.
-            own = learned(np.flatnonzero(folds != fold) if folds.any() else None)
-            prepared = own.prepared(parts.take(np.flatnonzero(folds == fold)))[0]
-            return own, prepared, own.views(prepared)
-
-        judges, sets, measured = zip(
-            *map_threads(held, range(folds.max() + 1), n_jobs), strict=True
-        )
-        every = [
-            each[0]._replace(values=np.vstack([view.values for view in each]))
-            for each in zip(*measured, strict=True)
-        ]
-        owners = np.repeat(range(len(sets)), [len(each.frames) for each in sets])
-        draft = cls(
-            data,
-            groups,
-            learned(None),
-            FrameScale.learn(every, owners >= 0),
-            piece,
-            np.zeros(0),
-            [],
-            {},
-        )
-        frames, pieces, changes = [], [], []
-        for fold, (own, prepared) in enumerate(zip(judges, sets, strict=True)):
-            # The scale is held out too, or no view could exceed it by much.
-            scale = FrameScale.learn(every, (owners != fold) | (not folds.any()))
-            oddness = scores.smoothed(prepared, scale.unsmoothed(measured[fold])).sum(1)
-            frames.append(oddness[~np.isnan(prepared.frames).all(axis=1)])
-            pieces.append(draft._in_pieces(prepared))
-            pieces[-1] = pieces[-1], own.measures(pieces[-1], oddness)
-            some = parts.take(np.flatnonzero(folds == fold))
-            changes.append(
-                replace(draft, judge=own, frame_scale=scale)._changes(some, seed)
+        def hold_out(fold: int) -> _Fold:
+            # A single frame has nothing but itself to be compared with.
+            rest = parts.take(np.flatnonzero((folds != fold) | (not folds.any())))
+            return _Fold.of(
+                train(rest), parts.take(np.flatnonzero(folds == fold)), seed
             )
-        cut, measures = (
-            Sequences.joined([p for p, _ in pieces]),
-            np.vstack([m for _, m in pieces]),
-        )
-        slopes = np.median(np.concatenate(changes, axis=1), axis=1) * [
-            [not is_aligned],
-            [1],
-        ]
-        draft = replace(draft, slopes=slopes)
-        levelled = draft._levelled(cut, measures)
-        (origin, unit), *others = (scores.scale_of(x, cut.weights) for x in levelled.T)
-        draft = replace(draft, scales=[(origin, unit / _FRAMES_WEIGHT), *others])
+
+        held = list(map_threads(hold_out, range(folds.max() + 1), n_jobs))
+        in_gaps = scores.usual_values([fold.views_in_gaps for fold in held])
+        missing = float(np.mean([np.isnan(x.prepared.frames).mean() for x in held]))
+
+        def scale(folds: list[_Fold]) -> FrameScale:
+            usual = scores.usual_values([fold.views for fold in folds or held])
+            return FrameScale(usual, in_gaps, missing)
+
+        draft = cls(data, groups, train(data), scale(held), piece)
+        frames, cuts, measures, changes = [], [], [], []
+        for fold in held:
+            # The scale is held out too, or no view could exceed it by much.
+            others = scale([other for other in held if other is not fold])
+            terms = others.unsmoothed(fold.prepared, fold.views)
+            oddness = scores.smoothed(fold.prepared, terms).sum(axis=1)
+            frames.append(oddness[~np.isnan(fold.prepared.frames).all(axis=1)])
+            cuts.append(draft._in_pieces(fold.prepared))
+            measures.append(fold.judge.measures(cuts[-1], oddness))
+            own = replace(draft, judge=fold.judge, frame_scale=others)
+            changes.append(own._changes(fold.data, seed))
+        slopes = np.median(np.concatenate(changes, axis=1), axis=1)
+        slopes[0] *= not is_aligned  # a word that is cut short is odd
+        draft, cut = replace(draft, slopes=slopes), Sequences.joined(cuts)
+        result, usual = draft._calibrated(cut, np.vstack(measures))
+        return result, np.concatenate(frames), usual
+
+    def _calibrated(self, cut: Sequences, measures: Array) -> tuple[Self, Array]:
+        """Learn the scale of held-out pieces; also return what sets the threshold."""
+        levelled = self._levelled(cut, measures).T
+        (origin, unit), *others = (scores.scale_of(x, cut.weights) for x in levelled)
+        draft = replace(self, scales=[(origin, unit / _FRAMES_WEIGHT), *others])
         oddness = draft._joined(cut, measures)
-        whole = _by_recording(cut.ids, oddness)
-        held_out = dict(zip(_digests(data), whole.tolist(), strict=True))
-        usual = whole if len(data) >= _MANY else oddness
-        return replace(draft, held_out=held_out), np.concatenate(frames), usual
+        usual = np.minimum(oddness, np.quantile(oddness, 0.95))
+        draft = replace(
+            draft, excess=float(np.log(np.exp(usual).mean()) - np.median(usual))
+        )
+        whole = draft._by_recording(cut.ids, oddness)
+        held_out = dict(zip(_digests(self.data), whole.tolist(), strict=True))
+        return replace(draft, held_out=held_out), whole if len(
+            whole
+        ) >= _MANY else oddness
 
     def oddness(self, prepared: Sequences) -> Array:
         """Return that of each frame and feature, in parts that need little room."""
-        judge, results = self.judge, []
+        judge, results = self.judge, list[Array]()
         size = max(_CHUNK_VALUES // len(judge.scale) // judge.reach, 8) * judge.reach
 
         def of(part: Sequences) -> Array:
-            return scores.smoothed(part, self.frame_scale.unsmoothed(judge.views(part)))
+            return scores.smoothed(
+                part, self.frame_scale.unsmoothed(part, judge.views(part))
+            )
 
         for run in prepared.apart(prepared.lengths > size):
             if len(run) > 1:
@@ -289,16 +302,29 @@ class Detector:
     def of_frames(self, data: Sequences, *, explains: bool = False) -> Array:
         """Return the oddness of each frame and feature of validated sequences."""
         prepared, rows = self.judge.prepared(data, explains=explains)
-        return self.oddness(prepared)[rows]
+        oddness = self.oddness(prepared)[rows]
+        if not explains or self.judge.density is None:
+            return oddness
+        # Each feature's scale follows its own gaps, so the shares move the total.
+        totals = self.of_frames(data).sum(axis=1, keepdims=True)
+        return np.asarray(totals * normalise(oddness + 1e-300))
 
     def of_recordings(self, data: Sequences) -> Array:
-        """Return the oddness of each; one that was trained on has its held-out value."""
+        """Return the oddness of each; the held-out one, if it was trained on."""
         prepared = self.judge.prepared(data)[0]
         cut, oddness = self._in_pieces(prepared), self.oddness(prepared).sum(axis=1)
-        result = _by_recording(
+        result = self._by_recording(
             cut.ids, self._joined(cut, self.judge.measures(cut, oddness))
         )
         return np.array(list(map(self.held_out.get, _digests(data), result)))
+
+    def _by_recording(self, ids: Array, oddness: Array) -> Array:
+        """Join the pieces by a soft maximum, which does not grow with their number."""
+        order = np.argsort(ids, kind="stable")
+        parts = np.split(oddness[order], np.flatnonzero(np.diff(ids[order])) + 1)
+        counts = np.array(list(map(len, parts)))
+        soft = [x[0] if len(x) == 1 else logsumexp(x, b=1 / len(x)) for x in parts]
+        return np.asarray(soft - self.excess * (1 - 1 / counts))
 
     def _in_pieces(self, prepared: Sequences) -> Sequences:
         return cut_evenly(prepared, np.maximum(prepared.lengths // self.piece, 1))
@@ -306,22 +332,19 @@ class Detector:
     def _changes(self, data: Sequences, seed: int) -> Array:
         """Return the slopes that some held-out pieces show, if cropped and blanked."""
         data = cut_evenly(data, np.maximum(data.lengths // self.piece, 1))
-        data = data.take(np.argsort(ranks(data))[even_sample(len(data), _N_VARIED)])
+        data = data.take(even_sample(len(data), _N_VARIED))
         lengths = np.ceil(_CROP * data.lengths).astype(np.int64)
         cropped = data.gather(
             np.flatnonzero(data.positions < data.per_frame(lengths)), lengths
         )
-        is_blank = np.random.default_rng(seed).random(data.frames.shape) < _BLANKED
-        if self.judge.density is not None:
-            is_blank[:, fitted(self.judge.density).columns.inputs] = False
         measures = []
-        for each in data, cropped, data.without(is_blank):
+        for each in data, cropped, _blanked(self.judge, data, seed):
             prepared = self.judge.prepared(each)[0]
             measures.append(
                 self.judge.measures(prepared, self.oddness(prepared).sum(1))
             )
         return (measures[1:] - measures[0]) / np.reshape(
-            [np.log(_CROP), _BLANKED], (2, 1, 1)
+            [np.log(_CROP), BLANKED], (2, 1, 1)
         )
 
     def _levelled(self, cut: Sequences, measures: Array) -> Array:
@@ -345,13 +368,11 @@ def cut_evenly(data: Sequences, counts: Array) -> Sequences:
     return from_time_zero(data.gather(np.arange(len(data.frames)), lengths))
 
 
-def _by_recording(ids: Array, oddness: Array) -> Array:
-    """Join the pieces by a soft maximum, which does not grow with their number."""
-    order = np.argsort(ids, kind="stable")
-    parts = np.split(oddness[order], np.flatnonzero(np.diff(ids[order])) + 1)
-    return np.array(
-        [x[0] if len(x) == 1 else logsumexp(x, b=1 / len(x)) for x in parts]
-    )
+def _blanked(judge: Judge, data: Sequences, seed: int) -> Sequences:
+    is_blank = np.random.default_rng(seed).random(data.frames.shape) < BLANKED
+    if judge.density is not None:
+        is_blank[:, fitted(judge.density).columns.inputs] = False
+    return data.without(is_blank)
 
 
 def _digests(data: Sequences) -> list[str]:
@@ -364,11 +385,7 @@ def _log_densities(
 ) -> tuple[Array, Array]:
     """Return that of each frame and, `by_feature`, what each feature adds to it."""
     handle = fitted(density)
-    masks = (
-        np.eye(data.n_features, dtype=bool)[handle.columns.features]
-        if by_feature
-        else []
-    )
+    masks = np.eye(data.n_features, dtype=bool)[handle.columns.features * by_feature]
     whole, *rest = (
         np.concatenate(handle.map(handle.model.score_frames, each)).clip(
             -(_FURTHEST**2)
@@ -411,7 +428,7 @@ def _first_judge(data: Sequences, fit: Fit | None) -> tuple[Judge, bool, int]:
 
 
 def _wander(data: Sequences) -> Array:
-    """Return how far each feature's level strays in a recording; infinity in a trend."""
+    """Return how far each feature's level strays in a recording; inf in a trend."""
     if not (rows := np.flatnonzero(data.lengths >= _N_FOLDS**2)).size:
         return np.zeros(data.n_features)
     data = interpolated(data.take(rows))
@@ -427,18 +444,27 @@ def _wander(data: Sequences) -> Array:
     return np.where(has_trend, np.inf, levels.std(axis=1).mean(axis=0))
 
 
-def _held_out(data: Sequences, groups: Array | None) -> tuple[Sequences, Array]:
+def _standardised(data: Sequences) -> Sequences:
+    center, scale, _, _ = column_moments(data)
+    return replace(data, frames=(data.frames - center) / scale)
+
+
+def _held_out(
+    data: Sequences, groups: Array | None, blocks: Array
+) -> tuple[Sequences, Array]:
     """Return what is held out, and its folds: groups, recordings, or else stretches."""
+    order = np.argsort(blocks, kind="stable")
+    data, blocks = data.take(order), blocks[order]
     if groups is not None and len(np.unique(groups)) > 1:
-        return data, np.unique(groups, return_inverse=True)[1] % _N_FOLDS
-    if (blocks := ranks(data)).max() + 1 >= _FEWEST_WHOLE:
+        return data, np.unique(groups[order], return_inverse=True)[1] % _N_FOLDS
+    if blocks.max() + 1 >= _FEWEST_WHOLE:
         return data, blocks % _N_FOLDS
     counts = np.minimum(data.lengths, _N_FOLDS)
     return cut_evenly(data, counts), data.with_lengths(counts).positions
 
 
 def _trained(
-    judge: Judge, data: Sequences, fit: Fit | None, seed: int, describes: bool
+    judge: Judge, fit: Fit | None, seed: int, describes: bool, data: Sequences
 ) -> Judge:
     """Return the judge that has learned from some validated sequences."""
     if fit is not None:

@@ -7,6 +7,7 @@ matplotlib.
 
 from skdiffusion import _exports
 from skdiffusion.plotting._classifiers import (
+    AnomalyDisplay,
     EvidenceDisplay,
     ExplanationDisplay,
     SegmentDisplay,
@@ -20,6 +21,7 @@ from skdiffusion.plotting._densities import (
 )
 
 __all__ = [
+    "AnomalyDisplay",
     "ClockDisplay",
     "EvidenceDisplay",
     "ExplanationDisplay",

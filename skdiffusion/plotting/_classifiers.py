@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._core.arrays import Array
 from skdiffusion._densities.base.density import BaseDensity, state_of
 from skdiffusion._input.arguments import check_integer
+from skdiffusion._input.columns import column_indices
 from skdiffusion._input.containers import Labelled, is_pandas
 from skdiffusion._input.forms import stack
 from skdiffusion._input.schema import DataSchema
@@ -314,3 +315,93 @@ def _filtered(bank: BaseEstimator, sequence: Labelled) -> Array:
     live = bank.online_filter()
     pairs = zip(frames, times, strict=True)
     return np.array([live.update(x, time=time).probabilities for x, time in pairs])
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class AnomalyDisplay(Display):
+    """One feature of a recording, with its scores below it, and the alarms behind both.
+
+    Parameters
+    ----------
+    values, scores : ndarray of shape (n_frames,)
+        The feature, and the score of each frame.
+    offset : float
+        A lower score is an alarm.
+    y_label : str
+        The name of the feature.
+
+    Attributes
+    ----------
+    score_ax_ : matplotlib Axes
+        That of the scores.
+    """
+
+    values: Array
+    scores: Array
+    offset: float
+    y_label: str
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: BaseEstimator,
+        sequence: ArrayLike,
+        *,
+        feature: int | str | None = None,
+        ax: Axes | None = None,
+    ) -> Self:
+        """Score the frames of one recording.
+
+        Parameters
+        ----------
+        estimator : SequenceAnomalyDetector
+            Fitted; or a pipeline or search that ends in one.
+        sequence : array-like of shape (n_frames, n_features)
+            One recording.
+        feature : int or str, default=None
+            The column to show, as the detector gets it. None means the oddest.
+        {ax}
+
+        Returns
+        -------
+        AnomalyDisplay
+        """
+        steps, detector = _split_steps(estimator)
+        if not hasattr(detector, "predict_frames"):
+            raise TypeError(f"This needs a detector, got {type(detector).__name__}.")
+        X = alone(sequence) if steps is None else steps.transform(alone(sequence))
+        (oddness,) = detector.explain(X)
+        names = list(getattr(detector, "feature_names_in_", [None] * oddness.shape[1]))
+        oddest = int(oddness.max(axis=0).argmax())
+        (column,) = column_indices(
+            [oddest if feature is None else feature], "feature", names
+        )
+        values = np.reshape(X[0], oddness.shape)[:, column]
+        return cls(
+            values=np.asarray(values, float),
+            scores=-oddness.sum(axis=1),
+            offset=detector.frame_offset_,
+            y_label=names[column] or f"feature {column}",
+        ).plot(ax=ax)
+
+    def _draw(self, ax: Axes) -> Drawn:
+        self.score_ax_ = below = ax.twinx()
+        (signal,) = ax.plot(self.values, color="black", linewidth=1)
+        (score,) = below.plot(self.scores, color="C0")
+        limit = below.axhline(self.offset, color="C3", linestyle=":")
+        # The signal takes the upper part, and the score the lower.
+        (low, high), (least, most) = ax.get_ylim(), below.get_ylim()
+        ax.set_ylim(low - (high - low) / 2, high)
+        below.set(ylim=(least, most + 2 * (most - least)), ylabel="score")
+        below.set_yticks([tick for tick in below.get_yticks() if least <= tick <= 0])
+        edges = np.flatnonzero(np.diff(self.scores < self.offset, prepend=0, append=0))
+        alarms = ax.broken_barh(
+            np.column_stack([edges[::2] - 0.5, edges[1::2] - edges[::2]]).tolist(),
+            (0, 1),
+            transform=ax.get_xaxis_transform(),
+            facecolor="C3",
+            alpha=0.25,
+        )
+        names = "data", "score", "threshold", "alarm"
+        entries = zip((signal, score, limit, alarms), names, strict=True)
+        return "frame", self.y_label, list(entries)

@@ -26,6 +26,7 @@ from skdiffusion import (
     HMMDensity,
     LikelihoodBankClassifier,
     PoissonDensity,
+    SequenceAnomalyDetector,
     StudentTDensity,
 )
 from skdiffusion._core.runtime.threads import n_threads
@@ -330,3 +331,14 @@ def test_a_worker_dies_during_the_fit(client):
     assert before - set(client.run(os.getpid).values())
     assert_allclose(got.history_, densities()["hmm"].fit(X).history_, rtol=1e-10)
     client.wait_for_workers(2)
+
+
+def test_a_detector_fits_and_scores_a_bag(client):
+    expected, got = (SequenceAnomalyDetector().fit(data) for data in (X, bag_of(X, 2)))
+    new = strokes(6, seed=1)[0]
+    assert got.offset_ == expected.offset_
+    assert_allclose(
+        got.score_samples(bag_of(new, 2)), expected.score_samples(new), 1e-4
+    )
+    frames = got.score_frames(bag_of(new, 2)), expected.score_frames(new)
+    assert_allclose(*map(np.concatenate, frames), atol=1e-4)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from skdiffusion._core.summary import weighted_quantile
 
 SMOOTHING = 24
 """The reach, in frames, of each of the two moving means that a frame's score takes."""
+BLANKED = 0.5
+"""The share of the entries that is removed, to learn what gaps do to each measure."""
+_GAP_REACH = 8
 _USUAL_FRAMES, _USUAL_SEQUENCES = 0.995, 0.95  # the shares that get at most one unit
 _LEAST_COMPONENT = -1.0  # or a constant sequence's high density would hide the others
 _LEAST_SPREAD = 1e-6  # less is rounding: the held-out sequences were all alike
@@ -28,37 +31,45 @@ class FrameScale:
 
     Attributes
     ----------
-    origins, units, means : ndarray of shape (n_views, n_features)
-        The last are what a view adds on average, and where it is missing.
+    usual, in_gaps : ndarray of shape (3, n_views, n_features)
+        Each view's median, its unit, and the mean that it adds where it is missing. The
+        second array is measured with `BLANKED` more of the training data missing.
+    missing : float
+        The share that is missing in the training data.
     """
 
-    origins: Array
-    units: Array
-    means: Array
+    usual: Array
+    in_gaps: Array
+    missing: float
 
-    @classmethod
-    def learn(cls, views: list[View], rows: Array) -> Self:
-        """Measure some rows of held-out views."""
-        origins, units, means = np.zeros((3, len(views), views[0].values.shape[1]))
-        for k, view in enumerate(views):
-            values = np.sort(view.values[rows], axis=0)
-            n_seen = (~np.isnan(values)).sum(axis=0)
-            places = np.outer([0.5, _USUAL_FRAMES], (n_seen - 1).clip(0)).astype(int)
-            origins[k], high = np.nan_to_num(np.take_along_axis(values, places, axis=0))
-            units[k] = high - origins[k] + view.least_unit
-            terms = _terms(values, origins[k], units[k])
-            means[k] = np.nansum(terms, axis=0) / n_seen.clip(1)
-        return cls(origins, units, means)
-
-    def unsmoothed(self, views: list[View]) -> Array:
+    def unsmoothed(self, data: Sequences, views: list[View]) -> Array:
         """Return the oddness of each frame and feature."""
-        total = np.zeros(views[0].values.shape)
-        for view, *scale, mean in zip(
-            views, self.origins, self.units, self.means, strict=True
-        ):
-            terms = _terms(view.values, *scale)
+        total, gaps = np.zeros(data.frames.shape), np.zeros(1)
+        if (is_missing := np.isnan(data.frames)).any():
+            gaps = nearby(data, 1.0 * is_missing, _GAP_REACH)
+            gaps = np.maximum(gaps, gaps.mean(axis=1, keepdims=True)) - self.missing
+            # The first few gaps do most to widen a view's spread.
+            gaps = np.sqrt(np.clip(gaps / BLANKED, 0, 1))
+        for k, view in enumerate(views):
+            pairs = zip(self.usual[:, k], self.in_gaps[:, k], strict=True)
+            origin, unit, mean = (a + gaps * (b - a) for a, b in pairs)
+            terms = _terms(view.values, origin, unit)
             total += view.weight * np.where(np.isnan(terms), mean, terms)
         return total
+
+
+def usual_values(parts: Sequence[list[View]]) -> Array:
+    """Return what a `FrameScale` holds, for the views of some held-out parts."""
+    result = np.zeros((3, len(parts[0]), parts[0][0].values.shape[1]))
+    for k, views in enumerate(zip(*parts, strict=True)):
+        values = np.sort(np.vstack([view.values for view in views]), axis=0)
+        n_seen = (~np.isnan(values)).sum(axis=0)
+        places = np.outer([0.5, _USUAL_FRAMES], (n_seen - 1).clip(0)).astype(int)
+        origin, high = np.nan_to_num(np.take_along_axis(values, places, axis=0))
+        unit = high - origin + views[0].least_unit
+        mean = np.nansum(_terms(values, origin, unit), axis=0) / n_seen.clip(1)
+        result[:, k] = origin, unit, mean
+    return result
 
 
 def smoothed(data: Sequences, oddness: Array) -> Array:

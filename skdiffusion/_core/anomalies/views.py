@@ -1,10 +1,9 @@
 """The views of a frame: measures, one for each feature, that are high where it is odd.
 
-| View | Is | Finds |
-| shape, level | the distance to the nearest training patch, at each scale | new shapes |
-| spike | the error of a prediction from the frames on both sides | single frames |
-| relation | the error of a prediction from the other features | broken couplings |
-| stillness | the negative logarithm of the squared steps | frozen sensors |
+- Shape and level: the distance to the nearest training patch, at each scale.
+- Spike: the error of a prediction from the frames on both sides.
+- Relation: the error of a prediction from the other features.
+- Stillness: the negative logarithm of the squared steps, which finds frozen sensors.
 
 Each reads only the frames nearby, and marginalises missing entries. So a stream can be
 scored in pieces. All values here are standardised, and frames are evenly spaced.
@@ -79,7 +78,7 @@ class Memory:
         for block in self.blocks:
             shapes, levels = self._distances(data, sums, places, block)
             views += [View(shapes, 1.0, 0.02), View(levels, *level)]
-        views += [View(self._spikes(data), 3.0, 0.2), stillness(data)]
+        views += [View(_peaks(data, self._spikes(data)), 2.0, 0.2), stillness(data)]
         if data.n_features > 1:
             errors = _errors(self._levelled(data), self._covariance)
             views.append(
@@ -142,7 +141,7 @@ class Memory:
 
     @cached_property
     def _known(self) -> dict[int, tuple[Array, list[Array]]]:
-        """For each scale, the centres of the known patches, and those of each feature."""
+        """For each scale, the centres of the known patches, and each feature's taps."""
         data, result = self.data, {}
         sums = _sums(data, np.nan_to_num(interpolated(data).frames))
         is_constant = ~(np.diff(np.nan_to_num(data.frames), axis=0) != 0).any(axis=0)
@@ -176,8 +175,8 @@ class Memory:
 
     @cached_property
     def _covariance(self) -> Array:
-        values = replace(self.data, frames=self._levelled(self.data))
-        values = np.nan_to_num(interpolated(values).frames).clip(-_GLITCH, _GLITCH)
+        data = replace(self.data, frames=self._levelled(self.data))
+        values = np.nan_to_num(interpolated(data).frames).clip(-_GLITCH, _GLITCH)
         return _covariance(values, _RIDGE[1])
 
 
@@ -188,9 +187,11 @@ def reach(blocks: list[int]) -> int:
 
 
 def of_surprise(data: Sequences, surprise: Array, shares: Array) -> list[View]:
-    """Return the views of a density's surprise, of which the features may have shares."""
-    weight = 3.0 * shares if shares.size else 3.0 / data.n_features
-    both = surprise, nearby(data, surprise, _AROUND)
+    """Return the views of a density's surprise, in which features may have shares."""
+    shares = nearby(data, shares if shares.size else 0 * data.frames, _AROUND)
+    shares = np.nan_to_num(shares).clip(0) + 1e-6
+    weight = 3.0 * shares / shares.sum(axis=1, keepdims=True)
+    both = _peaks(data, surprise), nearby(data, surprise, _AROUND)
     shape = data.frames.shape
     return [
         *(View(np.broadcast_to(x, shape), weight, 0.2) for x in both),
@@ -215,6 +216,11 @@ def nearby(data: Sequences, values: Array, reach: int) -> Array:
     return np.asarray(totals / np.where(counts > 0, counts, np.nan))
 
 
+def _peaks(data: Sequences, values: Array) -> Array:
+    """Return the largest value nearby, or smoothing would wipe out one frame."""
+    return np.column_stack([np.fmax.reduce(_around(data, x), axis=1) for x in values.T])
+
+
 def _bridged(data: Sequences) -> Array:
     """Fill in brief gaps, so that a block's mean is that of its middle."""
     if not (is_missing := np.isnan(data.frames)).any():
@@ -233,7 +239,7 @@ def _rows(data: Sequences) -> Array:
 
 
 def _sums(data: Sequences, filled: Array) -> Array:
-    """Return the running sums of some values, of their number, and of the entries seen."""
+    """Return the running sums of values, of their number, and of the entries seen."""
     sums = np.zeros((3, len(filled) + 1, data.n_features))
     terms = np.nan_to_num(filled), ~np.isnan(filled), ~np.isnan(data.frames)
     np.cumsum(terms, axis=1, out=sums[:, 1:])
@@ -271,7 +277,7 @@ def _covariance(values: Array, ridge: float) -> Array:
 
 
 def _errors(values: Array, covariance: Array) -> Array:
-    """Return how far each entry is from its mean given its row's others, in deviations."""
+    """Return each entry's deviations from its mean, given its row's other entries."""
     is_missing, values = np.isnan(values), np.nan_to_num(values)
     precision, rows = np.linalg.inv(covariance), np.flatnonzero(is_missing.any(axis=1))
     result = values @ (precision / np.sqrt(np.diag(precision)))

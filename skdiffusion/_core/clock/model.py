@@ -21,7 +21,7 @@ from skdiffusion._core.clock.periods import GLITCH, periods
 from skdiffusion._core.clock.space import ClockParams, Space
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.model import Attributes, FilterState, Statistics, leaf
-from skdiffusion._core.numerics.tables import indicators, log
+from skdiffusion._core.numerics.tables import indicators, log, normalise
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
 
@@ -36,6 +36,7 @@ _SHARED_NOISE = 10.0  # frames of the shared noise, for each correlated coordina
 _SHARED_SPEED = 2.0  # passes at the shared speed
 _NOISE_WIDTH = 0.03  # of the path; the points that are this near pool their noise
 _FLOOR = 1e-3  # frames; it keeps an unvisited point defined without any prior
+_ALL_OFFSETS = 5.0  # times the variance of the slow units, which take only a part
 _NO_EXIT = 1e-9  # what rounding leaves of a chance of zero
 _TEMPLATE_TURNS = 2  # over more, the tempo drifts
 
@@ -225,17 +226,19 @@ class Clock:
         """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
         return paths.draw_ahead(self.space, params, data, horizon, n_paths, rng)
 
-    # Decoding joins the classes as HMMs: the points are states, the speed is the usual
-    # one, and the slow units count as noise.
+    # Decoding joins the classes as HMMs: the points are states, the steps are broadened
+    # for the unknown speed, and a subject's offsets count as noise.
 
     def log_density(self, params: ClockParams, data: Sequences) -> Array:
         """Return that of each frame on its own, with a row for each point."""
-        return self.space.log_frames(params, data).T
+        course = self.space.course
+        course = course._replace(variances=_ALL_OFFSETS * course.variances)
+        return replace(self.space, course=course).log_frames(params, data).T
 
     def chain(self, params: ClockParams) -> Chain:
         """Return the clock's steps. One that runs once has an exit past its end."""
         grid, n = self.space.grid(params), self.space.n_points
-        chances = self.space.step_chances(params)
+        chances = normalise(np.sqrt(self.space.step_chances(params)))
         ahead = np.arange(n) - np.arange(n)[:, None]
         ahead = ahead % n if grid.is_cyclic else ahead
         arcs = (ahead[..., None] == np.arange(len(chances))) @ chances
