@@ -117,7 +117,7 @@ def test_each_fault_is_found_and_explained(detector, fault, share):
     assert_allclose(oddness.sum(axis=1), -scores)
     events = labels_to_intervals(detector.predict_frames([x])[0], unlabelled=1)
     assert ((events.starts <= oddest) & (oddest < events.stops)).any()
-    assert detector.predict([x[900:1200]]).tolist() == [-1]
+    assert detector.predict([x[990:1110]]).tolist() == [-1]
 
 
 def test_sensors_that_all_freeze_are_odd(detector):

@@ -74,6 +74,8 @@ def test_the_first_page_does_its_jobs(run):
     assert page.labeler.score(page.streams[8:], page.labels[8:]) > 0.8
     assert page.found.labels.tolist() == page.speakers[page.turns].tolist()
     assert adjusted_rand_score(page.speakers[:270], page.clusters) > 0.9
+    alarms = np.flatnonzero(page.anomalies.scores < page.anomalies.offset)
+    assert {*range(260, 290)} <= {*alarms} <= {*range(200, 350)}
     truth = page.truth[:, 0]
     assert np.std(page.filled[30:50, 0] - truth[30:50]) < 0.5 * truth.std()
     assert np.std(page.forecast.mean - truth[80:]) < 0.7 * truth.std()

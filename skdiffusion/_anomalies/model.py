@@ -47,6 +47,7 @@ _FEWEST_WHOLE = 3  # recordings; with fewer, stretches are held out
 _FEWEST_DESCRIBED = 8  # recordings, for Fisher scores
 _MOST_KNOWN = 200  # recordings whose Fisher scores new ones are compared with
 _FRAMES_WEIGHT = 0.5  # in the score of a recording
+_SOFTNESS = 0.5  # of the maximum over its pieces
 _MANY = 20  # recordings; fewer long ones are judged in pieces
 _N_PIECES, _LEAST_PIECE = 50, 32
 _LONGEST_WHOLE = 2000  # frames
@@ -166,6 +167,10 @@ class Judge:
         roots = self._roots(data.take(even_sample(len(data), _MOST_KNOWN)))
         powers = np.add.reduceat((roots**2).mean(axis=0), sizes.cumsum() - sizes)
         units = np.repeat(np.sqrt(powers + 1e-6), sizes)
+        # So that judges compare, a usual distance between neighbours is one.
+        distances = euclidean_distances(roots / units)
+        nearest = np.where(distances > 1e-3, distances, np.inf).min(axis=1)
+        units *= np.nan_to_num(np.median(nearest), posinf=1.0)
         return roots / units, units
 
 
@@ -267,12 +272,11 @@ class Detector:
         """Learn the scale of held-out pieces; also return what sets the threshold."""
         levelled = self._levelled(cut, measures).T
         (origin, unit), *others = (scores.scale_of(x, cut.weights) for x in levelled)
-        draft = replace(self, scales=[(origin, unit / _FRAMES_WEIGHT), *others])
+        unit /= _FRAMES_WEIGHT if others else 1.0
+        draft = replace(self, scales=[(origin, unit), *others])
         oddness = draft._joined(cut, measures)
-        usual = np.minimum(oddness, np.quantile(oddness, 0.95))
-        draft = replace(
-            draft, excess=float(np.log(np.exp(usual).mean()) - np.median(usual))
-        )
+        usual = np.minimum(oddness, np.quantile(oddness, 0.98))
+        draft = replace(draft, excess=_soft_maximum(usual) - float(np.median(usual)))
         whole = draft._by_recording(cut.ids, oddness)
         held_out = dict(zip(_digests(self.data), whole.tolist(), strict=True))
         return replace(draft, held_out=held_out), whole if len(
@@ -323,7 +327,7 @@ class Detector:
         order = np.argsort(ids, kind="stable")
         parts = np.split(oddness[order], np.flatnonzero(np.diff(ids[order])) + 1)
         counts = np.array(list(map(len, parts)))
-        soft = [x[0] if len(x) == 1 else logsumexp(x, b=1 / len(x)) for x in parts]
+        soft = [x[0] if len(x) == 1 else _soft_maximum(x) for x in parts]
         return np.asarray(soft - self.excess * (1 - 1 / counts))
 
     def _in_pieces(self, prepared: Sequences) -> Sequences:
@@ -373,6 +377,10 @@ def _blanked(judge: Judge, data: Sequences, seed: int) -> Sequences:
     if judge.density is not None:
         is_blank[:, fitted(judge.density).columns.inputs] = False
     return data.without(is_blank)
+
+
+def _soft_maximum(values: Array) -> float:
+    return float(_SOFTNESS * logsumexp(values / _SOFTNESS, b=1 / len(values)))
 
 
 def _digests(data: Sequences) -> list[str]:

@@ -66,6 +66,7 @@ def usual_values(parts: Sequence[list[View]]) -> Array:
         n_seen = (~np.isnan(values)).sum(axis=0)
         places = np.outer([0.5, _USUAL_FRAMES], (n_seen - 1).clip(0)).astype(int)
         origin, high = np.nan_to_num(np.take_along_axis(values, places, axis=0))
+        origin = high if views[0].is_decisive else origin
         unit = high - origin + views[0].least_unit
         mean = np.nansum(_terms(values, origin, unit), axis=0) / n_seen.clip(1)
         result[:, k] = origin, unit, mean

@@ -33,7 +33,7 @@ _AROUND = 8  # frames on either side, for the views other than patches
 _FAR_AROUND = 32  # and for the level of a feature that drifts
 _RIDGE = 1e-6, 0.01  # of the covariances of neighbouring frames, and of the features
 _ANY_LEVEL = 100.0  # a variance; with it, a spike is found wherever the level is
-_LEAST_STEP = 1e-4
+_LEAST_STEP = 1e-5
 _GLITCH = 10.0  # deviations; a larger value counts as no more in a covariance
 _ROWS = 2048  # whose covariances are inverted at once
 
@@ -46,11 +46,14 @@ class View(NamedTuple):
     values : ndarray of shape (n_frames, n_features)
     weight, least_unit : float or ndarray of shape (n_features,)
         Its say in the score, and the least rise that can count as odd.
+    is_decisive : bool
+        Whether it is silent through all its usual range, and can then have a large say.
     """
 
     values: Array
     weight: Array | float
     least_unit: Array | float
+    is_decisive: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,8 +204,10 @@ def of_surprise(data: Sequences, surprise: Array, shares: Array) -> list[View]:
 
 def stillness(data: Sequences) -> View:
     """Return the view that finds frozen sensors."""
-    steps = nearby(data, np.minimum(data.changes(data.frames) ** 2, 1), _AROUND).clip(0)
-    return View(-np.log(steps + _LEAST_STEP**2), 3.0, 2.0)
+    squares = np.minimum(data.changes(data.frames) ** 2, 1)
+    means = nearby(data, squares, _AROUND).clip(0)
+    means[nearby(data, 1.0 * ~np.isnan(squares), _AROUND) < _LEAST_SEEN] = np.nan
+    return View(-np.log(means + _LEAST_STEP**2), 20.0, 3.0, is_decisive=True)
 
 
 def nearby(data: Sequences, values: Array, reach: int) -> Array:
