@@ -168,6 +168,29 @@ def test_an_anomaly_in_the_training_data_is_found_there():
     ]
 
 
+@pytest.mark.parametrize("size", [10, 1e6])
+def test_a_glitch_in_the_training_data_hides_no_other(size):
+    x = plant(3000, 0)
+    x[1000, 0] += size
+    detector = SequenceAnomalyDetector(contamination=0.01).fit([x])
+    for fault in "spike", "shape":
+        assert detector.predict_frames([faulty(fault, plant(2000, 1))[0]])[0][1050] < 0
+
+
+def test_short_batches_leave_the_long_patches():
+    detector = SequenceAnomalyDetector().fit([plant(1600, 0)])
+    delay = detector.online_filter().delay
+    detector.partial_fit([plant(10, 1), plant(10, 2)])
+    assert detector.online_filter().delay == delay
+
+
+def test_padding_and_a_lost_feature_are_not_odd(of_recordings):
+    X = [plant(120, 100 + k) for k in range(20)]
+    padded = [np.pad(x, [(5, 60), (0, 0)], constant_values=np.nan) for x in X]
+    assert_allclose(of_recordings.score_samples(padded), of_recordings.score_samples(X))
+    assert np.mean(of_recordings.predict([x * [1, np.nan, 1] for x in X]) < 0) < 0.25
+
+
 def test_units_order_batches_and_threads_change_nothing(of_recordings, monkeypatch):
     X = [plant(120, seed) for seed in range(60)]
     new = [plant(length, length) for length in (1, 7, 120, 2500)]
@@ -297,7 +320,7 @@ def test_it_is_stored_as_plain_data(detector, of_recordings):
     [
         ({"contamination": 0.7}, [plant(50, 0)], "at most 0.5"),
         ({"contamination": 0}, [plant(50, 0)], "contamination"),
-        ({}, [np.full((50, 3), np.nan)], "nothing but NaN"),
+        ({}, [np.full((50, 3), np.nan)], "NaN in every frame"),
         ({}, [plant(50, 0) * np.inf], "infinit"),
         ({}, plant(5000, 0), "plain table"),
     ],
@@ -318,8 +341,8 @@ def test_bad_input_is_refused_and_leaves_the_model_whole(
 
 @pytest.mark.parametrize(
     "X",
-    [[np.ones((1, 2))], [np.ones((90, 2))] * 9, [plant(200, 0)[:, :2] * [1, np.nan]]],
-    ids=["one frame", "constant", "a feature is never seen"],
+    [[np.ones((1, 2))], [np.ones((90, 2))] * 9],
+    ids=["one frame", "constant"],
 )
 def test_poor_training_data_gives_finite_scores(X):
     detector = SequenceAnomalyDetector().fit(X)

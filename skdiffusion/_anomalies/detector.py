@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._anomalies.model import Detector, cut_evenly
 from skdiffusion._anomalies.online import OnlineAnomalyFilter
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.ends import from_time_zero
+from skdiffusion._core.features.ends import from_time_zero, measured_part
 from skdiffusion._core.features.profiles import even_sample
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
@@ -159,7 +159,7 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
         data = Sequences.joined([past.gather(rows, lengths), new]) if rows.size else new
         if groups is not None:  # the batch is one more group
             groups = np.append(groups[owners], np.full(len(new), groups.max() + 1))
-        self._learn(self._schema, self._is_timed, from_time_zero(data), groups)
+        self._learn(self._schema, self._is_timed, data, groups)
         return self
 
     def score_samples(self, X: SequencesLike) -> Array:
@@ -292,8 +292,9 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
     def _learn(
         self, schema: DataSchema, is_timed: bool, data: Sequences, groups: Array | None
     ) -> None:
-        if np.isnan(data.frames).all():
-            raise ValueError("X holds nothing but NaN, so it shows nothing normal.")
+        data = from_time_zero(measured_part(data))
+        columns = range(schema.n_features)
+        schema.require_observed(np.fmax.reduce(data.frames), columns)
         seed = self.random_state
         if seed is None:
             seed = getattr(self.estimator, "random_state", None) or 0

@@ -23,14 +23,19 @@ from skdiffusion._core.anomalies import scores, views
 from skdiffusion._core.anomalies.scores import BLANKED, FrameScale
 from skdiffusion._core.anomalies.views import Memory, View
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.ends import from_time_zero
+from skdiffusion._core.features.ends import from_time_zero, measured_part
 from skdiffusion._core.features.profiles import even_sample, ranks
 from skdiffusion._core.features.trajectories import alignment, interpolated
 from skdiffusion._core.fisher.patches import PatchScores
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import column_moments, gaps, summarise_robustly
+from skdiffusion._core.summary import (
+    column_moments,
+    gaps,
+    summarise_robustly,
+    weighted_quantile,
+)
 from skdiffusion._densities.base.density import BaseDensity, fitted
 from skdiffusion._persistence import stored_as
 
@@ -48,6 +53,8 @@ _FEWEST_DESCRIBED = 8  # recordings, for Fisher scores
 _MOST_KNOWN = 200  # recordings whose Fisher scores new ones are compared with
 _FRAMES_WEIGHT = 0.5  # in the score of a recording
 _SOFTNESS = 0.5  # of the maximum over its pieces
+_FENCE = 20.0  # times the rise from the median to the upper quartile
+_MOST_EVENTS = 0.22  # of the frames; one of five stretches may be odd throughout
 _MANY = 20  # recordings; fewer long ones are judged in pieces
 _N_PIECES, _LEAST_PIECE = 50, 32
 _LONGEST_WHOLE = 2000  # frames
@@ -182,12 +189,46 @@ class _Fold(NamedTuple):
     prepared: Sequences
     views: list[View]
     views_in_gaps: list[View]
+    is_usual: Array
 
     @classmethod
     def of(cls, judge: Judge, data: Sequences, seed: int) -> Self:
         prepared = judge.prepared(data)[0]
         holed = judge.prepared(_blanked(judge, data.at_most(_VARIED_FRAMES), seed))[0]
-        return cls(judge, data, prepared, judge.views(prepared), judge.views(holed))
+        both = judge.views(prepared), judge.views(holed)
+        is_seen = np.asarray(~np.isnan(prepared.frames).all(axis=1))
+        return cls(judge, data, prepared, *both, is_seen)
+
+    def without(self, events: Array) -> Self:
+        return self._replace(is_usual=self.is_usual & ~events)
+
+    @property
+    def usual_views(self) -> list[View]:
+        return [view._replace(values=view.values[self.is_usual]) for view in self.views]
+
+
+def _held_out_oddness(
+    folds: list[_Fold], scale: Callable[[Array], FrameScale]
+) -> tuple[list[FrameScale], list[Array]]:
+    """Score each fold on the others' scale; on its own, no view could go far beyond."""
+    scales, oddness = [], []
+    for fold in folds:
+        others = [each.usual_views for each in folds if each is not fold]
+        scales.append(scale(scores.usual_values(others or [fold.views])))
+        terms = scales[-1].unsmoothed(fold.prepared, fold.views)
+        oddness.append(scores.smoothed(fold.prepared, terms).sum(axis=1))
+    return scales, oddness
+
+
+def _events(folds: list[_Fold], oddness: list[Array]) -> list[Array]:
+    """Mark the stretches that rise far above all usual oddness, if they are few."""
+    median, high = np.quantile(np.concatenate(oddness), [0.5, 0.75])
+    events, fence = [], median + _FENCE * (high - median)
+    for fold, odd in zip(folds, oddness, strict=True):
+        runs = np.cumsum((odd <= high) | (fold.prepared.positions == 0))
+        events.append((odd > high) & np.isin(runs, runs[odd > fence]))
+    is_few = np.concatenate(events).mean() <= _MOST_EVENTS
+    return [each & is_few for each in events]
 
 
 @stored_as("detector")
@@ -244,29 +285,28 @@ class Detector:
 
         held = list(map_threads(hold_out, range(folds.max() + 1), n_jobs))
         in_gaps = scores.usual_values([fold.views_in_gaps for fold in held])
-        missing = float(np.mean([np.isnan(x.prepared.frames).mean() for x in held]))
-
-        def scale(folds: list[_Fold]) -> FrameScale:
-            usual = scores.usual_values([fold.views for fold in folds or held])
-            return FrameScale(usual, in_gaps, missing)
-
-        draft = cls(data, groups, train(data), scale(held), piece)
-        frames, cuts, measures, changes = [], [], [], []
-        for fold in held:
-            # The scale is held out too, or no view could exceed it by much.
-            others = scale([other for other in held if other is not fold])
-            terms = others.unsmoothed(fold.prepared, fold.views)
-            oddness = scores.smoothed(fold.prepared, terms).sum(axis=1)
-            frames.append(oddness[~np.isnan(fold.prepared.frames).all(axis=1)])
+        frames = np.vstack([fold.prepared.frames for fold in held])
+        scale = partial(
+            FrameScale, in_gaps=in_gaps, missing=np.isnan(frames).mean(axis=0)
+        )
+        # The anomalies in the training data must set neither a scale nor a threshold.
+        events = _events(held, _held_out_oddness(held, scale)[1])
+        held = list(map(_Fold.without, held, events))
+        scales, oddness = _held_out_oddness(held, scale)
+        usual = scores.usual_values([fold.usual_views for fold in held])
+        draft = cls(data, groups, train(data), scale(usual), piece)
+        normal, cuts, measures, changes = [], [], [], []
+        for fold, own, odd in zip(held, scales, oddness, strict=True):
+            normal.append(odd[fold.is_usual])
             cuts.append(draft._in_pieces(fold.prepared))
-            measures.append(fold.judge.measures(cuts[-1], oddness))
-            own = replace(draft, judge=fold.judge, frame_scale=others)
-            changes.append(own._changes(fold.data, seed))
+            measures.append(fold.judge.measures(cuts[-1], odd))
+            changed = replace(draft, judge=fold.judge, frame_scale=own)
+            changes.append(changed._changes(fold.data, seed))
         slopes = np.median(np.concatenate(changes, axis=1), axis=1)
         slopes[0] *= not is_aligned  # a word that is cut short is odd
         draft, cut = replace(draft, slopes=slopes), Sequences.joined(cuts)
         result, usual = draft._calibrated(cut, np.vstack(measures))
-        return result, np.concatenate(frames), usual
+        return result, np.concatenate(normal), usual
 
     def _calibrated(self, cut: Sequences, measures: Array) -> tuple[Self, Array]:
         """Learn the scale of held-out pieces; also return what sets the threshold."""
@@ -279,9 +319,8 @@ class Detector:
         draft = replace(draft, excess=_soft_maximum(usual) - float(np.median(usual)))
         whole = draft._by_recording(cut.ids, oddness)
         held_out = dict(zip(_digests(self.data), whole.tolist(), strict=True))
-        return replace(draft, held_out=held_out), whole if len(
-            whole
-        ) >= _MANY else oddness
+        usual = whole if len(whole) >= _MANY else oddness
+        return replace(draft, held_out=held_out), usual
 
     def oddness(self, prepared: Sequences) -> Array:
         """Return that of each frame and feature, in parts that need little room."""
@@ -315,6 +354,7 @@ class Detector:
 
     def of_recordings(self, data: Sequences) -> Array:
         """Return the oddness of each; the held-out one, if it was trained on."""
+        data = from_time_zero(measured_part(data))
         prepared = self.judge.prepared(data)[0]
         cut, oddness = self._in_pieces(prepared), self.oddness(prepared).sum(axis=1)
         result = self._by_recording(
@@ -358,7 +398,13 @@ class Detector:
         return np.asarray(measures - np.column_stack(terms) @ self.slopes)
 
     def _joined(self, cut: Sequences, measures: Array) -> Array:
-        return scores.joined(list(self._levelled(cut, measures).T), self.scales)
+        frames, *others = self._levelled(cut, measures).T
+        # The other measures guess at missing entries, so they fade as those grow.
+        missing = cut.sum(1.0 * np.isnan(cut.frames)) / cut.lengths[:, None]
+        trust = 1 - (missing - self.frame_scale.missing).max(axis=1).clip(0) ** 2
+        origins = (origin for origin, _ in self.scales[1:])
+        others = [m + trust * (x - m) for x, m in zip(others, origins, strict=True)]
+        return scores.joined([frames, *others], self.scales)
 
 
 def cut_evenly(data: Sequences, counts: Array) -> Sequences:
@@ -411,28 +457,22 @@ def _first_judge(data: Sequences, fit: Fit | None) -> tuple[Judge, bool, int]:
     scale = np.where(
         summary.varies, summary.scale, 1e-3 * np.abs(summary.center) + 1e-6
     )
-    judge = Judge(
-        np.nan_to_num(summary.center), np.nan_to_num(scale, nan=1.0), summary.step
-    )
+    judge = Judge(summary.center, scale, summary.step)
     prepared, n_frames = judge.prepared(features)[0], len(data.frames)
-    length, codes = int(np.median(prepared.lengths)), np.zeros(len(data), dtype=int)
+    # That of the recording which the median frame is in.
+    length = int(weighted_quantile(prepared.lengths, prepared.lengths))
+    codes = np.zeros(len(data), dtype=int)
     is_short = length <= _LONGEST_WHOLE and len(data) >= _FEWEST_WHOLE
-    is_aligned = is_short and alignment(prepared, codes) > max(
-        _LEAST_ALIGNMENT, 2 / len(data)
-    )
+    least = max(_LEAST_ALIGNMENT, 2 / len(data))
+    is_aligned = bool(is_short and alignment(prepared, codes) > least)
     is_whole = is_aligned or (is_short and len(data) >= _MANY)
-    piece = (
-        length if is_whole else min(max(n_frames // _N_PIECES, _LEAST_PIECE), length)
-    )
+    piece = min(max(n_frames // _N_PIECES, _LEAST_PIECE), length)
+    piece = length if is_whole else piece
     spans = views.N_TAPS * np.array(_BLOCKS)
     n_scales = ((spans <= 1.5 * length) & (_LEAST_SPANS * spans <= n_frames)).sum()
     wander = np.zeros(len(scale)) if is_whole else _wander(prepared)
     memory = Memory(prepared, list(_BLOCKS[: max(n_scales, 1)]), wander)
-    return (
-        replace(judge, memory=memory if fit is None else None),
-        bool(is_aligned),
-        piece,
-    )
+    return replace(judge, memory=memory if fit is None else None), is_aligned, piece
 
 
 def _wander(data: Sequences) -> Array:

@@ -201,6 +201,22 @@ def test_the_clock_runs_in_real_time():
     assert live.log_likelihood == pytest.approx(net.score_samples([later])[0])
 
 
+@pytest.mark.parametrize("clock", [True, "cyclic"])
+def test_a_long_pause_does_not_slow_the_clock(clock):
+    X = exercises(4)[0] if clock == "cyclic" else words(20)[0]
+    X = [pd.DataFrame(x) for x in X]
+    paused = X[0].set_axis(X[0].index + 1e5 * (X[0].index > len(X[0]) // 2))
+    net = DiffusionNetworkDensity(clock=clock, dt="index")
+    speeds = [
+        net.fit(data).clock_speed_ / len(net.clock_path_)
+        for data in (X, [paused, *X[1:]])
+    ]
+    assert speeds[1] == pytest.approx(speeds[0], rel=0.12)
+    if clock == "cyclic":
+        scores = net.score_frames([X[0], paused])
+        assert scores[1][-50:].mean() > scores[0][-50:].mean() - 0.2
+
+
 def test_dirty_training_data_gives_nearly_the_same_path(net):
     X, rng = words(40)[0], np.random.default_rng(0)
     for x in X:

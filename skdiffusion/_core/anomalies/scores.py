@@ -34,20 +34,20 @@ class FrameScale:
     usual, in_gaps : ndarray of shape (3, n_views, n_features)
         Each view's median, its unit, and the mean that it adds where it is missing. The
         second array is measured with `BLANKED` more of the training data missing.
-    missing : float
+    missing : ndarray of shape (n_features,)
         The share that is missing in the training data.
     """
 
     usual: Array
     in_gaps: Array
-    missing: float
+    missing: Array
 
     def unsmoothed(self, data: Sequences, views: list[View]) -> Array:
         """Return the oddness of each frame and feature."""
         total, gaps = np.zeros(data.frames.shape), np.zeros(1)
         if (is_missing := np.isnan(data.frames)).any():
-            gaps = nearby(data, 1.0 * is_missing, _GAP_REACH)
-            gaps = np.maximum(gaps, gaps.mean(axis=1, keepdims=True)) - self.missing
+            gaps = nearby(data, 1.0 * is_missing, _GAP_REACH) - self.missing
+            gaps = np.maximum(gaps, gaps.mean(axis=1, keepdims=True))
             # The first few gaps do most to widen a view's spread.
             gaps = np.sqrt(np.clip(gaps / BLANKED, 0, 1))
         for k, view in enumerate(views):
@@ -63,6 +63,9 @@ def usual_values(parts: Sequence[list[View]]) -> Array:
     result = np.zeros((3, len(parts[0]), parts[0][0].values.shape[1]))
     for k, views in enumerate(zip(*parts, strict=True)):
         values = np.sort(np.vstack([view.values for view in views]), axis=0)
+        values = np.vstack(
+            [values, np.full(values.shape[1], np.nan)]
+        )  # there may be none
         n_seen = (~np.isnan(values)).sum(axis=0)
         places = np.outer([0.5, _USUAL_FRAMES], (n_seen - 1).clip(0)).astype(int)
         origin, high = np.nan_to_num(np.take_along_axis(values, places, axis=0))

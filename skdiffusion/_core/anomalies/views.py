@@ -35,7 +35,7 @@ _RIDGE = 1e-6, 0.01  # of the covariances of neighbouring frames, and of the fea
 _ANY_LEVEL = 100.0  # a variance; with it, a spike is found wherever the level is
 _LEAST_STEP = 1e-5
 _GLITCH = 10.0  # deviations; a larger value counts as no more in a covariance
-_ROWS = 2048  # whose covariances are inverted at once
+_INVERTED = 1 << 20  # entries of the covariances that are inverted at once
 
 
 class View(NamedTuple):
@@ -286,7 +286,7 @@ def _errors(values: Array, covariance: Array) -> Array:
     is_missing, values = np.isnan(values), np.nan_to_num(values)
     precision, rows = np.linalg.inv(covariance), np.flatnonzero(is_missing.any(axis=1))
     result = values @ (precision / np.sqrt(np.diag(precision)))
-    for some in np.array_split(rows, len(rows) // _ROWS + 1):
+    for some in np.array_split(rows, len(rows) * covariance.size // _INVERTED + 1):
         packed = np.packbits(is_missing[some], axis=1)
         _, firsts, which = np.unique(
             packed, axis=0, return_index=True, return_inverse=True

@@ -9,7 +9,7 @@ from scipy.linalg import eigh
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock.model import Clock, statistics_of
-from skdiffusion._core.clock.periods import GLITCH, LEAST_PERIOD, periods, steps_of
+from skdiffusion._core.clock.periods import GLITCH, LEAST_PERIOD, durations_of, periods
 from skdiffusion._core.clock.space import Space
 from skdiffusion._core.features.trajectories import alignment
 from skdiffusion._core.sequences import Sequences
@@ -114,10 +114,9 @@ def _tempo(
 ) -> tuple[float, float]:
     """Return the usual steps of one pass, and the shape of the speed's prior."""
     if is_cyclic:
-        return weighted_quantile(periods(data, summary)[0], data.weights), _STEADINESS[
-            0
-        ]
-    durations = steps_of(data, summary)[data.lasts] + 1
+        period = weighted_quantile(periods(data, summary)[0], data.weights)
+        return period, _STEADINESS[0]
+    durations = durations_of(data, summary)
     mean = np.average(durations, weights=data.weights)
     # One more sequence stands for the least steady speed.
     squares = data.weights @ (durations / mean - 1) ** 2 + 1 / _STEADINESS[0]

@@ -38,6 +38,8 @@ DEGREES = 10.0
 """Of freedom, of the noise."""
 MOST_CHANCE = 0.9
 """Of each trial in the binomial step of the clock."""
+MOST_DURATION = 2.0
+"""Times the usual. A word that lasts longer had a pause, which is not its speed."""
 _IMPOSSIBLE = 1e-80  # a point that is less likely is dropped, and costs no more work
 _LEAST_LOG = -200.0  # of a likelihood ratio; products with a lesser one would underflow
 _NEGLIGIBLE = 1e-3  # a lesser posterior adds nothing to the statistics
@@ -189,7 +191,7 @@ def run(grid: Grid, frames: Frames, trace: Trace, sums: Sums, scores: Array) -> 
             trace.endings[i, j] = trace.filtered[_rows(trace, stop - first - 1)[1], j]
         if len(sums.posterior):
             _smooth(grid, trace, trace.endings[i], sums.posterior[first:stop])
-            _accumulate(frames, trace, sums, i, spare)
+            _accumulate(grid, frames, trace, sums, i, spare)
 
 
 @helper
@@ -419,7 +421,9 @@ def _smooth(grid: Grid, trace: Trace, ending: Array, posterior: Array) -> None:
 
 
 @routine
-def _accumulate(frames: Frames, trace: Trace, sums: Sums, i: int, spare: Array) -> None:
+def _accumulate(
+    grid: Grid, frames: Frames, trace: Trace, sums: Sums, i: int, spare: Array
+) -> None:
     """Add one sequence to the statistics."""
     first, stop, weight = frames.offsets[i], frames.offsets[i + 1], frames.weights[i]
     n, d = sums.errors.shape
@@ -444,7 +448,8 @@ def _accumulate(frames: Frames, trace: Trace, sums: Sums, i: int, spare: Array) 
     passed = trace.units[_rows(trace, stop - first - 1)[1], d, -n:]
     for j in range(n):
         sums.advance[0] += weight * sums.posterior[stop - 1, j] * passed[j]
-    sums.advance[1] += weight * frames.clock[stop - 1]
+    longest = np.inf if grid.is_cyclic else MOST_DURATION * n / grid.speed
+    sums.advance[1] += weight * min(frames.clock[stop - 1], longest)
 
 
 @helper

@@ -17,7 +17,7 @@ from scipy.special import logsumexp
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock import paths
 from skdiffusion._core.clock.filter import Sums
-from skdiffusion._core.clock.periods import GLITCH, periods
+from skdiffusion._core.clock.periods import GLITCH, durations_of, periods
 from skdiffusion._core.clock.space import ClockParams, Space
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.model import Attributes, FilterState, Statistics, leaf
@@ -83,8 +83,8 @@ class Clock:
         space, data = self.space, data.at_most(_START_FRAMES)
         n, m = space.n_points, space.course.n_correlated
         clock, weights = space.steps(data), data.per_frame(data.weights)
-        durations = clock[data.lasts] + 1
-        places = (clock + 0.5) / data.per_frame(durations)
+        durations = durations_of(data, space.summary)
+        places = (clock + 0.5) / data.per_frame(clock[data.lasts] + 1)
         if space.course.is_cyclic:
             durations, strengths = periods(data, space.summary)
             places, is_used = _template(data, clock, durations, strengths)
@@ -284,6 +284,6 @@ def _template(
     """
     usual = weighted_quantile(durations, data.weights)
     best = np.argmax(strengths - np.abs(np.log(durations / usual)))
-    turns = (clock - clock[data.lasts[best]] / 2) / durations[best]
+    turns = (clock - clock[(data.starts + data.lasts)[best] // 2]) / durations[best]
     is_best = data.per_frame(np.arange(len(data)) == best)
     return turns % 1 % 1, is_best & (np.abs(turns) <= _TEMPLATE_TURNS / 2)

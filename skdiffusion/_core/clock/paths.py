@@ -107,7 +107,7 @@ def draw_ahead(
     """Draw the blank end of one sequence, as (n_paths, horizon, n_features)."""
     require_memory(8.0 * n_paths * horizon * one.n_features, "This forecast")
     past = one.piece(0, len(one.frames) - horizon)
-    elapsed, shares, units, variances = space.run(params, past, "history").state
+    _, elapsed, shares, units, variances = space.run(params, past, "history").state
     points = rng.choice(len(shares), n_paths, p=shares)
     units, gaps = units[:, points - len(shares)].T, np.diff(space.steps(one))[-horizon:]
     shape = space.course.steadiness

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.clock.filter import MOST_DURATION
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import Summary
+from skdiffusion._core.summary import Summary, weighted_quantile
 
 GLITCH = 6.0
 """In deviations. Before a model can weigh it, a larger value counts as no more."""
@@ -20,6 +21,13 @@ _NEAR = 0.75  # of the highest peak; the period's multiples are peaks too
 def steps_of(data: Sequences, summary: Summary) -> Array:
     """Return each frame's time, in usual gaps."""
     return data.clock / (1.0 if data.times is None else summary.step)
+
+
+def durations_of(data: Sequences, summary: Summary) -> Array:
+    """Return the steps that each sequence takes, but for long pauses."""
+    durations = steps_of(data, summary)[data.lasts] + 1
+    most = MOST_DURATION * weighted_quantile(durations, data.weights)
+    return np.asarray(np.minimum(durations, most))
 
 
 def periods(data: Sequences, summary: Summary) -> tuple[Array, Array]:

@@ -30,7 +30,7 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Course, Summary
 
 _LATE_START = 30.0  # nats, were the clock to start at its end
-_LONGEST_GAP = 4.0  # passes of the clock; after that, nothing more is forgotten
+_LONGEST_GAP = 4.0  # passes of the clock; a longer gap counts as no more
 _CONSTANT_VARIANCE = 1e-6  # of a feature that never varied
 _FURTHEST = 1e100  # deviations; the square of an error must be finite
 
@@ -170,18 +170,20 @@ class Space:
     ) -> Run:
         """Filter some sequences; to keep the history, or go on from a `state`, one."""
         grid, clock = self.grid(params), self.steps(data)
-        gaps = data.changes(clock, clock[0] - state[0] if state else 0.0)
-        frames, given = self._frames(grid, data, clock, gaps)
+        before, elapsed, *arrays = state or (clock[0], 0.0)
+        gaps = data.changes(clock, clock[0] - before)
+        gaps = np.minimum(gaps, _LONGEST_GAP * self.n_points / grid.speed)
+        frames, given = self._frames(grid, data, gaps, elapsed)
         trace, sums = self._room(grid, frames, task, is_resumed=state is not None)
-        for name, last in zip(_STATE, state[1:] if state else (), strict=False):
+        for name, last in zip(_STATE, arrays, strict=False):
             getattr(trace, name)[-1] = last
         scores = np.empty(len(frames.gaps))
         run(grid, frames, trace, sums, scores)
         last = (frames.offsets[-1] - frames.offsets[-2] - 1) * (task == "history")
-        state = clock[-1], *(getattr(trace, name)[last].copy() for name in _STATE)
-        return Run(
-            scores[given] + self._constants(data), frames, given, trace, sums, state
-        )
+        arrays = [getattr(trace, name)[last].copy() for name in _STATE]
+        state = clock[-1], frames.clock[-1], *arrays
+        scores = scores[given] + self._constants(data)
+        return Run(scores, frames, given, trace, sums, state)
 
     def log_frames(self, params: ClockParams, data: Sequences) -> Array:
         """Return the log density of each frame at each point, were it a first frame."""
@@ -190,27 +192,27 @@ class Space:
         singles = data.gather(np.arange(n_frames), np.ones(n_frames, dtype=np.int64))
         for part in singles.chunks(4096):
             zeros = np.zeros(len(part))
-            frames, _ = self._frames(grid, part, zeros, zeros)
+            frames, _ = self._frames(grid, part, zeros, 0.0)
             # As one sequence, whose gaps of zero start the filter afresh.
             frames = frames._replace(offsets=part.offsets[[0, -1]], weights=zeros[:1])
             trace, sums = self._room(grid, frames, "scores", is_resumed=False)
             trace = trace._replace(log_frames=np.empty((len(part), self.n_points)))
             run(grid, frames, trace, sums, np.empty(len(part)))
             is_seen = ~frames.is_missing.all(axis=1)
-            shared = (
-                self._constants(part) - is_seen * np.log1p(grid.variances).sum() / 2
-            )
+            shared = self._constants(part)
+            shared -= is_seen * np.log1p(grid.variances).sum() / 2
             results.append(trace.log_frames + shared[:, None])
         return np.vstack(results)
 
     def _frames(
-        self, grid: Grid, data: Sequences, clock: Array, gaps: Array
+        self, grid: Grid, data: Sequences, gaps: Array, elapsed: float
     ) -> tuple[Frames, Array]:
         """Cut long gaps by blank frames; also return the rows of the given ones."""
         values, offsets = self.standardised(data.frames), data.offsets
         longest = max(grid.n_trials / (2 * grid.speed), 1.0)
-        most = np.ceil(_LONGEST_GAP * self.n_points / grid.speed / longest)
-        counts = np.clip(np.ceil(gaps / longest - 1e-9), 1, most).astype(np.int64)
+        clock = gaps.cumsum()
+        clock += data.per_frame(elapsed + (gaps - clock)[data.starts])
+        counts = np.maximum(np.ceil(gaps / longest - 1e-9), 1).astype(np.int64)
         given = np.cumsum(counts) - 1
         if given[-1] >= len(given):
             n_rows = given[-1] + 1
@@ -223,10 +225,8 @@ class Space:
         is_missing = np.isnan(values)
         n_missing = np.zeros(len(values), dtype=np.int64)
         if is_missing.any():
-            values[is_missing], n_missing = (
-                0.0,
-                is_missing.sum(axis=1) % values.shape[1],
-            )
+            values[is_missing] = 0.0
+            n_missing = is_missing.sum(axis=1) % values.shape[1]
         n_before, weights = np.append(0, n_missing.cumsum()), plain(data.weights)
         values, gaps, clock = values @ self.course.basis, plain(gaps), plain(clock)
         return Frames(
