@@ -15,6 +15,7 @@ FIRST = [
     "test_patches.py",
     "test_network_exact_step.py",
     "test_inputs.py",
+    "test_anomalies.py",
     "test_network_default.py",
     "test_hmm_long.py",
     "test_network_tracking.py",
