@@ -145,16 +145,10 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
         if not hasattr(self, "offset_"):
             return self.fit(X, y)
         self._check_arguments()
-        most, past, groups = (
-            _most_frames(self._schema),
-            self._model.data,
-            self._model.groups,
-        )
-        new = _bounded(self._read(X, takes_bag=True), most)
-        n_kept = min(int(past_weight * len(past.frames)), most - len(new.frames))
-        rows = np.arange(len(past.frames))[
-            len(past.frames) - np.clip(n_kept, 0, len(past.frames)) :
-        ]
+        most, past = _most_frames(self._schema), self._model.data
+        new, groups = _bounded(self._read(X), most), self._model.groups
+        n_past, room = len(past.frames), max(most - len(new.frames), 0)
+        rows = np.arange(n_past - min(int(past_weight * n_past), room, n_past), n_past)
         owners, lengths = np.unique(past.per_frame(past.ids)[rows], return_counts=True)
         data = Sequences.joined([past.gather(rows, lengths), new]) if rows.size else new
         if groups is not None:  # the batch is one more group
@@ -176,7 +170,7 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
         ndarray of shape (n_sequences,)
             Low scores are odd. Those of normal recordings are near zero.
         """
-        data = self._read(X, takes_bag=True)
+        data = self._read(X)
         task = partial(_by_chunks, self._model.of_recordings, self.n_jobs)
         return -np.concatenate(data.map_parts(task))
 
@@ -277,13 +271,13 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
                 "dt belongs to the default recipe. With an estimator, set it on that."
             )
 
-    def _read(self, X: SequencesLike, *, takes_bag: bool) -> Sequences:
+    def _read(self, X: SequencesLike) -> Sequences:
         check_is_fitted(self)
         traits = Traits(not is_of_frames(self.estimator_), self._is_timed)
-        return self._schema.read(X, traits, takes_bag=takes_bag)
+        return self._schema.read(X, traits, takes_bag=True)
 
     def _of_frames(self, X: SequencesLike, *, explains: bool) -> list[Array]:
-        data = self._read(X, takes_bag=True)
+        data = self._read(X)
         of_frames = partial(self._model.of_frames, explains=explains)
         return data.split(
             np.vstack(data.map_parts(partial(_by_chunks, of_frames, self.n_jobs)))

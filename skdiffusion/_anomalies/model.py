@@ -298,26 +298,26 @@ class Detector:
         normal, cuts, measures, changes = [], [], [], []
         for fold, own, odd in zip(held, scales, oddness, strict=True):
             normal.append(odd[fold.is_usual])
-            cuts.append(draft._in_pieces(fold.prepared))
+            cuts.append(draft.in_pieces(fold.prepared))
             measures.append(fold.judge.measures(cuts[-1], odd))
             changed = replace(draft, judge=fold.judge, frame_scale=own)
-            changes.append(changed._changes(fold.data, seed))
+            changes.append(changed.changes(fold.data, seed))
         slopes = np.median(np.concatenate(changes, axis=1), axis=1)
         slopes[0] *= not is_aligned  # a word that is cut short is odd
         draft, cut = replace(draft, slopes=slopes), Sequences.joined(cuts)
-        result, usual = draft._calibrated(cut, np.vstack(measures))
+        result, usual = draft.calibrated(cut, np.vstack(measures))
         return result, np.concatenate(normal), usual
 
-    def _calibrated(self, cut: Sequences, measures: Array) -> tuple[Self, Array]:
+    def calibrated(self, cut: Sequences, measures: Array) -> tuple[Self, Array]:
         """Learn the scale of held-out pieces; also return what sets the threshold."""
         levelled = self._levelled(cut, measures).T
         (origin, unit), *others = (scores.scale_of(x, cut.weights) for x in levelled)
         unit /= _FRAMES_WEIGHT if others else 1.0
         draft = replace(self, scales=[(origin, unit), *others])
-        oddness = draft._joined(cut, measures)
+        oddness = draft.joined(cut, measures)
         usual = np.minimum(oddness, np.quantile(oddness, 0.98))
         draft = replace(draft, excess=_soft_maximum(usual) - float(np.median(usual)))
-        whole = draft._by_recording(cut.ids, oddness)
+        whole = draft.by_recording(cut.ids, oddness)
         held_out = dict(zip(_digests(self.data), whole.tolist(), strict=True))
         usual = whole if len(whole) >= _MANY else oddness
         return replace(draft, held_out=held_out), usual
@@ -356,13 +356,13 @@ class Detector:
         """Return the oddness of each; the held-out one, if it was trained on."""
         data = from_time_zero(measured_part(data))
         prepared = self.judge.prepared(data)[0]
-        cut, oddness = self._in_pieces(prepared), self.oddness(prepared).sum(axis=1)
-        result = self._by_recording(
-            cut.ids, self._joined(cut, self.judge.measures(cut, oddness))
+        cut, oddness = self.in_pieces(prepared), self.oddness(prepared).sum(axis=1)
+        result = self.by_recording(
+            cut.ids, self.joined(cut, self.judge.measures(cut, oddness))
         )
         return np.array(list(map(self.held_out.get, _digests(data), result)))
 
-    def _by_recording(self, ids: Array, oddness: Array) -> Array:
+    def by_recording(self, ids: Array, oddness: Array) -> Array:
         """Join the pieces by a soft maximum, which does not grow with their number."""
         order = np.argsort(ids, kind="stable")
         parts = np.split(oddness[order], np.flatnonzero(np.diff(ids[order])) + 1)
@@ -370,10 +370,11 @@ class Detector:
         soft = [x[0] if len(x) == 1 else _soft_maximum(x) for x in parts]
         return np.asarray(soft - self.excess * (1 - 1 / counts))
 
-    def _in_pieces(self, prepared: Sequences) -> Sequences:
+    def in_pieces(self, prepared: Sequences) -> Sequences:
+        """Cut each sequence that is twice as long as a `piece`, or more."""
         return cut_evenly(prepared, np.maximum(prepared.lengths // self.piece, 1))
 
-    def _changes(self, data: Sequences, seed: int) -> Array:
+    def changes(self, data: Sequences, seed: int) -> Array:
         """Return the slopes that some held-out pieces show, if cropped and blanked."""
         data = cut_evenly(data, np.maximum(data.lengths // self.piece, 1))
         data = data.take(even_sample(len(data), _N_VARIED))
@@ -397,7 +398,8 @@ class Detector:
         terms = np.log(np.minimum(cut.lengths / self.piece, 1)), missing
         return np.asarray(measures - np.column_stack(terms) @ self.slopes)
 
-    def _joined(self, cut: Sequences, measures: Array) -> Array:
+    def joined(self, cut: Sequences, measures: Array) -> Array:
+        """Return the oddness of some pieces, from their measures."""
         frames, *others = self._levelled(cut, measures).T
         # The other measures guess at missing entries, so they fade as those grow.
         missing = cut.sum(1.0 * np.isnan(cut.frames)) / cut.lengths[:, None]

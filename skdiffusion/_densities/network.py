@@ -32,11 +32,13 @@ from skdiffusion._densities.network_arguments import (
     check_arguments,
     check_em,
     check_options,
+    clock_attributes,
     columns_of,
+    course_of,
     first_choices,
+    load_clock,
     shapes_of,
 )
-from skdiffusion._densities.network_clock import clock_attributes, course_of, load_clock
 from skdiffusion._densities.network_diagnostics import NetworkDiagnostics, with_drift
 from skdiffusion._input.arguments import Seed, check_values, timing
 from skdiffusion._input.columns import Traits

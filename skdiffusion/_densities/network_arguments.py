@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.clock.course import learn_course, sample_of, suitable_clock
+from skdiffusion._core.clock.space import ClockParams, Space
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.settings import DEFAULT_HIDDEN, NetworkSettings, Search
-from skdiffusion._core.summary import Summary
+from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import Course, Summary
 from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.fitted import FitState
 from skdiffusion._input.arguments import (
@@ -110,14 +113,14 @@ class NetworkArguments(TrainingSettings):
     lag_weights_init: ArrayLike | None = None
 
 
-def is_auto(value: object) -> bool:
+def _is_auto(value: object) -> bool:
     """Tell whether an argument is left to the data."""
     return isinstance(value, str) and value == "auto"
 
 
 def _rules_out_default(network: NetworkArguments) -> str | None:
     """Return the name of an argument that the default drift gives way to, if any."""
-    if network.measurement_noise and not is_auto(network.measurement_noise):
+    if network.measurement_noise and not _is_auto(network.measurement_noise):
         return "measurement_noise"
     for field in fields(NetworkArguments):
         if field.name in _OF_THE_PAPER or field.name.endswith("_init"):
@@ -129,9 +132,9 @@ def _rules_out_default(network: NetworkArguments) -> str | None:
     return None
 
 
-def rules_out_clock(network: NetworkArguments) -> str | None:
+def _rules_out_clock(network: NetworkArguments) -> str | None:
     """Return the name of an argument that describes a network without one, if any."""
-    given = [name for name in _OF_A_DRIFT if not is_auto(getattr(network, name))]
+    given = [name for name in _OF_A_DRIFT if not _is_auto(getattr(network, name))]
     given += [name for name in _OF_INPUTS if getattr(network, name) is not None]
     return given[0] if given else _rules_out_default(network)
 
@@ -142,7 +145,7 @@ def first_choices(network: NetworkArguments, *, is_part: bool) -> Choices:
     A network that `is_part` of an HMM, a bank or a mixture is judged by its likelihood.
     The logistic one serves that better, unless the default drift was asked for.
     """
-    is_asked = not (is_auto(network.n_fast_units) and is_auto(network.horizon))
+    is_asked = not (_is_auto(network.n_fast_units) and _is_auto(network.horizon))
     activation, noise = network.activation, network.measurement_noise
     if activation == "auto":
         activation = (
@@ -150,8 +153,8 @@ def first_choices(network: NetworkArguments, *, is_part: bool) -> Choices:
             if (is_part and not is_asked) or _rules_out_default(network)
             else "linear"
         )
-    is_noisy = network.measurement_std_init is not None if is_auto(noise) else noise
-    n_hidden = DEFAULT_HIDDEN if is_auto(network.n_hidden) else int(network.n_hidden)
+    is_noisy = network.measurement_std_init is not None if _is_auto(noise) else noise
+    n_hidden = DEFAULT_HIDDEN if _is_auto(network.n_hidden) else int(network.n_hidden)
     return Choices(activation, bool(is_noisy), n_hidden)
 
 
@@ -161,20 +164,20 @@ def _search(network: NetworkArguments, summary: Summary) -> Search:
     Members of a bank must be alike, so there each "auto" has a fixed value.
     """
     n_hidden, n_fast_units, horizon = (
-        (alike if summary.is_shared else None) if is_auto(value) else int(value)
+        (alike if summary.is_shared else None) if _is_auto(value) else int(value)
         for value, alike in (
             (network.n_hidden, DEFAULT_HIDDEN),
             (network.n_fast_units, 0),
             (network.horizon, 1),
         )
     )
-    may_be_noisy = is_auto(network.measurement_noise) and not summary.is_shared
+    may_be_noisy = _is_auto(network.measurement_noise) and not summary.is_shared
     return Search(
         may_be_noisy, n_hidden, n_fast_units, horizon, network.max_iter, network.n_jobs
     )
 
 
-def tick_of(network: NetworkArguments) -> float:
+def _tick(network: NetworkArguments) -> float:
     """Return the time of one tick of the sequences' clock."""
     return 1.0 if isinstance(network.dt, str) else float(network.dt)
 
@@ -187,7 +190,7 @@ def _has_noiseless_units(network: NetworkArguments) -> bool:
 
 def check_arguments(network: NetworkArguments) -> None:
     """Refuse arguments of the model that are wrong whatever the data."""
-    if not is_auto(network.n_hidden):
+    if not _is_auto(network.n_hidden):
         check_integer(network.n_hidden, "n_hidden", minimum=0)
     check_integer(network.n_particles, "n_particles", minimum=1)
     require_memory(50.0 * network.n_particles, f"n_particles={network.n_particles}")
@@ -210,7 +213,7 @@ def check_arguments(network: NetworkArguments) -> None:
         require_memory(1000.0 * value * (value if least == 0 else 1), f"{name}={value}")
     if not isinstance(clock := network.clock, bool | np.bool_):
         check_option(clock, "clock, if it is not True or False,", ("auto", "cyclic"))
-    if clock and not is_auto(clock) and (other := rules_out_clock(network)):
+    if clock and not _is_auto(clock) and (other := _rules_out_clock(network)):
         raise ValueError(
             f"clock={clock!r} cannot go with {other}, which describes a network "
             f"without a clock. Leave {other} at its default."
@@ -228,7 +231,7 @@ def check_options(network: NetworkArguments) -> None:
         if not isinstance(getattr(network, name), bool | np.bool_):
             raise TypeError(f"{name} must be True or False.")
     noise = network.measurement_noise
-    if not (isinstance(noise, bool | np.bool_) or is_auto(noise)):
+    if not (isinstance(noise, bool | np.bool_) or _is_auto(noise)):
         raise TypeError('measurement_noise must be True, False or "auto".')
     check_option(network.step, "step", ("held", "exact"))
     check_option(network.inference, "inference", ("auto", "particles"))
@@ -273,7 +276,7 @@ def columns_of(network: NetworkArguments, names: list[str | None]) -> Columns:
         features=[index for index in range(len(names)) if index not in inputs],
         inputs=inputs,
         input_function=network.input_function,
-        dt=tick_of(network),
+        dt=_tick(network),
     )
 
 
@@ -340,7 +343,7 @@ def build_settings(
         connections=check_values(connections, "connections", (n, n)) != 0,
         is_correlated=network.covariance_type == "full",
         standardise=bool(network.standardize),
-        step=summary.step * tick_of(network),
+        step=summary.step * _tick(network),
         alpha=alpha,
         share=1 / n_states if network.prior_type == "pooled" else None,
         given=given,
@@ -368,3 +371,50 @@ def build_settings(
 def _with_lags(names: frozenset[str]) -> frozenset[str]:
     """Let "weights" stand for those of earlier frames too."""
     return names | {"lag_weights"} if "weights" in names else names
+
+
+def course_of(
+    network: NetworkArguments, summary: Summary, data: Sequences, codes: Array | None
+) -> Course | None:
+    """Choose the clock, if any, for all the classes that `codes` number."""
+    clock, n_hidden = network.clock, network.n_hidden
+    if _is_auto(clock):
+        # Outside a bank, hidden units are asked for to learn dynamics.
+        is_free = _is_auto(n_hidden) or (summary.is_shared and n_hidden != 0)
+        clock = clock if is_free and codes is not None else False
+    if not clock or _rules_out_clock(network):
+        return None
+    classes = sample_of(data, np.zeros(len(data), np.intp) if codes is None else codes)
+    if not (clock := suitable_clock(classes, summary) if _is_auto(clock) else clock):
+        return None
+    require_memory(20.0 * len(summary.scale) ** 2, "A clock on this many features")
+    n_units = None if _is_auto(n_hidden) else int(n_hidden)
+    return learn_course(classes, summary, n_units, is_cyclic=clock == "cyclic")
+
+
+def clock_attributes(
+    network: NetworkArguments, space: Space, params: ClockParams
+) -> dict[str, Array]:
+    """Return the fitted attributes, by their names."""
+    return {
+        "clock_path_": space.restored(params.path),
+        "clock_speed_": np.array(params.speed / space.summary.step / _tick(network)),
+        "clock_basis_": space.loadings.copy(),
+        "clock_noise_": params.noise,
+    }
+
+
+def load_clock(network: NetworkArguments, space: Space) -> ClockParams:
+    """Invert `clock_attributes`; a user may have set them."""
+    n, m = space.n_points, space.course.n_correlated
+    path, speed, noise = (
+        check_values(getattr(network, name), name, shape, sign=sign)
+        for name, shape, sign in (
+            ("clock_path_", (n, len(space.live)), None),
+            ("clock_speed_", (), "positive"),
+            ("clock_noise_", (n, m, m), None),
+        )
+    )
+    speed = speed * space.summary.step * _tick(network)
+    path = space.standardised(path) @ space.course.basis
+    return ClockParams(path, noise, float(speed))

@@ -232,7 +232,8 @@ class Clock:
     def log_density(self, params: ClockParams, data: Sequences) -> Array:
         """Return that of each frame on its own, with a row for each point."""
         course = self.space.course
-        course = course._replace(variances=_ALL_OFFSETS * course.variances)
+        if not course.is_cyclic:  # a repeated movement is known by its level too
+            course = course._replace(variances=_ALL_OFFSETS * course.variances)
         return replace(self.space, course=course).log_frames(params, data).T
 
     def chain(self, params: ClockParams) -> Chain:
