@@ -147,7 +147,11 @@ class Clock:
 
         m = self.space.course.n_correlated
         shared = self.alpha * _SHARED_NOISE * m + _FLOOR
-        pooled = np.tensordot(self._neighbours, scatter, 1) + shared * np.eye(m)
+        size = 1.0
+        if course.is_cyclic:  # kinds of movement differ in vigour, and words hardly
+            total = leaf(statistics, "counts").sum() + m
+            size = (np.trace(scatter.sum(axis=0)) / m + m) / total
+        pooled = np.tensordot(self._neighbours, scatter, 1) + shared * size * np.eye(m)
         counts = self._neighbours @ leaf(statistics, "counts") + shared
         prior = _SHARED_SPEED * np.array([n, course.duration])
         points, steps = leaf(statistics, "advance") + prior
@@ -232,8 +236,7 @@ class Clock:
     def log_density(self, params: ClockParams, data: Sequences) -> Array:
         """Return that of each frame on its own, with a row for each point."""
         course = self.space.course
-        if not course.is_cyclic:  # a repeated movement is known by its level too
-            course = course._replace(variances=_ALL_OFFSETS * course.variances)
+        course = course._replace(variances=_ALL_OFFSETS * course.variances)
         return replace(self.space, course=course).log_frames(params, data).T
 
     def chain(self, params: ClockParams) -> Chain:
