@@ -40,6 +40,7 @@ stored_as("ridge memory")(Memory)
 # An exact fit is cubic in its sequences and holds all their scores, so more are
 # solved by `conjugate`, in parts of this size.
 _PART_SEQUENCES, _PART_SCORES = 2500, 160_000_000
+_ROWS_A_CLASS = 20  # of scores, which `conjugate` would hold beside a part
 _SEARCH_SEQUENCES = 700  # that choose the weights of the groups of scores
 # Patches cannot do without a feature, and the members can. So evidence fades with this
 # power of the share of the features that a sequence has: to a half for one in twelve.
@@ -129,6 +130,8 @@ class _Parts:
         paths, rank = distinct(training.cleaned.paths)
         targets = training.class_totals(rank) / paths.weights[:, None]
         size = min(_PART_SEQUENCES, max(_PART_SCORES // patches.n_scores, 1))
+        if len(paths) <= size + _ROWS_A_CLASS * training.n_classes:
+            size = _PART_SEQUENCES
         n_parts = -(-len(paths) // size)
         by_class = np.argsort(targets.argmax(axis=1), kind="stable")
         dealt = [by_class[first::n_parts] for first in range(n_parts)]
