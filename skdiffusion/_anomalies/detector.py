@@ -107,8 +107,8 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
         Parameters
         ----------
         X : list of array-like of shape (n_frames, n_features)
-            The recordings, or a Dask bag of them. Of more than 131,072 frames, or half
-            a million values, an even sample is kept.
+            The recordings, or a Dask bag of them. Of far more than 131,072 frames, or
+            half a million values, an even sample of that size is kept.
         {ignored_y}
         groups : array-like of shape (n_sequences,), default=None
             The subject or machine of each recording. Whole groups are then held out, so
@@ -302,8 +302,11 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
             return fit_afresh(density, own, summary, some)[0]
 
         data = replace(data.take(np.arange(len(data))), ids=np.arange(len(data)))
+        features = data
+        if template is not None:
+            features = traits_of(template).columns(schema.column_names).separate(data)
         model, frames, recordings = Detector.learn(
-            data, groups, template and fit, seed, self.n_jobs
+            data, features, groups, template and fit, seed, self.n_jobs
         )
         self._model, self._schema, self._is_timed = (
             model,

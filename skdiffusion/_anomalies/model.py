@@ -266,13 +266,17 @@ class Detector:
     def learn(
         cls,
         data: Sequences,
+        features: Sequences,
         groups: Array | None,
         fit: Fit | None,
         seed: int,
         n_jobs: int | None,
     ) -> tuple[Self, Array, Array]:
-        """Also return the held-out oddness of frames, and of recordings or pieces."""
-        judge, is_aligned, piece = _first_judge(data, fit)
+        """Also return the held-out oddness of frames, and of recordings or pieces.
+
+        The `features` are the columns of the data that are judged.
+        """
+        judge, is_aligned, piece = _first_judge(features, fit)
         parts, folds = _held_out(data, groups, ranks(_standardised(data)))
         train = partial(_trained, judge, fit, seed, len(data) >= _FEWEST_DESCRIBED)
 
@@ -370,13 +374,13 @@ class Detector:
         soft = [x[0] if len(x) == 1 else _soft_maximum(x) for x in parts]
         return np.asarray(soft - self.excess * (1 - 1 / counts))
 
-    def in_pieces(self, prepared: Sequences) -> Sequences:
+    def in_pieces(self, data: Sequences) -> Sequences:
         """Cut each sequence that is twice as long as a `piece`, or more."""
-        return cut_evenly(prepared, np.maximum(prepared.lengths // self.piece, 1))
+        return cut_evenly(data, np.maximum(data.lengths // self.piece, 1))
 
     def changes(self, data: Sequences, seed: int) -> Array:
         """Return the slopes that some held-out pieces show, if cropped and blanked."""
-        data = cut_evenly(data, np.maximum(data.lengths // self.piece, 1))
+        data = self.in_pieces(data)
         data = data.take(even_sample(len(data), _N_VARIED))
         lengths = np.ceil(_CROP * data.lengths).astype(np.int64)
         cropped = data.gather(
@@ -453,14 +457,13 @@ def _log_densities(
 
 def _first_judge(data: Sequences, fit: Fit | None) -> tuple[Judge, bool, int]:
     """Return what all folds share, whether the sequences are aligned, and a piece."""
-    features = data if fit is None else fitted(fit(data)).separate(data)
-    summary = summarise_robustly(features)
+    summary = summarise_robustly(data)
     # A constant that changes is odd in any units.
     scale = np.where(
         summary.varies, summary.scale, 1e-3 * np.abs(summary.center) + 1e-6
     )
     judge = Judge(summary.center, scale, summary.step)
-    prepared, n_frames = judge.prepared(features)[0], len(data.frames)
+    prepared, n_frames = judge.prepared(data)[0], len(data.frames)
     # That of the recording which the median frame is in.
     length = int(weighted_quantile(prepared.lengths, prepared.lengths))
     codes = np.zeros(len(data), dtype=int)
