@@ -47,6 +47,12 @@ frame : array-like of shape (n_features,)
 time : number, datetime or timedelta, default=None
     Its time. Needed if, and only if, the model has ``dt="index"``, or was
     fitted on unevenly spaced dates.""",
+    "takes_training_data": """Parameters
+----------
+X : list of array-like of shape (n_frames, n_features)
+    The sequences of the fit.
+sample_weight : array-like of shape (n_sequences,), default=None
+    Their weights in the fit.""",
     "ignored_y": """\
 y : ignored
     There for pipelines.""",

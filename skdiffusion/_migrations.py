@@ -314,6 +314,8 @@ def _from_format_2(cls: type, state: State) -> State:
     """Add the new arguments, and the settings that format 2 kept in the code."""
     if "discriminative" in state:  # a bank, fitted or not
         state["class_weight"] = None
+    if "exitprob_init" in state:  # an HMM, fitted or not
+        state["transition_columns"] = None
     if "hidden_std_init" in state:  # a network, fitted or not
         state |= {"n_fast_units": "auto", "horizon": "auto", "clock": "auto"}
         if "initial_mean_" in state:

@@ -163,6 +163,8 @@ def decode(bank: FittedBank, batch: Batch) -> list[Segments]:
             "a clock, whose chains it joins. For other diffusions, use "
             "HMMDensity(emission=DiffusionNetworkDensity(0))."
         )
+    if bank.causal_summary.covariates is not None:
+        raise TypeError("decode cannot join HMMs that have transition_columns.")
     if monitor := bank.monitor():
         data = monitor.checked(bank.schema, data)
     length = bank.causal_summary.length

@@ -20,6 +20,7 @@ from skdiffusion._core.runtime.threads import LONG, map_threads
 
 Result = TypeVar("Result")
 
+_BESIDE_FRAMES = "times", "inputs", "states", "covariates"
 _CHUNK_FRAMES = 1 << 12  # enough to hide the cost of a call, and few for the cache
 _BATCH_SEQUENCES = 64  # among this many, those that share a SIMD vector are alike
 _BATCH_GROWTH = 8  # beyond this factor, leaving the cache costs more than idle lanes
@@ -46,6 +47,8 @@ class Sequences:
         Input currents, which a model is conditioned on and does not describe.
     states : ndarray of shape (n_frames,) or None
         Known states of an HMM, -1 where unknown.
+    covariates : ndarray of shape (n_frames, n_covariates) or None
+        What an HMM's move into each frame depends on.
     """
 
     frames: Array
@@ -55,6 +58,7 @@ class Sequences:
     times: Array | None = None
     inputs: Array | None = None
     states: Array | None = None
+    covariates: Array | None = None
 
     @classmethod
     def from_lengths(
@@ -70,7 +74,7 @@ class Sequences:
         """Put several sets of sequences one after the other."""
         columns = {
             name: np.concatenate([getattr(part, name) for part in parts])
-            for name in ("frames", "weights", "ids", "times", "inputs", "states")
+            for name in ("frames", "weights", "ids", *_BESIDE_FRAMES)
             if getattr(parts[0], name) is not None
         }
         lengths = np.concatenate([part.lengths for part in parts])
@@ -249,14 +253,12 @@ class Sequences:
     def _select(
         self, sequences: Array | slice, rows: Array | slice, offsets: Array
     ) -> Sequences:
-        times, inputs, states = (
+        beside = (
             None if column is None else column[rows]
-            for column in (self.times, self.inputs, self.states)
+            for column in (self.times, self.inputs, self.states, self.covariates)
         )
         weights, ids = self.weights[sequences], self.ids[sequences]
-        return Sequences(
-            self.frames[rows], offsets, weights, ids, times, inputs, states
-        )
+        return Sequences(self.frames[rows], offsets, weights, ids, *beside)
 
 
 def map_chunks(

@@ -122,6 +122,8 @@ class Summary(NamedTuple):
         Whether it is that of several classes or clusters, whose networks must be alike.
     course : Course or None
         Only for networks with a clock.
+    covariates : ndarray of shape (3, n_covariates) or None
+        What `hmm.covariates.measure_covariates` gives, for an HMM that has some.
     """
 
     center: Array
@@ -141,6 +143,19 @@ class Summary(NamedTuple):
     limits: Array | None = None
     is_shared: bool = False
     course: Course | None = None
+    covariates: Array | None = None
+
+    @property
+    def holds_first_frame(self) -> bool:
+        """Whether first frames are so few that a Gaussian of them would collapse.
+
+        A diffusion then gives them the moments of all frames, and no parameters.
+        """
+        return self.has_fewer_sequences(3)
+
+    def has_fewer_sequences(self, n_sequences: float) -> bool:
+        """Tell whether a model that stands alone was fitted on fewer than so many."""
+        return not self.is_shared and round(self.n_frames / self.length) < n_sequences
 
     def of_features(self, features: list[int]) -> Summary:
         """Return the summary of frames that hold only some of the features."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +26,7 @@ from skdiffusion._densities.base.emission import (
     check_tied,
     check_whole_numbers,
 )
+from skdiffusion._densities.base.report import PROBABILITY, Estimate
 from skdiffusion._input.arguments import check_integer, check_probabilities
 from skdiffusion._input.columns import Columns, Names, Traits, unscaled
 from skdiffusion._input.symbols import Alphabet, Sizes
@@ -80,6 +82,8 @@ class CategoricalDensity(Emission):
     n_categories: int | None = None
     _: KW_ONLY
     probabilities_init: ArrayLike | None = None
+
+    _bounds: ClassVar = {"probabilities": PROBABILITY}
 
     @property
     def categories_(self) -> list[Array]:
@@ -159,6 +163,12 @@ class CategoricalDensity(Emission):
                 unseen = np.delete(rows[column], codes).sum()
                 table[column, : len(codes) + 1] = *rows[column, codes], unseen
         return {"probabilities": table}
+
+    def _rows(self, names: list[str]) -> Iterator[Estimate]:
+        table = self._get_parameters()["probabilities"]
+        for name, symbols, row in zip(names, self.categories_, table, strict=True):
+            for symbol, value in zip(symbols, row, strict=False):  # and the unseen
+                yield Estimate((f"P({name} = {symbol})",), value, PROBABILITY)
 
     def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
         """Keep what is known; a new symbol starts as likely as an unseen one."""

@@ -20,8 +20,10 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.arguments import alpha_of
 from skdiffusion._densities.base.density import (
     BaseDensity,
+    attribute_estimates,
     check,
     in_schema,
+    row_estimates,
     state_of,
     traits_of,
 )
@@ -34,6 +36,7 @@ from skdiffusion._densities.base.emission import (
     is_of_frames,
     of_columns,
 )
+from skdiffusion._densities.base.report import Estimate
 from skdiffusion._input.columns import (
     Columns,
     ColumnsLike,
@@ -212,6 +215,15 @@ class ColumnDensity(Emission):
             (name, as_fitted_part(part, self, part_of(attributes, k)), columns)
             for k, (name, part, columns) in enumerate(placed_parts(self))
         ]
+
+    def _estimates(self) -> Iterator[Estimate]:
+        for name, part, _ in self.densities_:
+            for estimate in attribute_estimates(part):
+                yield estimate.under("named_densities_", name)
+
+    def _rows(self, names: list[str]) -> Iterator[Estimate]:
+        for _, part, columns in self.densities_:
+            yield from row_estimates(part, [names[column] for column in columns])
 
     def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
         densities, widened = [], Statistics()

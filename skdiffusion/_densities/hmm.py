@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Self
@@ -17,20 +18,23 @@ from sklearn.utils.validation import check_is_fitted
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.composite import Heterogeneous
 from skdiffusion._core.emissions.limits import measure_limits
+from skdiffusion._core.hmm.covariates import Covariates, measure_covariates
 from skdiffusion._core.hmm.model import HMM, HMMParams
 from skdiffusion._core.hmm.outputs import sample_lengths
 from skdiffusion._core.hmm.transitions import Topology, stationary
-from skdiffusion._core.model import Attributes, Statistics, branch
+from skdiffusion._core.model import Statistics, branch
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.arguments import alpha_of, frozen_of
 from skdiffusion._densities.base.density import (
     BaseDensity,
+    attribute_estimates,
     check,
     copied,
     fitted,
     in_schema,
+    row_estimates,
     state_of,
     traits_of,
 )
@@ -46,22 +50,29 @@ from skdiffusion._densities.base.emission import (
     of_columns,
 )
 from skdiffusion._densities.base.fitted import FitState, Fitted
+from skdiffusion._densities.base.report import Estimate
 from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
+from skdiffusion._densities.hmm_tables import (
+    FittedTables,
+    fitted_tables,
+    store_tables,
+    table_estimates,
+    table_rows,
+    write_table,
+)
 from skdiffusion._densities.mixture import DiagonalGMMDensity
 from skdiffusion._densities.network_arguments import NetworkArguments, check_as_emission
 from skdiffusion._densities.topology import (
     build_topology,
     check_durations,
-    exit_table,
     states_recur,
 )
 from skdiffusion._input.arguments import (
     Seed,
     check_integer,
     check_option,
-    check_probabilities,
 )
-from skdiffusion._input.columns import Traits
+from skdiffusion._input.columns import Columns, ColumnsLike, Traits
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 
@@ -69,7 +80,7 @@ _DEFAULT_N_STATES = 5
 
 
 @dataclass(repr=False, eq=False)
-class HMMDensity(TemporalDensity):
+class HMMDensity(TemporalDensity, FittedTables):
     """A hidden Markov model whose states emit frames from any density.
 
     Parameters
@@ -116,14 +127,20 @@ n_states), default="auto"
         unknown. Scores are then joint densities of the frames and those states. An
         emission's `input_columns` are counted without this column. After `fit`, an X
         that lacks it is read as if it were all NaN.
+    transition_columns : int, str or list of them, default=None
+        Columns of X that are covariates: those in row t govern the move into frame t,
+        through a multinomial logit. They are conditioned on, not modelled, and an
+        emission's columns are counted without them.
     tied : str or collection of str, default=()
         The parameters of `emission` that all states share, named as in its `frozen`.
         Each of `emissions_` holds a copy. A list of emissions cannot be tied.
-    frozen : collection of {"startprob", "transmat", "exitprob"}, default=()
+    frozen : collection of {"startprob", "transmat", "exitprob", "transition_coef"}, \
+default=()
         The tables that keep their start values. Emissions have their own `frozen`.
     alpha : float, default=None
         The count that a Dirichlet prior adds to each allowed arc, and the `alpha` of
-        emissions that set none. None means 0.1.
+        emissions that set none. It is also the precision of a Gaussian prior on the
+        coefficients of standardised covariates. None means 0.1.
     solver : {"em", "viterbi", "gradient"}, default="em"
         "em" is Baum-Welch. "viterbi" gives the best path all the credit, and its
         `history_` is of that path's score.
@@ -136,11 +153,21 @@ n_states), default="auto"
     startprob_ : ndarray of shape (n_states,)
         The probability of each first state.
     transmat_ : ndarray of shape (n_states, n_states)
-        The probability of the next state, given that the sequence goes on.
+        The probability of the next state, given that the sequence goes on. With
+        covariates, it holds at their means.
+    transition_coef_ : ndarray of shape (n_states, n_states, n_covariates)
+        Only with `transition_columns`: what a unit of each adds to the log-odds of a
+        move against staying or, where a state cannot stay, against its first arc.
+    covariate_means_ : ndarray of shape (n_covariates,)
+        Only with `transition_columns`: their means in training. They are there to be
+        read.
     exitprob_ : ndarray of shape (n_states,) or None
         The probability that the sequence ends after a frame in each state.
     emissions_ : list of densities
-        The fitted density of each state.
+        The fitted density of each state. Where no argument tells the states apart,
+        they are sorted by their mean in the first feature; ties go to the next
+        features, and then to the variances. The mean of a diffusion is that which
+        follows frames at the training mean.
     categories_ : list of ndarray
         The symbols of each column, sorted; only if the states emit symbols.
     {training_attributes}
@@ -161,6 +188,7 @@ n_states), default="auto"
     exitprob_init: str | ArrayLike | None = None
     init: str = "auto"
     state_column: int | str | None = None
+    transition_columns: ColumnsLike | None = None
     min_duration: int | ArrayLike = 1
     tied: str | Collection[str] = ()
 
@@ -226,7 +254,7 @@ n_states), default="auto"
         times : array-like of shape (n_frames,), default=None
             The frames' times, for emissions that are diffusions.
         inputs : array-like of shape ([n_samples,] n_frames, n_columns), default=None
-            The values of their `input_columns`.
+            The values of their `input_columns`, and then of the `transition_columns`.
         return_states : bool, default=False
             Whether to return the states too.
         random_state : int, RandomState instance or None, default=None
@@ -243,7 +271,8 @@ n_states), default="auto"
         handle.lengths(n_samples, n_frames)
         model, params, columns = handle.model, handle.params, handle.columns
         rng = handle.rng(random_state)
-        if n_frames is None and times is None and self.exitprob_ is not None:
+        is_open = n_frames is None and times is None and not columns.n_covariates
+        if is_open and self.exitprob_ is not None:
             n_frames = sample_lengths(params.chain, n_samples, rng)
         blank = blank_sample(handle, n_samples, n_frames, times, inputs)
         frames, states = model.sample_with_states(params, columns.separate(blank), rng)
@@ -253,6 +282,21 @@ n_states), default="auto"
         X = blank.split(handle.state.schema.decode(blank.frames))
         return (X, blank.split(states)) if return_states else X
 
+    def transition_probabilities(self, X: SequencesLike) -> list[Array]:
+        """Return the transition matrix that the covariates give at each frame.
+
+        {takes_sequences_with_gaps}
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_states, n_states)
+            Row t is the matrix of the move into frame t.
+        """
+        handle: Fitted[HMM, HMMParams] = fitted(self)
+        data, topology = handle.separate(handle.read(X)), handle.model.topology
+        matrices = topology.probabilities(handle.params.tables, data)
+        return data.split(np.moveaxis(matrices, -1, 0).copy())
+
     def stationary_distribution(self) -> Array:
         """Return the long-run share of time in each state, if the chain never exits.
 
@@ -260,7 +304,8 @@ n_states), default="auto"
         -------
         ndarray of shape (n_states,)
             Where `transmat_` has several such distributions, the one that is reached
-            from `startprob_`. The frames of a `min_duration` count.
+            from `startprob_`. The frames of a `min_duration` count, and covariates are
+            at their means.
         """
         start = _fitted_start(self)
         durations = check_durations(self.min_duration, _n_states(self))
@@ -279,18 +324,7 @@ n_states), default="auto"
         str
             One row for each source, which sums to one. A dot marks an absent arc.
         """
-        start = _fitted_start(self)
-        names = [str(state) for state in range(len(start))]
-        table, targets = np.vstack([start, self.transmat_]), names
-        if self.exitprob_ is not None:
-            leave = np.append(0.0, self.exitprob_)[:, None]
-            table, targets = np.hstack([table * (1 - leave), leave]), [*names, "exit"]
-        rows = [["", *targets]] + [
-            [name, *(f"{value:.{decimals}f}" if value else "." for value in row)]
-            for name, row in zip(["entry", *names], table, strict=True)
-        ]
-        width = max(len(cell) for row in rows for cell in row)
-        return "\n".join(" ".join(cell.rjust(width) for cell in row) for row in rows)
+        return write_table(self, _fitted_start(self), decimals)
 
     def __sklearn_tags__(self) -> Tags:
         return inherit_tags(super().__sklearn_tags__(), _templates(self))
@@ -336,6 +370,7 @@ n_states), default="auto"
 
     def _get_traits(self) -> Traits:
         inner = [traits_of(emission) for emission in _emissions(self)]
+        covariates = () if self.transition_columns is None else self.transition_columns
         timings = {each.timing for each in inner if each.is_of_time}
         return Traits(
             is_of_time=True,
@@ -343,7 +378,7 @@ n_states), default="auto"
             has_symbols=all(each.has_symbols for each in inner),
             is_pooled=any(each.is_pooled for each in inner),
             columns=partial(
-                columns_of_states, self.state_column, _n_states(self), inner
+                columns_of_states, self.state_column, covariates, _n_states(self), inner
             ),
         )
 
@@ -360,6 +395,8 @@ n_states), default="auto"
         self, schema: DataSchema, summary: Summary, data: Sequences, codes: Array | None
     ) -> Summary:
         self._check_training(data, takes_em_steps=False)  # before the trial fits
+        if traits_of(self).columns(schema.column_names).n_covariates:
+            summary = summary._replace(covariates=measure_covariates(data))
         if not all(map(is_of_frames, _emissions(self))):
             summary = summary._replace(limits=measure_limits(data, summary))
         if _given_topology(self) is not None or _n_states(self) == 1:
@@ -373,24 +410,41 @@ n_states), default="auto"
     def _build_model(self) -> HMM:
         return _model(self)
 
+    def _in_order(self, model: HMM, params: Any) -> Any:
+        are_alike = self.state_column is None and len(_templates(self)) == 1
+        if are_alike and model.topology.is_symmetric:
+            with suppress(NotImplementedError):  # a user's density may lack moments
+                return model.in_order(params)
+        return params
+
     def _load(self, model: HMM) -> HMMParams:
-        if self.exitprob_ is None and self.exitprob_init is not None:
-            raise ValueError("exitprob_ is None, but the HMM has an exit state.")
         states = [attributes_of(each) for each in _fitted_emissions(self)]
         emission = model.family.from_attributes(states)
-        return model.assemble(_fitted_tables(self), emission)
+        return model.assemble(fitted_tables(self, model.topology), emission)
 
     def _store(self, model: HMM, params: HMMParams) -> None:
-        self.startprob_ = params.chain.collapse(params.chain.start).copy()
-        self.transmat_ = params.tables["transmat"].copy()
-        exits = params.tables.get("exitprob")
-        self.exitprob_ = None if exits is None else exits[:, 1].copy()
+        store_tables(self, model.topology, params)
         templates = _placed(self, clone(_emissions(self)))
         states = model.family.to_attributes(params.emission)
         self.emissions_ = [
             as_fitted_part(templates[state % len(templates)], self, attributes)
             for state, attributes in enumerate(states)
         ]
+
+    def _estimates(self) -> Iterator[Estimate]:
+        yield from table_estimates(self, _structure(self))
+        for state, emission in enumerate(self.emissions_):
+            for estimate in attribute_estimates(emission):
+                yield estimate.under("emissions_", state)
+
+    def _rows(self, names: list[str]) -> Iterator[Estimate]:
+        columns = traits_of(self).columns(self._state.schema.column_names)
+        for state, emission in enumerate(self.emissions_):
+            own = [names[column] for column in _columns_of(emission, columns)]
+            for row in row_estimates(emission, own):
+                yield row.under(f"state {state}")
+        covariates = [names[k] for k in columns.inputs[len(columns.currents) :]]
+        yield from table_rows(self, _structure(self), covariates)
 
     def _widen_alphabets(self, before: Self, statistics: Statistics) -> Statistics:
         schema, is_list = _schema_of_features(self), len(_templates(self)) > 1
@@ -405,7 +459,7 @@ n_states), default="auto"
 
 
 def _model(hmm: HMMDensity) -> HMM:
-    state, topology, alpha = state_of(hmm), _topology(hmm), alpha_of(hmm)
+    state, topology, alpha = state_of(hmm), _structure(hmm), alpha_of(hmm)
     emissions = _placed(hmm, _emissions(hmm))
     if len(emissions) == 1:
         alpha = alpha_of(emissions[0], alpha)
@@ -474,18 +528,28 @@ def _arcs(hmm: HMMDensity) -> str | ArrayLike:
 
 def _topology(hmm: HMMDensity) -> Topology:
     starts = hmm.startprob_init, hmm.exitprob_init, hmm.min_duration
-    frozen = frozen_of(hmm, ("startprob", "transmat", "exitprob"))
+    frozen = frozen_of(hmm, ("startprob", "transmat", "exitprob", "transition_coef"))
     return build_topology(_n_states(hmm), _arcs(hmm), *starts, alpha_of(hmm), frozen)
+
+
+def _structure(hmm: HMMDensity) -> Topology:
+    """Return the topology, with any covariates; these need the state of a fit."""
+    plain, scales = _topology(hmm), state_of(hmm).summary.covariates
+    return plain if scales is None else Covariates.on(plain, scales)
+
+
+def _columns_of(emission: Emission, columns: Columns) -> list[int]:
+    return sorted(columns.features + columns.currents * (not is_of_frames(emission)))
 
 
 def _placed(hmm: HMMDensity, emissions: list[Emission]) -> list[Emission]:
     """Return copies of the emissions that know their columns."""
-    state, placed = state_of(hmm), []
+    state = state_of(hmm)
     columns = traits_of(hmm).columns(state.schema.column_names)
-    for each in emissions:
-        own = columns.features + ([] if is_of_frames(each) else columns.inputs)
-        placed.append(of_columns(each, state, sorted(own), state.summary))
-    return placed
+    return [
+        of_columns(each, state, _columns_of(each, columns), state.summary)
+        for each in emissions
+    ]
 
 
 def _schema_of_features(hmm: HMMDensity) -> DataSchema:
@@ -502,23 +566,9 @@ def _fitted_emissions(hmm: HMMDensity) -> list[Emission]:
     return [in_alphabets(each, schema) for each in emissions]
 
 
-def _fitted_tables(hmm: HMMDensity) -> Attributes:
-    n = _n_states(hmm)
-    tables = {
-        "startprob": check_probabilities(hmm.startprob_, "startprob_", (n,)),
-        "transmat": check_probabilities(hmm.transmat_, "transmat_", (n, n)),
-    }
-    if hmm.exitprob_ is not None:
-        tables["exitprob"] = exit_table(hmm.exitprob_, "exitprob_", n)
-    return tables
-
-
 def _fitted_start(hmm: HMMDensity) -> Array:
     """Return the fitted start; a stationary one follows `transmat_` as it is."""
-    fitted(hmm)  # which refuses changed arguments and wrong attributes
-    if not isinstance(hmm.startprob_init, str):
-        return np.asarray(hmm.startprob_)
-    chain = _topology(hmm).chain(_fitted_tables(hmm))
+    chain = fitted(hmm).params.chain
     return chain.collapse(chain.start)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +19,13 @@ from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.density import fitted
 from skdiffusion._densities.base.emission import Emission, check_tied
+from skdiffusion._densities.base.report import (
+    POSITIVE,
+    PROBABILITY,
+    Estimate,
+    rows_of,
+    spread_rows,
+)
 from skdiffusion._input.arguments import (
     check_integer,
     check_option,
@@ -38,6 +47,8 @@ class _BaseGMM(Emission):
     weights_init: ArrayLike | None = None
     means_init: ArrayLike | None = None
     prior_type: str = "weak"
+
+    _bounds: ClassVar = {"weights": PROBABILITY, "variances": POSITIVE}
 
     def score_components(self, X: SequencesLike) -> list[Array]:
         """Return each frame's log density under each component.
@@ -113,6 +124,25 @@ class _BaseGMM(Emission):
             sign="positive",
         )
         return np.maximum(floor, _LEAST_FLOOR * variance)
+
+    def _estimates(self) -> Iterator[Estimate]:
+        for estimate in super()._estimates():
+            is_only = estimate.path == ("weights_",) and self.n_components == 1
+            yield estimate._replace(is_fixed=is_only)
+
+    def _rows(self, names: list[str]) -> Iterator[Estimate]:
+        own = self._get_parameters()
+        is_full = "covariances" in own
+        noises = own["covariances"] if is_full else map(np.diag, own["variances"])
+        for k, covariance in enumerate(noises):
+            rows = [
+                *rows_of("mean of {}", Estimate((), own["means"][k]), names),
+                *spread_rows(covariance, names, is_full),
+            ]
+            if self.n_components > 1:
+                weight = Estimate(("weight",), own["weights"][k], PROBABILITY)
+                rows = [row.under(f"component {k}") for row in (weight, *rows)]
+            yield from rows
 
     def _set_parameters(self, attributes: Attributes) -> None:
         super()._set_parameters(attributes)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock.model import Clock
@@ -24,6 +26,7 @@ from skdiffusion._densities.base.arguments import alpha_of
 from skdiffusion._densities.base.density import fitted
 from skdiffusion._densities.base.emission import Emission, check_tied
 from skdiffusion._densities.base.fitted import Fitted
+from skdiffusion._densities.base.report import POSITIVE, Estimate
 from skdiffusion._densities.base.temporal import blank_sample
 from skdiffusion._densities.network_arguments import (
     Choices,
@@ -39,7 +42,13 @@ from skdiffusion._densities.network_arguments import (
     load_clock,
     shapes_of,
 )
-from skdiffusion._densities.network_diagnostics import NetworkDiagnostics, with_drift
+from skdiffusion._densities.network_diagnostics import (
+    NetworkDiagnostics,
+    autoregression,
+    autoregression_rows,
+    is_autoregression,
+    with_drift,
+)
 from skdiffusion._input.arguments import Seed, check_values, timing
 from skdiffusion._input.columns import Traits
 from skdiffusion._input.schema import DataSchema
@@ -286,6 +295,9 @@ default=None
     """
 
     _solvers = ("em", "cg", "gradient")
+    _bounds: ClassVar = dict.fromkeys(
+        ["dispersion", "hidden_std", "measurement_std"], POSITIVE
+    )
 
     @classmethod
     def from_paper(cls, n_hidden: int = 4, **params: Any) -> Self:
@@ -367,6 +379,48 @@ default=None
             draw = partial(draw, dispersion=given)
         blank.frames[:, handle.columns.features] = draw(handle.rng(random_state))
         return blank.split(blank.frames)
+
+    def autoregression(self) -> Bunch:
+        """Write a linear network without hidden units as an autoregression.
+
+        Over one step of `dt`, or of the usual gap, a frame is::
+
+            intercept + sum(coefficients[k] @ frame[-1 - k] for k in range(n_lags))
+                      + input_coefficients @ inputs[-1] + noise
+
+        With measurement noise, this describes the state.
+
+        Returns
+        -------
+        Bunch
+            ``intercept``, of shape (n_features,); ``coefficients``, (n_lags,
+            n_features, n_features); ``input_coefficients``, (n_features, n_inputs); and
+            the noise's ``covariance``. The default drift adds ``direct_coefficients``,
+            of the inputs in the frame's own row.
+        """
+        fitted(self)  # which refuses changed arguments and wrong attributes
+        if not is_autoregression(self):
+            raise ValueError(
+                "Only a linear network without hidden units is an autoregression. Fit "
+                'it with n_hidden=0, activation="linear" and a constant dispersion.'
+            )
+        return autoregression(self, self._state.summary)
+
+    def _estimates(self) -> Iterator[Estimate]:
+        for estimate in super()._estimates():
+            is_absent = np.equal(estimate.values, 0) & (estimate.bounds == POSITIVE)
+            yield estimate._replace(is_fixed=is_absent)
+        if is_autoregression(self):
+            for name, values in autoregression(self, self._state.summary).items():
+                yield Estimate(("autoregression", name), values)
+
+    def _rows(self, names: list[str]) -> Iterator[Estimate]:
+        columns = columns_of(self, self._state.schema.column_names)
+        features = [names[column] for column in columns.features]
+        if not is_autoregression(self):
+            return super()._rows(features)
+        inputs = [names[column] for column in columns.inputs]
+        return autoregression_rows(self, self._state.summary, features, inputs)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()

@@ -177,7 +177,7 @@ def _search(network: NetworkArguments, summary: Summary) -> Search:
     )
 
 
-def _tick(network: NetworkArguments) -> float:
+def tick_of(network: NetworkArguments) -> float:
     """Return the time of one tick of the sequences' clock."""
     return 1.0 if isinstance(network.dt, str) else float(network.dt)
 
@@ -276,7 +276,7 @@ def columns_of(network: NetworkArguments, names: list[str | None]) -> Columns:
         features=[index for index in range(len(names)) if index not in inputs],
         inputs=inputs,
         input_function=network.input_function,
-        dt=_tick(network),
+        dt=tick_of(network),
     )
 
 
@@ -343,7 +343,7 @@ def build_settings(
         connections=check_values(connections, "connections", (n, n)) != 0,
         is_correlated=network.covariance_type == "full",
         standardise=bool(network.standardize),
-        step=summary.step * _tick(network),
+        step=summary.step * tick_of(network),
         alpha=alpha,
         share=1 / n_states if network.prior_type == "pooled" else None,
         given=given,
@@ -398,7 +398,7 @@ def clock_attributes(
     """Return the fitted attributes, by their names."""
     return {
         "clock_path_": space.restored(params.path),
-        "clock_speed_": np.array(params.speed / space.summary.step / _tick(network)),
+        "clock_speed_": np.array(params.speed / space.summary.step / tick_of(network)),
         "clock_basis_": space.loadings.copy(),
         "clock_noise_": params.noise,
     }
@@ -415,6 +415,6 @@ def load_clock(network: NetworkArguments, space: Space) -> ClockParams:
             ("clock_noise_", (n, m, m), None),
         )
     )
-    speed = speed * space.summary.step * _tick(network)
+    speed = speed * space.summary.step * tick_of(network)
     path = space.standardised(path) @ space.course.basis
     return ClockParams(path, noise, float(speed))

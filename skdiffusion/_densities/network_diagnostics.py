@@ -1,18 +1,24 @@
-"""The methods that look inside a diffusion network's likelihood."""
+"""The methods that look inside a diffusion network: its likelihood, and its drift."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import reduce
 
 import numpy as np
+from scipy.linalg import expm
 from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import add
 from skdiffusion._core.network.model import Network
+from skdiffusion._core.sde.step import retained
+from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.density import BaseDensity, fitted
 from skdiffusion._densities.base.fitted import Handle
+from skdiffusion._densities.base.report import POSITIVE, Estimate, rows_of, spread_rows
 from skdiffusion._densities.base.temporal import TemporalDensity
+from skdiffusion._densities.network_arguments import NetworkArguments, tick_of
 from skdiffusion._input.arguments import check_integer
 from skdiffusion._input.forms import SequencesLike
 
@@ -123,3 +129,65 @@ def with_drift(network: BaseDensity) -> Handle:
             "in their place. Fit it with clock=False."
         )
     return handle
+
+
+def is_autoregression(network: NetworkArguments) -> bool:
+    """Tell whether a fitted network is linear and Gaussian, with no hidden unit."""
+    own = vars(network)
+    has_more = own["n_hidden_"] or own["n_fast_units_"] or network.state_dispersion
+    return own["activation_"] == "linear" and not (has_more or own["clock_"])
+
+
+def autoregression(network: NetworkArguments, summary: Summary) -> Bunch:
+    """Integrate the drift over one step: its leak alone or, if exact, all of it."""
+    own, step = Bunch(**vars(network)), summary.step * tick_of(network)
+    n, is_exact = len(own.leak_), network.step == "exact"
+    speeds = np.diag(step / np.broadcast_to(network.capacitance, n))
+    integrated = speeds @ (own.weights_ * is_exact - np.diag(own.leak_))
+    zeros, std = np.zeros((n, n)), own.dispersion_ * np.sqrt(step)
+    # The exponential of a block matrix holds the integral (Van Loan, 1978).
+    decay, gain = np.hsplit(
+        expm(np.block([[integrated, speeds], [zeros, zeros]]))[:n], 2
+    )
+    if is_exact:
+        noise = own.correlation_ * np.outer(std, std)
+        blocks = expm(np.block([[-integrated, noise], [zeros, integrated.T]]))
+        covariance = decay @ blocks[:n, n:]
+    else:
+        std = std * np.sqrt(retained(-2 * integrated.diagonal()))
+        covariance = own.correlation_ * np.outer(std, std)
+    latest = decay + gain @ own.weights_ * (not is_exact)
+    earlier = (gain @ weights for weights in own.get("lag_weights_", ()))
+    result = Bunch(
+        intercept=gain @ own.biases_,
+        coefficients=np.array([latest, *earlier]),
+        input_coefficients=gain @ own.input_gains_,
+        covariance=covariance,
+    )
+    if "direct_gains_" in own:
+        result.direct_coefficients = gain @ own.direct_gains_
+    return result
+
+
+def autoregression_rows(
+    network: NetworkArguments, summary: Summary, features: list[str], inputs: list[str]
+) -> Iterator[Estimate]:
+    """Yield the rows of a summary: each feature's equation, and then the noise."""
+    found = autoregression(network, summary)
+    n_currents = found.input_coefficients.shape[1]
+    inputs = inputs + [f"current {k}" for k in range(n_currents - len(inputs))]
+    for row, feature in enumerate(features):
+        terms = {"intercept": found.intercept[row]}
+        for lag, matrix in enumerate(found.coefficients, start=1):
+            for name, value in zip(features, matrix[row], strict=True):
+                terms[f"{name}, lag {lag}"] = value
+        for k, name in enumerate(inputs):
+            terms[f"{name}, lag 1"] = found.input_coefficients[row, k]
+            if "direct_coefficients" in found:
+                terms[f"{name}, lag 0"] = found.direct_coefficients[row, k]
+        prefix = f"{feature}: " * (len(features) > 1)
+        yield from (Estimate((prefix + name,), value) for name, value in terms.items())
+    noises = [f"noise in {feature}" for feature in features]
+    yield from spread_rows(found.covariance, noises, network.covariance_type == "full")
+    if (std := vars(network)["measurement_std_"]).any():
+        yield from rows_of("std of measuring {}", Estimate((), std, POSITIVE), features)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from numpy.typing import ArrayLike
 from sklearn.utils import Tags
@@ -17,6 +18,7 @@ from skdiffusion._densities.base.emission import (
     check_tied,
     check_whole_numbers,
 )
+from skdiffusion._densities.base.report import POSITIVE
 from skdiffusion._input.arguments import check_values
 from skdiffusion._input.columns import Traits, unscaled
 
@@ -61,6 +63,8 @@ class PoissonDensity(Emission):
     """
 
     rates_init: ArrayLike | None = None
+
+    _bounds: ClassVar = {"rates": POSITIVE}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from numpy.typing import ArrayLike
 
@@ -11,6 +12,7 @@ from skdiffusion._core.emissions.student import DF_GRID, Students
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.emission import Emission, check_tied
+from skdiffusion._densities.base.report import POSITIVE
 from skdiffusion._densities.mixture import check_covariances
 from skdiffusion._input.arguments import check_option, check_values
 
@@ -71,6 +73,8 @@ default=None
     location_init: ArrayLike | None = None
     shape_init: ArrayLike | None = None
     df_init: float | None = None
+
+    _bounds: ClassVar = {"df": POSITIVE}
 
     @property
     def _is_diagonal(self) -> bool:

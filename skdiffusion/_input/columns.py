@@ -50,6 +50,7 @@ class Columns:
     Attributes
     ----------
     features, inputs : list of int
+        The model describes the first, and is conditioned on the second.
     state : int or None
     input_function : callable or None
         Gives further input currents from the time since a sequence's first frame.
@@ -61,6 +62,8 @@ class Columns:
         Each raises if the density cannot describe some separated sequences.
     scale_free : list of int
         The places among the features of those whose scale the model does not use.
+    n_covariates : int
+        So many of the inputs, the last, are an HMM's covariates, and not currents.
     """
 
     features: list[int]
@@ -71,6 +74,12 @@ class Columns:
     symbols: Sizes = field(default_factory=dict, compare=False)
     checks: Sequence[Callable[[Sequences], None]] = field(default=(), compare=False)
     scale_free: list[int] = field(default_factory=list, compare=False)
+    n_covariates: int = 0
+
+    @property
+    def currents(self) -> list[int]:
+        """The inputs that drive a network."""
+        return self.inputs[: len(self.inputs) - self.n_covariates]
 
     def separate(self, data: Sequences) -> Sequences:
         """Move inputs and known states out of the frames, and check what is left."""
@@ -79,20 +88,32 @@ class Columns:
     def _separate_part(self, data: Sequences) -> Sequences:
         if not self.features:
             raise ValueError("No column of X is left to model.")
-        inputs, states = self._inputs(data), None
+        inputs, covariates, states = self._currents(data), self._covariates(data), None
         if self.state is not None:
             states = np.nan_to_num(data.frames[:, self.state], nan=-1.0)
         if len(self.features) < data.n_features:
             data = data.of_columns(self.features)
-        data = replace(data, inputs=inputs, states=states)
+        data = replace(data, inputs=inputs, states=states, covariates=covariates)
         for check in self.checks:
             check(data)
         return data
 
-    def _inputs(self, data: Sequences) -> Array | None:
-        if not self.inputs and self.input_function is None:
+    def _covariates(self, data: Sequences) -> Array | None:
+        if not self.n_covariates:
             return None
-        inputs = data.frames[:, self.inputs]
+        covariates = data.frames[:, self.inputs[-self.n_covariates :]]
+        unknown = np.isnan(covariates).any(axis=1) & (data.positions > 0)
+        if unknown.any():
+            raise ValueError(
+                f"Sequence {data.id_of_frame(int(unknown.argmax()))} has NaN in its "
+                "transition_columns. They must be known at every frame but the first."
+            )
+        return covariates
+
+    def _currents(self, data: Sequences) -> Array | None:
+        if not self.currents and self.input_function is None:
+            return None
+        inputs = data.frames[:, self.currents]
         if self.input_function is not None:
             currents = np.asarray(self.input_function(data.clock * self.dt), np.float64)
             if currents.ndim not in (1, 2) or len(currents) != len(inputs):

@@ -31,6 +31,8 @@ Tolerance = float | Literal["auto"]
 _LEAST_SLACK = 0.02
 _SLACK_A_PARAMETER = 1e-3
 _MOST_SLACK_A_FRAME = 1e-3  # so that small weights do not end training early
+_STRICT_SHARE = 1e-3  # of the slack: that is under a hundredth of a standard error
+_STRICT_ITERATIONS = 100  # an estimate that needs more is creeping towards a boundary
 _ROUNDING = 1e-10  # nats a frame; a lesser gain marks a fixed point
 
 
@@ -49,6 +51,9 @@ class StoppingRule:
     n_frames : float
         Each counts with the weight of its sequence.
     n_parameters : int
+    wants_digits : bool
+        Whether the estimates are to be compared with published ones, as those of
+        maximum likelihood are. The first iterations then ask for far less to be left.
     """
 
     tol: Tolerance
@@ -56,6 +61,7 @@ class StoppingRule:
     is_monotone: bool
     n_frames: float
     n_parameters: int
+    wants_digits: bool = False
 
     def is_met(self, objectives: Sequence[float]) -> bool:
         """Tell whether to stop, given the objective at the start and ever since."""
@@ -69,7 +75,9 @@ class StoppingRule:
         if len(recent) <= 2 * self.window:
             return False
         if self.is_monotone:
-            return _left_to_gain(recent, self.window) < self._slack
+            is_strict = self.wants_digits and len(objectives) <= _STRICT_ITERATIONS
+            slack = self._slack * (_STRICT_SHARE if is_strict else 1.0)
+            return _left_to_gain(recent, self.window) < slack
         error = _noise(recent) * np.sqrt(2 / self.window)
         return _rise(recent, self.window) < max(error, self._slack)
 
@@ -244,8 +252,9 @@ def _follow(
     data, patience = problem.data, settings.n_iter_no_change
     is_monotone = settings.solver != "gradient" and problem.model.is_exact(data)
     n_parameters = problem.model.n_parameters(run.kept.params)
+    sizes = data.n_frames, n_parameters
     rule = StoppingRule(
-        settings.tol, patience, is_monotone, data.n_frames, n_parameters
+        settings.tol, patience, is_monotone, *sizes, settings.alpha == 0
     )
     objectives, total_weight = [run.kept.objective], data.weights.sum()
     for iterate in islice(iterates, settings.max_iter):

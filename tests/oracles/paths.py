@@ -76,3 +76,13 @@ def log_likelihood(start, transitions, log_density):
         products = np.logaddexp.reduce(terms, axis=2)
         matrices = np.concatenate([products, matrices[even:]])
     return logsumexp(matrices[0, 0])
+
+
+def with_covariates(start, logits, log_density):
+    """Return every path and its joint log density; `logits` has a matrix a frame."""
+    n_frames, n_states = log_density.shape
+    paths = np.array(list(product(range(n_states), repeat=n_frames)))
+    log_moves = logits - logsumexp(logits, axis=2, keepdims=True)
+    joint = log(start)[paths[:, 0]] + log_density[np.arange(n_frames), paths].sum(1)
+    joint += log_moves[np.arange(1, n_frames), paths[:, :-1], paths[:, 1:]].sum(axis=1)
+    return paths, joint

@@ -51,6 +51,8 @@ from skdiffusion._core.sde.step import (
 from skdiffusion._core.sequences import Sequences
 
 _START_SWEEPS = 2  # the first weighs the prior by a guessed noise, the second by a fit
+_FIRSTS = 10  # sequences a state; on fewer, a state's first Gaussian may collapse
+_DIFFUSE = 10.0  # times the variance of all frames: too wide to sway other estimates
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +116,9 @@ class Diffusions:
         statistics = self.evaluate(params, data, False).accumulate(weights)
         for _ in range(_START_SWEEPS):
             step = m_step.maximise(settings.unknown, step, branch(statistics, "step"))
-        if self._shares_first:
+        if settings.summary.holds_first_frame:
+            first = params.first
+        elif self._shares_first:
             unknown = replace(self._first, frozen=frozenset())
             first = unknown.maximise(params.first, self._of_first(statistics))
         else:
@@ -268,10 +272,10 @@ class Diffusions:
 
     @property
     def _shares_first(self) -> bool:
-        """Whether first frames say nothing of the state, as is so with lags."""
-        return self.n_states > 1 and (
-            self.n_lags > 1 or "initial" in self.settings.tied
-        )
+        """Whether first frames say nothing of the state: with lags, or if few."""
+        are_few = self.settings.summary.has_fewer_sequences(_FIRSTS * self.n_states)
+        is_tied = self.n_lags > 1 or "initial" in self.settings.tied
+        return self.n_states > 1 and (is_tied or are_few)
 
     def _of_first(self, statistics: Statistics) -> Statistics:
         """Return the statistics of first frames; in equal parts, if they are shared."""
@@ -357,19 +361,26 @@ class Diffusions:
 def first_frame_family(settings: NetworkSettings, n_states: int) -> Mixtures:
     """Return the family of the first frame's density."""
     summary, is_pooled = settings.summary, settings.share is not None
+    is_full, variances = settings.is_correlated and not is_pooled, summary.scale**2
+    if settings.has_measurement_noise and not np.any(settings.given.get("leak", 1)):
+        variances = _DIFFUSE * variances  # a random walk has no level to start near
+    of_all_frames = {"means": summary.center[None]} | (
+        {"covariances": np.diag(variances)[None]}
+        if is_full
+        else {"variances": variances[None]}
+    )
+    is_held = summary.holds_first_frame
+    is_frozen = is_held or "initial" in settings.frozen
     return Mixtures(
         n_states,
         1,
         summary.center,
         summary.scale,
         summary.varies,
-        "full" if settings.is_correlated and not is_pooled else "diag",
+        "full" if is_full else "diag",
         settings.alpha * (pooling.FIRST_FRAMES if is_pooled else 1.0),
-        frozen=frozenset(
-            ("means", "variances", "covariances")
-            if "initial" in settings.frozen
-            else ()
-        ),
+        given=of_all_frames if is_held else {},
+        frozen=frozenset(of_all_frames if is_frozen else ()),
         within=summary.within,
         reach=summary.reach,
     )

@@ -42,6 +42,7 @@ def bridge(
     networks: Linearised,
     chain: Chain,
     log_density: Array,
+    log_factors: Array,
     data: Sequences,
     probabilities: Array,
 ) -> Attributes:
@@ -72,7 +73,8 @@ def bridge(
     rows_of = data.split(np.arange(len(data.frames)))
     for group in np.split(holed, range(size, len(holed), size)):
         rows = np.concatenate([rows_of[index] for index in group])
-        smoother = _Smoother(networks, chain, log_density.T[rows], data.take(group))
+        logs = log_density.T[rows], log_factors.T[rows]
+        smoother = _Smoother(networks, chain, *logs, data.take(group))
         for name, values in smoother.run().items():
             result[name][rows] = values[:, : result[name].shape[1]]
     return result
@@ -143,6 +145,7 @@ class _Smoother:
     networks: Linearised
     chain: Chain
     log_density: Array
+    log_factors: Array
     data: Sequences
 
     def run(self) -> Attributes:
@@ -249,7 +252,8 @@ class _Smoother:
         _, source, target, log_chances, _ = self.chain.in_logs
         is_open = self._beliefs.slots[rows] + self._beliefs.slots[rows - 1] > 0
         log_density = self.log_density[rows]
-        log_density[is_open[:, None] & (log_density > -np.inf)] = 0.0
+        is_due = is_open[:, None] & (log_density > -np.inf)
+        np.copyto(log_density, self.log_factors[rows], where=is_due)
         return log_before[:, source] + log_chances + log_density[:, target], is_open
 
     def _by_target(self, log_arcs: Array) -> tuple[Array, Array]:

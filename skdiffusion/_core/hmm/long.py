@@ -39,7 +39,7 @@ _MAXIMA_AGREE = 1e-9  # they grow with a block's length, and so does their round
 _LOG_IRRELEVANT = float(np.log(1e-30 * LEAST_DENSE_ARC**2))
 
 _Expected = tuple[Array, Counts, Iterable[Statistics]]
-"""The log-likelihood, the counts, and each piece's statistics of the emission."""
+"""The log-likelihood, the counts, and the statistics of each piece's frames."""
 
 
 class _Guess(NamedTuple):
@@ -315,12 +315,12 @@ class LongSequence:
         return self.data.piece(rows.start - n_past, rows.stop), n_past
 
     def _evaluate(self, rows: slice) -> Evaluation:
-        """Score some frames; `accumulate` takes weights for the chain's states."""
+        """Score some frames, given those that they depend on."""
         piece, n_past = self._with_past(rows)
         log_density, accumulate = self.evaluate(piece)
         return Evaluation(
             np.ascontiguousarray(log_density[:, n_past:]),
-            lambda weights: accumulate(_behind(self.chain.collapse(weights), n_past)),
+            lambda weights: accumulate(_behind(weights, n_past)),
         )
 
     def _forward(

@@ -48,6 +48,8 @@ _START_FRAMES = 20_000  # more would not give a better start
 _LEAST_CHUNK = 256  # frames; in fewer, the calls cost more than the arithmetic
 _LONG_CHUNKS, _LONG_CHUNKS_IF_SPARSE = 0.7, 5  # times the frames of a chunk
 _STATE_VALUES = 5  # about how many the recursions keep for each state and frame
+_BY_STATE = "startprob", "exitprob"  # the other tables are by source and target
+_ORDER_DIGITS = 8  # of a deviation
 _OVERFLOW = 1e290  # lesser log densities can be summed without overflow
 
 
@@ -134,7 +136,7 @@ class HMM(Generic[Params]):
         n_frames = data.lengths.max()
         if self._chunk_frames == _LEAST_CHUNK:  # such chunks do not shrink to the cache
             n_frames = max(len(chunk.frames) for chunk in chunks)
-        waits = self.topology.n_chain_states > self.family.n_states
+        waits = self.topology.durations.max() > 1
         size = "so long a min_duration" if waits else "this many states and components"
         require_memory(
             float(n_frames) * self.width, f"Working on {n_frames} frames, under {size},"
@@ -188,7 +190,7 @@ class HMM(Generic[Params]):
         """Return the log-likelihoods and the sufficient statistics: the E-step."""
         chain, layout = params.chain, (data.offsets, data.weights)
         if long := self._as_long(params, data, self.hard):
-            scores, counts, emission = long.expect(self.hard)
+            scores, counts, of_frames = long.expect(self.hard)
         else:
             log_density, accumulate = self._evaluate(params, data, self.hard)
             if self.hard:
@@ -198,8 +200,8 @@ class HMM(Generic[Params]):
                 scores, states, arcs = batched.posterior(chain, log_density, *layout)
             first, last = states.take(data.starts, 1), states.take(data.lasts, 1)
             counts = Counts(first.sum(axis=1), arcs, last.sum(axis=1))
-            emission = accumulate(chain.collapse(states))
-        return scores, self.topology.statistics(chain, counts) | {"emission": emission}
+            of_frames = accumulate(states)
+        return scores, self.topology.statistics(chain, counts) | of_frames
 
     def maximise(
         self, params: HMMParams[Params], statistics: Statistics
@@ -235,6 +237,36 @@ class HMM(Generic[Params]):
         """Count the parameters of the transitions and the emission."""
         emission = self.family.n_parameters(params.emission)
         return emission + self.topology.n_parameters(params.tables)
+
+    def in_order(self, params: HMMParams[Params]) -> HMMParams[Params]:
+        """Sort the states by the mean that they predict after average frames.
+
+        Ties go to the next feature, and after the last one to the variances.
+        """
+        summary, n_frames = self.summary, n_lags_of(self.family) + 1
+        frames = np.tile(summary.center, (n_frames, 1))
+        frames[-1] = np.nan
+        inputs = np.tile(summary.input_center, (n_frames, 1))
+        probe = Sequences.from_lengths(frames, [n_frames])
+        probe = replace(probe, inputs=inputs if inputs.size else None)
+        shape = self.family.n_states, *frames.shape
+        mean, variance = (
+            np.broadcast_to(values, shape)[:, -1]
+            for values in self.family.moments(params.emission, probe)
+        )
+        keys = np.hstack([mean - summary.center, np.sqrt(variance)])
+        # Tied parameters give values that are equal but for rounding.
+        keys = (keys / np.tile(summary.scale, 2)).round(_ORDER_DIGITS)
+        order = np.lexsort(keys.T[::-1])
+        if (np.diff(order) > 0).all():
+            return params
+        tables = {
+            name: table[order] if name in _BY_STATE else table[np.ix_(order, order)]
+            for name, table in params.tables.items()
+        }
+        states = self.family.to_attributes(params.emission)
+        emission = self.family.from_attributes([states[state] for state in order])
+        return self.assemble(tables, emission)
 
     def chain(self, params: HMMParams[Params]) -> Chain:
         """Return the chain, as a network with a clock also does."""
@@ -301,7 +333,8 @@ class HMM(Generic[Params]):
         shares = chain.collapse(found.states).T
         if networks is None:
             return describe(data, shares)
-        return bridging.bridge(networks, chain, log_density, data, shares)
+        log_factors = self.log_factors(params, data)
+        return bridging.bridge(networks, chain, log_density, log_factors, data, shares)
 
     def forecast(
         self, params: HMMParams[Params], data: Sequences, horizon: int
@@ -333,6 +366,8 @@ class HMM(Generic[Params]):
         frame. With lags, there is one such frame for each.
         """
         (log_filtered, seen), n_lags = state or (None, None), n_lags_of(self.family)
+        if state and frame.covariates is not None and np.isnan(frame.covariates).any():
+            raise ValueError("Only a first frame may have NaN in transition_columns.")
         log_predicted = params.chain.predict(log_filtered)
         window = frame if seen is None else Sequences(**seen).followed_by(frame)
         log_joint = log_predicted + self.log_density(params, window)[:, -1]
@@ -360,7 +395,10 @@ class HMM(Generic[Params]):
         self, params: HMMParams[Params], blank: Sequences, rng: np.random.Generator
     ) -> tuple[Array, Array]:
         """Return the frames of `sample`, and the states that emitted them."""
-        states = outputs.sample_states(params.chain, blank, rng)
+        n_values = _STATE_VALUES * len(params.chain.start) * len(blank.frames)
+        require_memory(n_values, "A sample of this size, under this many states,")
+        log_factors = np.array(self.log_factors(params, blank))
+        states = outputs.sample_states(params.chain, log_factors, blank, rng)
         return outputs.emit(self.family, params.emission, blank, states, rng), states
 
     def sample_ahead(
@@ -434,7 +472,20 @@ class HMM(Generic[Params]):
         if data.states is not None:
             possible = indicators(data.states, self.family.n_states) | (data.states < 0)
             log_density = np.where(possible, log_density, -np.inf)
-        return Evaluation(params.chain.expand(log_density), accumulate)
+        chain, log_density = params.chain, params.chain.expand(log_density)
+        arcs = self.topology.evaluate(params.tables, chain, data)
+
+        def count(weights: Array) -> Statistics:
+            of_arcs = arcs.accumulate(weights) if arcs else {}
+            return of_arcs | {"emission": accumulate(chain.collapse(weights))}
+
+        return Evaluation(log_density + arcs[0] if arcs else log_density, count)
+
+    def log_factors(self, params: HMMParams[Params], data: Sequences) -> Array:
+        """Return the part of `log_density` that is owed to any covariates."""
+        arcs = self.topology.evaluate(params.tables, params.chain, data)
+        shape = len(params.chain.end), len(data.frames)
+        return arcs.log_density if arcs else np.broadcast_to(0.0, shape)
 
 
 def summable(log_density: Array) -> Array:

@@ -104,12 +104,11 @@ def _lengths_by_steps(chain: Chain, uniforms: Array) -> Array:
     return np.searchsorted(np.negative(survival), -uniforms)
 
 
-def sample_states(chain: Chain, blank: Sequences, rng: np.random.Generator) -> Array:
-    """Draw the emission's state at each frame, given the sequences' lengths."""
-    n_values = _PATH_VALUES * len(chain.start) * len(blank.frames)
-    require_memory(n_values, "A sample of this size, under this many states,")
-    no_evidence = np.zeros((len(chain.start), len(blank.frames)))
-    swept = sequential.forward(chain, no_evidence, blank.offsets)
+def sample_states(
+    chain: Chain, log_factors: Array, blank: Sequences, rng: np.random.Generator
+) -> Array:
+    """Draw the emission's state at each frame, given the lengths and any covariates."""
+    swept = sequential.forward(chain, log_factors, blank.offsets)
     can_end = swept.log_exits > -np.inf
     if not can_end.all():
         raise ValueError(

@@ -2,7 +2,7 @@
 
 Their parameters are named tables, and nothing else reads those names. `Topology` is the
 transition matrix: which paths it allows, and how it is learned. Another rule for the
-arcs is a subclass, as `StationaryStart` is.
+arcs is a subclass, as `StationaryStart` and `covariates.Covariates` are.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from scipy.sparse.csgraph import connected_components, shortest_path
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm.chain import Chain, Counts
-from skdiffusion._core.model import Attributes, Statistics, leaf
+from skdiffusion._core.model import Attributes, Evaluation, Statistics, leaf
 from skdiffusion._core.numerics.optimise import quasi_newton
 from skdiffusion._core.numerics.tables import Table, normalise
 from skdiffusion._core.sequences import Sequences
@@ -70,6 +70,14 @@ class Topology:
     def is_ordered(self) -> bool:
         """Whether no arc leads back to an earlier state."""
         return is_ordered(self.initial["transmat"])
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether nothing that was given tells one state from another."""
+        arcs, n_states = self.initial["transmat"], len(self.durations)
+        others = (table for name, table in self.initial.items() if name != "transmat")
+        kinds = arcs.diagonal(), arcs[~np.eye(n_states, dtype=bool)], self.durations
+        return all((each == each[:1]).all() for each in (*kinds, *others))
 
     @cached_property
     def n_chain_states(self) -> int:
@@ -142,6 +150,16 @@ class Topology:
             end,
             self.emitters,
         )
+
+    def probabilities(self, tables: Attributes, data: Sequences) -> Array:
+        """Return the matrix of the move into each frame, with the frames last."""
+        return tables["transmat"][..., None].repeat(len(data.frames), axis=2)
+
+    def evaluate(
+        self, tables: Attributes, chain: Chain, data: Sequences
+    ) -> Evaluation | None:
+        """Return what the frames change of the arcs into each state: here, nothing."""
+        return None
 
     def statistics(self, chain: Chain, counts: Counts) -> Statistics:
         """Lay the expected counts out like the tables; the key "emission" is taken."""

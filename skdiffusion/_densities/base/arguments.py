@@ -57,6 +57,7 @@ _STRUCTURE = {
     "standardize",
     "state_column",
     "state_dispersion",
+    "transition_columns",
 }
 _CONSTRAINTS = "frozen", "tied"  # which only restrict the M-step
 _SCALARS = type(None), bool, int, float, str

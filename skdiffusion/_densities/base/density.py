@@ -13,6 +13,7 @@ from __future__ import annotations
 import copy
 import warnings
 from abc import ABCMeta, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
@@ -21,7 +22,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import DensityMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Tags
+from sklearn.utils import Bunch, Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
@@ -29,7 +30,7 @@ from skdiffusion._core.hmm.mean_paths import pair_covariance
 from skdiffusion._core.model import Model, Params, Statistics, add, branch, scaled
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise, summarise_robustly
-from skdiffusion._densities.base import arguments
+from skdiffusion._densities.base import arguments, report
 from skdiffusion._densities.base.fitted import FitState, Fitted, Handle, Snapshot
 from skdiffusion._input.arguments import Seed, check_number, check_option, draw_seed
 from skdiffusion._input.columns import Traits
@@ -269,6 +270,42 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         penalty = handle.model.n_parameters(handle.params) * np.log(len(data.frames))
         return float(penalty - 2 * handle.score(data).sum())
 
+    def standard_errors(
+        self, X: SequencesLike, *, sample_weight: ArrayLike | None = None
+    ) -> Bunch:
+        """Return the standard errors of the parameters, by the observed information.
+
+        {takes_training_data}
+
+        Returns
+        -------
+        Bunch
+            It mirrors the fitted attributes, as in ``.emissions_[0].means_``. An entry
+            is zero where the parameter is fixed, and NaN where it lies on a boundary or
+            is not identified; `summary` says which. A network that is an
+            autoregression adds the errors of that form, as ``autoregression``.
+        """
+        handle = fitted(self)
+        data = self._state.schema.counted(handle.read(X), sample_weight)
+        return report.standard_errors(handle, data, attribute_estimates)
+
+    def summary(
+        self, X: SequencesLike, *, sample_weight: ArrayLike | None = None
+    ) -> report.Report:
+        """Tabulate the estimates, their standard errors and their 95% intervals.
+
+        {takes_training_data}
+
+        Returns
+        -------
+        table
+            It prints, and shows in a notebook. ``to_frame()`` gives its rows as a
+            DataFrame, and ``fit`` holds the log-likelihood, AIC and BIC.
+        """
+        handle = fitted(self)
+        data = self._state.schema.counted(handle.read(X), sample_weight)
+        return report.summary(handle, data, row_estimates)
+
     def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
         if "_state" in state and not self._state.arguments:  # formats 1 and 2 have none
@@ -294,6 +331,14 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
     def _store(self, model: Any, params: Any) -> None:
         """Set the fitted attributes from that model's parameters."""
 
+    @abstractmethod
+    def _estimates(self) -> Iterator[report.Estimate]:
+        """Yield the fitted attributes that are parameters."""
+
+    @abstractmethod
+    def _rows(self, names: list[str]) -> Iterator[report.Estimate]:
+        """Yield the rows of `summary`, given the names of the columns of X."""
+
     def _get_traits(self) -> Traits:
         return Traits()
 
@@ -309,6 +354,10 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
     ) -> Summary:
         """Add what is chosen once, for all the classes of the data; see `measure`."""
         return summary
+
+    def _in_order(self, model: Any, params: Params) -> Params:
+        """Return the same density, with any interchangeable parts in a fixed order."""
+        return params
 
     def _resume(
         self, model: Any, data: Sequences, past: Statistics | None
@@ -383,6 +432,9 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         start, past = self._resume(model, data, past) if resume else (None, past)
         if past is None:
             run = train(self, model, data, seed, start, partial(self._report, model))
+            params = run.kept.params
+            if not resume and (ordered := self._in_order(model, params)) is not params:
+                run.kept = Problem(model, data, self.n_jobs).visit(ordered, 0)
         else:
             problem = Problem(model, data, self.n_jobs)
             draw = draw_seed(seed) + self.n_iter_
@@ -432,6 +484,19 @@ def state_of(density: BaseDensity) -> FitState:
 def fitted(density: BaseDensity) -> Handle:
     """Return the handle of a fitted density, as its attributes are now."""
     return density._handle()
+
+
+def attribute_estimates(density: BaseDensity) -> Iterator[report.Estimate]:
+    """List the parameters of a fitted density, under the names of its attributes."""
+    return density._estimates()
+
+
+def row_estimates(
+    density: BaseDensity, names: list[str] | None = None
+) -> Iterator[report.Estimate]:
+    """List them in the words of a paper; None means its own columns' names."""
+    own = enumerate(state_of(density).schema.column_names)
+    return density._rows(names or [name or f"x{k}" for k, name in own])
 
 
 def copied(density: Density, state: FitState | None = None) -> Density:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 from sklearn.utils import InputTags, Tags, get_tags
@@ -26,9 +26,16 @@ from skdiffusion._densities.base.density import (
     state_of,
 )
 from skdiffusion._densities.base.fitted import FitState
+from skdiffusion._densities.base.report import REAL, Bounds, Estimate, rows_of
 from skdiffusion._densities.base.temporal import TemporalDensity
 from skdiffusion._input.arguments import check_option
-from skdiffusion._input.columns import Columns, Names, Traits, column_indices
+from skdiffusion._input.columns import (
+    Columns,
+    ColumnsLike,
+    Names,
+    Traits,
+    column_indices,
+)
 from skdiffusion._input.schema import DataSchema
 
 
@@ -37,6 +44,8 @@ class Emission(BaseDensity):
 
     On its own, a density of independent frames is an HMM of one state.
     """
+
+    _bounds: ClassVar[dict[str, Bounds]] = {}  # of the parameters that have some
 
     @abstractmethod
     def _build_family(
@@ -68,6 +77,19 @@ class Emission(BaseDensity):
         self._state = replace(self._state, parameter_names=list(attributes))
         for name, values in attributes.items():
             setattr(self, f"{name}_", np.array(values))
+
+    def _estimates(self) -> Iterator[Estimate]:
+        for name in self._state.parameter_names:
+            values = getattr(self, f"{name}_")
+            yield Estimate((f"{name}_",), values, self._bounds.get(name, REAL))
+
+    def _rows(self, names: list[str]) -> Iterator[Estimate]:
+        """Name each entry by its attribute, and by its features or else its index."""
+        for estimate in self._estimates():
+            words, shape = str(estimate.path[0])[:-1], np.shape(estimate.values)
+            axes = [names if size == len(names) else range(size) for size in shape]
+            words += " of " * bool(axes) + ", ".join(["{}"] * len(axes))
+            yield from rows_of(words.replace("_", " "), estimate, *axes)
 
     def _build_model(self) -> Model[Any]:
         return HMM(
@@ -143,13 +165,20 @@ def in_alphabets(emission: Emission, schema: DataSchema) -> Emission:
 
 
 def columns_of_states(
-    state_column: int | str | None, n_states: int, templates: list[Traits], names: Names
+    state_column: int | str | None,
+    transition_columns: ColumnsLike,
+    n_states: int,
+    templates: list[Traits],
+    names: Names,
 ) -> Columns:
     """Give each column of X its role, from the traits of an HMM's emissions."""
-    rest, state = list(range(len(names))), None
+    covariates = column_indices(transition_columns, "transition_columns", names)
+    state = None
     if state_column is not None:
         (state,) = column_indices([state_column], "state_column", names)
-        rest.remove(state)
+    if state in covariates:
+        raise ValueError("state_column cannot be one of the transition_columns.")
+    rest = [i for i in range(len(names)) if i != state and i not in covariates]
     temporal = [each for each in templates if each.is_of_time] or templates
     inner, *others = (
         emission.columns([names[i] for i in rest]) for emission in temporal
@@ -178,7 +207,8 @@ def columns_of_states(
     return replace(
         inner,
         features=features,
-        inputs=inputs,
+        inputs=inputs + covariates,
+        n_covariates=len(covariates),
         state=state,
         symbols=symbols,
         checks=[*checks, partial(_check_known_states, n_states)],
