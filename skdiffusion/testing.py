@@ -114,6 +114,8 @@ def _check_methods(
         checks.draw(start)
     if checks.defines("moments"):
         checks.moments(start)
+    if checks.defines("log_cdf"):
+        checks.log_cdf(start)
 
 
 @contextmanager
@@ -399,6 +401,44 @@ class _Checks:
                 _has_mean(draws, mean) and _has_mean((draws - mean) ** 2, variance),
                 f"moments gives the mean {mean} and the variance {variance}, but the "
                 f"frames of draw have {draws.mean(axis=0)} and {draws.var(axis=0)}",
+            )
+
+    def log_cdf(self, params: Attributes) -> None:
+        draws = self.frames
+        if self.defines("draw"):
+            draws = np.asarray(self.call("draw", params, _N_DRAWS, self.rng), float)
+        points = np.sort(draws[:_MAX_FRAMES], axis=0)
+        points = points[~np.isnan(points).any(axis=1)]
+        cdf = np.exp(self.call("log_cdf", params, points))
+        _require(
+            cdf.shape == points.shape
+            and (np.diff(cdf, axis=0, prepend=0, append=1) >= -1e-9).all(),
+            "log_cdf must return one logarithm of a probability for each entry, which "
+            "rises with that entry",
+        )
+        if self.defines("draw"):
+            shares = np.array([(draws <= point).mean(axis=0) for point in points[::20]])
+            _require(
+                np.abs(shares - cdf[::20]).max() <= _N_ERRORS / 2 / np.sqrt(_N_DRAWS),
+                "log_cdf must give the share of the frames of draw at or below a value",
+            )
+        if isinstance(self.density, FamilyDensity):  # which takes only legal frames
+            return
+        step = 1e-6 * np.where(np.ptp(points, axis=0) > 0, points.std(axis=0), 1.0)
+        below, above = (
+            np.exp(self.call("log_cdf", params, own))
+            for own in (np.nextafter(points, -np.inf), points + step)
+        )
+        _require(
+            (below <= cdf + 1e-9).all(),
+            "log_cdf must take any real number, such as one just below a count of zero",
+        )
+        if points.shape[1] == 1:
+            rise = np.where(cdf - below > 1e-12, cdf - below, (above - cdf) / step)
+            ratios = rise[:, 0] / np.exp(self.call("log_density", params, points))
+            _require(
+                np.median(np.abs(ratios - 1)) < 1e-3,
+                "log_cdf must rise, or jump, by the density of log_density",
             )
 
 

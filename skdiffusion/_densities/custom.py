@@ -13,7 +13,15 @@ from sklearn.utils import Tags, get_tags
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.composite import Heterogeneous
-from skdiffusion._core.model import Attributes, Before, Evaluation, Family, Statistics
+from skdiffusion._core.emissions.residuals import randomised
+from skdiffusion._core.model import (
+    Attributes,
+    Before,
+    Evaluation,
+    Family,
+    Statistics,
+    angles_of,
+)
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.arguments import DEFAULT_ALPHA, frozen_of
 from skdiffusion._densities.base.density import copied, state_of
@@ -26,7 +34,7 @@ class FrameDensity(Emission):
 
     A subclass writes four pure functions: `initialize`, `log_density`, `statistics`
     and `maximize`. It is then an estimator, an HMM's emission and a bank's member.
-    `log_prior`, `draw`, `moments`, `gradient` and `move` are optional, and
+    `log_prior`, `draw`, `moments`, `log_cdf`, `gradient` and `move` are optional, and
     :func:`skdiffusion.testing.check_density` verifies all that are there.
 
     Parameters and statistics are dictionaries of arrays, and frames come as they are
@@ -112,6 +120,14 @@ class FrameDensity(Emission):
         need them.
         """
         raise self._lacks("moments")
+
+    def log_cdf(self, params: Attributes, frames: Array) -> Array:
+        """Return ``log P(X <= x)`` for each entry, whatever the rest of its frame.
+
+        The result has the shape of `frames`, which may hold any real numbers.
+        ``residuals`` needs it, and finds the jumps of a discrete density by itself.
+        """
+        raise self._lacks("log_cdf")
 
     def gradient(
         self, params: Attributes, statistics: Attributes, alpha: float
@@ -231,6 +247,18 @@ class _Adapter:
         )
         return mean, variance
 
+    def tails(self, params: Attributes, data: Sequences, uniforms: Array) -> Array:
+        seen, logs = _seen(data), np.zeros((2, 1, *data.frames.shape))
+        frames = data.frames[seen]
+        if seen.any():
+            just_below = np.nextafter(frames, -np.inf)
+            logs[0, 0, seen] = self.density.log_cdf(params, just_below)
+            logs[1, 0, seen] = self.density.log_cdf(params, frames)
+        # An upper tail that has been rounded away still gives a finite residual.
+        upper = np.log(np.maximum(-np.expm1(logs), np.finfo(np.float64).tiny))
+        before, after = np.stack([logs, upper], axis=1)
+        return randomised(before, after, uniforms)
+
     def draw(
         self,
         params: Attributes,
@@ -323,12 +351,19 @@ class FamilyDensity(FrameDensity):
         return family.to_attributes(moved)[0]
 
     def moments(self, params: Attributes, frames: Array) -> tuple[Array, Array]:
-        """Return the moments of missing entries; a symbol, being a name, has none."""
+        """Return the moments of missing entries; not those of symbols or angles."""
         family, core = self._family(), self._core(params)
-        if family.symbols(core) is not None:
+        if family.symbols(core) is not None or angles_of(family):
             return np.zeros(()), np.array(np.inf)
         mean, variance = family.moments(core, _sequences(frames, np.ones(len(frames))))
         return mean[0], variance[0]
+
+    def log_cdf(self, params: Attributes, frames: Array) -> Array:
+        """Return the lower tails, at the far end of any jump."""
+        data, ends = _sequences(frames, np.ones(len(frames))), np.ones(frames.shape)
+        with np.errstate(all="ignore"):
+            tails = self._family().tails(self._core(params), data, ends)
+        return np.asarray(tails[0, 0])
 
     def __sklearn_tags__(self) -> Tags:
         return self.density.__sklearn_tags__()

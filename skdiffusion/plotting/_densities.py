@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
+from scipy.special import betaincinv, ndtri
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._densities.base.density import BaseDensity, fitted
-from skdiffusion._input.arguments import Seed, check_integer, check_number
+from skdiffusion._input.arguments import Seed, check_integer, check_number, check_option
 from skdiffusion._input.columns import column_indices
 from skdiffusion._input.forms import SequencesLike
 from skdiffusion.plotting._base import Display, Drawn, alone, pattern
@@ -395,6 +395,118 @@ class HistoryDisplay(Display):
             entries.append((line, name))
         ax.locator_params(axis="x", integer=True)
         return "iteration", "objective per sequence", entries
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class ResidualDisplay(Display):
+    """The quantile plot or the autocorrelation of one feature's residuals.
+
+    Parameters
+    ----------
+    residuals : ndarray of shape (n_residuals,)
+        Those that are not NaN, in rising order.
+    autocorrelation : ndarray of shape (2, n_lags)
+        Of the residuals and of their squares, from lag one on.
+    n_pairs : ndarray of shape (n_lags,)
+        How many pairs of residuals lie that far apart within a sequence.
+    kind : {"quantiles", "autocorrelation"}
+        What `plot` draws.
+    label : str
+        The feature.
+    """
+
+    residuals: Array
+    autocorrelation: Array
+    n_pairs: Array
+    kind: str
+    label: str
+
+    @classmethod
+    def from_estimator(
+        cls,
+        estimator: BaseEstimator,
+        X: SequencesLike,
+        *,
+        feature: int | str | None = None,
+        kind: str = "quantiles",
+        n_lags: int = 20,
+        random_state: Seed = None,
+        ax: Axes | None = None,
+    ) -> Self:
+        """Check a density by its `residuals`.
+
+        Parameters
+        ----------
+        estimator : density
+            Fitted.
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+        feature : int or str, default=None
+            The column. None means the first that the density describes.
+        kind : {"quantiles", "autocorrelation"}, default="quantiles"
+            The residuals against a standard normal's quantiles, or their correlation
+            in time. Under a right model, each point has a 95% chance to be in the band.
+        n_lags : int, default=20
+            The longest lag, in frames.
+        random_state : int, RandomState instance or None, default=None
+            As for `residuals`.
+        {ax}
+
+        Returns
+        -------
+        ResidualDisplay
+        """
+        check_option(kind, "kind", ("quantiles", "autocorrelation"))
+        check_integer(n_lags, "n_lags", minimum=1)
+        view = _View(estimator, X, "residuals")
+        features = view.handle.columns.features
+        column, label = view.column(features[0] if feature is None else feature)
+        if column not in features:
+            raise ValueError(f"{label} holds inputs or states, and has no residuals.")
+        each = estimator.residuals(X, random_state=random_state)
+        values = np.vstack(each)[:, features.index(column)]
+        owners = np.repeat(np.arange(len(each)), [len(own) for own in each])
+        seen = ~np.isnan(values)
+        if seen.sum() < 2 or np.isinf(values).any():
+            raise ValueError(
+                f"{label} has fewer than two residuals, or a value that the density "
+                "rules out."
+            )
+        both = np.array([values, values**2])
+        both = (both - both[:, seen].mean(1)[:, None]) / both[:, seen].std(1)[:, None]
+        lags = range(1, min(n_lags, max(map(len, each)) - 1) + 1)
+        sums, n_pairs = np.zeros((2, len(lags))), np.zeros(len(lags))
+        for lag in lags:
+            is_pair = (owners[lag:] == owners[:-lag]) & seen[lag:] & seen[:-lag]
+            sums[:, lag - 1] = (both[:, lag:] * both[:, :-lag])[:, is_pair].sum(axis=1)
+            n_pairs[lag - 1] = is_pair.sum()
+        return cls(
+            residuals=np.sort(values[seen]),
+            autocorrelation=sums / np.where(n_pairs > 0, n_pairs, np.nan),
+            n_pairs=n_pairs,
+            kind=kind,
+            label=label,
+        ).plot(ax=ax)
+
+    def _draw(self, ax: Axes) -> Drawn:
+        if self.kind == "quantiles":
+            ranks = np.arange(1, len(self.residuals) + 1)
+            # The k-th of n uniform values has a beta distribution.
+            levels = [[0.025], [0.5], [0.975]]
+            low, x, high = ndtri(betaincinv(ranks, ranks[::-1], levels))
+            curves = {"residuals": self.residuals}
+            labels = "normal quantile", f"residual of {self.label}"
+        else:
+            x = np.arange(1, len(self.n_pairs) + 1)
+            low, high = ndtri([[0.025], [0.975]]) / np.sqrt(self.n_pairs.clip(1))
+            curves = dict(
+                zip(("residuals", "squares"), self.autocorrelation, strict=True)
+            )
+            labels = "lag", f"autocorrelation of {self.label}"
+            ax.locator_params(axis="x", integer=True)
+        band = ax.fill_between(x, low, high, color="0.88")
+        entries = [(ax.plot(x, y, ".")[0], name) for name, y in curves.items()]
+        return *labels, [*entries, (band, "95% band")]
 
 
 class _View:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.residuals import randomised
 from skdiffusion._core.model import (
     Attributes,
     Before,
@@ -130,6 +131,16 @@ class Categoricals:
         mean = (params * codes).sum(axis=-1)
         variance = (params * (codes - mean[..., None]) ** 2).sum(axis=-1)
         return mean[:, None], variance[:, None]
+
+    def tails(self, params: Array, data: Sequences, uniforms: Array) -> Array:
+        """Return each symbol's tails, in the order of the codes."""
+        _, n_features, n_symbols = params.shape
+        codes = np.minimum(np.nan_to_num(data.frames), n_symbols - 1).astype(np.intp)
+        padded = np.pad(params, [(0, 0), (0, 0), (1, 1)])
+        below, above = padded.cumsum(-1), padded[..., ::-1].cumsum(-1)[..., ::-1]
+        edges = log(np.array([below[..., :-1], above[..., 1:]]))
+        before, after = (edges[:, :, range(n_features), codes + n] for n in (0, 1))
+        return randomised(before, after, uniforms)
 
     def draw(
         self, params: Array, states: Array, before: Before, rng: np.random.Generator

@@ -16,6 +16,7 @@ from skdiffusion._core.model import (
     Family,
     Params,
     Statistics,
+    angles_of,
     branch,
 )
 from skdiffusion._core.sde.lags import n_lags_of
@@ -83,6 +84,11 @@ class Heterogeneous(Composite[Params]):
         """The most frames that any state looks back."""
         return max(map(n_lags_of, self.families))
 
+    @property
+    def angles(self) -> list[int]:
+        """The features that any state takes for angles."""
+        return sorted({i for family in self.families for i in angles_of(family)})
+
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator
     ) -> list[Params]:
@@ -126,6 +132,11 @@ class Heterogeneous(Composite[Params]):
         )
         return mean, variance
 
+    def tails(self, params: list[Params], data: Sequences, uniforms: Array) -> Array:
+        """Stack the families' tails."""
+        each = self._each(params)
+        return np.hstack([family.tails(part, data, uniforms) for family, part in each])
+
     def draw(
         self,
         params: list[Params],
@@ -167,6 +178,12 @@ class ColumnProduct(Composite[Params]):
     def n_states(self) -> int:
         """The number of densities."""
         return self.families[0].n_states
+
+    @property
+    def angles(self) -> list[int]:
+        """The features that are angles."""
+        pairs = zip(self.families, self.columns, strict=True)
+        return [columns[i] for family, columns in pairs for i in angles_of(family)]
 
     def initialise(
         self, data: Sequences, labels: Array, rng: np.random.Generator
@@ -212,6 +229,14 @@ class ColumnProduct(Composite[Params]):
             own = family.moments(part, data.of_columns(columns))
             mean[..., columns], variance[..., columns] = own
         return mean, variance
+
+    def tails(self, params: list[Params], data: Sequences, uniforms: Array) -> Array:
+        """Put the families' tails side by side."""
+        tails = np.empty((2, self.n_states, *data.frames.shape))
+        for family, part, columns in self._parts(params):
+            own = data.of_columns(columns), uniforms[:, columns]
+            tails[..., columns] = family.tails(part, *own)
+        return tails
 
     def draw(
         self,

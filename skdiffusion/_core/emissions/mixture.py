@@ -30,6 +30,7 @@ from skdiffusion._core.emissions.components import (
     FullComponents,
     Weighted,
 )
+from skdiffusion._core.emissions.residuals import mixed, normal_tails
 from skdiffusion._core.model import (
     Attributes,
     Before,
@@ -249,6 +250,13 @@ class Mixtures:
         spread = variances + (means - mean[:, None]) ** 2
         variance = (shares[..., None] * spread).sum(axis=1)
         return self.center + self.scale * mean, self.scale**2 * variance
+
+    def tails(self, params: MixtureParams, data: Sequences, uniforms: Array) -> Array:
+        """Return each entry's tails, whatever the rest of its frame."""
+        shape = self.n_states, self.n_components, 1, -1
+        std = np.sqrt(gaussian.diagonal(params.covariances)).reshape(shape)
+        z = (self._form.standardise(data.frames) - params.means.reshape(shape)) / std
+        return mixed(normal_tails(z), params.weights[..., None, None], axis=2)
 
     def draw(
         self,

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.residuals import gamma_tails, randomised
 from skdiffusion._core.model import (
     Attributes,
     Before,
@@ -126,6 +127,12 @@ class Poissons:
     def moments(self, params: Array, data: Sequences) -> tuple[Array, Array]:
         """Return the rates, which are both the means and the variances."""
         return params[:, None], params[:, None]
+
+    def tails(self, params: Array, data: Sequences, uniforms: Array) -> Array:
+        """Return each count's tails: fewer events come if the next one is late."""
+        rates, counts = np.maximum(params, _LEAST_RATE)[:, None], data.frames
+        before, after = (gamma_tails(rates, counts + n)[::-1] for n in (0, 1))
+        return randomised(before, after, uniforms)
 
     def draw(
         self, params: Array, states: Array, before: Before, rng: np.random.Generator

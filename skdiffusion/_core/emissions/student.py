@@ -31,6 +31,7 @@ from scipy.special import gammaln, stdtrit
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.components import LEAST_COUNT, Ellipsoids, Weighted
+from skdiffusion._core.emissions.residuals import normal_tails, student_tails
 from skdiffusion._core.model import (
     Attributes,
     Before,
@@ -288,6 +289,14 @@ class Students:
         mean = params.location.reshape(self.n_states, 1, -1) + view.residuals
         variances = variances * np.where(self._is_tailed, factor[..., None], 1.0)
         return self.center + self.scale * mean, self.scale**2 * variances
+
+    def tails(self, params: StudentParams, data: Sequences, uniforms: Array) -> Array:
+        """Return each entry's tails, whatever the rest of its frame."""
+        shape = self.n_states, 1, -1
+        t = self._form.standardise(data.frames) - params.location.reshape(shape)
+        t /= np.sqrt(gaussian.diagonal(params.shape)).reshape(shape)
+        tails = student_tails(t, params.df.reshape(shape))
+        return np.where(self._is_tailed, tails, normal_tails(t))
 
     def draw(
         self,

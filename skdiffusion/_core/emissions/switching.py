@@ -26,6 +26,7 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.limits import limited
 from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
+from skdiffusion._core.emissions.residuals import normal_tails
 from skdiffusion._core.model import (
     Attributes,
     Before,
@@ -208,6 +209,14 @@ class Diffusions:
             np.where(steps.is_new, first_mean, form.restore(mean)),
             np.where(steps.is_new, first_variance, variance),
         )
+
+    def tails(self, params: DiffusionParams, data: Sequences, uniforms: Array) -> Array:
+        """Return each entry's tails, or NaN where no step leads to it."""
+        steps, every = self._steps(data), np.arange(len(data.frames))
+        mean, spread, _ = self._complete(params.step, steps, every)
+        std = spread * np.sqrt(gaussian.diagonal(params.step.noise))[:, None]
+        z = (steps.rows[:, : data.n_features] - mean) / std
+        return normal_tails(np.where(steps.missing, np.nan, z))
 
     def draw(
         self,
