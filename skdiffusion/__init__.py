@@ -10,11 +10,13 @@ from skdiffusion._densities.base.temporal import OnlineFilter
 from skdiffusion._densities.categorical import CategoricalDensity
 from skdiffusion._densities.columns import ColumnDensity
 from skdiffusion._densities.custom import FrameDensity
+from skdiffusion._densities.gamma import GammaDensity
 from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._densities.mixture import DiagonalGMMDensity, GMMDensity
 from skdiffusion._densities.network import DiffusionNetworkDensity
 from skdiffusion._densities.poisson import PoissonDensity
 from skdiffusion._densities.student import StudentTDensity
+from skdiffusion._densities.von_mises import VonMisesDensity
 from skdiffusion._fisher import FisherScores
 from skdiffusion._labeler.labeler import SequenceLabeler
 from skdiffusion._labeler.model import OnlineLabelFilter
@@ -29,6 +31,7 @@ __all__ = [
     "FisherScores",
     "FrameDensity",
     "GMMDensity",
+    "GammaDensity",
     "HMMDensity",
     "LikelihoodBankClassifier",
     "OnlineAnomalyFilter",
@@ -40,6 +43,7 @@ __all__ = [
     "SequenceLabeler",
     "SequenceMixture",
     "StudentTDensity",
+    "VonMisesDensity",
 ]
 
 _exports.publish(globals())

@@ -125,6 +125,11 @@ class Model(Learnable[Params], Protocol[Params]):
     def score_frames(self, params: Params, data: Sequences) -> Array:
         """Return the log density of each frame, given those before it."""
 
+    def residuals(
+        self, params: Params, data: Sequences, uniforms: Sequence[Array]
+    ) -> Array:
+        """Return each entry's quantile residual; `uniforms` are by the data's `ids`."""
+
     def filter(self, params: Params, data: Sequences) -> Attributes:
         """Return ``mean``, ``std`` and more of each frame, given it and its past."""
 
@@ -199,6 +204,13 @@ class Family(Learnable[Params], Protocol[Params]):
         Both broadcast to ``(n_states, n_frames, n_features)``.
         """
 
+    def tails(self, params: Params, data: Sequences, uniforms: Array) -> Array:
+        """Return each entry's tails, given the state and the earlier frames.
+
+        `emissions.residuals` defines them. Their shape is ``(2, n_states, n_frames,
+        n_features)``; those of a missing entry mean nothing.
+        """
+
     def draw(
         self, params: Params, states: Array, before: Before, rng: np.random.Generator
     ) -> Array:
@@ -209,6 +221,11 @@ class Family(Learnable[Params], Protocol[Params]):
 
     def from_attributes(self, states: Sequence[Attributes]) -> Params:
         """Invert `to_attributes`."""
+
+
+def angles_of(family: object) -> list[int]:
+    """Return the features of a family that are angles, whose moments are circular."""
+    return getattr(family, "angles", [])
 
 
 class Before(NamedTuple):

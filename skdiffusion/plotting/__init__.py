@@ -16,6 +16,7 @@ from skdiffusion.plotting._densities import (
     ClockDisplay,
     ForecastDisplay,
     HistoryDisplay,
+    ResidualDisplay,
     SampleDisplay,
     StateDisplay,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "ExplanationDisplay",
     "ForecastDisplay",
     "HistoryDisplay",
+    "ResidualDisplay",
     "SampleDisplay",
     "SegmentDisplay",
     "StateDisplay",

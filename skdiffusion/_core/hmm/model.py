@@ -22,6 +22,7 @@ from scipy.special import logsumexp
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Linearised
 from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
+from skdiffusion._core.emissions.residuals import from_tails, mixed
 from skdiffusion._core.hmm import batched, bridging, outputs, sequential, starts
 from skdiffusion._core.hmm.chain import Chain, Counts
 from skdiffusion._core.hmm.long import LongSequence
@@ -277,6 +278,26 @@ class HMM(Generic[Params]):
         swept = sequential.forward(params.chain, log_density, data.offsets)
         swept.log_frames[swept.stops - 1] += swept.log_exits
         return swept.log_frames
+
+    def predicted(self, params: HMMParams[Params], data: Sequences) -> Array:
+        """Return ``P(state | earlier frames)``, of shape (n_frames, n_states)."""
+        chain, log_density = params.chain, self.log_density(params, data)
+        swept = sequential.forward(chain, log_density, data.offsets)
+        return outputs.filter_probabilities(chain, swept.log_predicted, data)
+
+    def residuals(
+        self, params: HMMParams[Params], data: Sequences, uniforms: Sequence[Array]
+    ) -> Array:
+        """Mix the states' tails by `predicted`; a known state has all the weight."""
+        shares = self.predicted(params, data).T
+        if data.states is not None:
+            known = indicators(data.states, self.family.n_states)
+            shares = np.where(data.states < 0, shares, known)
+        own = np.vstack([uniforms[i] for i in data.ids])
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
+            tails = self.family.tails(params.emission, data, own)
+            result = from_tails(mixed(tails, shares[..., None], axis=1))
+        return np.where(np.isnan(data.frames), np.nan, result)
 
     def filter(self, params: HMMParams[Params], data: Sequences) -> Attributes:
         """Describe each frame, given it and its past."""

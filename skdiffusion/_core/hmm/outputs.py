@@ -14,7 +14,7 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.hmm import sequential
 from skdiffusion._core.hmm.chain import Chain
-from skdiffusion._core.model import Attributes, Before, Family, Params
+from skdiffusion._core.model import Attributes, Before, Family, Params, angles_of
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.runtime.threads import interruptible
 from skdiffusion._core.sde.lags import n_lags_of
@@ -53,7 +53,13 @@ def describe(
         squares = variances + (offsets - offset) ** 2
         # An impossible state adds nothing, even if its variance is infinite.
         spread = (shares * np.where(shares > 0, squares, 0.0)).sum(axis=0)
-        np.copyto(mean, means[0] + offset, where=missing)
+        middle = means[0] + offset
+        if angles := angles_of(family):  # the mean of unit vectors knows of no cut
+            vectors = np.exp(1j * means[..., angles] - variances[..., angles] / 2)
+            vector = (shares * vectors).sum(axis=0)
+            middle[:, angles] = np.angle(vector)
+            spread[:, angles] = -2 * np.log(np.abs(vector).clip(1e-300, 1))
+        np.copyto(mean, middle, where=missing)
         np.sqrt(spread, out=std, where=missing)
     return {"mean": mean, "std": std, "probabilities": probabilities}
 

@@ -25,6 +25,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.emissions.residuals import draw_uniforms
 from skdiffusion._core.hmm.mean_paths import pair_covariance
 from skdiffusion._core.model import Model, Params, Statistics, add, branch, scaled
 from skdiffusion._core.sequences import Sequences
@@ -186,6 +187,33 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         handle = fitted(self)
         data = handle.read(X)
         return data.split(np.concatenate(handle.map(handle.model.score_frames, data)))
+
+    def residuals(self, X: SequencesLike, *, random_state: Seed = None) -> list[Array]:
+        """Return the one-step quantile residuals, by which to check the model.
+
+        Each entry's probability of a lower value, given the earlier frames, is turned
+        into a standard normal quantile. If the model is right, each feature's residuals
+        are standard normal and independent in time. A network needs exact scores.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+        random_state : int, RandomState instance or None, default=None
+            Fixes where a count, a symbol or an exact zero is put within its own
+            probability. None means the estimator's own `random_state`. A sequence's
+            draw does not depend on the others, except that copies of it get new ones.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_features)
+            Without columns of inputs or states. NaN where X is, and at the first
+            `n_lags` frames of a network or of switching diffusions.
+        """
+        handle = fitted(self)
+        data, seed = handle.read(X), int(handle.rng(random_state).integers(2**63))
+        uniforms = draw_uniforms(data, len(handle.columns.features), seed)
+        return data.split(np.vstack(handle.map(handle.model.residuals, data, uniforms)))
 
     def impute(self, X: SequencesLike) -> list[Array | Labelled]:
         """Fill in each missing entry from the rest of its sequence.
