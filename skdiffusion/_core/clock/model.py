@@ -7,7 +7,7 @@ need not gain, and `gradient` leaves out what a step does to the slow units.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -179,6 +179,12 @@ class Clock:
         """Count them as if no prior tied them together."""
         (n, d), m = params.path.shape, len(params.noise[0])
         return n * (d + m * (m + 1) // 2) + 1 + d * self.space.course.n_units
+
+    def residuals(
+        self, params: ClockParams, data: Sequences, uniforms: Sequence[Array]
+    ) -> Array:
+        """Refuse: the filter keeps no distribution of a single feature."""
+        raise ValueError("A network with a clock has no residuals. Set clock=False.")
 
     def filter(self, params: ClockParams, data: Sequences) -> Attributes:
         """Describe each frame and the hidden units, given it and its past."""

@@ -466,6 +466,23 @@ def _filter(part: Part) -> Array:
     ]
 
 
+def standardised_errors(params: NetworkParams, data: Sequences) -> Array:
+    """Return the Gaussian filter's errors of prediction, over their deviations."""
+
+    def errors(part: Part) -> Array:
+        space, d = part.space(), data.n_features
+        _, filtered, tree = part.run(space, moments=True, keep=True)
+        surprises = space.frames[:, :d] - filtered.predicted[:, :d]
+        # Among the seen entries, a swept matrix is minus the inverse covariance.
+        swept = tree.swept[tree.nodes[tree.node_of, kalman.SLOT], :d, :d]
+        is_missing = np.isnan(surprises[:, None] + surprises[..., None])
+        covariances = np.linalg.inv(np.where(is_missing, np.eye(d), -swept))
+        return np.asarray(surprises / np.sqrt(np.einsum("tii->ti", covariances)))
+
+    fine, given = with_sub_steps(params.settings, data)
+    return _by_frame(errors, params, fine, "smooth")[given]
+
+
 def _smooth(part: Part) -> Array:
     space, n = part.space(), part.params.settings.form.n_units
     if part.engine is not Engine.PARTICLES:  # each frame's variance needs its own node

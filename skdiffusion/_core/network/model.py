@@ -10,7 +10,7 @@ observable units first, and the hidden ones after them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -125,6 +125,20 @@ class Network:
         surprises = data.frames - form.restore(predicted)[:, : form.n_observed]
         surprises[data.positions < form.n_lags] *= 0.0  # a missing entry stays NaN
         return surprises
+
+    def residuals(
+        self, params: NetworkParams, data: Sequences, uniforms: Sequence[Array]
+    ) -> Array:
+        """Return each entry's error of prediction, over its standard deviation."""
+        if not self.is_exact(data):
+            raise ValueError(
+                "residuals needs exact scores, and this network estimates those of X "
+                'by particles. Use activation="linear" with a constant dispersion, or '
+                "no hidden units on complete frames."
+            )
+        errors = infer.standardised_errors(params, data)
+        errors[data.positions < self.settings.n_lags] = np.nan
+        return errors
 
     def filter(self, params: NetworkParams, data: Sequences) -> Attributes:
         """Describe each frame's units, given it and its past."""
