@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +25,7 @@ from skdiffusion._core.model import Attributes, Before
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.emission import Emission, check_tied
+from skdiffusion._densities.base.report import POSITIVE, PROBABILITY
 from skdiffusion._input.arguments import check_values
 from skdiffusion._input.columns import Traits, unscaled
 
@@ -75,6 +77,8 @@ class GammaDensity(Emission):
     mean_init: ArrayLike | None = None
     std_init: ArrayLike | None = None
     zero_probability_init: ArrayLike | None = None
+
+    _bounds: ClassVar = {"mean": POSITIVE, "std": POSITIVE, _ZERO: PROBABILITY}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,6 +24,7 @@ from skdiffusion._core.model import Attributes, Before
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.emission import Emission, check_tied
+from skdiffusion._densities.base.report import POSITIVE
 from skdiffusion._input.arguments import check_values
 from skdiffusion._input.columns import Traits, unscaled
 
@@ -69,6 +71,8 @@ default=None
 
     location_init: ArrayLike | None = None
     concentration_init: ArrayLike | None = None
+
+    _bounds: ClassVar = {"concentration": POSITIVE}
 
     def _get_traits(self) -> Traits:
         return Traits(columns=partial(unscaled, [_check_radians]))

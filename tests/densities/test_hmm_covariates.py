@@ -88,6 +88,13 @@ def test_every_answer_agrees_with_all_paths(sparse):
     assert_allclose(sparse.filter([x])[0].probabilities, filtered, atol=1e-12)
     scores = np.diff([0, *(logsumexp(joint) for _, joint in prefixes)])
     assert_allclose(sparse.score_frames([x])[0], scores, atol=1e-12)
+    before = np.einsum("ti,tij->tj", filtered[:-1], softmax(logits[1:], axis=2))
+    below = [
+        norm.cdf(x[:, 1], state.means_[0], state.variances_[0] ** 0.5)
+        for state in sparse.emissions_
+    ]
+    levels = (np.vstack([sparse.startprob_, before]) * np.transpose(below)).sum(axis=1)
+    assert_allclose(sparse.residuals([x])[0][:, 0], norm.ppf(levels))
     live = sparse.online_filter()
     assert_allclose([live.update(row).probabilities for row in x], filtered, atol=1e-12)
 

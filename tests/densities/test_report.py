@@ -72,8 +72,8 @@ def test_the_federal_funds_rate_as_a_switching_regression(n_states):
     assert_allclose(errors, peer.bse[:-1], rtol=0.01)
     assert_allclose([fit.log_likelihood, fit.bic], [peer.llf, peer.bic], atol=1e-3)
     assert_allclose(hmm.aic(X) / 2 + hmm.score(X), len(peer.params))
-    if n_states == 3:  # the optimum that Stata's manual gives
-        assert fit.log_likelihood > -180.81
+    if n_states == 3:  # of many optima, statsmodels' own tests search for this one
+        assert fit.log_likelihood > -182.272
 
 
 def test_filardo_reaches_the_likelihood_of_statsmodels():

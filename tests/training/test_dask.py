@@ -109,6 +109,11 @@ def test_times_inputs_missing_entries_and_a_pooled_prior(client):
     assert_same_fit(HMMDensity(2, emission=step, max_iter=3), frames, bag_of(frames))
 
 
+def test_covariates_and_the_order_of_states(client):
+    hmm = HMMDensity(2, topology="ergodic", transition_columns=1, max_iter=3)
+    assert_same_fit(hmm.set_params(random_state=0), X, bag_of(X, 2))
+
+
 def test_an_alphabet_and_an_empty_partition(client):
     codes = [np.arange(n) % n for n in range(1, 13)]
     bag = bag_of(codes).filter(lambda x: len(x) > 3)

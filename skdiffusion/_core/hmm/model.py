@@ -315,7 +315,8 @@ class HMM(Generic[Params]):
         """Return ``P(state | earlier frames)``, of shape (n_frames, n_states)."""
         chain, log_density = params.chain, self.log_density(params, data)
         swept = sequential.forward(chain, log_density, data.offsets)
-        return outputs.filter_probabilities(chain, swept.log_predicted, data)
+        log_predicted = swept.log_predicted + self.log_factors(params, data).T
+        return outputs.filter_probabilities(chain, log_predicted, data)
 
     def residuals(
         self, params: HMMParams[Params], data: Sequences, uniforms: Sequence[Array]
