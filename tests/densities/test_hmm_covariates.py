@@ -175,7 +175,7 @@ def test_partial_fit_approaches_the_fit_on_everything():
 def test_a_long_sequence_in_pieces_gives_the_same_step(hmm, monkeypatch):
     X = [driven(40_000)[0]]
     pieces = deepcopy(hmm).partial_fit(X)
-    monkeypatch.setattr("skdiffusion._core.hmm.model.LONG", 10**6)
+    monkeypatch.setattr("skdiffusion._core.hmm.model._LEAST_CHUNK", 10**6)
     whole = deepcopy(hmm).partial_fit(X)
     assert_allclose(pieces.transition_coef_, whole.transition_coef_)
     assert_allclose(pieces.history_, whole.history_)

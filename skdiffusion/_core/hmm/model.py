@@ -25,6 +25,7 @@ from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
 from skdiffusion._core.emissions.residuals import from_tails, mixed
 from skdiffusion._core.hmm import batched, bridging, outputs, sequential, starts
 from skdiffusion._core.hmm.chain import Chain, Counts
+from skdiffusion._core.hmm.covariates import Covariates
 from skdiffusion._core.hmm.long import LongSequence
 from skdiffusion._core.hmm.transitions import Topology
 from skdiffusion._core.model import (
@@ -459,8 +460,11 @@ class HMM(Generic[Params]):
         """The length beyond which a sequence goes alone, and in pieces.
 
         Shorter ones may come in such numbers that batches are faster. Where a chain
-        leaves states far behind, pieces take logarithms, and pay only later.
+        leaves states far behind, pieces take logarithms, and pay only later. With
+        covariates there are mostly a few series, which would leave the lanes idle.
         """
+        if isinstance(self.topology, Covariates):
+            return _LEAST_CHUNK
         n_states = self.topology.n_chain_states
         is_ordered = self.topology.is_ordered and n_states > 1
         is_sparse = is_ordered or n_states > self.family.n_states
