@@ -124,6 +124,9 @@ class Summary(NamedTuple):
         Only for networks with a clock.
     covariates : ndarray of shape (3, n_covariates) or None
         What `hmm.covariates.measure_covariates` gives, for an HMM that has some.
+    n_sequences : float
+        Their summed weight in the first fit of a density that stands alone. Where it
+        is small, diffusions learn less of their first frames.
     """
 
     center: Array
@@ -144,6 +147,7 @@ class Summary(NamedTuple):
     is_shared: bool = False
     course: Course | None = None
     covariates: Array | None = None
+    n_sequences: float = np.inf
 
     @property
     def holds_first_frame(self) -> bool:
@@ -151,11 +155,7 @@ class Summary(NamedTuple):
 
         A diffusion then gives them the moments of all frames, and no parameters.
         """
-        return self.has_fewer_sequences(3)
-
-    def has_fewer_sequences(self, n_sequences: float) -> bool:
-        """Tell whether a model that stands alone was fitted on fewer than so many."""
-        return not self.is_shared and round(self.n_frames / self.length) < n_sequences
+        return self.n_sequences < 3
 
     def of_features(self, features: list[int]) -> Summary:
         """Return the summary of frames that hold only some of the features."""

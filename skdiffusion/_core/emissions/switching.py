@@ -282,7 +282,7 @@ class Diffusions:
     @property
     def _shares_first(self) -> bool:
         """Whether first frames say nothing of the state: with lags, or if few."""
-        are_few = self.settings.summary.has_fewer_sequences(_FIRSTS * self.n_states)
+        are_few = self.settings.summary.n_sequences < _FIRSTS * self.n_states
         is_tied = self.n_lags > 1 or "initial" in self.settings.tied
         return self.n_states > 1 and (is_tied or are_few)
 

@@ -556,7 +556,8 @@ def measure(
     if traits.is_pooled:
         classes = np.zeros(len(data), dtype=np.intp) if codes is None else codes
         summary = summary._replace(pairs=pair_covariance(data, summary, classes))
-    summary = summary._replace(is_shared=is_shared)
+    n_sequences = np.inf if is_shared else float(data.weights.sum())
+    summary = summary._replace(is_shared=is_shared, n_sequences=n_sequences)
     return density._extend_summary(schema, summary, data, codes)
 
 
