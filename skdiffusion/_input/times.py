@@ -18,7 +18,7 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import weighted_quantile
-from skdiffusion._input.containers import Labelled, is_pandas, is_xarray, plain_column
+from skdiffusion._input.containers import is_pandas, is_xarray, plain_column
 from skdiffusion._input.forms import SequencesLike, sequences_in
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ EVEN, UNEVEN, BUSINESS = "even", "uneven", "business"
 
 _JITTER = 0.2  # of the usual gap; months and rounded stamps vary less than that
 _HOLIDAYS = 0.1  # of the business days; exchanges close on 3 to 7%
+_SHORTEST_DAY = 23 * 3600  # seconds, as daylight saving begins
+_LONGEST_CALENDAR = 1_000_000  # steps; all the dates on the way are made
 
 
 def with_times(data: Sequences, items: Iterable[object]) -> Sequences:
@@ -106,7 +108,7 @@ def dates_of(item: object) -> pandas.Index | None:
     """Return a sequence's index as datetimes or timedeltas; None if it holds others."""
     if not is_pandas(item) or item.index.dtype.kind in "fiub":
         return None
-    clock = _clock(item)
+    clock = _clock(item.index)
     return clock if clock.dtype.kind in "mM" else None
 
 
@@ -151,6 +153,140 @@ def new_times(times: Array, past: SequencesLike | None) -> Array:
     return np.add.outer(starts, seconds)
 
 
+def continued(
+    index: pandas.Index,
+    ahead: Array,
+    unit: float | None,
+    *,
+    is_timed: bool,
+    is_business: bool,
+    times: Array | None,
+    offered: pandas.Index | None,
+) -> pandas.Index:
+    """Return the index of frames that lie `ahead` of the last one of a sequence.
+
+    Parameters
+    ----------
+    index : Index
+        That of the sequence. If it holds no rising numbers or dates, the result is
+        `ahead` itself, under that name.
+    ahead : ndarray of shape (n_frames,)
+        In the model's steps.
+    unit : float or None
+        The seconds in a step; None if the model counts frames.
+    is_timed, is_business : bool
+        Whether steps are in the unit of any index, and whether they are business days.
+    times : ndarray of shape (n_frames,) or None
+        What the user asked for, if anything.
+    offered : Index or None
+        Dates that came with the new frames' inputs. They stand in for the calendar.
+    """
+    import pandas
+
+    clock = index if index.nlevels > 1 else _clock(index)
+    is_rising = clock.is_monotonic_increasing and clock.is_unique
+    plain = pandas.Index(_whole(ahead), name="ahead")
+    if not (clock.dtype.kind in "fiumM" and is_rising):
+        return plain
+    last, gaps = clock[-1], clock[1:] - clock[:-1]
+    gap = gaps.sort_values()[(len(gaps) - 1) // 2] if len(gaps) else None
+    if clock.dtype.kind in "fiu":
+        size = 1 if is_timed else gap or getattr(index, "step", 1)
+        return pandas.Index(
+            np.asarray(last).item() + _whole(ahead * size), name=index.name
+        )
+    if times is not None and is_dated(times[0]):
+        given = _clock(pandas.Index(list(times)))
+        return _as(index, last + given if given.dtype.kind == "m" else given)
+    if offered is not None and times is None and _follows(offered, clock, len(ahead)):
+        calendar = offered
+    else:
+        calendar = _calendar(index, gap, ahead, is_business=is_business)
+    if calendar is not None and unit is not None:
+        # Months and days differ in length, and still stand for the model's step.
+        seconds = np.diff((calendar - last).total_seconds(), prepend=0.0)
+        ratios = steps(seconds / np.diff(ahead, prepend=0.0), EVEN, unit)
+        is_exact = is_timed and seconds.max() < _SHORTEST_DAY
+        calendar = calendar if (ratios == 1).all() and not is_exact else None
+    if calendar is not None:
+        return _as(index, calendar)
+    if unit is None and gap is None:
+        return plain
+    seconds = ahead * (unit or pandas.Timedelta(gap).total_seconds())
+    return _as(index, last + pandas.to_timedelta(seconds, unit="s"))
+
+
+def _follows(dates: pandas.Index, past: pandas.Index, n_frames: int) -> bool:
+    """Tell whether these can be the dates of the frames after a `past`."""
+    both = past[-1:].append(dates)
+    is_rising = both.is_monotonic_increasing and both.is_unique
+    return both.dtype.kind in "mM" and is_rising and len(dates) == n_frames
+
+
+def _calendar(
+    index: pandas.Index, gap: Any, ahead: Array, *, is_business: bool
+) -> pandas.Index | None:
+    """Return the dates that are whole steps ahead by an index's own rule, if any."""
+    import pandas
+
+    counts, dates = _whole(ahead), _clock(index)
+    if counts.dtype.kind == "f" or counts[-1] > _LONGEST_CALENDAR:
+        return None
+    if isinstance(index, pandas.PeriodIndex):
+        stride = int(np.diff(index.asi8).min()) if len(index) > 1 else 1
+        stride = max(stride // index.freq.n, 1)
+        return _clock(pandas.PeriodIndex([index[-1] + int(k) for k in stride * counts]))
+    if dates.dtype.kind == "m":
+        return None
+    if (rule := _frequency(dates, gap, is_business=is_business)) is None:
+        return None
+    later = pandas.date_range(dates[-1], periods=counts[-1] + 1, freq=rule)
+    return later[int(later[0] == dates[-1]) :].take(counts - 1)
+
+
+def _frequency(dates: pandas.Index, gap: Any, *, is_business: bool) -> Any:
+    """Return the offset from one date to the next; some of them may be missing."""
+    import pandas
+
+    if is_business and (gap is None or gap.total_seconds() >= _SHORTEST_DAY):
+        return dates.freq if "Business" in type(dates.freq).__name__ else "B"
+    if dates.freq is not None or gap is None:
+        return dates.freq
+    if (rule := pandas.DatetimeIndex(dates, freq="infer").freq) is not None:
+        return rule
+    months = int(np.diff(12 * dates.year + dates.month).min())
+    if months and dates.is_month_end.all():
+        return pandas.offsets.MonthEnd(months)
+    if months and dates.day.nunique() == 1:
+        return pandas.DateOffset(months=months)
+    if _n_business_steps(dates) >= (1 - _HOLIDAYS) * (len(dates) - 1):
+        return "B"
+    # Dates at one hour of the day keep it across a change of daylight saving.
+    is_daily = len(set(dates.time)) == 1
+    return f"{round(gap / pandas.Timedelta(days=1))}D" if is_daily else gap
+
+
+def _as(index: pandas.Index, dates: pandas.Index) -> pandas.Index:
+    """Give dates the name of an index and, if nothing is lost, its type."""
+    import pandas
+
+    if isinstance(index, pandas.PeriodIndex):
+        periods = dates.to_period(index.freq)
+        dates = periods if (_clock(periods) == dates).all() else dates
+    elif type(index[0]) is date and dates.is_normalized:
+        dates = pandas.Index(dates.date)
+    elif getattr(index, "tz", None) is not None:
+        dates = dates.tz_convert(index.tz)
+    return dates.rename(index.name)
+
+
+def _whole(values: Array) -> Array:
+    """Return integers if, but for rounding, all the values are."""
+    rounded = np.rint(values)
+    is_whole = np.allclose(values, rounded, rtol=1e-9, atol=0) and values[-1] < 2.0**62
+    return rounded.astype(np.int64) if is_whole else values
+
+
 def _require_rising(data: Sequences, times: Array, advice: str) -> None:
     wrong = ~((data.changes(times, 1.0) > 0) & np.isfinite(times))
     if wrong.any():
@@ -170,7 +306,7 @@ def _elapsed(item: object, index: int) -> Array:
             f"has type {type(item).__name__}. Did an earlier step drop the index? "
             "split_table makes one from a column of times."
         )
-    clock = _clock(item)
+    clock = _clock(item.index)
     if clock.dtype.kind in "mM":
         return _seconds(clock)
     if clock.dtype.kind not in "fiu":
@@ -185,11 +321,10 @@ def _elapsed(item: object, index: int) -> Array:
     return (times - times[0]).astype(np.float64)
 
 
-def _clock(item: Labelled) -> pandas.Index:
+def _clock(clock: pandas.Index) -> pandas.Index:
     """Return the index in an ordinary type; a period stands for its start."""
     import pandas
 
-    clock = item.index
     if isinstance(clock, pandas.PeriodIndex):
         return clock.to_timestamp()
     if clock.dtype == object and len(clock) and is_dated(clock[0]):
@@ -199,7 +334,8 @@ def _clock(item: Labelled) -> pandas.Index:
 
 
 def _seconds(dates: pandas.Index) -> Array:
-    values = dates.values  # in UTC, and far quicker to subtract than the index
+    in_utc = dates if getattr(dates, "tz", None) is None else dates.tz_convert(None)
+    values = in_utc.values  # far quicker to subtract than the index
     return np.asarray((values - values[0]) / np.timedelta64(1, "s"))
 
 

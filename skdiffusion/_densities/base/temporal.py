@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,10 +29,18 @@ from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import BaseDensity, fitted
 from skdiffusion._densities.base.fitted import Handle
+from skdiffusion._densities.base.labelled import labelled
 from skdiffusion._input.arguments import Seed, check_integer, check_values
-from skdiffusion._input.containers import is_missing, unwrapped
+from skdiffusion._input.containers import column_labels, is_missing, unwrapped
 from skdiffusion._input.forms import SequencesLike
-from skdiffusion._input.times import BUSINESS, is_dated, new_times, steps
+from skdiffusion._input.times import (
+    BUSINESS,
+    continued,
+    dates_of,
+    is_dated,
+    new_times,
+    steps,
+)
 from skdiffusion._persistence import Stored
 
 _QUANTILE_PATHS = 4000  # the edge of a 95% band is then right to 4% of a deviation
@@ -55,6 +64,7 @@ class TemporalDensity(BaseDensity):
             ``probabilities``, and a network ``hidden_mean`` and ``hidden_std``.
             One with a clock adds ``clock`` and ``clock_std``, which run from 0 to 1.
             A cyclic clock counts turns since the first frame, and adds its ``phase``.
+            The Bunch of a pandas object also has its ``index``, and ``to_frame()``.
         """
         handle = fitted(self)
         return _tracked(handle, X, handle.model.filter)
@@ -91,12 +101,13 @@ class TemporalDensity(BaseDensity):
             The sequences so far.
         n_frames : int, default=None
             How many frames to look ahead, at steps of `dt` or of the median training
-            gap. Not needed with `times`.
+            gap. Not needed with `times` or `inputs`.
         times : array-like of shape (n_frames,), default=None
             How long after each sequence's last frame the new frames come, as numbers
             or timedeltas; or their dates, if the sequences are indexed by dates.
         inputs : array-like of shape ([n_sequences,] n_frames, n_columns), default=None
-            The values of the `input_columns` at the new frames.
+            The values of the `input_columns` at the new frames. The columns of a
+            DataFrame, or of one for each sequence, are matched by name.
         quantiles : array-like of shape (n_quantiles,), default=None
             Levels between 0 and 1, such as ``[0.025, 0.975]`` for a 95% band. They are
             exact for a linear network with a constant dispersion, and otherwise those
@@ -115,17 +126,21 @@ class TemporalDensity(BaseDensity):
             adds the likeliest ``symbols`` and the ``symbol_probabilities``, of shape
             (n_frames, n_symbols), or (n_frames, n_columns, n_symbols) for several
             columns of symbols. They follow ``categories_``; one more entry is for all
-            other symbols, unless the size of the alphabet is fixed.
+            other symbols, unless the size of the alphabet is fixed. The ``index``
+            continues that of a pandas object.
         """
         handle = fitted(self)
         data = handle.read(X)
         levels = None if quantiles is None else _check_levels(quantiles)
         if n_samples is not None:
             check_integer(n_samples, "n_samples", minimum=1)
+        values = _input_values(handle, inputs)
         if times is None:
+            if n_frames is None and values is not None and values.ndim:
+                n_frames = values.shape[-2]
             check_integer(n_frames, "n_frames", minimum=1)
         lengths = handle.lengths(len(data), _length(n_frames, times))
-        future, horizon = _blank(handle, lengths, times, inputs, X), int(lengths[0])
+        future, horizon = _blank(handle, lengths, times, values, X), int(lengths[0])
         ahead = future.clock + handle.state.summary.step * (times is None)
         if not (ahead > 0).all():
             raise ValueError(
@@ -152,7 +167,11 @@ class TemporalDensity(BaseDensity):
             pairs = list(zip(handle.separate(whole).chunks(1), results, strict=True))
             add = partial(_add_spread, handle, levels, n_samples, seed)
             list(map_threads(lambda pair: add(*pair), pairs, handle.n_jobs))
-        return results
+        following = partial(
+            _following, handle, ahead.reshape(-1, horizon), times, inputs
+        )
+        asked = () if levels is None else levels.tolist()
+        return labelled(handle, X, results, levels=asked, following=following)
 
     def online_filter(self) -> OnlineFilter:
         """Start to filter a sequence that arrives one frame at a time.
@@ -234,11 +253,55 @@ class OnlineFilter(Stored):
         return fitted(self._estimator)
 
 
+def _following(
+    handle: Handle, ahead: Array, times: Any, inputs: Any, place: int, index: Any
+) -> Callable[[], Any]:
+    """Return what makes the index of the forecast of the sequence at a place in X."""
+    schema, is_timed = handle.state.schema, handle.traits.is_timed
+    is_own = isinstance(inputs, list | tuple) and len(inputs) == len(ahead)
+    return partial(
+        continued,
+        index,
+        ahead[place],
+        1.0 if is_timed else schema.date_gap,
+        is_timed=is_timed,
+        is_business=schema.spacing == BUSINESS,
+        times=None if times is None else np.array(unwrapped(times)),
+        offered=dates_of(inputs[place] if is_own else inputs),
+    )
+
+
+def _input_values(handle: Handle, inputs: ArrayLike | None) -> Array | None:
+    """Return inputs with one row a frame, and their columns in the model's order."""
+    names, columns = handle.state.schema.names, handle.columns.inputs
+    if bool(columns) != (inputs is not None):
+        raise ValueError(
+            "Pass `inputs` if, and only if, the model has input_columns: it needs "
+            "their values at every new frame."
+        )
+
+    def ordered(table: Any) -> Any:
+        labels = column_labels(table)
+        if names is None or not any(isinstance(label, str) for label in labels):
+            return unwrapped(table)
+        wanted = names[columns].tolist()
+        if any(labels.count(name) != 1 for name in wanted):
+            raise ValueError(f"inputs needs the columns {wanted}, and has {labels}.")
+        return np.asarray(unwrapped(table))[:, list(map(labels.index, wanted))]
+
+    if inputs is None:
+        return None
+    is_list = isinstance(inputs, list | tuple) and inputs and column_labels(inputs[0])
+    tables: Any = inputs
+    values = np.asarray(list(map(ordered, tables)) if is_list else ordered(inputs))
+    return values[:, None] if values.ndim == 1 else values
+
+
 def _blank(
     handle: Handle,
     lengths: Array,
     times: ArrayLike | None,
-    inputs: ArrayLike | None,
+    inputs: Array | None,
     past: SequencesLike | None = None,
 ) -> Sequences:
     """Return sequences that hold nothing but their inputs, and may follow a `past`."""
@@ -246,15 +309,9 @@ def _blank(
     require_memory(lengths.sum() * handle.model.width, "This many frames")
     frames = np.full((lengths.sum(), handle.state.schema.n_features), np.nan)
     blank = Sequences.from_lengths(frames, lengths)
-    if bool(columns.inputs) != (inputs is not None):
-        raise ValueError(
-            "Pass `inputs` if, and only if, the model has input_columns: it needs "
-            "their values at every new frame."
-        )
     if inputs is not None:
-        values, shape = np.asarray(inputs), (len(lengths), int(lengths.max()))
-        values = values[:, None] if values.ndim == 1 else values
-        values = check_values(values, "inputs", (*shape, len(columns.inputs)))
+        shape = len(lengths), int(lengths.max())
+        values = check_values(inputs, "inputs", (*shape, len(columns.inputs)))
         frames[:, columns.inputs] = values[np.arange(shape[1]) < lengths[:, None]]
     if times is None:
         return replace(blank, times=blank.positions * handle.state.summary.step)
@@ -290,8 +347,12 @@ def blank_sample(
     inputs: ArrayLike | None,
 ) -> Sequences:
     """Return blank sequences whose time starts at zero."""
+    values = _input_values(handle, inputs)
+    n_rows = values.shape[-2] if values is not None and values.ndim else 1
+    if n_frames is None and times is None and n_rows > 1:  # one row serves any length
+        n_frames = n_rows
     lengths = handle.lengths(n_samples, _length(n_frames, times))
-    blank = _blank(handle, lengths, times, inputs)
+    blank = _blank(handle, lengths, times, values)
     return replace(blank, times=blank.clock - blank.clock[0])
 
 
@@ -311,10 +372,10 @@ def _tracked(
     """Describe each frame of X by a method of the model."""
     data = handle.read(X)
     bunches, schema = _bunches(data, handle.map(method, data)), handle.state.schema
-    if not schema.alphabets:
-        return bunches
-    pairs = zip(bunches, data.split(schema.cells(X).frames), strict=True)
-    return [Bunch(**_in_symbols(handle, bunch, given)) for bunch, given in pairs]
+    if schema.alphabets:
+        pairs = zip(bunches, data.split(schema.cells(X).frames), strict=True)
+        bunches = [Bunch(**_in_symbols(handle, own, given)) for own, given in pairs]
+    return labelled(handle, X, bunches)
 
 
 def _bunches(data: Sequences, chunks: list[Attributes]) -> list[Bunch]:
