@@ -46,6 +46,7 @@ from skdiffusion._densities.base.emission import (
     of_columns,
 )
 from skdiffusion._densities.base.fitted import FitState, Fitted
+from skdiffusion._densities.base.labelled import labelled
 from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
 from skdiffusion._densities.mixture import DiagonalGMMDensity
 from skdiffusion._densities.network_arguments import NetworkArguments, check_as_emission
@@ -184,11 +185,13 @@ n_states), default="auto"
         Returns
         -------
         list of ndarray of shape (n_frames,)
-            The state of each frame.
+            The state of each frame. The path of a pandas object also has its ``index``,
+            and ``to_frame()``.
         """
         handle = fitted(self)
         data = handle.read(X)
-        return data.split(np.concatenate(handle.map(handle.model.decode, data)))
+        states = np.concatenate(handle.map(handle.model.decode, data))
+        return labelled(handle, X, data.split(states), "state")
 
     def score_viterbi(self, X: SequencesLike) -> Array:
         """Return the log density of each sequence jointly with its likeliest path.
@@ -222,11 +225,11 @@ n_states), default="auto"
             The number of sequences.
         n_frames : int or array-like of shape (n_samples,), default=None
             Their lengths. None lets the exit state decide or, without one, means the
-            mean length of the training sequences.
+            length of `inputs`, or else the mean one of the training sequences.
         times : array-like of shape (n_frames,), default=None
             The frames' times, for emissions that are diffusions.
         inputs : array-like of shape ([n_samples,] n_frames, n_columns), default=None
-            The values of their `input_columns`.
+            The values of their `input_columns`; a DataFrame's are matched by name.
         return_states : bool, default=False
             Whether to return the states too.
         random_state : int, RandomState instance or None, default=None

@@ -341,12 +341,13 @@ default=None
         n_samples : int, default=1
             The number of sequences.
         n_frames : int or array-like of shape (n_samples,), default=None
-            Their lengths. None means the mean length of the training sequences.
+            Their lengths. None means that of `inputs`, or else the mean length of the
+            training sequences.
         times : array-like of shape (n_frames,), default=None
             Any rising grid of numbers, timedeltas or dates. None means steps of `dt`,
             or of the median gap in training.
         inputs : array-like of shape ([n_samples,] n_frames, n_columns), default=None
-            The values of the `input_columns`.
+            The values of the `input_columns`; a DataFrame's are matched by name.
         dispersion : float or array-like of shape (n_units,), default=None
             In place of `dispersion_`. With zero, only the first frame, the hidden
             start and any measurement noise are random.

@@ -31,10 +31,11 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise, summarise_robustly
 from skdiffusion._densities.base import arguments
 from skdiffusion._densities.base.fitted import FitState, Fitted, Handle, Snapshot
+from skdiffusion._densities.base.labelled import labelled, like
 from skdiffusion._input.arguments import Seed, check_number, check_option, draw_seed
 from skdiffusion._input.columns import Traits
-from skdiffusion._input.containers import Labelled, is_pandas
-from skdiffusion._input.forms import SequencesLike, sequences_in
+from skdiffusion._input.containers import Labelled
+from skdiffusion._input.forms import SequencesLike
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._migrations import State
 from skdiffusion._persistence import StoredEstimator
@@ -182,10 +183,12 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         -------
         list of ndarray of shape (n_frames,)
             One for each sequence. It sums to its score, within any Monte Carlo error.
+            That of a pandas object also has its ``index``, and ``to_frame()``.
         """
         handle = fitted(self)
         data = handle.read(X)
-        return data.split(np.concatenate(handle.map(handle.model.score_frames, data)))
+        scores = np.concatenate(handle.map(handle.model.score_frames, data))
+        return labelled(handle, X, data.split(scores), "log_density")
 
     def impute(self, X: SequencesLike) -> list[Array | Labelled]:
         """Fill in each missing entry from the rest of its sequence.
@@ -204,9 +207,7 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         frames[:, handle.columns.features] = np.vstack(
             handle.map(handle.model.impute, data)
         )
-        filled = data.split(handle.state.schema.fill(X, data, frames))
-        items = sequences_in(X)
-        return filled if items is None else list(map(_like, items, filled))
+        return like(X, data.split(handle.state.schema.fill(X, data, frames)))
 
     def sample(
         self,
@@ -537,14 +538,3 @@ def _with_params(density: Density, model: Model[Params], params: Params) -> Dens
     result = copied(density)
     result._store(model, params)
     return result
-
-
-def _like(item: object, frames: Array) -> Array | Labelled:
-    """Give frames the labels of the pandas object that they came from."""
-    if not is_pandas(item):
-        return frames
-    if item.ndim == 1:
-        result = type(item)(frames[:, 0], index=item.index, name=item.name)
-    else:
-        result = type(item)(frames, index=item.index, columns=item.columns)
-    return result.infer_objects() if frames.dtype == object else result
