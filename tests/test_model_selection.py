@@ -1,6 +1,7 @@
 """scikit-learn's own tools on ragged input, with metadata routing on and off."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from ragged import densities, strokes
@@ -11,14 +12,16 @@ from sklearn.decomposition import PCA
 from sklearn.model_selection import (
     GridSearchCV,
     GroupKFold,
+    KFold,
     LeaveOneGroupOut,
     StratifiedGroupKFold,
+    TimeSeriesSplit,
     cross_val_predict,
     cross_val_score,
 )
 from sklearn.pipeline import make_pipeline
 
-from skdiffusion import LikelihoodBankClassifier
+from skdiffusion import HMMDensity, LikelihoodBankClassifier
 from skdiffusion.preprocessing import DeltaFeatures, Framewise, SequenceScaler
 
 X, y, groups = strokes()
@@ -96,3 +99,16 @@ def test_weights_reach_the_bank(routing):
         model = make_pipeline(SequenceScaler(), bank)
         model.fit(X, y, likelihoodbankclassifier__sample_weight=weights)
     assert_allclose(model[-1].class_prior_, np.array([1, 2, 3]) / 6)
+
+
+@pytest.mark.parametrize("cv", [KFold(2), TimeSeriesSplit(2, test_size=2)])
+def test_stretches_of_one_series_choose_its_number_of_states(cv):
+    rng = np.random.default_rng(0)
+    regime = (rng.random(803) < 0.05).cumsum() % 2
+    series = pd.Series(rng.normal(3 * regime), pd.bdate_range("2020", periods=803))
+    stretches = [x for _, x in series.groupby(np.arange(803) * 10 // 803)]
+    assert pd.concat(stretches).equals(series)
+    hmm = HMMDensity(startprob_init="stationary", random_state=0)
+    search = GridSearchCV(hmm, {"n_states": [1, 2, 3]}, cv=cv, refit=False)
+    scores = search.fit(stretches).cv_results_["mean_test_score"]
+    assert (scores > scores.max() - 1).tolist() == [False, True, True]
