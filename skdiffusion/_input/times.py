@@ -275,7 +275,7 @@ def _as(index: pandas.Index, dates: pandas.Index) -> pandas.Index:
         dates = periods if (_clock(periods) == dates).all() else dates
     elif type(index[0]) is date and dates.is_normalized:
         dates = pandas.Index(dates.date)
-    elif getattr(index, "tz", None) is not None:
+    elif getattr(index, "tz", None) not in (None, getattr(dates, "tz", None)):
         dates = dates.tz_convert(index.tz)
     return dates.rename(index.name)
 
