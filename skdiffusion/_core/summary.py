@@ -244,6 +244,8 @@ def column_moments(
     """
     low, high = _extremes(data, columns)
     varies = high - low > _ROUNDING * np.maximum(np.abs(low), np.abs(high))
+    if not varies.any():  # as where there are no inputs; it spares a bag two trips
+        return np.nan_to_num(low), np.ones(len(low)), varies, high
     # Working within the range keeps squares from overflowing or losing their digits.
     low, span = np.nan_to_num(low), np.where(varies, high - low, 1.0)
     mean, _ = _averages(data, columns, low, span)
