@@ -72,7 +72,7 @@ def test_a_linear_network_is_statsmodels_autoregression():
     assert_allclose(ours.score_frames([x])[0][3:].sum(), theirs.llf)
     (ahead,) = ours.forecast([x], 6)
     assert_allclose(ahead.mean, theirs.forecast(x[-3:], 6), atol=1e-6)
-    assert ours.aic([x]) == pytest.approx(2 * (5 + 14 + 3) - 2 * ours.score([x]))
+    assert ours.aic([x]) == pytest.approx(2 * (14 + 3) - 2 * ours.score([x]))
 
 
 @pytest.mark.parametrize("n_hidden", [0, 1])

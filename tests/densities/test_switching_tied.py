@@ -61,14 +61,16 @@ def test_hamiltons_gnp_growth(tied):
     assert_allclose([low[0][0], high[0][0]], [-0.447, 1.113], atol=0.02)
     assert_allclose(low[1], high[1])
     assert_allclose(low[2], high[2])
-    # Two arcs, two intercepts, four lags, a variance, and the opening's Gaussian.
-    assert hmm.aic(X) == pytest.approx(2 * 11 - 2 * hmm.score(X))
+    # Two arcs, two intercepts, four lags, and a variance.
+    assert hmm.aic(X) == pytest.approx(2 * 9 - 2 * hmm.score(X))
 
 
 @pytest.mark.parametrize("settings", [{"activation": "linear", "n_lags": 2}, {}])
 @pytest.mark.parametrize("tied", TIES)
 def test_em_keeps_the_ties_and_rises_to_where_the_gradient_vanishes(tied, settings):
-    hmm = model(tied, **settings).set_params(max_iter=1).fit(regimes())
+    hmm = model(tied, **settings).set_params(max_iter=1)
+    # With this weight, there are sequences enough for a first Gaussian a state.
+    hmm.fit(regimes(), sample_weight=np.full(len(regimes()), 20))
     for emission in hmm.emissions_:  # at its bound, a leak has no derivative
         emission.leak_ = np.minimum(emission.leak_, 3.0)
     handle, rng = fitted(hmm), np.random.default_rng(0)
