@@ -87,7 +87,6 @@ def _from_format_1(cls: type, state: State) -> State:
         }
         state["_views"], state["_cleaning"] = {}, None
         state["_calibrator"] = {TAG: "log-linear", "weights": {}}
-        state["_companions"] = None
         state["_has_learned_sharpness"] = False
         state["_novelty"] = {TAG: "novelty", "scales": []}
     return state | {"_schema": schema}
@@ -188,6 +187,16 @@ def _by_new_names(views: State) -> State:
     return {"facts" if key == "static" else key: view for key, view in views.items()}
 
 
+def _views(old: State, companions: State | None) -> State:
+    return _by_new_names(old) | ({"companions": companions} if companions else {})
+
+
+def _companions(old: State) -> State:
+    features, unset = old.pop("features"), {"front_end": None, "sharpness": None}
+    members = old | unset | {TAG: "members"}
+    return {TAG: "companions", "features": features, "members": members}
+
+
 def _with_sparse_shares(forest: State) -> State:
     table = csr_array(forest["shares"])
     shares = table.data, table.indices, table.indptr
@@ -197,8 +206,11 @@ def _with_sparse_shares(forest: State) -> State:
 def _bank_of_filter(state: State) -> State:
     """Gather what an online filter kept of its bank into one record."""
     reader = state.pop("_reader")
-    return reader["ensemble"] | {
+    parts = reader["ensemble"]
+    views = _views(parts["views"], parts.pop("companions"))
+    return parts | {
         TAG: "bank",
+        "views": views,
         "schema": state.pop("_schema"),
         "classes": state["classes_"],
         "priors": reader["priors"],
@@ -292,7 +304,7 @@ def _fit(old: State) -> State:
 # For each tag, what turns the fields of such a record in format 2 into today's.
 _RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
     "cleaning": _cleaning,
-    "bank": lambda old: old | {"views": _by_new_names(old["views"])},
+    "companions": _companions,
     "fit": _fit,
     "fisher view": lambda old: old | {"abstention": 8},
     "glitches": lambda old: old | {"highest": np.inf, "fewest_entries": 5},
@@ -323,7 +335,7 @@ def _from_format_2(cls: type, state: State) -> State:
     if any(base.__name__ == "TrajectoryFeatures" for base in cls.__mro__):
         state["causal"] = False
     if "_views" in state:
-        state["_views"] = _by_new_names(state["_views"])
+        state["_views"] = _views(state["_views"], state.pop("_companions", None))
         state["_weight_units"] = np.ones(len(state["classes_"]))
     if cls.__name__ in ("OnlineBankFilter", "OnlineLabelFilter"):
         state["_monitor"] = None

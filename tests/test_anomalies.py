@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -22,8 +23,7 @@ from skdiffusion import (
 )
 from skdiffusion._anomalies import detector as detector_module
 from skdiffusion._anomalies import model
-from skdiffusion._core.anomalies import views
-from skdiffusion._core.anomalies.nearest import nearest
+from skdiffusion._core.anomalies import _errors, nearest
 from skdiffusion.datasets import load_japanese_vowels
 from skdiffusion.preprocessing import SequenceScaler, labels_to_intervals
 
@@ -62,9 +62,14 @@ def alarm_rate(detector, X):
     return np.mean(np.concatenate(detector.predict_frames(X)) < 0)
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@cache
+def of_a_stream(kind):
+    return SequenceAnomalyDetector(KINDS[kind]).fit([plant(3000, 0)])
+
+
+@pytest.fixture(params=KINDS)
 def detector(request):
-    return SequenceAnomalyDetector(KINDS[request.param]).fit([plant(3000, 0)])
+    return of_a_stream(request.param)
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +105,7 @@ def test_errors_are_those_of_a_regression_on_the_entries_that_are_seen():
         slopes = np.linalg.solve(covariance[np.ix_(rest, rest)], covariance[rest, k])
         variance = covariance[k, k] - slopes @ covariance[rest, k]
         expected[row, k] = (values[row, k] - slopes @ values[row, rest]) / variance**0.5
-    assert_allclose(views._errors(values, covariance), expected)
+    assert_allclose(_errors(values, covariance), expected)
 
 
 @pytest.mark.parametrize("fault", ["spike", "shape", "relation", "frozen"])
@@ -178,7 +183,7 @@ def test_a_glitch_in_the_training_data_hides_no_other(size):
 
 
 def test_short_batches_leave_the_long_patches():
-    detector = SequenceAnomalyDetector().fit([plant(1600, 0)])
+    detector = copy.deepcopy(of_a_stream("recipe"))
     delay = detector.online_filter().delay
     detector.partial_fit([plant(10, 1), plant(10, 2)])
     assert detector.online_filter().delay == delay

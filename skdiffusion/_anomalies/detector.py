@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import ClassVar, Self
@@ -13,12 +12,12 @@ from sklearn.base import OutlierMixin, clone
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from skdiffusion._anomalies.model import Detector, cut_evenly
+from skdiffusion._anomalies.model import Detector
 from skdiffusion._anomalies.online import OnlineAnomalyFilter
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.ends import from_time_zero, measured_part
 from skdiffusion._core.features.profiles import even_sample
-from skdiffusion._core.runtime.threads import map_threads
+from skdiffusion._core.features.trajectories import cut_evenly
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import (
     BaseDensity,
@@ -38,7 +37,6 @@ from skdiffusion._persistence import StoredEstimator
 _MOST_VALUES, _KEPT_FRAMES = 1 << 19, (1 << 13, 1 << 17)  # of the training data
 _LEAST_KEPT = 8  # recordings, where there are as many
 _N_STRETCHES = 16  # are kept of recordings that are too long
-_TASK_FRAMES = 1 << 14
 
 
 @dataclass(repr=False, eq=False)
@@ -170,9 +168,8 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
         ndarray of shape (n_sequences,)
             Low scores are odd. Those of normal recordings are near zero.
         """
-        data = self._read(X)
-        task = partial(_by_chunks, self._model.of_recordings, self.n_jobs)
-        return -np.concatenate(data.map_parts(task))
+        oddness = self._read(X).map(self._model.of_recordings, self.n_jobs)
+        return -np.concatenate(list(oddness))
 
     def decision_function(self, X: SequencesLike) -> Array:
         """Return `score_samples` less `offset_`.
@@ -279,9 +276,7 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
     def _of_frames(self, X: SequencesLike, *, explains: bool) -> list[Array]:
         data = self._read(X)
         of_frames = partial(self._model.of_frames, explains=explains)
-        return data.split(
-            np.vstack(data.map_parts(partial(_by_chunks, of_frames, self.n_jobs)))
-        )
+        return data.split(np.vstack(list(data.map(of_frames, self.n_jobs))))
 
     def _learn(
         self, schema: DataSchema, is_timed: bool, data: Sequences, groups: Array | None
@@ -331,12 +326,4 @@ def _bounded(data: Sequences, most: int) -> Sequences:
     pieces = cut_evenly(data, -(-data.lengths * _N_STRETCHES // most))
     return pieces.take(
         even_sample(len(pieces), len(pieces) * most // len(pieces.frames))
-    )
-
-
-def _by_chunks(
-    function: Callable[[Sequences], Array], n_jobs: int | None, data: Sequences
-) -> Array:
-    return np.concatenate(
-        list(map_threads(function, data.chunks(_TASK_FRAMES), n_jobs))
     )

@@ -19,23 +19,17 @@ import numpy as np
 from scipy.special import logsumexp
 from sklearn.metrics.pairwise import euclidean_distances
 
-from skdiffusion._core.anomalies import scores, views
-from skdiffusion._core.anomalies.scores import BLANKED, FrameScale
-from skdiffusion._core.anomalies.views import Memory, View
+from skdiffusion._core import anomalies
+from skdiffusion._core.anomalies import BLANKED, FrameScale, Memory, View
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.ends import from_time_zero, measured_part
-from skdiffusion._core.features.profiles import even_sample, ranks
-from skdiffusion._core.features.trajectories import alignment, interpolated
+from skdiffusion._core.features.ends import from_time_zero, measured_part, openings
+from skdiffusion._core.features.profiles import content_ranks, even_sample, ranks
+from skdiffusion._core.features.trajectories import alignment, cut_evenly, interpolated
 from skdiffusion._core.fisher.patches import PatchScores
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import (
-    column_moments,
-    gaps,
-    summarise_robustly,
-    weighted_quantile,
-)
+from skdiffusion._core.summary import gaps, summarise_robustly, weighted_quantile
 from skdiffusion._densities.base.density import BaseDensity, fitted
 from skdiffusion._persistence import stored_as
 
@@ -99,8 +93,8 @@ class Judge:
     @property
     def reach(self) -> int:
         """How many frames before and after a frame have a say in its score."""
-        own = views.reach(self.memory.blocks if self.memory else [])
-        return -(-(own + 2 * scores.SMOOTHING) // self.hop) * self.hop
+        own = anomalies.reach(self.memory.blocks if self.memory else [])
+        return -(-own // self.hop) * self.hop
 
     def standardised(self, frames: Array) -> Array:
         """Return the features in deviations."""
@@ -143,7 +137,7 @@ class Judge:
         if self.memory is not None:
             return self.memory.views(data)
         assert data.inputs is not None
-        return views.of_surprise(data, *np.hsplit(data.inputs, [1]))
+        return anomalies.of_surprise(data, *np.hsplit(data.inputs, [1]))
 
     def measures(self, data: Sequences, oddness: Array) -> Array:
         """Return a row of measures for each sequence, given its frames' oddness."""
@@ -214,9 +208,8 @@ def _held_out_oddness(
     scales, oddness = [], []
     for fold in folds:
         others = [each.usual_views for each in folds if each is not fold]
-        scales.append(scale(scores.usual_values(others or [fold.views])))
-        terms = scales[-1].unsmoothed(fold.prepared, fold.views)
-        oddness.append(scores.smoothed(fold.prepared, terms).sum(axis=1))
+        scales.append(scale(anomalies.usual_values(others or [fold.views])))
+        oddness.append(scales[-1].oddness(fold.prepared, fold.views).sum(axis=1))
     return scales, oddness
 
 
@@ -277,7 +270,7 @@ class Detector:
         The `features` are the columns of the data that are judged.
         """
         judge, is_aligned, piece = _first_judge(features, fit)
-        parts, folds = _held_out(data, groups, ranks(_standardised(data)))
+        parts, folds = _held_out(data, groups)
         train = partial(_trained, judge, fit, seed, len(data) >= _FEWEST_DESCRIBED)
 
         def hold_out(fold: int) -> _Fold:
@@ -288,7 +281,7 @@ class Detector:
             )
 
         held = list(map_threads(hold_out, range(folds.max() + 1), n_jobs))
-        in_gaps = scores.usual_values([fold.views_in_gaps for fold in held])
+        in_gaps = anomalies.usual_values([fold.views_in_gaps for fold in held])
         frames = np.vstack([fold.prepared.frames for fold in held])
         scale = partial(
             FrameScale, in_gaps=in_gaps, missing=np.isnan(frames).mean(axis=0)
@@ -297,7 +290,7 @@ class Detector:
         events = _events(held, _held_out_oddness(held, scale)[1])
         held = list(map(_Fold.without, held, events))
         scales, oddness = _held_out_oddness(held, scale)
-        usual = scores.usual_values([fold.usual_views for fold in held])
+        usual = anomalies.usual_values([fold.usual_views for fold in held])
         draft = cls(data, groups, train(data), scale(usual), piece)
         normal, cuts, measures, changes = [], [], [], []
         for fold, own, odd in zip(held, scales, oddness, strict=True):
@@ -315,7 +308,7 @@ class Detector:
     def calibrated(self, cut: Sequences, measures: Array) -> tuple[Self, Array]:
         """Learn the scale of held-out pieces; also return what sets the threshold."""
         levelled = self._levelled(cut, measures).T
-        (origin, unit), *others = (scores.scale_of(x, cut.weights) for x in levelled)
+        (origin, unit), *others = (anomalies.scale_of(x, cut.weights) for x in levelled)
         unit /= _FRAMES_WEIGHT if others else 1.0
         draft = replace(self, scales=[(origin, unit), *others])
         oddness = draft.joined(cut, measures)
@@ -332,9 +325,7 @@ class Detector:
         size = max(_CHUNK_VALUES // len(judge.scale) // judge.reach, 8) * judge.reach
 
         def of(part: Sequences) -> Array:
-            return scores.smoothed(
-                part, self.frame_scale.unsmoothed(part, judge.views(part))
-            )
+            return self.frame_scale.oddness(part, judge.views(part))
 
         for run in prepared.apart(prepared.lengths > size):
             if len(run) > 1:
@@ -382,10 +373,7 @@ class Detector:
         """Return the slopes that some held-out pieces show, if cropped and blanked."""
         data = self.in_pieces(data)
         data = data.take(even_sample(len(data), _N_VARIED))
-        lengths = np.ceil(_CROP * data.lengths).astype(np.int64)
-        cropped = data.gather(
-            np.flatnonzero(data.positions < data.per_frame(lengths)), lengths
-        )
+        cropped = openings(data, np.ceil(_CROP * data.lengths).astype(np.int64))
         measures = []
         for each in data, cropped, _blanked(self.judge, data, seed):
             prepared = self.judge.prepared(each)[0]
@@ -410,18 +398,7 @@ class Detector:
         trust = 1 - (missing - self.frame_scale.missing).max(axis=1).clip(0) ** 2
         origins = (origin for origin, _ in self.scales[1:])
         others = [m + trust * (x - m) for x, m in zip(others, origins, strict=True)]
-        return scores.joined([frames, *others], self.scales)
-
-
-def cut_evenly(data: Sequences, counts: Array) -> Sequences:
-    """Cut each sequence into a number of equal pieces, which keep its id."""
-    pieces = data.with_lengths(counts)
-    edges = (
-        pieces.per_frame(data.lengths) * pieces.positions // pieces.per_frame(counts)
-    )
-    edges += pieces.per_frame(data.starts)
-    lengths = np.diff(edges, append=len(data.frames))
-    return from_time_zero(data.gather(np.arange(len(data.frames)), lengths))
+        return anomalies.joined([frames, *others], self.scales)
 
 
 def _blanked(judge: Judge, data: Sequences, seed: int) -> Sequences:
@@ -473,7 +450,7 @@ def _first_judge(data: Sequences, fit: Fit | None) -> tuple[Judge, bool, int]:
     is_whole = is_aligned or (is_short and len(data) >= _MANY)
     piece = min(max(n_frames // _N_PIECES, _LEAST_PIECE), length)
     piece = length if is_whole else piece
-    spans = views.N_TAPS * np.array(_BLOCKS)
+    spans = anomalies.N_TAPS * np.array(_BLOCKS)
     n_scales = ((spans <= 1.5 * length) & (_LEAST_SPANS * spans <= n_frames)).sum()
     wander = np.zeros(len(scale)) if is_whole else _wander(prepared)
     memory = Memory(prepared, list(_BLOCKS[: max(n_scales, 1)]), wander)
@@ -497,15 +474,9 @@ def _wander(data: Sequences) -> Array:
     return np.where(has_trend, np.inf, levels.std(axis=1).mean(axis=0))
 
 
-def _standardised(data: Sequences) -> Sequences:
-    center, scale, _, _ = column_moments(data)
-    return replace(data, frames=(data.frames - center) / scale)
-
-
-def _held_out(
-    data: Sequences, groups: Array | None, blocks: Array
-) -> tuple[Sequences, Array]:
+def _held_out(data: Sequences, groups: Array | None) -> tuple[Sequences, Array]:
     """Return what is held out, and its folds: groups, recordings, or else stretches."""
+    blocks = content_ranks(data)
     order = np.argsort(blocks, kind="stable")
     data, blocks = data.take(order), blocks[order]
     if groups is not None and len(np.unique(groups)) > 1:

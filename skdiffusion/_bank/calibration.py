@@ -16,7 +16,7 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from skdiffusion._core.anomalies.scores import joined, scale_of
+from skdiffusion._core.anomalies import joined, scale_of
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.tables import indicators, log
 from skdiffusion._persistence import stored_as

@@ -401,7 +401,6 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
             self._views,
             self._calibrator,
             self._novelty,
-            self._companions,
         )
 
     def _keep(self, bank: FittedBank) -> None:
@@ -413,6 +412,6 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         self.front_end_, self.estimators_ = members.front_end, members.densities
         self._plan, self.sharpness_ = members.plan, members.sharpness
         self._views, self._calibrator = bank.views, bank.calibrator
-        self._cleaning, self._companions = bank.cleaning, bank.companions
+        self._cleaning = bank.cleaning
         self._has_learned_sharpness = bank.has_learned_sharpness
         self.n_iter_ = np.array([getattr(d, "n_iter_", 0) for d in members.densities])

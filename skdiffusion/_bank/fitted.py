@@ -9,10 +9,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from skdiffusion._bank.calibration import LogLinearPool, Novelty
-from skdiffusion._bank.companions import Companions
 from skdiffusion._bank.views.base import AnyBatch, Batch, View
 from skdiffusion._bank.views.facts import FactsView
-from skdiffusion._bank.views.members import Members
+from skdiffusion._bank.views.members import Companions, Members
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import LENGTH, Cleaning
 from skdiffusion._core.features.ends import from_time_zero
@@ -52,8 +51,6 @@ class FittedBank:
         sequences. The first batch with a class fixes its unit; until then it is zero.
     cleaning : Cleaning or None
         What the views share; None where none of them needs it.
-    companions : Companions or None
-        Only in a default bank that was stored in format 2.
     has_learned_sharpness : bool
         If so, the members' sharpness no longer follows from the arguments.
     """
@@ -69,7 +66,6 @@ class FittedBank:
     views: dict[str, View] = field(default_factory=dict)
     calibrator: LogLinearPool = field(default_factory=LogLinearPool)
     novelty: Novelty = field(default_factory=Novelty)
-    companions: Companions | None = None
 
     @property
     def shares(self) -> Array:
@@ -96,7 +92,7 @@ class FittedBank:
         if self.cleaning is None:
             return batch
         cleaned = bags.clean(self.cleaning, batch.data)
-        return replace(batch, cleaning_result=cleaned, clocks=self.cleaning.clocks)
+        return replace(batch, cleaning_result=cleaned, cleaning=self.cleaning)
 
     def answers(
         self, question: Question, X: SequencesLike, n_jobs: int | None
@@ -116,7 +112,7 @@ class FittedBank:
 
     def log_densities(self, batch: Batch) -> Array:
         """Return the members' scores."""
-        return self.members.log_densities(self.members.described(batch))
+        return self.members.scores(self.members.described(batch), are_densities=True)
 
     def logits(self, batch: Batch) -> Array:
         """Return the log posteriors, up to a constant for each sequence."""
@@ -160,8 +156,8 @@ class FittedBank:
     @cached_property
     def causal(self) -> Members:
         """The members, or any companions that stand in for them."""
-        if self.companions is not None:
-            return self.companions.members
+        if isinstance(companions := self.views.get("companions"), Companions):
+            return companions.members
         if self.members.front_end and not self.members.front_end.causal:
             raise ValueError(
                 "This default bank was stored in format 1, so it lacks the companion "
@@ -193,8 +189,8 @@ class FittedBank:
     @cached_property
     def causal_features(self) -> CausalFeatures | None:
         """What they read in the recipe. Members of the user's choice read X."""
-        if self.companions is not None:
-            return self.companions.features
+        if isinstance(companions := self.views.get("companions"), Companions):
+            return companions.features
         front_end = self.causal.front_end
         return front_end and front_end_of(front_end).causal
 

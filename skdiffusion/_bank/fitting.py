@@ -32,12 +32,12 @@ from skdiffusion._bank.views.base import (
     Learned,
     TrainingSet,
     blocks_of,
-    content_ranks,
     with_new_classes,
 )
 from skdiffusion._bank.views.members import Members, Plan, describe
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
+from skdiffusion._core.features.profiles import content_ranks
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.density import (
@@ -95,11 +95,13 @@ def start(
     )
     priors = class_priors(args, classes, totals)
     with stage(args.verbose, "preparation"):
-        front_end, cleaning, training = _prepared(args, choices, schema, training)
+        front_end, training = _prepared(args, choices, schema, training)
         described = describe(front_end, training)
         plan = _plan(args, schema, front_end, described)
     members = Members(front_end, [None] * len(classes), plan, choices.sharpness)
-    bank = FittedBank(schema, classes, priors, totals, units, members, cleaning)
+    bank = FittedBank(
+        schema, classes, priors, totals, units, members, training.cleaning
+    )
     if choices.sources or choices.learns_sharpness:
         # Without a seed the recipe has that of its member, so a fit repeats itself.
         seed = draw_seed(getattr(plan.template, "random_state", args.random_state))
@@ -162,7 +164,6 @@ def add_classes(
         units=with_new_classes(bank.units, is_known),
         members=bank.members.widened(is_known),
         views={name: view.widened(is_known) for name, view in bank.views.items()},
-        companions=bank.companions and bank.companions.widened(is_known),
     )
     codes = np.flatnonzero(~is_known)[training.codes]
     return _update(
@@ -218,21 +219,18 @@ def _counted(
 
 def _prepared(
     args: Arguments, choices: Choices, schema: DataSchema, training: TrainingSet
-) -> tuple[TrajectoryFeatures | None, Cleaning | None, TrainingSet]:
-    """Learn the front end and the cleaning, if any, and clean the sequences."""
-    data, codes = training.data, training.codes
+) -> tuple[TrajectoryFeatures | None, TrainingSet]:
+    """Learn the cleaning and the front end, if any, and clean the sequences."""
+    if not choices.sources:
+        return None, training
+    sample, front_end = training.sampled()[0], None
+    cleaning, cleaned = learn_cleaning(schema, sample.data, sample.codes)
     if args.estimator is None:
         front_end = TrajectoryFeatures(dt=args.dt, causal=True)
-        cleaned = fit_front_end(front_end, schema, data, codes)
-        cleaning = front_end_of(front_end).cleaning
-        training = replace(training, cleaning_result=cleaned, clocks=cleaning.clocks)
-        return front_end, cleaning, training
-    if not choices.sources:
-        return None, None, training
-    sample, rows = bags.sample(data, codes)
-    cleaning, cleaned = learn_cleaning(schema, sample, codes[rows])
-    cleaned = cleaned if sample is data else bags.clean(cleaning, data)
-    return None, cleaning, replace(training, cleaning_result=cleaned)
+        fit_front_end(front_end, schema, cleaning, cleaned, sample.codes)
+    if sample.data is not training.data:
+        cleaned = bags.clean(cleaning, training.data)
+    return front_end, replace(training, cleaning_result=cleaned, cleaning=cleaning)
 
 
 def _plan(
@@ -310,8 +308,13 @@ def _fit_members(
         training = replace(training, n_jobs=n_jobs)
     described = replace(training, data=data)
     members = blank.trained(described)
-    finish = members.cross_fitted if is_recipe else members.refitted
-    return finish(described, discriminative=choices.discriminative)
+    if is_recipe:
+        scores = members.cross_fitted(described)
+    else:
+        scores = members.refitted(described, discriminative=choices.discriminative)
+    if choices.discriminative:
+        members = members.discriminated(described, log(training.shares))
+    return members, members.tempered(scores, data)
 
 
 def _fit_views(choices: Choices, training: TrainingSet) -> dict[str, Learned]:
@@ -352,12 +355,10 @@ def _update(
         training = bank.cleaned(training)
         warn_of_faults(bank.schema, training.cleaned.faults, training.data.ids)
     members, views = bank.members.updated(training, past_weight), {}
-    if (companions := bank.companions) and bank.cleaning:
-        companions = companions.updated(bank.cleaning, training, past_weight)
     for name, view in bank.views.items():
         with stage(training.verbose, f"{name} view"):
             views[name] = view.updated(training, past_weight)
-    bank = replace(bank, members=members, views=views, companions=companions)
+    bank = replace(bank, members=members, views=views)
     _warn_if_exhausted(bank, stacklevel=5)
     return bank
 

@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike
 from scipy.sparse import csr_array, issparse
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.trajectories import alignment
+from skdiffusion._core.features.ends import openings
+from skdiffusion._core.features.profiles import class_samples
+from skdiffusion._core.features.trajectories import agreement, cut_evenly
 from skdiffusion._core.hmm import starts
 from skdiffusion._core.hmm.model import HMM
 from skdiffusion._core.hmm.transitions import (
@@ -147,17 +149,25 @@ def states_recur(
     ergodic.chunks(data)  # an oversized problem is refused before any work
     if any(data.map(_has_states_out_of_order)):
         return True
-    classes = _samples(data, np.zeros(len(data), np.intp) if codes is None else codes)
+    labels = np.zeros(len(data), np.intp) if codes is None else codes
+    n_sequences = _MOST_SEQUENCES * min(len(np.unique(labels)), _MOST_CLASSES)
+    n_frames = min(n_sequences * int(data.lengths.mean()), _MOST_FRAMES)
+    classes = class_samples(data, labels, _MOST_CLASSES, n_frames)
     sample = Sequences.joined(classes)
-    agreement, error = _agreement(classes, sample, ordered.setting)
-    is_shown = agreement - 3 * error > _LEAST_AGREEMENT
+    # Regimes that always begin in the same state agree too, but only at first.
+    terms = ordered.setting.terms(sample, np.random.default_rng(0))
+    halves = cut_evenly(replace(sample, frames=terms), np.full(len(sample), 2))
+    later = halves.take(np.arange(1, len(halves), 2))
+    correlation, n_pairs = agreement(classes, later)
+    error = 0.5 / np.sqrt(n_pairs) if n_pairs else np.inf
+    is_shown = correlation - 3 * error > _LEAST_AGREEMENT
     are_strokes = starts.are_strokes(sample)
     # Where few pairs leave it open, smooth paths are taken to have a course.
     is_bank = len(classes) > 1
     is_presumed = (
         starts.is_smooth(sample) if is_bank else are_strokes and error < np.inf
     )
-    is_presumed &= agreement + 2 * error > _LEAST_AGREEMENT
+    is_presumed &= correlation + 2 * error > _LEAST_AGREEMENT
     has_course = is_shown or is_presumed or codes is None
     is_brief = sample.lengths.mean() < starts.LEAST_STAY * ordered.family.n_states
     if (is_shown and are_strokes) or (has_course and is_brief):
@@ -174,14 +184,9 @@ def states_recur(
     samples = [each.thin(_FITTED_FRAMES // len(classes)) for each in classes]
     # States that recur in the opening of a long series settle it at little cost.
     is_long = sample.lengths.max() > _FITTED_FRAMES
-    if is_long and needs_all_arcs(list(map(_openings, samples))):
+    if is_long and needs_all_arcs([openings(x, _OPENING) for x in samples]):
         return True
     return needs_all_arcs(samples)
-
-
-def _openings(data: Sequences) -> Sequences:
-    rows = np.flatnonzero(data.positions < _OPENING)
-    return data.gather(rows, np.minimum(data.lengths, _OPENING))
 
 
 def _has_states_out_of_order(data: Sequences) -> bool:
@@ -193,35 +198,6 @@ def _has_states_out_of_order(data: Sequences) -> bool:
     is_next = np.diff(data.per_frame(data.starts)[is_known]) == 0
     is_wrong = (np.diff(states) < 0) | (np.diff(states) > np.diff(positions))
     return bool((is_wrong & is_next).any() or (states > positions).any())
-
-
-def _samples(data: Sequences, codes: Array) -> list[Sequences]:
-    """Return some sequences of each of some classes."""
-    present = np.unique(codes)
-    chosen = present[:: -(-len(present) // _MOST_CLASSES)]
-    size = min(_MOST_SEQUENCES * int(data.lengths.mean()), _MOST_FRAMES // len(chosen))
-    classes = (np.flatnonzero(codes == code) for code in chosen)
-    thinned = (rows[:: max(data.lengths[rows].sum() // size, 1)] for rows in classes)
-    return [data.take(rows).fetched() for rows in thinned]
-
-
-def _agreement(
-    classes: list[Sequences], data: Sequences, setting: starts.Setting
-) -> tuple[float, float]:
-    """Return how the later halves of a class's sequences correlate, and its error.
-
-    Regimes that always begin in the same state agree too, but only at first.
-    """
-    sizes = np.array([starts.kinds(each).max() + 1 for each in classes])
-    n_pairs = sizes @ (sizes - 1) / 2
-    if n_pairs == 0:
-        return 0.0, np.inf
-    terms = setting.terms(data, np.random.default_rng(0))
-    rows = np.flatnonzero(data.positions >= data.per_frame(data.lengths // 2))
-    halves = replace(data, frames=terms).gather(rows, data.lengths - data.lengths // 2)
-    codes = np.repeat(np.arange(len(classes)), [len(each) for each in classes])
-    # By chance a pair's correlation has a deviation of up to a half.
-    return alignment(halves, codes), 0.5 / np.sqrt(n_pairs)
 
 
 def _log_likelihoods(

@@ -19,6 +19,7 @@ from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import ExtraTreesClassifier
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.trajectories import as_sequences
 from skdiffusion._core.fisher.patches import PatchKind, PatchScores
 from skdiffusion._core.fisher.ridge import dual_without, whitener
 from skdiffusion._core.numerics.tables import indicators
@@ -123,7 +124,7 @@ class FisherRidge:
     @classmethod
     def learn(cls, examples: Examples) -> Trained:
         """Solve in the dual, where all folds share one factorisation."""
-        paths = _as_sequences(examples.scale.standardise(examples.windows))
+        paths = as_sequences(examples.scale.standardise(examples.windows))
         patches = PatchScores.learn(paths, examples.seed, kinds=_PATCH_KINDS)
         design = _whole_scores(patches, paths)
         white = whitener(design @ design.T + 1, _RIDGE)
@@ -142,7 +143,7 @@ class FisherRidge:
 
     def scores(self, windows: Array) -> Array:
         """Return a score for each window and class."""
-        paths = _as_sequences(self.scale.standardise(windows))
+        paths = as_sequences(self.scale.standardise(windows))
         return _whole_scores(self.patches, paths) @ self.coef + self.intercept
 
 
@@ -298,12 +299,6 @@ class GivenClassifier:
         else:
             shares[np.arange(len(windows)), estimator.predict(windows)] = 1.0
         return np.log(shares + _LEAST_PROBABILITY)
-
-
-def _as_sequences(windows: Array) -> Sequences:
-    n_windows, length, n_features = windows.shape
-    frames = np.ascontiguousarray(windows.reshape(-1, n_features))
-    return Sequences.from_lengths(frames, np.full(n_windows, length))
 
 
 def _whole_scores(patches: PatchScores, paths: Sequences) -> Array:

@@ -16,7 +16,6 @@ from skdiffusion._core.features.front_end import NARROW, FrontEnd
 from skdiffusion._core.features.trajectories import append_deltas, progress
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._input import bags
 from skdiffusion._input.arguments import check_dt, check_integer, check_option
 from skdiffusion._input.columns import Traits
 from skdiffusion._input.faults import clean, learn_cleaning
@@ -267,7 +266,8 @@ class TrajectoryFeatures(_TimeFeatures):
             self, X, self._checked_traits(), y=y, sample_weight=sample_weight
         )
         codes, data = class_codes(y, data), schema.counted(data, sample_weight)
-        fit_front_end(self, schema, data, codes[data.ids])
+        codes = codes[data.ids]
+        fit_front_end(self, schema, *learn_cleaning(schema, data, codes), codes)
         return self
 
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
@@ -297,20 +297,18 @@ class TrajectoryFeatures(_TimeFeatures):
 
 
 def fit_front_end(
-    features: TrajectoryFeatures, schema: DataSchema, data: Sequences, codes: Array
-) -> Cleaned:
-    """Fit the transformer to validated data, whose classes `codes` number.
-
-    Returns the data as its cleaning leaves it.
-    """
-    sample, rows = bags.sample(data, codes)
-    cleaning, cleaned = learn_cleaning(schema, sample, codes[rows])
-    learned = vars(FrontEnd.learn(cleaning, cleaned, codes[rows]))
+    features: TrajectoryFeatures,
+    schema: DataSchema,
+    cleaning: Cleaning,
+    cleaned: Cleaned,
+    codes: Array,
+) -> None:
+    """Fit the transformer to cleaned data, whose classes `codes` number."""
+    learned = vars(FrontEnd.learn(cleaning, cleaned, codes))
     features.__dict__.update(
         {attribute: learned[field] for field, attribute in _ATTRIBUTES.items()},
         _schema=schema.describe(features),
     )
-    return cleaned if sample is data else bags.clean(cleaning, data)
 
 
 def front_end_of(features: TrajectoryFeatures) -> FrontEnd:

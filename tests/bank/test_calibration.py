@@ -77,11 +77,11 @@ def test_sequences_without_evidence_on_their_class_are_left_out():
 def test_evidence_without_refits_is_close_to_that_of_refits(monkeypatch):
     seen, cross_fitted = {}, Members.cross_fitted
 
-    def spy(members, training, *, discriminative):
-        quick = cross_fitted(members, training, discriminative=False)
-        seen["quick"] = quick[1]
-        seen["slow"] = members.refitted(training, discriminative=False)[1]
-        seen["seen"] = members.tempered(members.scores(training), training.data)
+    def spy(members, training):
+        quick = cross_fitted(members, training)
+        slow = members.refitted(training, discriminative=False)
+        scores = {"quick": quick, "slow": slow, "seen": members.scores(training)}
+        seen.update({k: members.tempered(x, training.data) for k, x in scores.items()})
         return quick
 
     monkeypatch.setattr(Members, "cross_fitted", spy)

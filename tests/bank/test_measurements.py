@@ -15,8 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from skdiffusion import LikelihoodBankClassifier
 from skdiffusion._bank.views import measurements
 from skdiffusion._bank.views.base import Batch, TrainingSet, blocks_of
-from skdiffusion._bank.views.measurements import learn
-from skdiffusion._core.numerics.logistic import Logistic
+from skdiffusion._bank.views.measurements import Logistic, learn
 from skdiffusion._core.sequences import Sequences
 
 NAN = np.nan

@@ -116,6 +116,14 @@ def test_a_member_still_integrates_to_one():
     assert_allclose(trapezoid(trapezoid(density, grid, axis=0), grid, axis=0), 1, 1e-3)
 
 
+def test_the_discriminative_step_of_the_recipe_raises_the_right_posterior():
+    def loss(flag):
+        bank = LikelihoodBankClassifier(discriminative=flag, fisher=False, sharpness=8)
+        return log_loss(y, bank.fit(noisy(), y).predict_proba(noisy()))
+
+    assert loss(True) < loss(False)
+
+
 def test_partial_fit_keeps_the_discriminative_correction():
     member = DiagonalGMMDensity(alpha=0)
     bank = LikelihoodBankClassifier(member, discriminative=True).fit(noisy(), y)

@@ -13,7 +13,7 @@ from skdiffusion import GMMDensity, LikelihoodBankClassifier
 from skdiffusion._bank import recipe
 from skdiffusion._bank.views import fisher
 from skdiffusion._core.features.profiles import ranks
-from skdiffusion._core.fisher import conjugate, patches, ridge
+from skdiffusion._core.fisher import patches, ridge
 from skdiffusion._core.fisher.kernels import SOFTNESS, write_scores
 from skdiffusion._core.fisher.patches import (
     SLICES,
@@ -213,13 +213,13 @@ def solved(data, n_parts, n_jobs=1, is_blind=False):
         start = replace(
             start, memory=start.memory._replace(codes=0 * start.memory.codes)
         )
-    result = conjugate.solve(start, lambda f: passes.append(f) or map(f, parts), n_jobs)
+    result = ridge.solve(start, lambda f: passes.append(f) or map(f, parts), n_jobs)
     return *result, len(passes)
 
 
 def converge(monkeypatch):
-    monkeypatch.setattr(conjugate, "_TOLERANCE", 1e-12)
-    monkeypatch.setattr(conjugate, "_MOST_STEPS", 200)
+    monkeypatch.setattr(ridge, "_TOLERANCE", 1e-12)
+    monkeypatch.setattr(ridge, "_MOST_STEPS", 200)
 
 
 @pytest.mark.parametrize(("n", "n_parts"), [(30, 3), (1400, 2), (1400, 35)])
@@ -228,7 +228,7 @@ def test_parts_give_one_ridge_and_its_out_of_fold_refits(n, n_parts, monkeypatch
     data, new = sample(n), sample(5, 1).scores
     model, predicted, _ = solved(data, n_parts)
     assert_allclose(model.predict(new), refit(data, ..., new), atol=1e-4)
-    folds = data._replace(blocks=data.blocks % conjugate.N_FOLDS)
+    folds = data._replace(blocks=data.blocks % ridge.N_FOLDS)
     assert_allclose(predicted, held_out(folds), atol=1e-4)
     assert_array_equal(solved(data, n_parts, n_jobs=2)[1], predicted)
 
@@ -241,9 +241,9 @@ def test_the_solver_stops_near_the_solution_and_its_preconditioner_helps(
     data, new = data._replace(scores=data.scores * sizes), sample(50, 1).scores * sizes
     expected = refit(data, ..., new)
     model, _, n_passes = solved(data, n_parts)
-    assert n_passes < conjugate._MOST_STEPS
+    assert n_passes < ridge._MOST_STEPS
     assert (model.predict(new) - expected).std() < 0.05 * expected.std()
-    monkeypatch.setattr(conjugate, "_MOST_STEPS", 5)
+    monkeypatch.setattr(ridge, "_MOST_STEPS", 5)
     error, without = (
         (solved(data, n_parts, is_blind=flag)[0].predict(new) - expected).std()
         for flag in (False, True)

@@ -78,7 +78,8 @@ def test_blocks_and_their_texture(X):
             expected.append([x[own].mean(0), x[own].var(0), (steps[own] ** 2).mean(0)])
     coarse, texture = trajectories.coarsened(pack(X), 4)
     assert_allclose(coarse.frames, np.array(expected)[:, 0])
-    assert_allclose(np.exp(texture) - 1e-4, np.array(expected)[:, 1:], atol=1e-12)
+    powers = np.exp(np.stack(texture, axis=1)) - 1e-4
+    assert_allclose(powers, np.array(expected)[:, 1:], atol=1e-12)
 
 
 def test_velocity_and_displacement(X):

@@ -179,7 +179,7 @@ def test_held_out_scores_are_those_of_scikit_learn():
     assert_allclose(np.exp(held_out) - 0.02, forest.predict_proba(design), atol=1e-6)
 
     model, without = windows.FisherRidge.learn(examples)
-    design = windows._whole_scores(model.patches, windows._as_sequences(x))
+    design = windows._whole_scores(model.patches, windows.as_sequences(x))
     design = np.column_stack([design, np.ones(60)])
     ridge = Ridge(windows._RIDGE, fit_intercept=False)
     ridge.fit(design[1::2], 8 * np.eye(3)[codes[1::2]])

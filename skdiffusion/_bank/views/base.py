@@ -8,12 +8,10 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.features.artefacts import Clocks
-from skdiffusion._core.features.cleaning import Cleaned
-from skdiffusion._core.features.profiles import ranks
+from skdiffusion._core.features.cleaning import Cleaned, Cleaning
+from skdiffusion._core.features.profiles import content_ranks
 from skdiffusion._core.numerics.tables import normalise
 from skdiffusion._core.sequences import Sequences
-from skdiffusion._core.summary import column_moments
 from skdiffusion._input import bags
 from skdiffusion._input.forms import SequencesLike
 
@@ -30,8 +28,8 @@ class Batch:
         The same, less any of weight zero.
     cleaning_result : Cleaned or None
         None in a bank that has only members of the user's choice.
-    clocks : Clocks or None
-        The columns that only tell the time, for the views that read `data` itself.
+    cleaning : Cleaning or None
+        What gave that result, for the views that read `data` itself.
     """
 
     X: SequencesLike
@@ -39,12 +37,14 @@ class Batch:
     n_jobs: int | None = None
     verbose: int = 0
     cleaning_result: Cleaned | None = None
-    clocks: Clocks | None = None
+    cleaning: Cleaning | None = None
 
     @property
     def without_clocks(self) -> Sequences:
-        """The data with zeros in those columns."""
-        return self.data.transformed(self.clocks.removed) if self.clocks else self.data
+        """The data with zeros in the columns that only tell the time."""
+        if self.cleaning is None:
+            return self.data
+        return self.data.transformed(self.cleaning.clocks.removed)
 
     @property
     def cleaned(self) -> Cleaned:
@@ -122,16 +122,6 @@ def least_of_each(groups: Array, values: Array) -> Array:
     least = np.full(groups.max() + 1, values.max())
     np.minimum.at(least, groups, values)
     return least
-
-
-def content_ranks(data: Sequences) -> Array:
-    """Rank the sequences by their content, whatever its units; copies tie."""
-    center, scale, varies, _ = column_moments(data)
-
-    def standardised(part: Sequences) -> Sequences:
-        return replace(part, frames=((part.frames - center) / scale)[:, varies])
-
-    return ranks(data.transformed(standardised))
 
 
 def blocks_of(data: Sequences, codes: Array, groups: Array | None) -> Array:

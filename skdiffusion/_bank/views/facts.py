@@ -22,12 +22,11 @@ from skdiffusion._bank.views.base import (
     Batch,
     Learned,
     TrainingSet,
-    content_ranks,
     with_new_classes,
 )
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import is_in_path
-from skdiffusion._core.features.profiles import even_sample
+from skdiffusion._core.features.profiles import content_ranks, even_sample
 from skdiffusion._core.numerics.neighbours import Examples, Neighbours
 from skdiffusion._core.numerics.tables import indicators, log
 from skdiffusion._persistence import stored_as

@@ -18,11 +18,17 @@ from skdiffusion._bank.views.base import (
 )
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.profiles import distinct, ranks
-from skdiffusion._core.fisher import conjugate
-from skdiffusion._core.fisher.conjugate import N_FOLDS
 from skdiffusion._core.fisher.kernels import Grid
 from skdiffusion._core.fisher.patches import PatchMixture, PatchScores
-from skdiffusion._core.fisher.ridge import Memory, Ridge, Sample, choose, grams_of
+from skdiffusion._core.fisher.ridge import (
+    N_FOLDS,
+    Memory,
+    Ridge,
+    Sample,
+    choose,
+    grams_of,
+    solve,
+)
 from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input import bags
@@ -38,9 +44,9 @@ stored_as("ridge")(Ridge)
 stored_as("ridge memory")(Memory)
 
 # An exact fit is cubic in its sequences and holds all their scores, so more are
-# solved by `conjugate`, in parts of this size.
+# solved by conjugate gradients, in parts of this size.
 _PART_SEQUENCES, _PART_SCORES = 2500, 160_000_000
-_ROWS_A_CLASS = 20  # of scores, which `conjugate` would hold beside a part
+_ROWS_A_CLASS = 20  # of scores, which those would hold beside a part
 _SEARCH_SEQUENCES = 700  # that choose the weights of the groups of scores
 # Patches cannot do without a feature, and the members can. So evidence fades with this
 # power of the share of the features that a sequence has: to a half for one in twelve.
@@ -101,7 +107,7 @@ def learn(training: TrainingSet) -> Learned:
     begin = partial(_begin, patches.group_sizes, training.shares, total, n_jobs)
     [(ridge, out_of_fold)] = parts.map(begin, parts.rows[:1])
     if out_of_fold is None:
-        ridge, out_of_fold = conjugate.solve(ridge, parts.map, n_jobs)
+        ridge, out_of_fold = solve(ridge, parts.map, n_jobs)
     return Learned(FisherView(patches, ridge), out_of_fold[parts.ranks])
 
 
@@ -148,31 +154,25 @@ class _Parts:
         """Score some parts or all, and give each to the function in the same place."""
 
         def task(rows: Array) -> Callable[[Sequences], Result]:
-            score = partial(_scores, self.patches, self.kept, rows[0], self.n_jobs)
-            return partial(_on, function, score, self.targets[rows], self.blocks[rows])
+            scoring = self.patches, self.kept, rows[0], self.n_jobs
+            labels = self.targets[rows], self.blocks[rows]
+            return partial(_on_part, function, *scoring, *labels)
 
         return workers.on_subsets(task, self.paths, parts or self.rows, self.n_jobs)
 
 
-def _on(
+def _on_part(
     function: Callable[[Sample], Result],
-    score: Callable[[Sequences], Array],
-    targets: Array,
-    blocks: Array,
-    paths: Sequences,
-) -> Result:
-    return function(Sample(score(paths), targets, paths.weights, blocks))
-
-
-def _scores(
     patches: PatchScores,
     kept: dict[int, Array],
     key: int,
     n_jobs: int | None,
+    targets: Array,
+    blocks: Array,
     paths: Sequences,
-) -> Array:
+) -> Result:
     """Score a part, and keep it while there is room; a remote task keeps nothing."""
     scores = kept[key] if key in kept else patches.transform(paths, n_jobs)
     if sum(each.size for each in [scores, *kept.values()]) <= _PART_SCORES:
         kept[key] = scores
-    return scores
+    return function(Sample(scores, targets, paths.weights, blocks))

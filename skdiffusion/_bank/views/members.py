@@ -15,13 +15,14 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import has_fit_parameter
 
 from skdiffusion._bank.views import mmi
-from skdiffusion._bank.views.base import AnyBatch, Batch, TrainingSet, content_ranks
+from skdiffusion._bank.views.base import AnyBatch, Batch, TrainingSet
 from skdiffusion._bank.views.mmi import Steps
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.clock.model import Clock
-from skdiffusion._core.features.profiles import even_sample
+from skdiffusion._core.clock.model import Clock, WholeWord
+from skdiffusion._core.features.front_end import CausalFeatures
+from skdiffusion._core.features.profiles import content_ranks, even_sample
 from skdiffusion._core.hmm.model import Together
-from skdiffusion._core.model import Model, Params, add
+from skdiffusion._core.model import Model, Params, Statistics, add
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise
@@ -44,7 +45,7 @@ from skdiffusion._training.progress import collect, progress, stage
 from skdiffusion._training.solvers import Problem
 from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_of
 
-_N_FOLDS = 6  # even, so that they make two halves
+_N_FOLDS = 6
 _MOST_SCORES = 40_000  # sequences times classes, which would grow as a square
 _FEW = 30.5  # sequences of a class; among more, one has little say in the alignments
 _MOST_JUDGED = 2_000  # sequences; enough to fix a few weights
@@ -136,17 +137,11 @@ class Members:
         """Return the sequences that the densities describe."""
         return describe(self.front_end, batch)
 
-    def scores(self, described: Batch) -> Array:
-        """Return the log densities; in the recipe, a clock must also reach its end."""
-        if self.front_end is None or isinstance(self.plan.template, HMMDensity):
-            return self.log_densities(described)
-        score = partial(_score, described, must_end=True)
-        return np.column_stack(
-            list(workers.each(score, self.densities, described.n_jobs))
-        )
+    def scores(self, described: Batch, *, are_densities: bool = False) -> Array:
+        """Return a column of log densities for each class.
 
-    def log_densities(self, described: Batch) -> Array:
-        """Return a column of log densities for each class."""
+        In the recipe a clock must also reach its end, unless they `are_densities`.
+        """
         data, densities = described.data, self.densities
         if len(data) == 1 and all(isinstance(d, HMMDensity) for d in densities):
             handles, data = self.handles, data.fetched()
@@ -157,8 +152,8 @@ class Members:
             if together.widest.is_short(data):
                 # Members are copies of one template, so their columns' roles agree.
                 return together.score(handles[0].separate(data))[None]
-        scores = workers.each(partial(_score, described), densities, described.n_jobs)
-        return np.column_stack(list(scores))
+        score = partial(_score, described, bool(self.front_end) and not are_densities)
+        return np.column_stack(list(workers.each(score, densities, described.n_jobs)))
 
     def evidence(self, batch: Batch) -> Array:
         """Return the log densities at their temperature."""
@@ -184,13 +179,8 @@ class Members:
         plan = replace(self.plan, displacements=self.plan.displacements and steps)
         return replace(self, densities=densities, plan=plan, exhausted=[])
 
-    def trained(
-        self,
-        described: TrainingSet,
-        past_weight: float | None = None,
-        name: str = "members",
-    ) -> Self:
-        """Fit the members that are None and update the others; `name` heads the bar."""
+    def trained(self, described: TrainingSet, past_weight: float | None = None) -> Self:
+        """Fit the members that are None, and update the others."""
         plan = self.plan
 
         def task(code: int) -> Callable[[], Outcome]:
@@ -211,7 +201,7 @@ class Members:
             results = workers.each(lambda c: task(c)(), range(n_classes), n_jobs)
         else:
             results = workers.run(task, n_classes, n_jobs)
-        outcomes = collect(results, described.verbose, name, n_classes)
+        outcomes = collect(results, described.verbose, "members", n_classes)
         return replace(
             self,
             densities=[member for member, _ in outcomes],
@@ -219,89 +209,32 @@ class Members:
         )
 
     def discriminated(self, described: TrainingSet, log_priors: Array) -> Self:
-        """Move the members towards telling the classes apart."""
+        """Move the members towards telling the classes apart, if none is lacking."""
+        if any(density is None for density in self.densities):
+            return self
         with stage(described.verbose, "discrimination"):
-            (some, _), n_jobs = described.sampled(), described.n_jobs
-            steps = self._steps(some.codes, log_priors, n_jobs, mmi.N_ROUNDS, some.data)
-        return self._displaced(steps)
-
-    def cross_fitted(
-        self, training: TrainingSet, *, discriminative: bool
-    ) -> tuple[Self, Array]:
-        """Return the finished members, and out-of-fold evidence without refits.
-
-        A fold is held out by maximising once on the other folds' statistics. MMI runs
-        on the even folds and on the odd ones, and the members take half of each
-        displacement; so a fold is also held out by leaving out that of its own half.
-        """
-        folds, (chosen, judged) = training.folds(_N_FOLDS), _samples(training)
-        others = [np.flatnonzero(chosen & (folds % 2 != half)) for half in (0, 1)]
-        log_priors, n_jobs = log(training.shares), training.n_jobs
-
-        def task(rows: Array) -> Callable[[Sequences], Steps]:
-            # A second round would add little beside the other views.
-            return partial(self._steps, training.codes[rows], log_priors, n_jobs, 1)
-
-        members, halves = self, []
-        if discriminative and all(rows.size for rows in others):
-            results = workers.on_subsets(task, training.data, others, n_jobs)
-            for steps in collect(results, training.verbose, "discrimination", 2):
-                halves.append([[step / 2 for step in member] for member in steps])
-            pairs = zip(*halves, strict=True)
-            members = self._displaced([list(map(np.add, *pair)) for pair in pairs])
-        scores = self._out_of_fold(training, folds, judged, halves)
-        return members, self.tempered(scores, training.data)
-
-    def refitted(
-        self, training: TrainingSet, *, discriminative: bool
-    ) -> tuple[Self, Array]:
-        """Do the same for members of any kind, by fitting them again for each fold."""
-
-        def finished(members: Self, rows: TrainingSet) -> Self:
-            if not discriminative or any(d is None for d in members.densities):
-                return members
-            return members.discriminated(rows, log(training.shares))
-
-        folds, silent = training.folds(_N_FOLDS), replace(training, verbose=0)
-        scores, used = np.empty((len(folds), training.n_classes)), np.unique(folds)
-        blank = replace(self, densities=[None] * training.n_classes)
-        with progress(training.verbose, "held-out scores", len(used)) as advance:
-            for fold in used:
-                rest = silent.take(np.flatnonzero(folds != fold))
-                own = silent.take(np.flatnonzero(folds == fold))
-                members = finished(blank.trained(rest), rest)
-                scores[folds == fold] = members.scores(own)
-                advance()
-        return finished(self, training), self.tempered(scores, training.data)
-
-    def _steps(
-        self,
-        codes: Array,
-        log_priors: Array,
-        n_jobs: int | None,
-        n_rounds: int,
-        data: Sequences,
-    ) -> Steps:
-        units = self.plan.units(data)
-        return mmi.displacements(
-            self.handles, data, codes, units, log_priors, n_jobs, n_rounds
-        )
-
-    def _displaced(self, steps: Steps) -> Self:
+            if self.front_end is None:
+                some = described.sampled()[0]
+            else:
+                most = _MOST_SCORES // described.n_classes
+                some = described.take(np.flatnonzero(_spread(described, most)))
+            task = partial(self._steps, some.codes, log_priors, some.n_jobs)
+            rows = [np.arange(len(some.data))]
+            (steps,) = workers.on_subsets(lambda _: task, some.data, rows, some.n_jobs)
         return replace(
             self,
             densities=list(map(mmi.displaced, self.handles, steps)),
             plan=replace(self.plan, displacements=steps),
         )
 
-    def _out_of_fold(
-        self, training: TrainingSet, folds: Array, judged: Array, halves: list[Steps]
-    ) -> Array:
-        """Return the scores, or NaN where not `judged`.
+    def cross_fitted(self, training: TrainingSet) -> Array:
+        """Return the out-of-fold scores of a sample, and NaN for the other sequences.
 
-        Any `halves` are the steps for the even folds and for the odd ones.
+        A fold is held out without a refit, by maximising on the others' statistics.
         """
-        data, codes = training.data, training.codes
+        data, codes, n_classes = training.data, training.codes, training.n_classes
+        folds = training.folds(_N_FOLDS)
+        judged = _spread(training, min(_MOST_SCORES // n_classes // 2, _MOST_JUDGED))
         parts = {
             fold: data.take(np.flatnonzero(judged & (folds == fold))).fetched()
             for fold in np.unique(folds[judged])
@@ -311,30 +244,93 @@ class Members:
             scores = np.where(judged, -np.inf, np.nan)
             if (member := self.densities[code]) is None:
                 return scores
-            handle = fitted(member)
-            model, statistics, own = handle.model, {}, np.flatnonzero(codes == code)
-            for fold in np.unique(folds[codes == code]):
-                rows = np.flatnonzero((codes == code) & (folds == fold))
-                problem = Problem(model, data.take(rows))
-                _, statistics[fold] = problem.expect(handle.params, 0)
+            handle, own = fitted(member), np.flatnonzero(codes == code)
+            model = handle.model
+
+            def expect(params: object, rows: Array) -> Statistics:
+                return Problem(model, data.take(rows)).expect(params, 0)[1]
+
+            statistics = {
+                fold: expect(handle.params, own[folds[own] == fold])
+                for fold in np.unique(folds[own])
+            }
             for fold, part in parts.items():
                 if others := [each for key, each in statistics.items() if key != fold]:
                     params = model.maximise(handle.params, reduce(add, others))
                     rest = own[folds[own] != fold]
                     if data.weights[rest].sum() < _FEW:
                         # Their alignments still lean towards the fold.
-                        problem = Problem(model, data.take(rest))
-                        params = model.maximise(params, problem.expect(params, 0)[1])
-                    if halves:
-                        params = model.move(params, iter(halves[fold % 2][code]))
+                        params = model.maximise(params, expect(params, rest))
                     rows = judged & (folds == fold)
-                    scores[rows] = Problem(_ending(model), part).score(params)
+                    scores[rows] = Problem(_of_words(model), part).score(params)
             return scores
 
-        n_classes = training.n_classes
         results = workers.each(column, range(n_classes), training.n_jobs)
         columns = collect(results, training.verbose, "held-out scores", n_classes)
         return np.column_stack(columns)
+
+    def refitted(self, training: TrainingSet, *, discriminative: bool) -> Array:
+        """Return out-of-fold scores for members of any kind, by fitting them again."""
+        folds, silent = training.folds(_N_FOLDS), replace(training, verbose=0)
+        scores, used = np.empty((len(folds), training.n_classes)), np.unique(folds)
+        blank = replace(self, densities=[None] * training.n_classes)
+        with progress(training.verbose, "held-out scores", len(used)) as advance:
+            for fold in used:
+                rest = silent.take(np.flatnonzero(folds != fold))
+                own = silent.take(np.flatnonzero(folds == fold))
+                members = blank.trained(rest)
+                if discriminative:
+                    members = members.discriminated(rest, log(training.shares))
+                scores[folds == fold] = members.scores(own)
+                advance()
+        return scores
+
+    def _steps(
+        self, codes: Array, log_priors: Array, n_jobs: int | None, data: Sequences
+    ) -> Steps:
+        # Beside the recipe's other views, a second round would add little.
+        n_rounds, units = 1 if self.front_end else mmi.N_ROUNDS, self.plan.units(data)
+        return mmi.displacements(
+            self.handles, data, codes, units, log_priors, n_jobs, n_rounds
+        )
+
+
+stored_as("causal-features")(CausalFeatures)
+
+
+@stored_as("companions")
+@dataclass(frozen=True, eq=False)
+class Companions:
+    """A view without evidence: the causal HMMs of a default bank of format 2.
+
+    That bank's members read features of a whole sequence, so these stand in for them in
+    decoding and online. They go on learning with the bank, but no new ones are made.
+    """
+
+    features: CausalFeatures
+    members: Members
+
+    def evidence(self, batch: Batch) -> Array:
+        """Return zeros."""
+        return np.zeros((len(batch.data), len(self.members.densities)))
+
+    def updated(self, training: TrainingSet, past_weight: float) -> Self:
+        """Add a batch to the sufficient statistics of each class."""
+        summary, cleaning = self.members.plan.summary, training.cleaning
+        assert summary is not None and cleaning is not None
+
+        def describe(chunk: Sequences) -> Sequences:
+            data = self.features.apply(cleaning.readings(chunk))
+            # What was constant in the first fit has no scale to learn anything on.
+            frames = np.where(summary.varies, data.frames, summary.center)
+            return replace(data, frames=frames)
+
+        training = replace(training, data=training.data.rebuilt(describe), verbose=0)
+        return replace(self, members=self.members.trained(training, past_weight))
+
+    def widened(self, is_known: Array) -> Self:
+        """Make room for new classes."""
+        return replace(self, members=self.members.widened(is_known))
 
 
 def describe(front_end: TrajectoryFeatures | None, batch: AnyBatch) -> AnyBatch:
@@ -346,19 +342,11 @@ def describe(front_end: TrajectoryFeatures | None, batch: AnyBatch) -> AnyBatch:
     return replace(batch, data=data)
 
 
-def _samples(training: TrainingSet) -> tuple[Array, Array]:
-    """Mark the sequences for MMI, and those for out-of-fold evidence.
-
-    Both are spread evenly over the classes, and keep copies together.
-    """
+def _spread(training: TrainingSet, most: int) -> Array:
+    """Mark about so many sequences, evenly over the classes; copies stay together."""
     rank = content_ranks(training.data)
     keys, place = np.unique(training.codes * len(rank) + rank, return_inverse=True)
-    most = _MOST_SCORES // training.n_classes
-    chosen, judged = (
-        np.isin(place, even_sample(len(keys), size))
-        for size in (max(most, 1), np.clip(most // 2, 1, _MOST_JUDGED))
-    )
-    return chosen, judged
+    return np.isin(place, even_sample(len(keys), max(most, 1)))
 
 
 def _n_seen(data: Sequences) -> Array:
@@ -385,20 +373,19 @@ def _learn(
     return member, False
 
 
-def _ending(model: Model[Params]) -> Model[Params]:
-    return replace(model, must_end=True) if isinstance(model, Clock) else model
+def _of_words(model: Model[Params]) -> Model[Any]:
+    return WholeWord(model.space, model.alpha) if isinstance(model, Clock) else model
 
 
-def _score(
-    described: Batch, member: BaseEstimator | None, *, must_end: bool = False
-) -> Array:
+def _score(described: Batch, are_words: bool, member: BaseEstimator | None) -> Array:
     if member is None:
         return np.full(len(described.data), -np.inf)
-    if isinstance(member, BaseDensity):
-        handle = fitted(member)
-        handle = replace(handle, model=_ending(handle.model)) if must_end else handle
-        return handle.score(described.data)
-    return _score_foreign(member, _as_given(described.X, described.data))
+    if not isinstance(member, BaseDensity):
+        return _score_foreign(member, _as_given(described.X, described.data))
+    handle = fitted(member)
+    if are_words:
+        handle = replace(handle, model=_of_words(handle.model))
+    return handle.score(described.data)
 
 
 def _learn_foreign(

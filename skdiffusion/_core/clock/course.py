@@ -9,13 +9,20 @@ from scipy.linalg import eigh
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock.model import Clock, statistics_of
-from skdiffusion._core.clock.periods import GLITCH, LEAST_PERIOD, durations_of, periods
-from skdiffusion._core.clock.space import Space
-from skdiffusion._core.features.trajectories import alignment
+from skdiffusion._core.clock.space import (
+    GLITCH,
+    LEAST_PERIOD,
+    Space,
+    durations_of,
+    periods,
+)
+from skdiffusion._core.features.ends import openings
+from skdiffusion._core.features.profiles import class_samples
+from skdiffusion._core.features.trajectories import agreement
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Course, Summary, weighted_quantile
 
-_MOST_CLASSES, _MOST_FRAMES, _LEAST_SEQUENCES = 32, 20_000, 4  # of the sample
+_MOST_CLASSES, _MOST_FRAMES = 32, 20_000  # of the sample
 _LEAST_LENGTH = 5  # frames
 _LONGEST_WORD = 300  # frames; a longer recording, alone in its class, is a stream
 # The vaguest words reach 0.11. On its own a network also forecasts, which a drift does
@@ -38,15 +45,8 @@ _FLOOR = 1e-6
 
 def sample_of(data: Sequences, codes: Array) -> list[Sequences]:
     """Return some sequences of each of some classes."""
-    present = np.unique(codes)
-    chosen = present[:: -(-len(present) // _MOST_CLASSES)]
-    size, samples = _MOST_FRAMES // len(chosen), []
-    for rows in (np.flatnonzero(codes == code) for code in chosen):
-        stride = min(data.lengths[rows].sum() // size, len(rows) // _LEAST_SEQUENCES)
-        part = data.take(rows[:: max(stride, 1)]).fetched()
-        first = np.flatnonzero(part.positions < _MOST_FRAMES)
-        samples.append(part.gather(first, np.minimum(part.lengths, _MOST_FRAMES)))
-    return samples
+    samples = class_samples(data, codes, _MOST_CLASSES, _MOST_FRAMES)
+    return [openings(each, _MOST_FRAMES) for each in samples]
 
 
 def suitable_clock(classes: list[Sequences], summary: Summary) -> bool | str:
@@ -54,15 +54,10 @@ def suitable_clock(classes: list[Sequences], summary: Summary) -> bool | str:
     data, is_bank = Sequences.joined(classes), summary.is_shared
     if summary.length < _LEAST_LENGTH or not summary.varies.any():
         return False
-    codes = np.repeat(np.arange(len(classes)), [len(each) for each in classes])
     values = ((data.frames - summary.center) / summary.scale).clip(-GLITCH, GLITCH)
-    keys = np.column_stack([codes, data.sum(np.nan_to_num(values))])
-    sizes = np.bincount(np.unique(keys, axis=0)[:, 0].astype(int))
-    if n_pairs := sizes @ (sizes - 1) / 2:
-        # By chance, the correlation of a pair has a deviation of up to a half.
-        agreement = alignment(replace(data, frames=values), codes)
-        if agreement > max(_LEAST_ALIGNMENT[is_bank], 1 / np.sqrt(n_pairs + 1)):
-            return True
+    correlation, n_pairs = agreement(classes, replace(data, frames=values))
+    if n_pairs and correlation > max(_LEAST_ALIGNMENT[is_bank], (n_pairs + 1) ** -0.5):
+        return True
     if not is_bank:
         return False
     if weighted_quantile(periods(data, summary)[1], data.weights) > _LEAST_REGULARITY:

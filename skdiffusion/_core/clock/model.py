@@ -17,8 +17,13 @@ from scipy.special import logsumexp
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock import paths
 from skdiffusion._core.clock.filter import Sums
-from skdiffusion._core.clock.periods import GLITCH, durations_of, periods
-from skdiffusion._core.clock.space import ClockParams, Space
+from skdiffusion._core.clock.space import (
+    GLITCH,
+    ClockParams,
+    Space,
+    durations_of,
+    periods,
+)
 from skdiffusion._core.hmm.chain import Chain
 from skdiffusion._core.model import Attributes, FilterState, Statistics, leaf
 from skdiffusion._core.numerics.tables import indicators, log, normalise
@@ -43,18 +48,10 @@ _TEMPLATE_TURNS = 2  # over more, the tempo drifts
 
 @dataclass(frozen=True)
 class Clock:
-    """A network with a clock. `Model` describes its methods.
-
-    Attributes
-    ----------
-    must_end : bool
-        Whether `score` charges for a clock that stops short of its end. That is then no
-        density, but tells a word from the beginning of a longer one.
-    """
+    """A network with a clock. `Model` describes its methods."""
 
     space: Space
     alpha: float
-    must_end: bool = False
 
     is_symbolic = False
 
@@ -116,13 +113,7 @@ class Clock:
 
     def score(self, params: ClockParams, data: Sequences) -> Array:
         """Return the log density of each sequence."""
-        run = self.space.run(params, data, "scores")
-        if not self.must_end or self.space.course.is_cyclic:
-            return data.sum(run.scores)
-        # The whole way costs one of the units in which a bank compares scores.
-        units = data.lengths[:, None] * np.sqrt(params.path.shape[1])
-        costs = units * np.linspace(1, 0, self.space.n_points)
-        return data.sum(run.scores) + logsumexp(log(run.trace.endings) - costs, axis=1)
+        return data.sum(self.score_frames(params, data))
 
     def score_frames(self, params: ClockParams, data: Sequences) -> Array:
         """Return the log density of each frame, given those before it."""
@@ -265,6 +256,20 @@ class Clock:
     def _neighbours(self) -> Array:
         apart = self._distances / (_NOISE_WIDTH * self.space.n_points)
         return np.exp(-(apart**2) / 2)
+
+
+class WholeWord(Clock):
+    """A clock whose score is no density, but tells a word from a longer one's start."""
+
+    def score(self, params: ClockParams, data: Sequences) -> Array:
+        """Return the log density, less a charge for stopping short of the end."""
+        if self.space.course.is_cyclic:
+            return super().score(params, data)
+        run = self.space.run(params, data, "scores")
+        # The whole way costs one of the units in which a bank compares scores.
+        units = data.lengths[:, None] * np.sqrt(params.path.shape[1])
+        costs = units * np.linspace(1, 0, self.space.n_points)
+        return data.sum(run.scores) + logsumexp(log(run.trace.endings) - costs, axis=1)
 
 
 def statistics_of(params: ClockParams, sums: Sums) -> Statistics:

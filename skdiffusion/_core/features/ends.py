@@ -165,6 +165,12 @@ def measured_part(data: Sequences) -> Sequences:
     return _trimmed(data, cuts)
 
 
+def openings(data: Sequences, n_frames: Array | int) -> Sequences:
+    """Cut each sequence after so many frames."""
+    excess = np.maximum(data.lengths - n_frames, 0)
+    return _trimmed(data, np.outer(excess, [0, 1]))
+
+
 def from_time_zero(data: Sequences) -> Sequences:
     """Count any times from each sequence's first frame."""
     if data.times is None:

@@ -63,9 +63,8 @@ class CausalFeatures:
         edges = blocks.per_frame(data.starts) + self.block_size * blocks.positions
         values = data.frames[:, self.channels].clip(*self.limits)
         values = (values - self.mean) / self.scale
-        counts = np.add.reduceat(1.0 - np.isnan(values), edges)
-        means = np.add.reduceat(np.nan_to_num(values), edges)
-        means /= np.where(counts > 0, counts, np.nan)
+        cut = Sequences.from_lengths(values, np.diff(edges, append=len(values)))
+        means = trajectories.block_means(cut, values)
         elapsed = blocks.changes(data.clock[edges], 1.0) / (self.step * self.block_size)
         change = blocks.changes(means, self.first_change) / elapsed[:, None]
         change[np.isnan(means)] = np.nan
@@ -76,10 +75,10 @@ class CausalFeatures:
             columns.append(trajectories.compressed(change))
         if self.has_texture:
             # A last block that is too short borrows frames from the one before.
-            stops = np.append(edges[1:], len(values))[:, None]
-            rows = stops - np.arange(1, self.block_size + 1)
+            rows = cut.lasts[:, None] - np.arange(self.block_size)
             rows = np.maximum(rows, blocks.per_frame(data.starts)[:, None])
-            columns += trajectories.texture(values[rows])
+            full = trajectories.as_sequences(values[rows])
+            columns += trajectories.texture(full, full.changes(full.frames))
         return replace(blocks, frames=np.hstack(columns))
 
 
@@ -120,7 +119,7 @@ class FrontEnd:
         draft = replace(
             draft, aligned=aligned, block_size=int(np.ceil(length / longest))
         )
-        data, _ = draft.shortened(data)
+        data, _ = trajectories.coarsened(data, draft.block_size)
         speeds = [trajectories.usual_size(data, m) for m in draft.motions(data)]
         return replace(draft, speeds=speeds)
 
@@ -158,13 +157,6 @@ class FrontEnd:
         frames = (paths.frames.clip(*self.limits) - self.mean) / self.scale
         return replace(paths, frames=frames[:, self.support])
 
-    def shortened(self, data: Sequences) -> tuple[Sequences, list[Array]]:
-        """Return the means of blocks of frames, and what those hide."""
-        if self.block_size == 1:
-            return data, []
-        data, texture = trajectories.coarsened(data, self.block_size)
-        return data, list(texture.swapaxes(0, 1))
-
     def motions(self, data: Sequences) -> list[Array]:
         """Return the velocity and, for narrow paths, longer displacements."""
         motions = [trajectories.velocity(data)]
@@ -178,7 +170,8 @@ class FrontEnd:
         return motions
 
     def _describe(self, data: Sequences) -> Sequences:
-        data, extras = self.shortened(self.standardised(self.cleaning.in_units(data)))
+        data = self.standardised(self.cleaning.in_units(data))
+        data, extras = trajectories.coarsened(data, self.block_size)
         motions = [
             trajectories.compressed(motion / size)
             for motion, size in zip(self.motions(data), self.speeds, strict=True)

@@ -12,8 +12,10 @@ from scipy.special import betainc
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import column_moments
 
 FEWEST_ENTRIES = 5  # fewer do not show what is normal in a sequence
+_FEWEST_SAMPLED = 4  # sequences of a class, so that there are pairs to compare
 _BY_CHANCE = 0.005  # how often faults that strike at random may seem to mark a class
 
 _GOLDEN_ANGLE = 2.399963229728653  # its multiples never repeat, and spread evenly
@@ -72,6 +74,19 @@ def even_sample(n_items: int, most: int) -> Array:
     """Return the indices of at most so many evenly spaced items."""
     n_kept = min(n_items, most)
     return np.arange(n_kept) * n_items // max(n_kept, 1)
+
+
+def class_samples(
+    data: Sequences, codes: Array, most_classes: int, most_frames: int
+) -> list[Sequences]:
+    """Return evenly spaced sequences of each of some classes."""
+    present = np.unique(codes)
+    chosen = present[:: -(-len(present) // most_classes)]
+    size, samples = most_frames // len(chosen), []
+    for rows in (np.flatnonzero(codes == code) for code in chosen):
+        stride = min(data.lengths[rows].sum() // size, len(rows) // _FEWEST_SAMPLED)
+        samples.append(data.take(rows[:: max(stride, 1)]).fetched())
+    return samples
 
 
 def quantiles(values: Array, weights: Array, share: float) -> Array:
@@ -143,6 +158,16 @@ def ranks(data: Sequences) -> Array:
     # Sequences that differ only in the order of their columns have the same key.
     order = np.argsort(prints["key"][first], kind="stable")
     return np.argsort(order)[which]
+
+
+def content_ranks(data: Sequences) -> Array:
+    """Return the `ranks` of sequences in any units."""
+    center, scale, varies, _ = column_moments(data)
+
+    def standardised(part: Sequences) -> Sequences:
+        return replace(part, frames=((part.frames - center) / scale)[:, varies])
+
+    return ranks(data.transformed(standardised))
 
 
 def _fingerprints(data: Sequences) -> Array:

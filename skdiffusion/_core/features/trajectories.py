@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from skdiffusion._core.arrays import Array
+from skdiffusion._core.features.ends import from_time_zero
 from skdiffusion._core.hmm.mean_paths import N_SLICES
+from skdiffusion._core.hmm.starts import kinds
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import gaps, weighted_quantile
 
@@ -106,35 +108,45 @@ def on_grid(
     return replace(grid, frames=_at(data, grid, np.interp(times, elapsed, _rows(data))))
 
 
-def coarsened(data: Sequences, size: int) -> tuple[Sequences, Array]:
-    """Average blocks of about `size` frames; also return what that hides.
-
-    The texture, of shape (n_blocks, 2, n_features), is the logarithm of the variance
-    within a block and of its mean squared increment.
-    """
-    coarse = data.with_lengths(-(-data.lengths // size))
-    spans = coarse.per_frame(data.lengths) * coarse.positions
-    edges = coarse.per_frame(data.starts) + spans // coarse.per_frame(coarse.lengths)
-    counts = np.diff(edges, append=len(data.frames))[:, None]
-
-    def mean(values: Array) -> Array:
-        return np.add.reduceat(values, edges) / counts
-
-    means, increments = mean(data.frames), data.changes(data.frames, 0.0)
-    powers = np.stack([mean(data.frames**2) - means**2, mean(increments**2)], axis=1)
-    return replace(coarse, frames=means), np.log(np.abs(powers) + _SMOOTH)
+def cut_evenly(data: Sequences, counts: Array) -> Sequences:
+    """Cut each sequence into a number of equal pieces, which keep its id."""
+    grid = data.with_lengths(counts)
+    edges = grid.per_frame(data.lengths) * grid.positions // grid.per_frame(counts)
+    lengths = np.diff(grid.per_frame(data.starts) + edges, append=len(data.frames))
+    return from_time_zero(data.gather(np.arange(len(data.frames)), lengths))
 
 
-def texture(blocks: Array) -> list[Array]:
-    """Return the same texture for blocks of one size, on the second axis, with NaN."""
-    steps = np.diff(blocks, axis=1)
+def as_sequences(windows: Array) -> Sequences:
+    """Stack an array of shape (n_windows, n_frames, n_features)."""
+    n_windows, length, n_features = windows.shape
+    frames = np.ascontiguousarray(windows.reshape(-1, n_features))
+    return Sequences.from_lengths(frames, np.full(n_windows, length))
 
-    def mean(values: Array) -> Array:
-        counts = (~np.isnan(values)).sum(axis=1)
-        return np.nansum(values, axis=1) / np.where(counts > 0, counts, np.nan)
 
-    variance, roughness = mean((blocks - mean(blocks)[:, None]) ** 2), mean(steps**2)
+def block_means(blocks: Sequences, values: Array) -> Array:
+    """Return the mean of each block's values that are not NaN."""
+    if not (is_missing := np.isnan(values)).any():
+        return blocks.sum(values) / blocks.lengths[:, None]
+    counts = blocks.sum(1.0 - is_missing)
+    totals = blocks.sum(np.where(is_missing, 0.0, values))
+    return totals / np.where(counts > 0, counts, np.nan)
+
+
+def texture(blocks: Sequences, steps: Array) -> list[Array]:
+    """Return what blocks' means hide: the log of the variance and of squared steps."""
+    errors = blocks.frames - blocks.per_frame(block_means(blocks, blocks.frames))
+    variance, roughness = (block_means(blocks, x**2) for x in (errors, steps))
     return [np.log(power + _SMOOTH) for power in (variance + 0 * roughness, roughness)]
+
+
+def coarsened(data: Sequences, size: int) -> tuple[Sequences, list[Array]]:
+    """Average blocks of about `size` frames; also return their `texture`, if any."""
+    if size == 1:
+        return data, []
+    coarse = data.with_lengths(-(-data.lengths // size))
+    blocks = cut_evenly(data, coarse.lengths)
+    coarse = replace(coarse, frames=block_means(blocks, data.frames))
+    return coarse, texture(blocks, data.changes(data.frames, 0.0))
 
 
 def displacement(data: Sequences, lags: Array) -> Array:
@@ -177,11 +189,8 @@ def alignment(data: Sequences, codes: Array) -> float:
     A coarse path is the mean of each slice of time, less the sequence's own mean.
     Without any two different ones in a class, the result is one.
     """
-    grid = data.with_lengths(np.full(len(data), N_SLICES))
-    edges = grid.per_frame(data.lengths) * grid.positions // N_SLICES
-    edges += grid.per_frame(data.starts)
-    counts = np.maximum(np.diff(edges, append=len(data.frames)), 1)[:, None]
-    paths = np.add.reduceat(np.nan_to_num(data.frames), edges) / counts
+    slices = cut_evenly(data, np.full(len(data), N_SLICES))
+    paths = slices.sum(np.nan_to_num(data.frames)) / slices.lengths.clip(1)[:, None]
     paths = paths.reshape(len(data), N_SLICES, -1)
     paths = (paths - paths.mean(axis=1, keepdims=True)).reshape(len(data), -1)
     # A sequence that is there twice agrees with itself, which shows nothing.
@@ -198,6 +207,16 @@ def alignment(data: Sequences, codes: Array) -> float:
     agreement = (np.add.reduceat(units, starts) ** 2).sum() - self_pairs
     n_pairs = (np.add.reduceat(weights, starts) ** 2).sum() - self_pairs
     return float(agreement / n_pairs) if n_pairs > _ROUNDING * self_pairs else 1.0
+
+
+def agreement(classes: list[Sequences], paths: Sequences) -> tuple[float, float]:
+    """Return the `alignment` of a path for each sequence, and the pairs that show it.
+
+    By chance, the correlation of a pair has a deviation of up to a half.
+    """
+    sizes = np.array([kinds(each).max() + 1 for each in classes])
+    codes = np.repeat(np.arange(len(classes)), [len(each) for each in classes])
+    return alignment(paths, codes), float(sizes @ (sizes - 1) / 2)
 
 
 def _rows(data: Sequences) -> Array:

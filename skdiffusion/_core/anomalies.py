@@ -1,4 +1,6 @@
-"""The views of a frame: measures, one for each feature, that are high where it is odd.
+"""How odd frames are: views of them, joined on the scale of held-out data.
+
+A *view* is a measure of each frame and feature that is high where that is odd.
 
 - Shape and level: the distance to the nearest training patch, at each scale.
 - Spike: the error of a prediction from the frames on both sides.
@@ -11,17 +13,20 @@ scored in pieces. All values here are standardised, and frames are evenly spaced
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from skdiffusion._core.anomalies.nearest import nearest
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.profiles import even_sample
 from skdiffusion._core.features.trajectories import interpolated
+from skdiffusion._core.runtime.compiled import kernel
+from skdiffusion._core.runtime.simd import if_above, lane_sum, load, splat, store, width
 from skdiffusion._core.sequences import Sequences
+from skdiffusion._core.summary import weighted_quantile
 
 N_TAPS = 16
 """The means of consecutive blocks of frames that make a patch."""
@@ -36,6 +41,16 @@ _ANY_LEVEL = 100.0  # a variance; with it, a spike is found wherever the level i
 _LEAST_STEP = 1e-5
 _GLITCH = 10.0  # deviations; a larger value counts as no more in a covariance
 _INVERTED = 1 << 20  # entries of the covariances that are inverted at once
+
+_SMOOTHING = 24  # frames on either side, of each of two moving means of the oddness
+BLANKED = 0.5
+"""The share of the entries that is removed, to learn what gaps do to each measure."""
+_GAP_REACH = 8
+_USUAL_FRAMES, _USUAL_SEQUENCES = 0.995, 0.95  # the shares that get at most one unit
+_LEAST_COMPONENT = -1.0  # or a constant sequence's high density would hide the others
+_LEAST_SPREAD = 1e-6  # less is rounding: the held-out sequences were all alike
+
+_FAR = 1e30  # the squared distance to a patch that does not count
 
 
 class View(NamedTuple):
@@ -81,11 +96,11 @@ class Memory:
         for block in self.blocks:
             shapes, levels = self._distances(data, sums, places, block)
             views += [View(shapes, 1.0, 0.02), View(levels, *level)]
-        views += [View(_peaks(data, self._spikes(data)), 2.0, 0.2), stillness(data)]
+        views += [View(_peaks(data, self._spikes(data)), 2.0, 0.2), _stillness(data)]
         if data.n_features > 1:
             errors = _errors(self._levelled(data), self._covariance)
             views.append(
-                View(np.sqrt(nearby(data, errors**2, _AROUND).clip(0)), 3.0, 0.2)
+                View(np.sqrt(_nearby(data, errors**2, _AROUND).clip(0)), 3.0, 0.2)
             )
         return views
 
@@ -126,7 +141,7 @@ class Memory:
 
     def _levelled(self, data: Sequences) -> Array:
         """Take a feature with a trend from its level nearby."""
-        levels = nearby(data, data.frames, _FAR_AROUND)
+        levels = _nearby(data, data.frames, _FAR_AROUND)
         return data.frames - np.where(np.isfinite(self.wander), 0.0, levels)
 
     def _places(self, data: Sequences) -> Array:
@@ -184,33 +199,34 @@ class Memory:
 
 
 def reach(blocks: list[int]) -> int:
-    """Return how many frames on either side have a say in the views of a frame."""
+    """Return how many frames on either side have a say in the oddness of a frame."""
     patches = [(3 * N_TAPS // 4 + 2) * block + N_TAPS + _BRIEF_GAP for block in blocks]
-    return max(_FAR_AROUND + _AROUND if blocks else _AROUND + 1, *patches, 0)
+    others = _FAR_AROUND + _AROUND if blocks else _AROUND + 1
+    return max([others, *patches]) + 2 * _SMOOTHING
 
 
 def of_surprise(data: Sequences, surprise: Array, shares: Array) -> list[View]:
     """Return the views of a density's surprise, in which features may have shares."""
-    shares = nearby(data, shares if shares.size else 0 * data.frames, _AROUND)
+    shares = _nearby(data, shares if shares.size else 0 * data.frames, _AROUND)
     shares = np.nan_to_num(shares).clip(0) + 1e-6
     weight = 3.0 * shares / shares.sum(axis=1, keepdims=True)
-    both = _peaks(data, surprise), nearby(data, surprise, _AROUND)
+    both = _peaks(data, surprise), _nearby(data, surprise, _AROUND)
     shape = data.frames.shape
     return [
         *(View(np.broadcast_to(x, shape), weight, 0.2) for x in both),
-        stillness(data),
+        _stillness(data),
     ]
 
 
-def stillness(data: Sequences) -> View:
+def _stillness(data: Sequences) -> View:
     """Return the view that finds frozen sensors."""
     squares = np.minimum(data.changes(data.frames) ** 2, 1)
-    means = nearby(data, squares, _AROUND).clip(0)
-    means[nearby(data, 1.0 * ~np.isnan(squares), _AROUND) < _LEAST_SEEN] = np.nan
+    means = _nearby(data, squares, _AROUND).clip(0)
+    means[_nearby(data, 1.0 * ~np.isnan(squares), _AROUND) < _LEAST_SEEN] = np.nan
     return View(-np.log(means + _LEAST_STEP**2), 20.0, 3.0, is_decisive=True)
 
 
-def nearby(data: Sequences, values: Array, reach: int) -> Array:
+def _nearby(data: Sequences, values: Array, reach: int) -> Array:
     """Return the mean over the frames within `reach` of each, NaN left out."""
     rows, is_seen = np.arange(len(values)), ~np.isnan(values)
     first = np.maximum(rows - reach, data.per_frame(data.starts))
@@ -297,3 +313,147 @@ def _errors(values: Array, covariance: Array) -> Array:
         own /= np.sqrt(np.diagonal(own, axis1=1, axis2=2))[:, None]
         result[some] = (values[some, None] @ own[which.ravel()])[:, 0]
     return np.where(is_missing, np.nan, result)
+
+
+@dataclass(frozen=True, eq=False)
+class FrameScale:
+    """What is usual for each view of each feature.
+
+    A view adds ``log(1 + z**2)``, where z counts the units by which it is above its
+    median. So no view decides alone, however far out it is.
+
+    Attributes
+    ----------
+    usual, in_gaps : ndarray of shape (3, n_views, n_features)
+        Each view's median, its unit, and the mean that it adds where it is missing. The
+        second array is measured with `BLANKED` more of the training data missing.
+    missing : ndarray of shape (n_features,)
+        The share that is missing in the training data.
+    """
+
+    usual: Array
+    in_gaps: Array
+    missing: Array
+
+    def oddness(self, data: Sequences, views: list[View]) -> Array:
+        """Return the oddness of each frame and feature."""
+        total, gaps = np.zeros(data.frames.shape), np.zeros(1)
+        if (is_missing := np.isnan(data.frames)).any():
+            gaps = _nearby(data, 1.0 * is_missing, _GAP_REACH) - self.missing
+            gaps = np.maximum(gaps, gaps.mean(axis=1, keepdims=True))
+            # The first few gaps do most to widen a view's spread.
+            gaps = np.sqrt(np.clip(gaps / BLANKED, 0, 1))
+        for k, view in enumerate(views):
+            pairs = zip(self.usual[:, k], self.in_gaps[:, k], strict=True)
+            origin, unit, mean = (a + gaps * (b - a) for a, b in pairs)
+            terms = _terms(view.values, origin, unit)
+            total += view.weight * np.where(np.isnan(terms), mean, terms)
+        # Spread over neighbouring frames, faint signs add up.
+        return _nearby(data, _nearby(data, total, _SMOOTHING), _SMOOTHING)
+
+
+def usual_values(parts: Sequence[list[View]]) -> Array:
+    """Return what a `FrameScale` holds, for the views of some held-out parts."""
+    result = np.zeros((3, len(parts[0]), parts[0][0].values.shape[1]))
+    for k, views in enumerate(zip(*parts, strict=True)):
+        values = np.sort(np.vstack([view.values for view in views]), axis=0)
+        values = np.pad(values, [(0, 1), (0, 0)], constant_values=np.nan)  # if empty
+        n_seen = (~np.isnan(values)).sum(axis=0)
+        places = np.outer([0.5, _USUAL_FRAMES], (n_seen - 1).clip(0)).astype(int)
+        origin, high = np.nan_to_num(np.take_along_axis(values, places, axis=0))
+        origin = high if views[0].is_decisive else origin
+        unit = high - origin + views[0].least_unit
+        mean = np.nansum(_terms(values, origin, unit), axis=0) / n_seen.clip(1)
+        result[:, k] = origin, unit, mean
+    return result
+
+
+def _terms(values: Array, origins: Array, units: Array) -> Array:
+    return np.log1p(np.maximum((values - origins) / units, 0) ** 2)
+
+
+def scale_of(values: Array, weights: Array) -> tuple[float, float]:
+    """Return the median of held-out sequences, and how far above it the usual end."""
+    rows = np.isfinite(values)
+    if not rows.any():
+        return 0.0, 1.0
+    median, end = (
+        weighted_quantile(values[rows], weights[rows], share)
+        for share in (0.5, _USUAL_SEQUENCES)
+    )
+    return median, end - median if end - median > _LEAST_SPREAD else 1.0
+
+
+def joined(components: list[Array], scales: list[tuple[float, float]]) -> Array:
+    """Add up measures of whole sequences, each in the units of its `scale_of`."""
+    origins, units = np.transpose(scales)
+    scaled = (np.column_stack(components) - origins) / units
+    return np.asarray(np.maximum(scaled, _LEAST_COMPONENT).sum(axis=1))
+
+
+def nearest(
+    patches: Array, weights: Array, known: Array, excluded: Array | None = None
+) -> Array:
+    """Return the root mean square distances to `known` patches: in shape, and in all.
+
+    Parameters
+    ----------
+    patches, weights : ndarray of shape (n_patches, n_taps)
+        A tap counts with its weight. A shape is a patch less its mean.
+    known : ndarray of shape (n_known, n_taps)
+    excluded : ndarray of shape (n_patches, 2), default=None
+        For each patch, a range of the known ones that does not count.
+
+    Returns
+    -------
+    ndarray of shape (2, n_patches)
+        NaN where no tap or no known patch counts.
+    """
+    totals = weights.sum(axis=1)
+    shares = weights.T / np.where(totals > 0, totals, 1.0)
+    # Single precision would lose a faint shape beside a high level, so those go apart.
+    levels, known_levels = (shares * patches.T).sum(axis=0), known.mean(axis=1)
+    shapes, known = patches.T - levels, known - known_levels[:, None]
+    is_partial = weights.min(axis=1) < weights.max(axis=1)
+    excluded = np.zeros((len(patches), 2)) if excluded is None else excluded
+    own = [levels, (shares * shapes**2).sum(axis=0), is_partial, *(excluded.T - 0.5)]
+    others = np.column_stack([known_levels, (known**2).mean(axis=1)])
+    arrays = 2 * shares * shapes, shares, own, known, others
+    squares = np.empty((2, len(patches)), np.float32)
+    _search(*(np.ascontiguousarray(x, np.float32) for x in arrays), squares)
+    is_found = (squares < _FAR / 2) & (totals > 0)
+    return np.sqrt(np.where(is_found, np.maximum(squares, 0), np.nan))
+
+
+@kernel
+def _search(
+    shapes: Array,
+    shares: Array,
+    own: Array,
+    known: Array,
+    others: Array,
+    squares: Array,
+) -> None:
+    """Each lane holds a new patch. Both kinds are centred, and squares are expanded."""
+    for i in range(0, shapes.shape[1], width(shapes)):
+        level, power = load(own, (0, i)), load(own, (1, i))
+        is_partial = lane_sum(load(own, (2, i))) > 0
+        first, stop = load(own, (3, i)), load(own, (4, i))
+        least_shape = least_whole = splat(_FAR, shapes)
+        for j in range(len(known)):
+            mean, square = splat(0.0, shapes), splat(others[j, 1], shapes)
+            if is_partial:
+                square = mean
+                for k in range(known.shape[1]):
+                    part = load(shares, (k, i)) * known[j, k]
+                    mean, square = mean + part, square + part * known[j, k]
+            shape = power + square - mean * mean
+            for k in range(known.shape[1]):
+                shape -= load(shapes, (k, i)) * known[j, k]
+            shape += if_above(first, j, 0.0, if_above(stop, j, _FAR, 0.0))
+            rise = level - others[j, 0] - mean
+            whole = shape + rise * rise
+            least_shape = if_above(least_shape, shape, shape, least_shape)
+            least_whole = if_above(least_whole, whole, whole, least_whole)
+        store(squares, (0, i), least_shape)
+        store(squares, (1, i), least_whole)
