@@ -78,7 +78,7 @@ def speed():
 def coverage():
     hits = []
     for seed in range(N_SERIES):
-        table = ours(simulate(500, seed)).to_frame()
+        table = ours(simulate(1000, seed)).to_frame()
         is_logit = table.index.get_level_values("part").str.startswith("log-odds")
         table = pd.concat(
             [table[~is_logit], table[is_logit].rename({"intercept": "logit"})]

@@ -20,10 +20,8 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.arguments import alpha_of
 from skdiffusion._densities.base.density import (
     BaseDensity,
-    attribute_estimates,
     check,
     in_schema,
-    row_estimates,
     state_of,
     traits_of,
 )
@@ -36,7 +34,11 @@ from skdiffusion._densities.base.emission import (
     is_of_frames,
     of_columns,
 )
-from skdiffusion._densities.base.report import Estimate
+from skdiffusion._densities.base.report import (
+    Estimate,
+    attribute_estimates,
+    row_estimates,
+)
 from skdiffusion._input.columns import (
     Columns,
     ColumnsLike,

@@ -29,12 +29,10 @@ from skdiffusion._core.summary import Summary
 from skdiffusion._densities.base.arguments import alpha_of, frozen_of
 from skdiffusion._densities.base.density import (
     BaseDensity,
-    attribute_estimates,
     check,
     copied,
     fitted,
     in_schema,
-    row_estimates,
     state_of,
     traits_of,
 )
@@ -51,7 +49,11 @@ from skdiffusion._densities.base.emission import (
 )
 from skdiffusion._densities.base.fitted import FitState, Fitted
 from skdiffusion._densities.base.labelled import labelled
-from skdiffusion._densities.base.report import Estimate
+from skdiffusion._densities.base.report import (
+    Estimate,
+    attribute_estimates,
+    row_estimates,
+)
 from skdiffusion._densities.base.temporal import TemporalDensity, blank_sample
 from skdiffusion._densities.hmm_tables import (
     FittedTables,

@@ -12,8 +12,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from abc import ABCMeta, abstractmethod
-from collections.abc import Iterator
+from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
@@ -22,18 +21,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import DensityMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import Bunch, Tags
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.emissions.residuals import draw_uniforms
 from skdiffusion._core.hmm.mean_paths import pair_covariance
 from skdiffusion._core.model import Model, Params, Statistics, add, branch, scaled
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary, summarise, summarise_robustly
-from skdiffusion._densities.base import arguments, report
+from skdiffusion._densities.base import arguments
 from skdiffusion._densities.base.fitted import FitState, Fitted, Handle, Snapshot
 from skdiffusion._densities.base.labelled import labelled, like
+from skdiffusion._densities.base.report import Reporting
 from skdiffusion._input.arguments import Seed, check_number, check_option, draw_seed
 from skdiffusion._input.columns import Traits
 from skdiffusion._input.containers import Labelled
@@ -48,7 +47,7 @@ Density = TypeVar("Density", bound="BaseDensity")
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABCMeta):
+class BaseDensity(TrainingSettings, Reporting, DensityMixin, StoredEstimator):
     """A density over sequences."""
 
     __slots__ = ("_memo",)  # a slot is neither copied nor stored
@@ -192,33 +191,6 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         scores = np.concatenate(handle.map(handle.model.score_frames, data))
         return labelled(handle, X, data.split(scores), "log_density")
 
-    def residuals(self, X: SequencesLike, *, random_state: Seed = None) -> list[Array]:
-        """Return the one-step quantile residuals, by which to check the model.
-
-        Each entry's probability of a lower value, given the earlier frames, is turned
-        into a standard normal quantile. If the model is right, each feature's residuals
-        are standard normal and independent in time. A network needs exact scores.
-
-        Parameters
-        ----------
-        X : list of array-like of shape (n_frames, n_features)
-            The sequences.
-        random_state : int, RandomState instance or None, default=None
-            Fixes where a count, a symbol or an exact zero is put within its own
-            probability. None means the estimator's own `random_state`. A sequence's
-            draw does not depend on the others, except that copies of it get new ones.
-
-        Returns
-        -------
-        list of ndarray of shape (n_frames, n_features)
-            Without columns of inputs or states. NaN where X is, and at the first
-            `n_lags` frames of a network or of switching diffusions.
-        """
-        handle = fitted(self)
-        data, seed = handle.read(X), int(handle.rng(random_state).integers(2**63))
-        uniforms = draw_uniforms(data, len(handle.columns.features), seed)
-        return data.split(np.vstack(handle.map(handle.model.residuals, data, uniforms)))
-
     def impute(self, X: SequencesLike) -> list[Array | Labelled]:
         """Fill in each missing entry from the rest of its sequence.
 
@@ -269,72 +241,6 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
         frames = handle.model.sample(handle.params, blank, handle.rng(random_state))
         return blank.split(handle.state.schema.decode(frames))
 
-    def aic(self, X: SequencesLike) -> float:
-        """Return Akaike's information criterion; lower is better.
-
-        {takes_sequences}
-
-        Returns
-        -------
-        float
-            Twice the number of free parameters, less twice the log-likelihood.
-        """
-        handle = fitted(self)
-        n_parameters = handle.model.n_parameters(handle.params)
-        return float(2 * (n_parameters - self.score_samples(X).sum()))
-
-    def bic(self, X: SequencesLike) -> float:
-        """Return the Bayesian information criterion; lower is better.
-
-        {takes_sequences}
-
-        Returns
-        -------
-        float
-            The number of free parameters times the logarithm of the number of
-            frames, less twice the log-likelihood.
-        """
-        handle = fitted(self)
-        data = handle.read(X)
-        penalty = handle.model.n_parameters(handle.params) * np.log(len(data.frames))
-        return float(penalty - 2 * handle.score(data).sum())
-
-    def standard_errors(
-        self, X: SequencesLike, *, sample_weight: ArrayLike | None = None
-    ) -> Bunch:
-        """Return the standard errors of the parameters, by the observed information.
-
-        {takes_training_data}
-
-        Returns
-        -------
-        Bunch
-            It mirrors the fitted attributes, as in ``.emissions_[0].means_``. An entry
-            is zero where the parameter is fixed, and NaN where it lies on a boundary or
-            is not identified; `summary` says which. A network that is an
-            autoregression adds the errors of that form, as ``autoregression``.
-        """
-        handle = fitted(self)
-        data = self._state.schema.counted(handle.read(X), sample_weight)
-        return report.standard_errors(handle, data, attribute_estimates)
-
-    def summary(
-        self, X: SequencesLike, *, sample_weight: ArrayLike | None = None
-    ) -> report.Report:
-        """Tabulate the estimates, their standard errors and their 95% intervals.
-
-        {takes_training_data}
-
-        Returns
-        -------
-        table
-            It prints, and shows in a notebook. ``to_frame()`` gives its rows as a
-            DataFrame, and ``fit`` holds the log-likelihood, AIC and BIC.
-        """
-        handle = fitted(self)
-        data = self._state.schema.counted(handle.read(X), sample_weight)
-        return report.summary(handle, data, row_estimates)
-
     def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
         if "_state" in state and not self._state.arguments:  # formats 1 and 2 have none
@@ -359,14 +265,6 @@ class BaseDensity(TrainingSettings, DensityMixin, StoredEstimator, metaclass=ABC
     @abstractmethod
     def _store(self, model: Any, params: Any) -> None:
         """Set the fitted attributes from that model's parameters."""
-
-    @abstractmethod
-    def _estimates(self) -> Iterator[report.Estimate]:
-        """Yield the fitted attributes that are parameters."""
-
-    @abstractmethod
-    def _rows(self, names: list[str]) -> Iterator[report.Estimate]:
-        """Yield the rows of `summary`, given the names of the columns of X."""
 
     def _get_traits(self) -> Traits:
         return Traits()
@@ -513,19 +411,6 @@ def state_of(density: BaseDensity) -> FitState:
 def fitted(density: BaseDensity) -> Handle:
     """Return the handle of a fitted density, as its attributes are now."""
     return density._handle()
-
-
-def attribute_estimates(density: BaseDensity) -> Iterator[report.Estimate]:
-    """List the parameters of a fitted density, under the names of its attributes."""
-    return density._estimates()
-
-
-def row_estimates(
-    density: BaseDensity, names: list[str] | None = None
-) -> Iterator[report.Estimate]:
-    """List them in the words of a paper; None means its own columns' names."""
-    own = enumerate(state_of(density).schema.column_names)
-    return density._rows(names or [name or f"x{k}" for k, name in own])
 
 
 def copied(density: Density, state: FitState | None = None) -> Density:

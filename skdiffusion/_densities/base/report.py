@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import html
 import warnings
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,11 +23,15 @@ from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock.model import Clock
+from skdiffusion._core.emissions.residuals import draw_uniforms
 from skdiffusion._core.hmm.model import HMM
 from skdiffusion._core.network.model import Network
 from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.fitted import Handle
+from skdiffusion._densities.base.labelled import labelled
+from skdiffusion._input.arguments import Seed
+from skdiffusion._input.forms import SequencesLike
 from skdiffusion._training.information import uncertainty
 from skdiffusion._training.solvers import Problem
 
@@ -169,7 +175,133 @@ Lister = Callable[[Any], Iterator[Estimate]]
 """Lists the estimates of a fitted density."""
 
 
-def standard_errors(handle: Handle, data: Sequences, attributes: Lister) -> Bunch:
+class Reporting(metaclass=ABCMeta):
+    """The methods of a density by which it is compared, reported and checked."""
+
+    __slots__ = ()
+
+    def aic(self, X: SequencesLike) -> float:
+        """Return Akaike's information criterion; lower is better.
+
+        {takes_sequences}
+
+        Returns
+        -------
+        float
+            Twice the number of free parameters, less twice the log-likelihood.
+        """
+        handle = self._handle()
+        n_parameters = handle.model.n_parameters(handle.params)
+        return float(
+            2 * (n_parameters - handle.score(handle.read(X, takes_bag=True)).sum())
+        )
+
+    def bic(self, X: SequencesLike) -> float:
+        """Return the Bayesian information criterion; lower is better.
+
+        {takes_sequences}
+
+        Returns
+        -------
+        float
+            The number of free parameters times the logarithm of the number of
+            frames, less twice the log-likelihood.
+        """
+        handle = self._handle()
+        data = handle.read(X)
+        penalty = handle.model.n_parameters(handle.params) * np.log(len(data.frames))
+        return float(penalty - 2 * handle.score(data).sum())
+
+    def standard_errors(
+        self, X: SequencesLike, *, sample_weight: ArrayLike | None = None
+    ) -> Bunch:
+        """Return the standard errors of the parameters, by the observed information.
+
+        {takes_training_data}
+
+        Returns
+        -------
+        Bunch
+            It mirrors the fitted attributes, as in ``.emissions_[0].means_``. An entry
+            is zero where the parameter is fixed, and NaN where it lies on a boundary or
+            is not identified; `summary` says which. A network that is an
+            autoregression adds the errors of that form, as ``autoregression``.
+        """
+        handle = self._handle()
+        data = handle.state.schema.counted(handle.read(X), sample_weight)
+        return _mirror(handle, data, attribute_estimates)
+
+    def summary(
+        self, X: SequencesLike, *, sample_weight: ArrayLike | None = None
+    ) -> Report:
+        """Tabulate the estimates, their standard errors and their 95% intervals.
+
+        {takes_training_data}
+
+        Returns
+        -------
+        table
+            It prints, and shows in a notebook. ``to_frame()`` gives its rows as a
+            DataFrame, and ``fit`` holds the log-likelihood, AIC and BIC.
+        """
+        handle = self._handle()
+        data = handle.state.schema.counted(handle.read(X), sample_weight)
+        columns = enumerate(handle.state.schema.column_names)
+        names = [name or f"x{k}" for k, name in columns]
+        return _tabulate(handle, data, partial(row_estimates, names=names))
+
+    def residuals(self, X: SequencesLike, *, random_state: Seed = None) -> list[Array]:
+        """Return the one-step quantile residuals, by which to check the model.
+
+        Each entry's probability of a lower value, given the earlier frames, is turned
+        into a standard normal quantile. If the model is right, each feature's residuals
+        are standard normal and independent in time. A network needs exact scores.
+
+        Parameters
+        ----------
+        X : list of array-like of shape (n_frames, n_features)
+            The sequences.
+        random_state : int, RandomState instance or None, default=None
+            Fixes where a count, a symbol or an exact zero is put within its own
+            probability. None means the estimator's own `random_state`. A sequence's
+            draw does not depend on the others, except that copies of it get new ones.
+
+        Returns
+        -------
+        list of ndarray of shape (n_frames, n_features)
+            Without columns of inputs or states. NaN where X is, and at the first
+            `n_lags` frames of a network or of switching diffusions.
+        """
+        handle = self._handle()
+        data, seed = handle.read(X), int(handle.rng(random_state).integers(2**63))
+        uniforms = draw_uniforms(data, len(handle.columns.features), seed)
+        values = np.vstack(handle.map(handle.model.residuals, data, uniforms))
+        return labelled(handle, X, data.split(values), "residual")
+
+    @abstractmethod
+    def _estimates(self) -> Iterator[Estimate]:
+        """Yield the fitted attributes that are parameters."""
+
+    @abstractmethod
+    def _rows(self, names: list[str]) -> Iterator[Estimate]:
+        """Yield the rows of `summary`, given the names of the columns of X."""
+
+    @abstractmethod
+    def _handle(self) -> Handle:
+        """Return the fitted model."""
+
+
+def attribute_estimates(density: Reporting) -> Iterator[Estimate]:
+    """List the parameters of a fitted density, under the names of its attributes."""
+    return density._estimates()
+
+
+def row_estimates(density: Reporting, names: list[str]) -> Iterator[Estimate]:
+    """List them in the words of a paper, given the names of the columns of X."""
+    return density._rows(names)
+
+
+def _mirror(handle: Handle, data: Sequences, attributes: Lister) -> Bunch:
     """Return the errors of the `attributes`, in Bunches and lists as they are held."""
     estimates, table, _ = _assess(handle, data, attributes)
     tree, first = Bunch(), 0
@@ -184,7 +316,7 @@ def standard_errors(handle: Handle, data: Sequences, attributes: Lister) -> Bunc
     return tree
 
 
-def summary(handle: Handle, data: Sequences, rows: Lister) -> Report:
+def _tabulate(handle: Handle, data: Sequences, rows: Lister) -> Report:
     """Tabulate the `rows`, and the measures of fit."""
     estimates, table, notes = _assess(handle, data, rows)
     labels = [(", ".join(map(str, p[:-1])), str(p[-1])) for p, *_ in estimates]
