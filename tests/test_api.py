@@ -113,6 +113,8 @@ def test_a_fit_sets_only_the_attributes_that_the_manual_shows():
             "dispersion_[kc]",
             "direct_",
             "fast_",
+            "transition_coef_",
+            "covariate_",
         )
         for name in shown:
             assert hasattr(fitted, name) or re.match("|".join(optional), name), name

@@ -192,9 +192,8 @@ class Reporting(metaclass=ABCMeta):
         """
         handle = self._handle()
         n_parameters = handle.model.n_parameters(handle.params)
-        return float(
-            2 * (n_parameters - handle.score(handle.read(X, takes_bag=True)).sum())
-        )
+        scores = handle.score(handle.read(X, takes_bag=True))
+        return float(2 * (n_parameters - scores.sum()))
 
     def bic(self, X: SequencesLike) -> float:
         """Return the Bayesian information criterion; lower is better.
