@@ -79,6 +79,7 @@ class GammaDensity(Emission):
     zero_probability_init: ArrayLike | None = None
 
     _bounds: ClassVar = {"mean": POSITIVE, "std": POSITIVE, _ZERO: PROBABILITY}
+    _optional = (_ZERO,)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

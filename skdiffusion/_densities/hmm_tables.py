@@ -12,7 +12,7 @@ from skdiffusion._core.hmm.model import HMMParams
 from skdiffusion._core.hmm.transitions import Topology
 from skdiffusion._core.model import Attributes, Params
 from skdiffusion._core.numerics.tables import log
-from skdiffusion._densities.base.report import PROBABILITY, Estimate
+from skdiffusion._densities.base.report import PROBABILITY, Estimate, rows_of
 from skdiffusion._densities.topology import exit_table
 from skdiffusion._input.arguments import check_probabilities, check_values
 
@@ -97,6 +97,10 @@ def table_rows(
         path = f"transitions{where}", f"from {i} to {j}"
         yield Estimate(path, hmm.transmat_[i, j], PROBABILITY, is_fixed[i, j])
     if isinstance(topology, Covariates):
+        means = Estimate((), hmm.covariate_means_)
+        yield from (
+            row.under("covariates") for row in rows_of("mean of {}", means, covariates)
+        )
         yield from _logit_rows(hmm, topology, covariates)
     stays = hmm.transmat_.diagonal()
     if hmm.exitprob_ is not None:

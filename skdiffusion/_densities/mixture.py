@@ -128,7 +128,7 @@ class _BaseGMM(Emission):
     def _estimates(self) -> Iterator[Estimate]:
         for estimate in super()._estimates():
             is_only = estimate.path == ("weights_",) and self.n_components == 1
-            yield estimate._replace(is_fixed=is_only)
+            yield estimate._replace(is_fixed=np.logical_or(estimate.is_fixed, is_only))
 
     def _rows(self, names: list[str]) -> Iterator[Estimate]:
         own = self._get_parameters()

@@ -47,6 +47,7 @@ from skdiffusion._densities.network_diagnostics import (
     autoregression,
     autoregression_rows,
     is_autoregression,
+    unit_rows,
     with_drift,
 )
 from skdiffusion._input.arguments import Seed, check_values, timing
@@ -295,9 +296,8 @@ default=None
     """
 
     _solvers = ("em", "cg", "gradient")
-    _bounds: ClassVar = dict.fromkeys(
-        ["dispersion", "hidden_std", "measurement_std"], POSITIVE
-    )
+    _optional = "dispersion", "hidden_std", "measurement_std"
+    _bounds: ClassVar = dict.fromkeys([*_optional, "leak"], POSITIVE)
 
     @classmethod
     def from_paper(cls, n_hidden: int = 4, **params: Any) -> Self:
@@ -408,9 +408,7 @@ default=None
         return autoregression(self, self._state.summary)
 
     def _estimates(self) -> Iterator[Estimate]:
-        for estimate in super()._estimates():
-            is_absent = np.equal(estimate.values, 0) & (estimate.bounds == POSITIVE)
-            yield estimate._replace(is_fixed=is_absent)
+        yield from super()._estimates()
         if is_autoregression(self):
             for name, values in autoregression(self, self._state.summary).items():
                 yield Estimate(("autoregression", name), values)
@@ -419,7 +417,7 @@ default=None
         columns = columns_of(self, self._state.schema.column_names)
         features = [names[column] for column in columns.features]
         if not is_autoregression(self):
-            return super()._rows(features)
+            return unit_rows(super()._estimates(), features, vars(self)["n_hidden_"])
         inputs = [names[column] for column in columns.inputs]
         return autoregression_rows(self, self._state.summary, features, inputs)
 

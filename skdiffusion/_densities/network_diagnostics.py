@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
 
 import numpy as np
@@ -191,3 +191,20 @@ def autoregression_rows(
     yield from spread_rows(found.covariance, noises, network.covariance_type == "full")
     if (std := vars(network)["measurement_std_"]).any():
         yield from rows_of("std of measuring {}", Estimate((), std, POSITIVE), features)
+
+
+def unit_rows(
+    estimates: Iterator[Estimate], features: list[str], n_hidden: int
+) -> Iterator[Estimate]:
+    """Yield the rows of any other network: its attributes, by the units' names."""
+    units = features + [f"hidden {k}" for k in range(n_hidden)]
+    for estimate in estimates:
+        name, shape = str(estimate.path[0])[:-1], np.shape(estimate.values)
+        first = units[len(features) :] if name.startswith("hidden") else units
+        axes: list[Sequence[object]] = [first, *[units] * (len(shape) - 1)]
+        if name.endswith("gains") or name == "dispersion_knots":
+            axes[-1] = range(shape[-1])
+        elif len(shape) == 3:
+            axes[0 if name == "lag_weights" else 2] = range(max(shape))
+        words = f"{name.replace('_', ' ')} of " + ", ".join(["{}"] * len(shape))
+        yield from rows_of(words, estimate, *axes)

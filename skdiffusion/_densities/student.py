@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from skdiffusion._core.arrays import Array
@@ -12,7 +14,7 @@ from skdiffusion._core.emissions.student import DF_GRID, Students
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.emission import Emission, check_tied
-from skdiffusion._densities.base.report import POSITIVE
+from skdiffusion._densities.base.report import Estimate, rows_of, spread_rows
 from skdiffusion._densities.mixture import check_covariances
 from skdiffusion._input.arguments import check_option, check_values
 
@@ -74,7 +76,7 @@ default=None
     shape_init: ArrayLike | None = None
     df_init: float | None = None
 
-    _bounds: ClassVar = {"df": POSITIVE}
+    _bounds: ClassVar = {"df": (DF_GRID.low, DF_GRID.high)}
 
     @property
     def _is_diagonal(self) -> bool:
@@ -103,6 +105,13 @@ default=None
             frozen_of(self, _NAMES),
             tied,
         )
+
+    def _rows(self, names: list[str]) -> Iterator[Estimate]:
+        location, shape, df = self._estimates()
+        matrix = np.diag(shape.values) if self._is_diagonal else np.array(shape.values)
+        yield from rows_of("location of {}", location, names)
+        yield from spread_rows(matrix, names, not self._is_diagonal, "scale")
+        yield from rows_of("degrees of freedom", df)
 
     def _check_parameter(self, name: str, value: object, label: str) -> Array:
         n = self.n_features_in_

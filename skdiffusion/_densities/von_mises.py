@@ -24,7 +24,7 @@ from skdiffusion._core.model import Attributes, Before
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._densities.base.arguments import frozen_of
 from skdiffusion._densities.base.emission import Emission, check_tied
-from skdiffusion._densities.base.report import POSITIVE
+from skdiffusion._densities.base.report import ANGLE, POSITIVE
 from skdiffusion._input.arguments import check_values
 from skdiffusion._input.columns import Traits, unscaled
 
@@ -72,7 +72,7 @@ default=None
     location_init: ArrayLike | None = None
     concentration_init: ArrayLike | None = None
 
-    _bounds: ClassVar = {"concentration": POSITIVE}
+    _bounds: ClassVar = {"location": ANGLE, "concentration": POSITIVE}
 
     def _get_traits(self) -> Traits:
         return Traits(columns=partial(unscaled, [_check_radians]))

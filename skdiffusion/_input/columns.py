@@ -36,7 +36,8 @@ def column_indices(columns: ColumnsLike, name: str, labels: Names) -> list[int]:
         else:
             raise ValueError(
                 f"{name} has {column!r}, which is no column of X. Give a position "
-                f"below {len(labels)}, or a name if the sequences are DataFrames."
+                f"below {len(labels)}, or a name if the sequences are DataFrames. An "
+                "emission sees neither state_column nor transition_columns."
             )
     if len(set(indices)) < len(indices):
         raise ValueError(f"{name} has the same column twice.")

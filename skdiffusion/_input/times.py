@@ -153,6 +153,25 @@ def new_times(times: Array, past: SequencesLike | None) -> Array:
     return np.add.outer(starts, seconds)
 
 
+def require_next(offered: pandas.Index | None, clock: pandas.Index | None) -> None:
+    """Refuse dates of inputs that run backwards, or begin long after a sequence."""
+    if (
+        offered is None
+        or clock is None
+        or offered.dtype != clock.dtype
+        or len(clock) < 2
+    ):
+        return
+    gaps, wait = (clock[1:] - clock[:-1]).total_seconds(), offered[0] - clock[-1]
+    # Months differ in length, and a daily series may end before its first holiday.
+    longest = max(1.2 * gaps.max(), 5 * gaps.min() * (gaps.min() == 24 * 3600))
+    if wait.total_seconds() > longest or not offered.is_monotonic_increasing:
+        raise ValueError(
+            f"inputs run from {offered[0]} to {offered[-1]}, and the sequence ends at "
+            f"{clock[-1]}. Give a row for each frame that follows it, in order."
+        )
+
+
 def continued(
     index: pandas.Index,
     ahead: Array,

@@ -29,7 +29,8 @@ _BOTH_WAYS = _STEP, -_STEP
 _FLAT = 1e-11  # of the largest squared slope of the scores; less is rounding
 _KINK = 0.1  # the share by which a slope differs on its two sides, at a bound
 _ROUNDING = 1e-4  # such a difference, over all frames, that is none
-_LEAK = 1e-2  # of a quantity's slope may lie along directions that the data leaves open
+_RESOLUTION = 1e-11  # of a quantity; a lesser slope is its rounding over a step
+_LEAK = 1e-2  # a share of a slope that counts as none
 
 
 class Uncertainty(NamedTuple):
@@ -107,10 +108,16 @@ def uncertainty(
     basis, curvatures = basis @ turn[:, curvatures > 0], curvatures[curvatures > 0]
 
     along, total = jacobian.T @ basis, np.linalg.norm(jacobian, axis=0)
-    outside = np.linalg.norm(jacobian - basis @ along.T, axis=0)
+    # In the other directions, the slopes of an identified quantity cancel or vanish.
+    others = np.eye(len(axes)) - basis @ basis.T
+    outside, uncancelled = (
+        np.linalg.norm(each, axis=0)
+        for each in (others @ jacobian, np.abs(others) @ np.abs(jacobian))
+    )
+    moves = total > _RESOLUTION * np.abs(values)
     return Uncertainty(
-        errors=np.sqrt(along**2 @ (1 / curvatures)),
-        is_open=outside > _LEAK * total + _FLAT * np.abs(values) / _STEP,
+        errors=np.sqrt(along**2 @ (1 / curvatures)) * moves,
+        is_open=moves & (outside > np.maximum(_LEAK * uncancelled, _STEP * total)),
         is_held=total < _LEAK * held,
         left_to_gain=float((axes @ by_axes @ basis) ** 2 @ (1 / curvatures)) / 2,
     )

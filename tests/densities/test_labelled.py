@@ -230,3 +230,6 @@ def test_the_dates_of_inputs_know_the_holidays():
     assert_same_labels(net.forecast([past], inputs=future)[0].index, future.index)
     (ahead,) = net.forecast([past], inputs=past.iloc[:2])  # a scenario from the past
     assert_same_labels(ahead.index, table.index[N : N + 2])
+    for wrong in future[::-1], future.shift(30, freq="D"):
+        with pytest.raises(ValueError, match="each frame that follows"):
+            net.forecast([past], inputs=wrong)

@@ -20,6 +20,7 @@ from skdiffusion import (
     HMMDensity,
     PoissonDensity,
     StudentTDensity,
+    VonMisesDensity,
 )
 
 RATE, GAP, INFLATION = map(np.array, (shipped.fedfunds, shipped.ogap, shipped.inf))
@@ -233,6 +234,34 @@ def test_hidden_units_can_be_rotated():
     with pytest.warns(ConvergenceWarning, match="below the maximum"):
         errors = errors.standard_errors([3 * X[0]])
     assert np.isnan(errors.weights_[1:]).all()
+    # One hidden unit can still be shifted, and the biases with it.
+    notes = (
+        linear(1, alpha=0, random_state=0, max_iter=60)
+        .fit(X)
+        .summary(X)
+        .to_frame()
+        .note
+    )
+    assert (
+        notes["", "biases of x0"]
+        == notes["", "hidden mean of hidden 0"]
+        == "not identified"
+    )
+
+
+def test_errors_far_from_zero_at_the_cut_of_the_circle_and_at_a_ceiling():
+    far = [RATE[:, None] + 1e9]
+    errors = DiagonalGMMDensity(alpha=0).fit(far).standard_errors(far)
+    assert_allclose(errors.means_, RATE.std() / len(RATE) ** 0.5, rtol=0.01)
+    angles = np.radians(np.repeat([-90, -45, 0, 45, 90], [5, 20, 50, 20, 5]))[:, None]
+    ahead, behind = (
+        VonMisesDensity().fit([x]).standard_errors([x]).location_
+        for x in (angles, angles + np.pi)
+    )
+    assert_allclose(ahead, behind)
+    X = [np.linspace(0, 1, 50)[:, None]]
+    notes = StudentTDensity().fit(X).summary(X).to_frame().note
+    assert notes["", "degrees of freedom"] == "on a boundary"
 
 
 def test_a_model_without_an_exact_likelihood_is_refused():

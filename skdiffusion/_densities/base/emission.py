@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeGuard
@@ -46,6 +46,7 @@ class Emission(BaseDensity):
     """
 
     _bounds: ClassVar[dict[str, Bounds]] = {}  # of the parameters that have some
+    _optional: ClassVar[Collection[str]] = ()  # those that are absent where zero
 
     @abstractmethod
     def _build_family(
@@ -79,9 +80,13 @@ class Emission(BaseDensity):
             setattr(self, f"{name}_", np.array(values))
 
     def _estimates(self) -> Iterator[Estimate]:
+        frozen = [self.frozen] if isinstance(self.frozen, str) else self.frozen or ()
         for name in self._state.parameter_names:
             values = getattr(self, f"{name}_")
-            yield Estimate((f"{name}_",), values, self._bounds.get(name, REAL))
+            is_fixed = (name in frozen) | ((values == 0) & (name in self._optional))
+            yield Estimate(
+                (f"{name}_",), values, self._bounds.get(name, REAL), is_fixed
+            )
 
     def _rows(self, names: list[str]) -> Iterator[Estimate]:
         """Name each entry by its attribute, and by its features or else its index."""

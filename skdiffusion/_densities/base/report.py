@@ -41,9 +41,12 @@ if TYPE_CHECKING:
 Bounds = tuple[float, float]
 REAL, POSITIVE = (-np.inf, np.inf), (0.0, np.inf)
 PROBABILITY, CORRELATION = (0.0, 1.0), (-1.0, 1.0)
+ANGLE = (-np.pi, np.pi)  # which are one point, and no bounds
 
 _BOUNDARY, _OPEN, _FIXED = "on a boundary", "not identified", "fixed"
-_NEAR = 0.5  # standard errors; for a probability, that is a quarter of an event
+# So many standard errors from a bound, an estimate is on it. That is a quarter of an
+# event for a probability, and about half an error of the variance for a deviation.
+_NEAR, _NEAR_ZERO = 0.5, 0.9
 _MOST_LEFT = 0.125  # nats, which is half a standard error from the maximum
 _COLUMNS = "estimate", "std. error", "2.5%", "97.5%", "note"
 
@@ -84,11 +87,11 @@ def rows_of(
 
 
 def spread_rows(
-    covariance: Array, names: Sequence[str], is_correlated: bool
+    covariance: Array, names: Sequence[str], is_correlated: bool, word: str = "std"
 ) -> Iterator[Estimate]:
     """Yield the standard deviations of a covariance matrix, and any correlations."""
     std = np.sqrt(covariance.diagonal())
-    yield from rows_of("std of {}", Estimate((), std, POSITIVE), names)
+    yield from rows_of(word + " of {}", Estimate((), std, POSITIVE), names)
     for i, j in combinations(range(len(std) * is_correlated), 2):
         words = f"correlation of {names[i]} and {names[j]}"
         yield Estimate((words,), covariance[i, j] / std[i] / std[j], CORRELATION)
@@ -343,10 +346,16 @@ def _assess(
     handle: Handle, data: Sequences, lister: Lister
 ) -> tuple[list[Estimate], Array, list[str]]:
     """Return the estimates, and a row of a `Report` and a note for each number."""
+    estimates = list(lister(handle.with_params(handle.params)))
+    columns = [np.broadcast_arrays(e.values, *e.bounds, e.is_fixed) for e in estimates]
+    values, low, high, is_fixed = np.hstack([np.reshape(c, (4, -1)) for c in columns])
+    is_angle = low == ANGLE[0]
+    low[is_angle], high[is_angle] = REAL
 
     def numbers(params: object) -> Array:
         listed = lister(handle.with_params(params))
-        return np.concatenate([np.ravel(each.values) for each in listed])
+        moved = np.concatenate([np.ravel(each.values) for each in listed])
+        return np.where(is_angle, np.unwrap([values, moved], axis=0)[1], moved)
 
     problem = _problem(handle, data)
     errors, is_open, is_held, left = uncertainty(problem, handle.params, numbers)
@@ -358,14 +367,12 @@ def _assess(
             ConvergenceWarning,
             stacklevel=4,
         )
-    estimates = list(lister(handle.with_params(handle.params)))
-    columns = [np.broadcast_arrays(e.values, *e.bounds, e.is_fixed) for e in estimates]
-    values, low, high, is_fixed = np.hstack([np.reshape(c, (4, -1)) for c in columns])
     room = np.minimum(values - low, high - values)
     # Towards a bound the likelihood flattens, so there "open" means the bound.
-    is_near = (room <= _NEAR * errors * ~is_open) | (is_open & (room < 1e-6 * high))
+    reach = np.where(np.isinf(high), _NEAR_ZERO, _NEAR) * errors
+    is_near = (room <= reach * ~is_open) | (is_open & (room < 1e-6 * high))
     is_near &= np.isfinite(high) | ~is_open
-    kinds = is_fixed > 0, is_held | is_near, is_open, errors <= 1e-9 * np.abs(values)
+    kinds = is_fixed > 0, is_held | is_near, is_open, errors == 0
     notes = np.select(kinds, [_FIXED, _BOUNDARY, _OPEN, _FIXED], "")
     errors = np.select([notes == _FIXED, notes != ""], [0.0, np.nan], errors)
     ends = _intervals(values, errors, low, high)

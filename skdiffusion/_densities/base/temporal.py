@@ -39,6 +39,7 @@ from skdiffusion._input.times import (
     dates_of,
     is_dated,
     new_times,
+    require_next,
     steps,
 )
 from skdiffusion._persistence import Stored
@@ -259,6 +260,9 @@ def _following(
     """Return what makes the index of the forecast of the sequence at a place in X."""
     schema, is_timed = handle.state.schema, handle.traits.is_timed
     is_own = isinstance(inputs, list | tuple) and len(inputs) == len(ahead)
+    offered = dates_of(inputs[place] if is_own else inputs)
+    if offered is not None and times is None:
+        require_next(offered, dates_of(index.to_series()))
     return partial(
         continued,
         index,
@@ -267,7 +271,7 @@ def _following(
         is_timed=is_timed,
         is_business=schema.spacing == BUSINESS,
         times=None if times is None else np.array(unwrapped(times)),
-        offered=dates_of(inputs[place] if is_own else inputs),
+        offered=offered,
     )
 
 
@@ -276,8 +280,8 @@ def _input_values(handle: Handle, inputs: ArrayLike | None) -> Array | None:
     names, columns = handle.state.schema.names, handle.columns.inputs
     if bool(columns) != (inputs is not None):
         raise ValueError(
-            "Pass `inputs` if, and only if, the model has input_columns: it needs "
-            "their values at every new frame."
+            "Pass `inputs` if, and only if, the model has input_columns or "
+            "transition_columns: it needs their values at every new frame."
         )
 
     def ordered(table: Any) -> Any:
