@@ -16,8 +16,8 @@ from sklearn.base import clone
 from statsmodels.datasets import co2
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity, LikelihoodBankClassifier
-from skdiffusion._core.network.multi_step import Drift, Windows, free_run
 from skdiffusion._core.network.starts.free_runs import _instability
+from skdiffusion._core.network.starts.multi_step import Drift, Windows, free_run
 from skdiffusion._core.numerics.optimise import flatten, unflatten
 
 LINEAR = {"n_fast_units": 0, "horizon": 1}

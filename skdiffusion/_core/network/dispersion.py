@@ -42,7 +42,6 @@ from skdiffusion._core.model import Statistics, leaf
 from skdiffusion._core.numerics.gaussian import outer
 from skdiffusion._core.runtime.memory import require_memory
 from skdiffusion._core.sde.learner import StepLearner
-from skdiffusion._core.sde.m_step import UnitProblem
 from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.step import Grams, StepParams
 from skdiffusion._core.sequences import Sequences
@@ -243,9 +242,7 @@ def curve_statistics(
     """
 
     def average(values: Array) -> Array:
-        return (
-            values[:, 0] if values.shape[1] == 1 else (shares[:, None] @ values)[:, 0]
-        )
+        return (values if values.shape[1] == 1 else shares[:, None] @ values)[:, 0]
 
     slopes = residuals * (residuals @ np.linalg.inv(noise)) - 1
     if basis.shape[1] == 1:
@@ -317,27 +314,15 @@ class WeightedStepLearner(StepLearner):
         grams = super().grams(statistics, pseudo_counts=pseudo_counts)
         return grams._replace(counts=grams.counts[:1])
 
-    def maximise(self, params: StepParams, statistics: Statistics) -> StepParams:
-        """Update the drift of one unit after another, then the noise."""
-        grams, z = self.grams(statistics), self.form.z_columns
-        precision = np.linalg.inv(params.noise)[0]
-        for unit in np.flatnonzero(self.free.rates | self.free.drive.any(axis=1)):
-            others = precision[unit] * (np.arange(len(precision)) != unit)
-            maps = self.residual_maps(params, grams.gaps)
-            own = grams._replace(matrices=grams.matrices[[self.places[unit, unit]]])
-            rates = params.rates.copy()
-            rates[:, unit], drive = UnitProblem(
-                self,
-                params,
-                own,
-                int(unit),
-                precision[[unit], unit],
-                (others @ self._products(maps, grams, int(unit)))[None],
-                own.matrices[..., z, z].reshape(*grams.counts.shape, -1),
-            ).solve()
-            params = self.with_rates(params, rates)
-            params.drive[:, unit] = drive
-        return self.update_noise(params, grams)
+    def matrices_of(self, unit: int) -> slice:
+        """Return which of the Gram matrices weighs a unit's own residuals."""
+        return slice(self.places[unit, unit], self.places[unit, unit] + 1)
+
+    def weighted_products(
+        self, weights: Array, maps: Array, grams: Grams, unit: int
+    ) -> Array:
+        """Sum the units' weighted residuals times the rows, as `unit` weighs them."""
+        return (weights @ self._products(maps, grams, unit)).swapaxes(0, 1)
 
     def level_prior(self, params: StepParams) -> LevelPrior:
         """Expand the log prior in the log noise levels of the observable units."""

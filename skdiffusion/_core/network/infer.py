@@ -45,9 +45,7 @@ Surrogate = Callable[[NetworkParams], tuple[Array, Callable[[Array], Statistics]
 _BLIND_INFORMATION = 0.25
 _CHUNK_FRAMES = 1 << 13  # enough to hide the cost of a call, and of shared covariances
 _CHUNK_COVARIANCES = 1 << 20  # values, where each frame has a covariance of its own
-_CHUNK_PARTICLES = (
-    1 << 17
-)  # particles times hidden units times frames: a MiB, for cache
+_CHUNK_PARTICLES = 1 << 17  # particles times hidden units times frames, for the cache
 _LARGE_CHUNKS = 16  # times that, where few frames are kept or each has many particles
 _MOST_LANES = 32  # of a vector, on any machine
 # A latent unit has three columns in a row, and about three arrays of rows are alive.
@@ -71,33 +69,23 @@ def choose(
     settings: NetworkSettings, task: Task, *, has_times: bool, has_holes: bool
 ) -> Engine:
     """Return the engine for sequences with or without times and missing entries."""
-    if _is_kalman(settings):
-        return Engine.KALMAN
     if settings.n_fast_units and (task == "train" or not settings.forces_particles):
         return Engine.GAUSSIAN
+    if _is_deterministic(settings):
+        return Engine.KALMAN
     if _linearises_well(settings):
         if settings.has_measurement_noise and task != "score":
             return Engine.GAUSSIAN
         if has_holes and task == "smooth" and settings.resample:
             return Engine.GAUSSIAN  # paths bridge a gap poorly
     options = settings.has_measurement_noise, settings.has_state_dispersion
-    if (
-        settings.is_linear
-        or settings.n_lags > 1
-        or has_times
-        or has_holes
-        or any(options)
-    ):
+    if any((settings.is_linear, settings.n_lags > 1, has_times, has_holes, *options)):
         return Engine.PARTICLES
     # The batched backward pass always tries other ancestors. That needs noise in the
     # hidden units, and it is no part of plain importance sampling.
     mixes = settings.resample and not settings.has_noiseless_units
     is_batched = task == "score" or (task == "train" and mixes)
     return Engine.BATCHED if is_batched else Engine.PARTICLES
-
-
-def _is_kalman(settings: NetworkSettings) -> bool:
-    return settings.is_linear_gaussian and not settings.forces_particles
 
 
 def _is_deterministic(settings: NetworkSettings) -> bool:
@@ -125,7 +113,7 @@ def holds_lags(settings: NetworkSettings) -> bool:
     """Tell whether earlier frames are inputs even where they miss entries."""
     if settings.n_lags == 1 or settings.has_measurement_noise:
         return False
-    return not _is_kalman(settings)
+    return settings.forces_particles or not settings.is_linear_gaussian
 
 
 class Part(NamedTuple):
@@ -193,43 +181,29 @@ class Part(NamedTuple):
         return log_frames - np.einsum("ti,i->t", ~np.isnan(self.data.frames), log_scale)
 
 
-def _chunks(
-    settings: NetworkSettings,
-    data: Sequences,
-    engine: Engine,
-    task: Task,
-    regular: bool,
+def chunks(
+    settings: NetworkSettings, data: Sequences, task: Task = "train"
 ) -> list[Sequences]:
     """Cut the data into chunks whose covariances or particles take little room."""
-    form = settings.form
-    n_apart = min(
-        _CHUNK_COVARIANCES // (form.n_units + form.n_lagged) ** 2, _CHUNK_FRAMES
-    )
-    n_frames = _CHUNK_PARTICLES // (settings.n_particles * max(form.n_hidden, 1))
-    if (
-        engine is Engine.BATCHED
-    ):  # where lengths are equal, whole batches fill the lanes
-        n_frames, batch = (
-            n_frames * _LARGE_CHUNKS,
-            _MOST_LANES * len(data.frames) // len(data),
-        )
-        return data.batches(n_frames // batch * batch or max(n_frames, 1))
-    if engine is Engine.KALMAN and regular and task != "smooth":
+    has_times, has_holes = data.times is not None, data.has_missing()
+    engine = choose(settings, task, has_times=has_times, has_holes=has_holes)
+    form, is_regular = settings.form, not (has_times or has_holes)
+    if engine is Engine.KALMAN and is_regular and task != "smooth":
         return data.chunks(_CHUNK_FRAMES)
+    n_apart = _CHUNK_COVARIANCES // (form.n_units + form.n_lagged) ** 2
+    n_apart = min(n_apart, _CHUNK_FRAMES)
+    n_frames = _CHUNK_PARTICLES // (settings.n_particles * max(form.n_hidden, 1))
+    if engine is Engine.BATCHED:  # with equal lengths, whole batches fill the lanes
+        n_frames *= _LARGE_CHUNKS
+        batch = _MOST_LANES * len(data.frames) // len(data)
+        return data.batches(n_frames // batch * batch or max(n_frames, 1))
     if engine is not Engine.PARTICLES:
         n_frames = n_apart
     elif task == "smooth":
         n_frames = _LARGE_CHUNKS * _CHUNK_PARTICLES
         n_frames //= settings.n_tracking_particles * form.n_units
-    is_light = regular and not settings.has_measurement_noise
+    is_light = is_regular and not settings.has_measurement_noise
     return data.chunks(max(n_frames if is_light else min(n_frames, n_apart), 1))
-
-
-def chunks(settings: NetworkSettings, data: Sequences) -> list[Sequences]:
-    """Cut the data into chunks of a good size to train on."""
-    has_times, has_holes = data.times is not None, data.has_missing()
-    engine = choose(settings, "train", has_times=has_times, has_holes=has_holes)
-    return _chunks(settings, data, engine, "train", not (has_times or has_holes))
 
 
 def is_exact(settings: NetworkSettings, data: Sequences) -> bool:
@@ -261,7 +235,7 @@ def _parts(
     parts = []
     for holes, group in groups:
         engine = choose(settings, task, has_times=has_times, has_holes=holes)
-        own = _chunks(settings, group, engine, task, not (has_times or holes))
+        own = chunks(settings, group, task)
         parts += [Part(params, chunk, engine, holes) for chunk in own]
     return parts, has_holes.argsort(kind="stable").argsort()
 
@@ -348,10 +322,8 @@ def monte_carlo_error(
 
     fine, _ = with_sub_steps(params.settings, data)
     table = _by_frame(repeat, params, fine, "filter")
-    scores, least = (
-        fine.sum(table[:, 1:]),
-        np.minimum.reduceat(table[:, 0], fine.starts),
-    )
+    scores = fine.sum(table[:, 1:])
+    least = np.minimum.reduceat(table[:, 0], fine.starts)
     return (scores - scores[:, :1]).std(axis=1, ddof=1), n_particles * least
 
 
@@ -430,7 +402,7 @@ def _surrogate(part: Part, draw: int) -> Surrogate:
 
 def require_room_for_paths(settings: NetworkSettings, data: Sequences) -> None:
     """Refuse to hold the paths of more frames than fit the memory limit."""
-    if _is_kalman(settings):
+    if _is_deterministic(settings):
         return
     n_paths = 1 if is_exact(settings, data) else settings.n_particles
     frames = with_sub_steps(settings, data)[0].frames
@@ -461,9 +433,8 @@ def _filter(part: Part) -> Array:
         noise = part.noise(space, part.params.settings.n_tracking_particles)
         return particles.run_filter(space, noise, moments=True).moments
     _, means, _, predicted, variances = part.run(space, moments=True).filtered
-    return np.stack([predicted, means, variances], axis=1)[
-        ..., : part.params.settings.form.n_units
-    ]
+    n = part.params.settings.form.n_units
+    return np.stack([predicted, means, variances], axis=1)[..., :n]
 
 
 def _smooth(part: Part) -> Array:

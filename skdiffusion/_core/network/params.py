@@ -15,22 +15,24 @@ from skdiffusion._core.emissions.switching import (
     first_frame_from_attributes,
     first_frame_to_attributes,
 )
-from skdiffusion._core.model import Attributes, Statistics, branch
+from skdiffusion._core.model import Attributes, Statistics, branch, leaf
 from skdiffusion._core.network.dispersion import (
     CurveLearner,
     Curves,
     WeightedStepLearner,
 )
-from skdiffusion._core.network.measurement import MeasurementLearner
 from skdiffusion._core.numerics.gaussian import outer
 from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.learner import StepLearner
 from skdiffusion._core.sde.settings import NetworkSettings
-from skdiffusion._core.sde.stability import stabilised
 from skdiffusion._core.sde.step import StepParams
 
 _GAINS = "input_gains", "direct_gains", "fast_weights"
 _PROBE_STEPS = 16  # enough for a filter to forget its first frame
+# Of an increment's mean square. Noise alone would make it a half, and none zero.
+_USUAL_SHARE = 0.25
+_FLOOR = 1e-6  # of the usual variance; it only keeps the noise from collapsing
+_LONGEST_MOVE = 5.0  # of a log standard deviation, in one step of a line search
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,10 +68,8 @@ class NetworkParams:
     @cached_property
     def first_state(self) -> tuple[Array, Array]:
         """The mean and the covariance of all units at the first frame."""
-        form, (first,) = (
-            self.settings.form,
-            self.learner.first.to_attributes(self.first),
-        )
+        form = self.settings.form
+        (first,) = self.learner.first.to_attributes(self.first)
         n, d, first = form.n_units, form.n_observed, first_frame_to_attributes(first)
         covariance = np.zeros((n, n))
         covariance[:d, :d] = first["initial_covariance"]
@@ -117,11 +117,8 @@ class NetworkLearner:
         """
         settings = self.settings
         scale = settings.form.scale[settings.form.n_observed :]
-        std = (
-            scale
-            if settings.has_exact_start
-            else settings.given.get("hidden_std", scale)
-        )
+        given = {} if settings.has_exact_start else settings.given
+        std = given.get("hidden_std", scale)
         mean = settings.given.get("hidden_mean", np.zeros(settings.n_hidden))
         stuck = settings.has_exact_start and not settings.has_noiseless_units
         held = {
@@ -180,10 +177,9 @@ class NetworkLearner:
         steps, d = branch(statistics, "step"), self.settings.form.n_observed
         if not (params.curves and isinstance(learner, WeightedStepLearner)):
             best = m_step.maximise(learner, params.step, steps)
-            return replace(
-                params, step=stabilised(self.settings, best, steps, params.step)
-            )
-        step = learner.maximise(params.step, steps)
+            best = m_step.stabilised(self.settings, best, steps, params.step)
+            return replace(params, step=best)
+        step = m_step.sweep(learner, params.step, learner.grams(steps))
         curves, rise = self.curves.maximise(
             params.curves,
             branch(statistics, "curves"),
@@ -217,9 +213,8 @@ class NetworkLearner:
     def n_parameters(self, params: NetworkParams) -> int:
         """Count the free parameters of the parts."""
         if self.settings.horizon > 1:  # this learner holds a drift that was trained
-            return NetworkLearner(replace(self.settings, horizon=1)).n_parameters(
-                params
-            )
+            free = NetworkLearner(replace(self.settings, horizon=1))
+            return free.n_parameters(params)
         return params.projections.size + sum(
             getattr(self, name).n_parameters(getattr(params, name))
             for name in self._parts
@@ -290,3 +285,89 @@ class NetworkLearner:
         form, k = self.settings.form, self.settings.n_currents
         center = np.append(form.center, form.input_center[:k])
         return center, np.append(form.scale, form.input_scale[:k])
+
+
+@dataclass(frozen=True)
+class MeasurementLearner:
+    """The learnable variances of the noise that a frame adds to its units' state.
+
+    They are in internal units, and zero in a network without such noise. Their prior
+    is `alpha` pseudo-counts of the usual size.
+    """
+
+    settings: NetworkSettings
+
+    def start(self, step_variance: Array) -> Array:
+        """Return the given variances, or a share of what a first fit leaves open."""
+        if not self.settings.has_measurement_noise:
+            return np.zeros(len(step_variance))
+        if "measurement_std" in self.settings.given:
+            return self.from_std(self.settings.given["measurement_std"])
+        return np.where(self._live, _USUAL_SHARE * step_variance, _FLOOR * self._usual)
+
+    def maximise(self, variance: Array, statistics: Statistics) -> Array:
+        """Return the mean square of the errors, the pseudo-counts among them."""
+        if not self._free.any():
+            return variance
+        squares, counts = self._with_prior(statistics)
+        best = np.divide(squares, counts, out=variance.copy(), where=counts > 0)
+        return self._floored(best, variance)
+
+    def log_prior(self, variance: Array) -> float:
+        """Return the log density of the pseudo-counts, up to a constant."""
+        ratio = self._usual[self._free] / variance[self._free]
+        return self.settings.alpha * float((np.log(ratio) - ratio).sum()) / 2
+
+    def gradient(self, variance: Array, statistics: Statistics) -> list[Array]:
+        """Differentiate for the log standard deviations, if any is learned."""
+        if not self._free.any():
+            return []
+        squares, counts = self._with_prior(statistics)
+        return [(squares / variance - counts) * self._free]
+
+    def move(self, variance: Array, steps: Iterator[Array]) -> Array:
+        """Step along the coordinates of `gradient`."""
+        if not self._free.any():
+            return variance
+        step = np.clip(next(steps), -_LONGEST_MOVE, _LONGEST_MOVE)
+        return self._floored(variance * np.exp(2 * step), variance)
+
+    def n_parameters(self, variance: Array) -> int:
+        """Count the variances that are learned."""
+        return int(self._free.sum())
+
+    def to_std(self, variance: Array) -> Array:
+        """Return the standard deviations, in the data's units."""
+        return np.sqrt(variance) * self._scale
+
+    def from_std(self, std: Array) -> Array:
+        """Invert `to_std`."""
+        return (std / self._scale) ** 2
+
+    def _with_prior(self, statistics: Statistics) -> tuple[Array, Array]:
+        alpha = self.settings.alpha
+        squares, counts = leaf(statistics, "squares"), leaf(statistics, "counts")
+        return squares + alpha * self._usual, counts + alpha
+
+    def _floored(self, variance: Array, held: Array) -> Array:
+        return np.where(self._free, np.maximum(variance, _FLOOR * self._usual), held)
+
+    @property
+    def _scale(self) -> Array:
+        return self.settings.form.scale[: self.settings.form.n_observed]
+
+    @property
+    def _usual(self) -> Array:
+        summary = self.settings.summary
+        return _USUAL_SHARE * summary.roughness * (summary.scale / self._scale) ** 2
+
+    @property
+    def _live(self) -> Array:
+        """A constant feature must favour no model."""
+        return self.settings.summary.varies | (not self.settings.standardise)
+
+    @property
+    def _free(self) -> Array:
+        settings = self.settings
+        is_held = "measurement_std" in settings.frozen
+        return self._live & (settings.has_measurement_noise and not is_held)

@@ -70,10 +70,8 @@ class Cloud(NamedTuple):
     @classmethod
     def blank(cls, space: StateSpace, n_particles: int) -> Cloud:
         """Return particles that are yet to be drawn."""
-        (m, n), n_rows = (
-            space.projections.shape,
-            len(space.measurement) + space.n_observed,
-        )
+        (m, n) = space.projections.shape
+        n_rows = len(space.measurement) + space.n_observed
         require_memory(
             n_particles * (m + n * (_VALUES_PER_UNIT + n * bool(len(space.knots)))),
             f"A filter with n_particles={n_particles}",

@@ -98,11 +98,7 @@ class StateSpace(NamedTuple):
 
     def starting_at(self, means: Array, covariance: Array) -> StateSpace:
         """Give the first states another law, and hide the frames that led to it."""
-        frames, drives, noises = (
-            self.frames.copy(),
-            self.drives.copy(),
-            self.noises.copy(),
-        )
+        frames, drives, noises = map(np.copy, (self.frames, self.drives, self.noises))
         starts = self.offsets[:-1]
         frames[starts], drives[starts], noises[_FIRST] = np.nan, means, covariance
         return self._replace(frames=frames, drives=drives, noises=noises)

@@ -113,11 +113,9 @@ def _step_grams(
                 before, count, out=np.zeros(before.shape), where=count != 0
             )
             levels, slopes, rest = _regress(form, space, rows, means[rows - 1], each)
-            activations[rows], with_step, with_state = (
-                levels,
-                slopes @ moved,
-                slopes @ before,
-            )
+            activations[rows] = levels
+            with_step = slopes @ moved
+            with_state = slopes @ before
             blocks = [
                 [increments, transpose(with_step), transpose(moved)],
                 [with_step, with_state @ transpose(slopes) + count * rest, with_state],
@@ -197,10 +195,8 @@ def from_paths(
     )
     rows, columns = _rows(*parts, known, gaps), _columns(space, units)
     parts = arrivals[steps] - before, form.activate(before[..., :m]), before[..., :0]
-    latent, precisions = (
-        _rows(*parts, before, gaps[:, None]),
-        np.ones((1, len(steps), 1)),
-    )
+    latent = _rows(*parts, before, gaps[:, None])
+    precisions = np.ones((1, len(steps), 1))
     if params.curves is not None:
         d, (left, right) = form.n_observed, unit_pairs(settings)
         origins = states(paths, steps - 1)[:, : n_paths if (units < d).any() else 1, :d]
@@ -215,10 +211,8 @@ def from_paths(
             params.curves.basis(origins), log_factors, residuals, noise, shares, weights
         )
     weights, lattice = precisions * weights[:, None], params.learner.step.lattice
-    each, flat = (
-        (weights * shares).reshape(len(weights), -1),
-        (len(steps) * n_paths, len(columns)),
-    )
+    each = (weights * shares).reshape(len(weights), -1)
+    flat = (len(steps) * n_paths, len(columns))
     if precisions.shape[-1] > 1:  # each path has precisions of its own
         rows = np.repeat(rows, n_paths, axis=0)
         rows[:, columns] = latent.reshape(flat)

@@ -66,9 +66,8 @@ class Generator(NamedTuple):
 
     def as_step(self, rates: Array) -> StepParams:
         """Invert `of`; what the leak `rates` leave of the diagonal are self-weights."""
-        drive = (self.drift + _on_diagonal(rates, self.drift)) * retained(rates)[
-            :, None
-        ]
+        weights = self.drift + _on_diagonal(rates, self.drift)
+        drive = weights * retained(rates)[:, None]
         std = np.sqrt(retained(2 * rates))
         noise = self.diffusion * outer(std, std)
         return StepParams(rates[None], drive[None], noise[None])
@@ -121,10 +120,8 @@ class Flow:
         by_increments, by_covariances = by_increments.copy(), by_covariances.copy()
         for longer, increment, covariance in reversed(self._halves):
             keep = np.eye(n) + increment[..., :n]
-            by_increment, by_carried = (
-                by_increments[longer],
-                by_covariances[longer] @ keep,
-            )
+            by_increment = by_increments[longer]
+            by_carried = by_covariances[longer] @ keep
             by_keep = by_increment @ transpose(increment) + 2 * by_carried @ covariance
             by_increments[longer] += transpose(keep) @ by_increment
             by_increments[longer, :, :n] += by_keep
@@ -236,11 +233,10 @@ class ExactLearner(StepLearner):
         grams = self.grams(statistics, pseudo_counts=False)
         flow = Flow(Generator.of(params), grams.gaps, differentiable=True)
         term = _expected_log_density(flow.increments, flow.covariances, grams)
-        by_drift = flow.back_propagate(term.by_increments, term.by_covariances).drift[
-            None
-        ]
+        by_drift, _ = flow.back_propagate(term.by_increments, term.by_covariances)
+        by_rates = -diagonal(by_drift)[None]
         by_drive = by_drift / retained(params.rates)[..., None]
-        return self.form.gradient_to_attributes(params, -diagonal(by_drift), by_drive)
+        return self.form.gradient_to_attributes(params, by_rates, by_drive)
 
     @property
     def _drift_pattern(self) -> Array:

@@ -308,6 +308,16 @@ class StepLearner:
     def _std(self, params: StepParams) -> Array:
         return np.sqrt(diagonal(params.noise))
 
+    def matrices_of(self, unit: int) -> slice:
+        """Return which of the Gram matrices weigh a unit's own residuals."""
+        return slice(None)
+
+    def weighted_products(
+        self, weights: Array, maps: Array, grams: Grams, unit: int
+    ) -> Array:
+        """Sum the units' residuals, with each state's weights, times a unit's rows."""
+        return np.asarray(weights[:, None, None] @ maps @ grams.matrices)[:, :, 0]
+
     def _map_gradient(self, params: StepParams, maps: Array, grams: Grams) -> Array:
         """Return minus the derivative of the log-likelihood for the residual maps."""
         return np.asarray(np.linalg.inv(params.noise)[:, None] @ maps @ grams.matrices)

@@ -7,11 +7,15 @@ profile of the objective, which can never lower it.
 All states are solved at once, along the first axis of every array. The gradient for a
 unit's drive has the shape (..., n_regressors), and the *decay* is ``exp(-rates)``. Each
 solve is for a change from the present parameters.
+
+On few or slow sequences, the best linear fit to a stationary process can be unstable by
+chance, and its long samples then grow without bound. In `stabilised` such a fit gives
+way to a stable one that is nearly as likely. That one is also no less likely than the
+parameters before the M-step, so EM still rises at every step.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +30,7 @@ from skdiffusion._core.numerics.gaussian import (
 )
 from skdiffusion._core.sde.exact import ExactLearner
 from skdiffusion._core.sde.learner import StepLearner
+from skdiffusion._core.sde.settings import NetworkSettings
 from skdiffusion._core.sde.step import (
     MAX_RATE,
     Grams,
@@ -48,10 +53,14 @@ _STEP_FRACTIONS = np.array([0.0, 1.0, 0.3, 0.05])
 _WIDE_PROBE = 0.5, 0.4  # the middle and half-width of decays that span most of (0, 1)
 _NARROW_PROBE = 1e-3  # of the range over which the profile bends, as a half-width
 _LEAST_RANGE = 0.1  # added to the decay in that range
-_SCALE_PROBE = (
-    0.01  # of the logarithm of a factor on all states' leaks, as a half-width
-)
+_SCALE_PROBE = 0.01  # of the log of a factor on all states' leaks, as a half-width
 _UPHILL_WIDTHS = 100  # the step where the parabola has no top, in half-widths
+# The log-likelihood that growth must gain. By chance it gains half a squared normal
+# deviate, so this is four standard errors.
+_EVIDENCE = 8.0
+_MOST_PULLS = 50  # each moves the largest pole, and may push others out
+_PULL_LENGTHS = 10.0  # a pole that is pulled in forgets over this many sequences
+_PULL_RIDGE = 1e-10  # of the mean curvature, for regressors that repeat each other
 
 
 def maximise(
@@ -72,50 +81,48 @@ def maximise(
         if learner.objective(trial, grams) >= value:
             return trial
     for _ in range(_MAX_SWEEPS):
-        params = learner.update_noise(_sweep(learner, params, grams), grams)
+        params = sweep(learner, params, grams)
         value, previous = learner.objective(params, grams), value
         if value - previous <= _SWEEP_GAIN * grams.counts.sum():
             break
     return params
 
 
-def _sweep(learner: StepLearner, params: StepParams, grams: Grams) -> StepParams:
-    """Update the leak and the drive of one unit after another."""
-    left = learner.free.rates | learner.free.drive.any(axis=1)
-    if grams.is_regular and not isinstance(learner, TiedLearner):
+def sweep(learner: StepLearner, params: StepParams, grams: Grams) -> StepParams:
+    """Update the leak and the drive of one unit after another, and then the noise."""
+    left, z = (
+        learner.free.rates | learner.free.drive.any(axis=1),
+        learner.form.z_columns,
+    )
+    if grams.is_regular and type(learner) is StepLearner:
         params, done = _update_apart(learner, params, grams)
         left &= ~done
     precision = np.linalg.inv(params.noise)
     maps = learner.residual_maps(params, grams.gaps)
-    z = learner.form.z_columns
-    z_grams = grams.matrices[..., z, z].reshape(*grams.counts.shape, -1)
-    for unit, moving in _turns(learner, left, len(params.rates)):
-        # With correlated noise, the other units' residuals predict part of this one's.
-        others = precision[:, unit].copy()
-        others[:, unit] = 0.0
-        coupling = (others[:, None, None] @ maps @ grams.matrices)[:, :, 0]
-        given = params, grams, unit, precision[:, unit, unit], coupling, z_grams
-        problem = UnitProblem(learner, *given)
-        if isinstance(learner, TiedLearner):
-            problem = TiedProblem(learner, *given, moving)
-        params = problem.improved()
-        if learner.free.correlated[unit]:
-            maps = learner.residual_maps(params, grams.gaps)
-        if isinstance(learner, TiedLearner):  # the noise may have followed the leak
-            precision = np.linalg.inv(params.noise)
-    return params
+    z_grams = grams.matrices[..., z, z].reshape(*grams.matrices.shape[:2], -1)
+    for unit in np.flatnonzero(left).tolist():
+        for moving in _turns(learner, unit, len(params.rates)):
+            # With correlated noise, the others' residuals predict part of this one's.
+            others = precision[:, unit] * (np.arange(len(left)) != unit)
+            coupling = learner.weighted_products(others, maps, grams, unit)
+            own = learner.matrices_of(unit)
+            given = params, grams._replace(matrices=grams.matrices[own]), unit
+            terms = precision[:, unit, unit], coupling, z_grams[own]
+            if isinstance(learner, TiedLearner):
+                params = TiedProblem(learner, *given, *terms, moving).improved()
+                precision = np.linalg.inv(params.noise)  # which may follow the leak
+            else:
+                params = UnitProblem(learner, *given, *terms).improved()
+            if learner.free.correlated[unit]:
+                maps = learner.residual_maps(params, grams.gaps)
+    return learner.update_noise(params, grams)
 
 
-def _turns(
-    learner: StepLearner, units: Array, n_states: int
-) -> Iterator[tuple[int, Array]]:
-    """Yield each unit with the states whose leaks move; ties make them take turns."""
-    for unit in np.flatnonzero(units).tolist():
-        is_apart = isinstance(learner, TiedLearner) and not learner.ties.rates[unit]
-        in_turns = is_apart and learner.free.rates[unit]
-        together = np.ones((1, n_states))
-        for moving in np.vstack([together, np.eye(n_states)]) if in_turns else together:
-            yield unit, moving[:, None] > 0
+def _turns(learner: StepLearner, unit: int, n_states: int) -> Array:
+    """Mark the states whose leaks move: all at once, and under ties also one by one."""
+    is_apart = isinstance(learner, TiedLearner) and not learner.ties.rates[unit]
+    n_alone = n_states if is_apart and learner.free.rates[unit] else 0
+    return np.vstack([np.ones(n_states), np.eye(n_alone, n_states)])[..., None] > 0
 
 
 def _update_together(
@@ -150,11 +157,9 @@ def _scoring_step(
 
     The variance of their step follows their leak, so theirs is no plain regression.
     """
-    z, gram, rates = (
-        learner.form.z_columns,
-        grams.matrices[:, 0],
-        params.rates[:, units],
-    )
+    z = learner.form.z_columns
+    gram = grams.matrices[:, 0]
+    rates = params.rates[:, units]
     maps = learner.residual_maps(params, grams.gaps)[:, 0, units]
     variance = diagonal(params.noise)[:, units]
     expected, squares = grams.counts * variance, (maps @ gram * maps).sum(axis=-1)
@@ -431,3 +436,71 @@ class TiedProblem(UnitProblem):
         tied = self.learner.ties.drive[self.unit]
         own, gain = free & ~tied, retained(rates)
         return solve_tied(quadratic, gradient, ridge, own, free & tied, gain)
+
+
+def stabilised(
+    settings: NetworkSettings,
+    best: StepParams,
+    statistics: Statistics,
+    before: StepParams | None = None,
+) -> StepParams:
+    """Return an M-step's `best` result, or a stable step in its place.
+
+    An M-step of EM gives the step that it began with, as `before`. A start gives none:
+    it is made stable at any cost but that of its start values, and EM may undo that.
+    """
+    is_one_step = settings.n_lags == 1 and not settings.has_exact_step
+    is_free = settings.is_linear and settings.horizon == 1
+    if not (is_free and is_one_step) or _is_stable(best):
+        return best
+    learner = settings.unknown if before is None else settings.learner
+    grams, length = learner.grams(statistics), settings.summary.length
+    pulled = _pull_in(learner, best, grams, np.exp(-1 / (_PULL_LENGTHS * length)))
+    if before is None:
+        return pulled if _is_stable(pulled) else best
+    rivals = pulled, learner.update_noise(before, grams)
+    values = [learner.objective(rival, grams) for rival in rivals]
+    least = max(learner.objective(best, grams) - _EVIDENCE, values[-1])
+    for rival, value in zip(rivals, values, strict=True):
+        if value >= least and _is_stable(rival):
+            return rival
+    return best
+
+
+def _is_stable(step: StepParams) -> bool:
+    """Tell whether all poles of a single linear network lie inside the unit circle."""
+    return bool(np.abs(np.linalg.eigvals(_transition(step))).max() < 1)
+
+
+def _transition(step: StepParams) -> Array:
+    rates = step.rates[0]
+    return np.asarray(np.diag(np.exp(-rates)) + step.drive[0, :, : len(rates)])
+
+
+def _pull_in(
+    learner: StepLearner, step: StepParams, grams: Grams, radius: float
+) -> StepParams:
+    """Move one pole after another to a radius, by the changes that cost least."""
+    n, z, free = learner.form.n_units, learner.form.z_columns, learner.free.drive
+    gram = grams.matrices[0].sum(axis=0)[z, z]
+    gram += _PULL_RIDGE * gram.trace() * np.eye(len(gram))
+    patterns, kinds = np.unique(free, axis=0, return_inverse=True)
+    spreads = np.linalg.pinv(gram * outer(patterns, patterns), hermitian=True)
+    # Only units with the same regressors can make up for each other's changes.
+    noise = step.noise[0] * np.equal.outer(kinds.ravel(), kinds.ravel())
+    for _ in range(_MOST_PULLS):
+        poles, right = np.linalg.eig(_transition(step))
+        k = np.abs(poles).argmax()
+        if abs(poles[k]) < np.sqrt(radius):
+            break
+        # The derivative of the pole's modulus, from its left and right eigenvectors.
+        left = np.linalg.pinv(right)[k] * abs(poles[k]) / poles[k]
+        slope = np.zeros(free.shape)
+        slope[:, :n] = np.outer(left, right[:, k]).real
+        change = ((noise @ slope)[:, None] @ spreads[kinds.ravel()])[:, 0]
+        effect = (slope * change * free).sum()
+        if not effect > 0:
+            break  # held weights fix this pole
+        change *= free * (radius - abs(poles[k])) / effect
+        step = step._replace(drive=step.drive + change)
+    return learner.update_noise(learner.favour_leak(step), grams)

@@ -9,9 +9,8 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Evaluation, Statistics
-from skdiffusion._core.network.batched.backward import Sums
-from skdiffusion._core.network.batched.forward import IMPOSSIBLE, run_batched
 from skdiffusion._core.network.batched.look_ahead import write_twists
+from skdiffusion._core.network.batched.passes import IMPOSSIBLE, Sums, run_batched
 from skdiffusion._core.network.batched.step import (
     FIRST_STD,
     KEEP,
@@ -68,24 +67,17 @@ class BatchedFilter:
 
     def _noise(self, draw: int | None) -> Noise:
         """Return the noise of a training draw, or of a score; check the memory."""
-        settings, form, data = (
-            self.params.settings,
-            self.params.settings.form,
-            self.data,
-        )
+        settings, data = self.params.settings, self.data
         # Without noise in a hidden unit, all particles would be alike.
-        n = (
-            settings.n_particles
-            if self._step.hidden[[STEP_STD, FIRST_STD]].any()
-            else 1
-        )
+        is_random = self._step.hidden[[STEP_STD, FIRST_STD]].any()
+        n = settings.n_particles if is_random else 1
         n_kept = _WORKING_FRAMES * WIDTH + (0 if draw is None else len(data.frames))
         # For each frame and particle: the history, and a number for the mean rows.
         require_memory(
             n * (2.0 * settings.n_hidden + 4) * n_kept,
             f"Following n_particles={n} through {len(data.frames)} frames",
         )
-        hidden = np.arange(form.n_observed, form.n_units)
+        hidden = np.arange(settings.form.n_observed, settings.form.n_units)
         return draw_noise(
             settings, data, n, hidden, draw=draw, by_position=draw is None
         )

@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.network.batched.forward import next_batch
+from skdiffusion._core.network.batched.passes import next_batch
 from skdiffusion._core.network.batched.step import (
     FIRST_MEAN,
     FIRST_STD,
@@ -69,7 +69,7 @@ def write_twists(
 ) -> None:
     """Write each frame's twist, and add its log normaliser to `log_frames`.
 
-    `order` is longest first. `forward` describes a row of `twists`.
+    `order` is longest first. `passes` describes a row of `twists`.
     """
     h = step.hidden.shape[1]
     # A Gaussian is a covariance with the mean as its last row. `joint` is that of the
@@ -77,11 +77,9 @@ def write_twists(
     n = max(h + len(drives) + 1, 5)  # the room also holds the five terms of `expand`
     room = reshaped(zeros(4 * n * n), (4, n, n, WIDTH))
     joint, smoothed, spare, other = room[0], room[1], room[2], room[3]
-    drive, twist, last = (
-        zeros(len(drives)),
-        zeros(2 * h * (h + 1) + 1),
-        empty(WIDTH),
-    )
+    drive = zeros(len(drives))
+    twist = zeros(2 * h * (h + 1) + 1)
+    last = empty(WIDTH)
     starts, lengths = empty(WIDTH, np.int64), empty(WIDTH, np.int64)
     while len(order):
         n_lanes = next_batch(offsets, order, starts, lengths)
@@ -157,12 +155,8 @@ def _filter(
     for a in range(h):
         center, std = _get(joint, mean, a), sqrt(maximum(_get(joint, a, a), 0.0))
         for k, term in enumerate(expand(center, std)):
-            _set(
-                expansion,
-                k,
-                a,
-                term if k == INVERSE_STD else gain * term + offset * (k == LEVEL),
-            )
+            scaled = gain * term + offset * (k == LEVEL)
+            _set(expansion, k, a, term if k == INVERSE_STD else scaled)
         _set(joint, mean, h + a, center)
     # The covariance of the activations beyond their slopes.
     for a in range(h):

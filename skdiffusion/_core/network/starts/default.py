@@ -21,7 +21,6 @@ import numpy as np
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.model import Statistics, branch, scaled
 from skdiffusion._core.network import infer
-from skdiffusion._core.network.multi_step import Drift
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
 from skdiffusion._core.network.starts.free_runs import (
     N_FOLDS,
@@ -30,6 +29,7 @@ from skdiffusion._core.network.starts.free_runs import (
     drift_of,
     with_drift,
 )
+from skdiffusion._core.network.starts.multi_step import Drift
 from skdiffusion._core.network.starts.network import START_FRAMES, start_network
 from skdiffusion._core.network.state_space import with_sub_steps
 from skdiffusion._core.sde.settings import DEFAULT_HIDDEN, NetworkSettings, Search
@@ -43,9 +43,7 @@ _LEAST_STEPS = 100  # with fewer, no held-out frames could vouch for a drift
 _LEAST_REACH = 6  # frames; shorter runs say too little of longer ones
 _OUTLASTS = 3.0  # times the longest horizon; a longer memory is that of an integrator
 _N_FAST_UNITS = 16
-_SEASONS = range(
-    DEFAULT_HIDDEN + 1, 25
-)  # periods; a season needs a unit for each frame
+_SEASONS = range(DEFAULT_HIDDEN + 1, 25)  # periods, which need a unit for each frame
 # The autocorrelation of innovations that shows a season, and its standard errors
 _LEAST_SEASON, _SEASON_ERRORS = 0.25, 4.0
 # Held-out frames also stop the training, which flatters a drift. If they span n
@@ -111,10 +109,8 @@ def resume_default(
     is_frozen = not settings.frozen.isdisjoint(settings.form.drift_attributes)
     if search is None or settings.horizon == 1 or is_frozen or not search.max_iter:
         return params, past
-    data, horizon = (
-        with_sub_steps(settings, _distinct(data, settings))[0],
-        settings.horizon,
-    )
+    data = with_sub_steps(settings, _distinct(data, settings))[0]
+    horizon = settings.horizon
     runs = FreeRuns(params, data, search)
     if runs.reach < min(horizon, _LEAST_REACH):
         return params, past
@@ -217,11 +213,8 @@ def _integrates_inputs(runs: FreeRuns) -> bool:
 def _whole_loss(runs: FreeRuns, drift: Drift) -> float:
     """Return the log of the error's size, in free runs through whole sequences."""
     squares = sum(runs.errors(drift, [run])[0].sum() for run in runs.whole_runs())
-    return (
-        float(np.log(squares + np.finfo(float).tiny) / 2)
-        if squares < np.inf
-        else np.inf
-    )
+    loss = float(np.log(squares + np.finfo(float).tiny) / 2)
+    return loss if squares < np.inf else np.inf
 
 
 def _innovation_form(
@@ -283,10 +276,8 @@ def _by_em(params: NetworkParams, data: Sequences, n_iterations: int) -> Network
     for _ in range(n_iterations):
         scores, statistics = infer.expect(params, data, 0)
         statistics = scaled(statistics, factor)
-        params, value = (
-            params.learner.maximise(params, statistics),
-            data.weights @ scores,
-        )
+        params = params.learner.maximise(params, statistics)
+        value = data.weights @ scores
         if value - before < _LEAST_GAIN * data.n_frames * summary.varies.sum():
             break
         before = float(value)

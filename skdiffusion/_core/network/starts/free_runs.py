@@ -19,8 +19,13 @@ from scipy.optimize import minimize
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.network import gaussian, kalman
-from skdiffusion._core.network.multi_step import Drift, Windows, cut_windows, free_run
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
+from skdiffusion._core.network.starts.multi_step import (
+    Drift,
+    Windows,
+    cut_windows,
+    free_run,
+)
 from skdiffusion._core.network.state_space import StateSpace, state_space
 from skdiffusion._core.numerics.optimise import flatten, unflatten
 from skdiffusion._core.runtime.compiled import plain
@@ -43,9 +48,7 @@ _PRECISION_PER_ALPHA = 10.0  # of the prior on a coordinate, as for the linear n
 # The size of a unit step of L-BFGS in the linear part, the projections and the weights.
 # They make the curvatures alike, and its first step short.
 _STEP_SIZES = 0.1, 0.2, 0.025
-_DAMPING = (
-    0.3  # of whitening: the directions in which the data hardly varies stay small
-)
+_DAMPING = 0.3  # of whitening: directions in which the data hardly varies stay small
 _MEMORY = 30  # past steps that L-BFGS keeps
 _MOST_ITERATIONS = 500  # of one stage
 _CHECK_EVERY, _LEAST_GAIN = 5, 2e-3  # iterations, and the loss that counts as progress
@@ -236,10 +239,8 @@ class FreeRuns:
         share: float,
     ) -> Array:
         """Lower the error over one horizon, for as long as the held-out frames gain."""
-        windows, held = (
-            self.windows(~is_held, horizon),
-            self.windows(is_held, horizon, 0.5),
-        )
+        windows = self.windows(~is_held, horizon)
+        held = self.windows(is_held, horizon, 0.5)
         if not (windows and held and self.search.max_iter):
             return vector
         for batch in windows if share < 1 else ():

@@ -33,7 +33,6 @@ from skdiffusion._core.numerics.gaussian import diagonal, outer
 from skdiffusion._core.numerics.optimise import Adam
 from skdiffusion._core.sde import m_step
 from skdiffusion._core.sde.settings import NetworkSettings
-from skdiffusion._core.sde.stability import stabilised
 from skdiffusion._core.sde.step import MAX_RATE, StepParams
 from skdiffusion._core.sequences import Sequences
 
@@ -65,10 +64,8 @@ def start_network(
         # To freeze the biases would move the origin, so they are put back afterwards.
         frozen = frozenset(settings.frozen | (settings.given.keys() - {"biases"}))
         search = NetworkLearner(replace(settings, frozen=frozen))
-        start = search.from_attributes(
-            held.to_attributes(_closed_form(held, data, rng))
-        )
-        best = start_exact(start, data, rng)
+        start = held.to_attributes(_closed_form(held, data, rng))
+        best = start_exact(search.from_attributes(start), data, rng)
         return replace(best, learner=learner, step=settings.with_given(best.step))
     start = _closed_form(learner, data, rng)
     if settings.has_state_dispersion:
@@ -83,9 +80,7 @@ def _with_curves(params: NetworkParams, data: Sequences) -> NetworkParams:
     learner, settings = params.learner, params.settings
     params = replace(params, curves=learner.curves.start(data))
     held = settings.frozen.union(settings.given)
-    if (
-        settings.has_noiseless_units
-    ):  # EM cannot move the weights of units without noise
+    if settings.has_noiseless_units:  # whose weights EM cannot move
         held = held.union(settings.form.drift_attributes)
     step = WeightedStepLearner.of(settings, held)
     chunks = infer.chunks(settings, data.thin(_CURVE_FRAMES))
@@ -112,13 +107,12 @@ def _climb(
         batch = pieces
         if n_pieces < len(pieces):
             batch = pieces.take(rng.choice(len(pieces), n_pieces, replace=False))
-        statistics = scaled(
-            infer.expect(params, batch, step)[1], len(pieces) / len(batch)
+        _, statistics = infer.expect(params, batch, step)
+        gradient = learner.gradient(
+            params, scaled(statistics, len(pieces) / len(batch))
         )
         rate = _LEARNING_RATE / (1 + step / _HALVING_STEPS)
-        params = learner.move(
-            params, adam.steps(learner.gradient(params, statistics), rate)
-        )
+        params = learner.move(params, adam.steps(gradient, rate))
     return params
 
 
@@ -147,7 +141,7 @@ def _closed_form(
     elif settings.is_linear:
         weights = data.per_frame(data.weights)[None]
         statistics = family.evaluate(fit, data, False).accumulate(weights)
-        step = stabilised(settings, step, branch(statistics, "step"))
+        step = m_step.stabilised(settings, step, branch(statistics, "step"))
     projections = np.zeros((0, settings.form.n_units + settings.n_currents + 1))
     return NetworkParams(learner, fit.first, hidden, step, measurement, projections)
 
@@ -192,7 +186,7 @@ def _from_subspace(
         value, previous = learner.objective(step, grams), value
         if value - previous <= _SWEEP_GAIN * subspace.n_steps:
             break
-    return settings.started(stabilised(settings, step, statistics)), scale[d:]
+    return settings.started(m_step.stabilised(settings, step, statistics)), scale[d:]
 
 
 def _hidden_start(

@@ -10,12 +10,13 @@ the E-step leaves the M-step no room to move.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.model import Statistics, branch
+from skdiffusion._core.model import branch
 from skdiffusion._core.network import infer
 from skdiffusion._core.network.params import NetworkParams
 from skdiffusion._core.numerics.optimise import quasi_newton
@@ -30,9 +31,7 @@ _DAMPING_RATIO = 0.15  # wide enough to feel a peak between two trial frequencie
 _FREQUENCY_RATIO = 1.3  # from one of those to the next
 # In radians a step. Regular times cannot tell more than pi from less, but others can.
 _FASTEST_REGULAR, _FASTEST = 0.9 * np.pi, 2 * np.pi
-_OWN_NOISE = (
-    0.1  # the share of an oscillator's variance that its position gets directly
-)
+_OWN_NOISE = 0.1  # of an oscillator's variance, which its position gets directly
 _WEAK = 0.1  # the coupling of the hidden units that are left over
 _N_OSCILLATORS = 2  # that go on to climb
 _SEARCH_STEPS, _CLIMB_STEPS = 20, 100
@@ -40,9 +39,7 @@ _SEARCH_GAIN, _CLIMB_GAIN = 1e-4, 1e-5  # a frame, in one step
 
 
 def start_exact(
-    held: NetworkParams,
-    data: Sequences,
-    rng: np.random.Generator,
+    held: NetworkParams, data: Sequences, rng: np.random.Generator
 ) -> NetworkParams:
     """Improve on the start of a network with the held step.
 
@@ -50,74 +47,63 @@ def start_exact(
     """
     n_units = held.settings.form.n_units
     data = data.at_most(_CLIMB_VALUES // n_units)
-    search = _Climber(data.at_most(_SEARCH_VALUES // n_units))
-    rivals = [held]
+    sample, rivals = data.at_most(_SEARCH_VALUES // n_units), [held]
     if held.settings.n_hidden and "weights" not in held.settings.frozen:
-        rivals += _best_oscillators(held, search, rng)
-    rivals = [search.climb(rival, _SEARCH_STEPS, _SEARCH_GAIN) for rival in rivals]
-    final = _Climber(data)
-    return final.climb(max(rivals, key=final.value), _CLIMB_STEPS, _CLIMB_GAIN)
+        rivals += _best_oscillators(held, sample, rng)
+    rivals = [_climb(rival, sample, _SEARCH_STEPS, _SEARCH_GAIN) for rival in rivals]
+    best = max(rivals, key=lambda rival: _value(rival, data))
+    return _climb(best, data, _CLIMB_STEPS, _CLIMB_GAIN)
 
 
-@dataclass(frozen=True)
-class _Climber:
-    """The log-likelihood of some data, plus the log prior."""
+def _value(params: NetworkParams, data: Sequences) -> float:
+    """Return the log-likelihood plus the log prior; minus infinity on an overflow."""
+    with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+        score = data.weights @ infer.score(params, data)
+        if np.isfinite(value := params.learner.log_prior(params) + score):
+            return float(value)
+    return -np.inf
 
-    data: Sequences
 
-    def value(self, params: NetworkParams) -> float:
-        """Return the objective, which is minus infinity if the network overflows."""
-        try:
-            with np.errstate(all="ignore"):
-                value = self._objective(params)[0]
-        except np.linalg.LinAlgError:
-            return -np.inf
-        return value if np.isfinite(value) else -np.inf
+def _climb(
+    params: NetworkParams, data: Sequences, n_steps: int, gain: float
+) -> NetworkParams:
+    """Raise that objective, until steps gain less than `gain` a frame."""
+    if _value(params, data) == -np.inf:
+        return params
+    parts, (_, statistics) = params.learner, infer.expect(params, data, 0)
+    assert isinstance(parts.step, ExactLearner)
+    for_step = parts.step.preconditioner(branch(statistics, "step"))
+    first = len(parts.first.gradient(params.first, branch(statistics, "first")))
+    first += len(parts.hidden.gradient(params.hidden, branch(statistics, "hidden")))
 
-    def climb(self, params: NetworkParams, n_steps: int, gain: float) -> NetworkParams:
-        """Raise the objective, until steps gain less than `gain` a frame."""
-        if self.value(params) == -np.inf:
-            return params
-        parts, statistics = params.learner, self._statistics(params)
-        assert isinstance(parts.step, ExactLearner)
-        for_step = parts.step.preconditioner(branch(statistics, "step"))
-        first = len(parts.first.gradient(params.first, branch(statistics, "first")))
-        first += len(parts.hidden.gradient(params.hidden, branch(statistics, "hidden")))
-
-        def precondition(by: list[Array]) -> list[Array]:
-            return [
-                *(part / (1 + self.data.weights.sum()) for part in by[:first]),
-                *for_step(by[first : first + 2]),
-                *(part / (2 * self.data.n_frames) for part in by[first + 2 :]),
-            ]
-
-        return quasi_newton(
-            self._objective,
-            parts.move,
-            params,
-            n_steps,
-            least_gain=gain * self.data.n_frames,
-            precondition=precondition,
+    def objective(at: NetworkParams) -> tuple[float, Callable[[], list[Array]]]:
+        return _value(at, data), lambda: parts.gradient(
+            at, infer.expect(at, data, 0)[1]
         )
 
-    def _objective(
-        self, params: NetworkParams
-    ) -> tuple[float, Callable[[], list[Array]]]:
-        model = params.learner
-        value = model.log_prior(params) + self.data.weights @ infer.score(
-            params, self.data
-        )
-        return float(value), lambda: model.gradient(params, self._statistics(params))
+    def precondition(by: list[Array]) -> list[Array]:
+        return [
+            *(part / (1 + data.weights.sum()) for part in by[:first]),
+            *for_step(by[first : first + 2]),
+            *(part / (2 * data.n_frames) for part in by[first + 2 :]),
+        ]
 
-    def _statistics(self, params: NetworkParams) -> Statistics:
-        return infer.expect(params, self.data, 0)[1]
+    least = gain * data.n_frames
+    return quasi_newton(
+        objective,
+        parts.move,
+        params,
+        n_steps,
+        least_gain=least,
+        precondition=precondition,
+    )
 
 
 def _best_oscillators(
-    held: NetworkParams, search: _Climber, rng: np.random.Generator
+    held: NetworkParams, data: Sequences, rng: np.random.Generator
 ) -> list[NetworkParams]:
     """Return the oscillators at the highest peaks of the objective."""
-    settings, frequencies = held.settings, _frequencies(held, search.data)
+    settings, frequencies = held.settings, _frequencies(held, data)
     starts = [held]
     if settings.has_measurement_noise and "measurement_std" not in settings.frozen:
         # Too little noise favours the fastest oscillator, which can imitate noise. So
@@ -129,7 +115,7 @@ def _best_oscillators(
         loud = np.where(summary.varies, most, held.measurement)
         starts.append(replace(held, measurement=loud))
     trials = [list(_oscillators(start, frequencies, rng)) for start in starts]
-    table = np.array([[search.value(trial) for trial in row] for row in trials])
+    table = np.array([[_value(trial, data) for trial in row] for row in trials])
     values, rows = table.max(axis=0), table.argmax(axis=0)
     padded = np.pad(values, 1, constant_values=-np.inf)
     peaks = np.flatnonzero((values > padded[:-2]) & (values >= padded[2:]))

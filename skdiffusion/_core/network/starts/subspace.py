@@ -330,11 +330,8 @@ class Windows:
             span = clock[after] - clock[before]
             share = (times - clock[before]) / np.where(span > 0, span, 1.0)
             frames += share[..., None] * (self._filled[after] - frames)
-        inputs = np.zeros((len(rows), 0))
-        if data.inputs is not None:
-            inputs = (
-                data.inputs[rows] - self.form.input_center
-            ) / self.form.input_scale
+        inputs = None if data.inputs is None else data.inputs[rows]
+        inputs = self.form.standardise_inputs(inputs, len(rows))[:, :-1]
         return np.hstack([*frames.swapaxes(0, 1), inputs])
 
     @cached_property

@@ -135,12 +135,10 @@ def _run(
     errors, activations = np.empty(frames.shape), np.empty((n_steps, m, size))
     sums, change = np.empty((n + m, size)), np.zeros((n, size))
     for t in range(n_steps):
-        before, state, error, fast = (
-            regressors[t],
-            regressors[t + 1],
-            errors[t],
-            activations[t],
-        )
+        before = regressors[t]
+        state = regressors[t + 1]
+        error = errors[t]
+        fast = activations[t]
         np.dot(maps, before, sums)
         for a in range(m):
             for w in range(size):

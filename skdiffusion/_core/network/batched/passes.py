@@ -1,7 +1,16 @@
-"""The forward pass of the batched filter, with one sequence in each SIMD lane.
+"""The batched filter's passes, forward and back, with a sequence in each SIMD lane.
 
 The particles have the precision of the noise, and the results are float64. Each working
-array has one column a lane; `backward` describes those of a *cloud*.
+array has one column a lane. The backward pass draws the paths that `paths` draws, and
+adds up their rows at once, so that no path is ever stored.
+
+The filter's *history* has a *cloud* for each position, which has these rows:
+
+    values       n_particles * n_hidden  the particles, one after the other
+    means        n_particles * n_hidden  where those of the frame before lead
+    log weights  n_particles             of those, given this frame
+    fits         n_particles             a parent's log weight, plus its shock's density
+    parents      n_particles             as floats, so that they fill a vector
 
 A frame's *twist* is its `gaussian.LookAhead`, and has these rows:
 
@@ -13,10 +22,11 @@ A frame's *twist* is its `gaussian.LookAhead`, and has these rows:
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.network.batched.backward import Sums, trace_back
 from skdiffusion._core.network.batched.step import (
     FIRST_MEAN,
     FIRST_STD,
@@ -25,7 +35,7 @@ from skdiffusion._core.network.batched.step import (
     RegularStep,
     activate,
 )
-from skdiffusion._core.network.noise import Noise, resample
+from skdiffusion._core.network.noise import GOLDEN, LOW_BITS, Noise, resample
 from skdiffusion._core.numerics.products import four_rows
 from skdiffusion._core.runtime.compiled import helper, kernel, routine
 from skdiffusion._core.runtime.simd import (
@@ -37,6 +47,8 @@ from skdiffusion._core.runtime.simd import (
     load,
     log,
     maximum,
+    pick,
+    prefetch,
     splat,
     store,
     to_lanes,
@@ -48,6 +60,28 @@ IMPOSSIBLE = 1e299  # stands for a squared residual that overflows
 _LEAST_LOG_SHARE = -40.0  # its square is still a normal float; subnormal ones are slow
 _SLACK = 256  # frames by which a sequence may fall short of half its batch's longest
 _LOG_DENSITY, _SAMPLE_SIZE = range(2)  # the rows of `totals`
+_STRETCH = 64  # steps that are added in the particles' precision, and then in float64
+
+
+class Sums(NamedTuple):
+    """What training needs of the paths. Without `rows`, none are drawn.
+
+    Attributes
+    ----------
+    weights : ndarray of shape (n_sequences,)
+        What each sequence counts for in `scatter`.
+    rows : ndarray of shape (n_frames, row_size)
+        The mean row of the step to each frame; see `step`.
+    scatter : ndarray of shape (3 * n_hidden, 3 * n_hidden)
+        The covariances of the rows' hidden part, summed; only the lower triangle.
+    first : ndarray of shape (n_sequences, n_particles, n_hidden + 1)
+        Each path's first value, and its share.
+    """
+
+    weights: Array
+    rows: Array
+    scatter: Array
+    first: Array
 
 
 @kernel
@@ -125,7 +159,7 @@ def run_batched(
                 store(history, (t * depth + row, 0), load(cloud, (row, 0)))
         if is_training:
             batch = order[:n], starts[:n], lengths[:n]
-            trace_back(step, noise, batch, history, final, sums, room)
+            _trace_back(step, noise, batch, history, final, sums, room)
         order = order[n:]
 
 
@@ -303,3 +337,108 @@ def _release(
             store(values, (p * h + b, 0), value)
         twisted = _evaluate(twist, values, p * h, gradients)
         store(log_weights, (p, 0), load(log_weights, (p, 0)) - twisted)
+
+
+@routine
+def _trace_back(
+    step: RegularStep,
+    noise: Noise,
+    batch: tuple[Array, Array, Array],
+    history: Array,
+    shares: Array,
+    sums: Sums,
+    room: Array,
+) -> None:
+    """Follow each path back from its final share, and add its rows to `sums`."""
+    sequences, starts, lengths = batch
+    h, n_particles = step.hidden.shape[1], len(shares)
+    size, depth, n = n_particles * h, n_particles * (2 * h + 3), 3 * h
+    # `rows` has the hidden part of each path's row: increments, activations, values.
+    # `current` is the particle that each path has reached, and `values` is its value.
+    rows, values = room[: 3 * size], room[3 * size : 4 * size]
+    rest = room[4 * size :]
+    scatter = rest[: n * n]
+    mean = rest[n * n :]
+    current = rest[n * n + n :]
+    spare = rest[-1]
+    for p in range(n_particles):
+        store(current, (p, 0), splat(p, current))
+    for place in range(size):
+        store(values, (place, 0), load(history, (len(history) - depth + place, 0)))
+    for t in range(lengths[0] - 1, 0, -1):
+        before, means = history[(t - 1) * depth :], history[t * depth + size :]
+        log_weights, fits = means[size:], means[size + n_particles :]
+        parents = fits[n_particles:]
+        # 1. Resampling used the high bits of the frame's number; the low ones are
+        # fresh. A lane that has not begun gets -1, and its paths keep their particles.
+        for lane in range(len(starts)):
+            bits = noise.uniforms[starts[lane] + min(t, lengths[lane] - 1)] * LOW_BITS
+            spare[lane] = bits - np.floor(bits) if t < lengths[lane] else -1.0
+        uniform = begun = load(spare, 0)
+        # 2. One Metropolis step: another parent's fit, against that of the present one.
+        for p in range(n_particles):
+            particle, other = load(current, (p, 0)), p + noise.turns[t]
+            other -= n_particles * (other >= n_particles)
+            odds = load(log_weights, (other, 0)) - pick(fits, particle)
+            for j in range(h):
+                shock = load(values, (p * h + j, 0)) - load(means, (other * h + j, 0))
+                odds -= shock * shock * (0.5 / step.hidden[STEP_STD, j] ** 2)
+            uniform += if_above(uniform + GOLDEN, 1.0, GOLDEN - 1.0, GOLDEN)
+            parent = if_above(exp(odds), uniform, other, pick(parents, particle))
+            store(current, (p, 0), if_above(begun, -1.0, parent, particle))
+        # 3. Step back to the parents, and meanwhile fetch an earlier cloud.
+        for p in range(n_particles):
+            first = load(current, (p, 0)) * h
+            for j in range(h):
+                value = pick(before, first + j)
+                store(rows, (p * n + j, 0), load(values, (p * h + j, 0)) - value)
+                store(rows, (p * n + h + j, 0), activate(step.activation, value))
+                store(rows, (p * n + 2 * h + j, 0), value)
+                store(values, (p * h + j, 0), value)
+            for ahead in range(p * (2 * h + 3), (p + 1) * (2 * h + 3)):
+                prefetch(history, (max(t - 2, 0) * depth + ahead, 0))
+        # 4. Average over the paths.
+        _add_scatter(rows, shares, begun, mean[:n], scatter)
+        for lane in range(len(starts)):
+            if t < lengths[lane]:
+                hidden = sums.rows[starts[lane] + t, sums.rows.shape[1] - n :]
+                for i in range(n):
+                    hidden[i] = mean[i, lane]
+        if t % _STRETCH == 1:
+            for place in range(n * n):
+                total = 0.0
+                for lane in range(len(sequences)):
+                    total += sums.weights[sequences[lane]] * scatter[place, lane]
+                sums.scatter[place // n, place % n] += total
+                store(scatter, (place, 0), splat(0.0, scatter))
+    for lane in range(len(sequences)):
+        for p in range(n_particles):
+            sums.first[sequences[lane], p, h] = shares[p, lane]
+            for j in range(h):
+                sums.first[sequences[lane], p, j] = values[p * h + j, lane]
+
+
+@helper
+def _add_scatter(
+    rows: Array, shares: Array, begun: Lanes, mean: Array, scatter: Array
+) -> None:
+    """Write the mean of the paths' rows; add the lower triangle of their covariance."""
+    n = len(mean)
+    for i in range(n):
+        total = splat(0.0, rows)
+        for p in range(len(shares)):
+            total += load(shares, (p, 0)) * load(rows, (p * n + i, 0))
+        store(mean, (i, 0), total)
+        for p in range(len(shares)):
+            away = load(rows, (p * n + i, 0)) - total
+            store(rows, (p * n + i, 0), if_above(begun, -1.0, away, 0.0))
+        for j in range(0, i + 1, 3):  # three sums at a time; n is 3 * n_hidden
+            a = b = c = splat(0.0, rows)
+            for p in range(len(shares)):
+                x = load(shares, (p, 0)) * load(rows, (p * n + i, 0))
+                a += x * load(rows, (p * n + j, 0))
+                b += x * load(rows, (p * n + j + 1, 0))
+                c += x * load(rows, (p * n + j + 2, 0))
+            for k, product in enumerate((a, b, c)):
+                place = i * n + j + k, 0
+                store(scatter, place, load(scatter, place) + product)
