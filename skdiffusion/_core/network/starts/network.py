@@ -64,8 +64,8 @@ def start_network(
         # To freeze the biases would move the origin, so they are put back afterwards.
         frozen = frozenset(settings.frozen | (settings.given.keys() - {"biases"}))
         search = NetworkLearner(replace(settings, frozen=frozen))
-        start = held.to_attributes(_closed_form(held, data, rng))
-        best = start_exact(search.from_attributes(start), data, rng)
+        values = held.to_attributes(_closed_form(held, data, rng))
+        best = start_exact(search.from_attributes(values), data, rng)
         return replace(best, learner=learner, step=settings.with_given(best.step))
     start = _closed_form(learner, data, rng)
     if settings.has_state_dispersion:
