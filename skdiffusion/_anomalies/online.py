@@ -66,7 +66,7 @@ class OnlineAnomalyFilter(Stored):
             self._state, result = handle.model.advance(handle.params, self._state, data)
             row, surprise = (
                 data.frames,
-                judge.surprise(result["log_density"], data.frames),
+                judge.surprise(result["log_density"][0], data.frames),
             )
         n_slots = (
             int(judge.slots(np.array(clock - self._clock))) if self.n_frames else 1

@@ -121,11 +121,11 @@ class OnlineBankFilter(Stored):
             states[code], result = handle.model.advance(
                 handle.params, self._states.get(code), data
             )
-            scores[code] += result["log_density"]
+            scores[code] += result["log_density"][0]
             if features and "clock" in result:
-                progress[code] = np.interp(result["clock"], _LATE_STATES, (0, 1))
+                progress[code] = np.interp(result["clock"][0], _LATE_STATES, (0, 1))
             elif features:
-                shares = result["probabilities"]
+                shares = result["probabilities"][0]
                 places = np.arange(1, len(shares) + 1) / len(shares)
                 progress[code] = shares @ np.interp(places, _LATE_STATES, (0, 1))
         self._states, self._scores, self._progress = states, scores, progress

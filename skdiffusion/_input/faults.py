@@ -93,16 +93,17 @@ class Monitor:
         warn_of_faults(schema, np.logical_or.reduceat(is_faulty, data.starts), data.ids)
         return data.without(is_faulty)
 
-    def advanced(self, schema: DataSchema, row: Array) -> tuple[Self, Array]:
-        """Do the same for the next frame; also return the monitor that has seen it."""
-        data = self.clocks.removed(Sequences.from_lengths(row.reshape(1, -1), [1]))
+    def advanced(self, schema: DataSchema, rows: Array) -> tuple[Self, Array]:
+        """Do the same for the next frames; also return the monitor that saw them."""
+        frames = np.atleast_2d(rows)
+        data = self.clocks.removed(Sequences.from_lengths(frames, [len(frames)]))
         state = self.state.copy()
         is_faulty, _ = self.sensors.scan(data, state)
         warn_of_faults(schema, is_faulty & ~self.is_reported)
         monitor = replace(
-            self, state=state, is_reported=self.is_reported | is_faulty[0]
+            self, state=state, is_reported=self.is_reported | is_faulty.any(axis=0)
         )
-        return monitor, data.without(is_faulty).frames.reshape(row.shape)
+        return monitor, data.without(is_faulty).frames.reshape(rows.shape)
 
 
 def warn_of_faults(

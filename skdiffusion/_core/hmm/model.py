@@ -17,7 +17,6 @@ from functools import cached_property, partial
 from typing import Generic
 
 import numpy as np
-from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Linearised
@@ -380,33 +379,41 @@ class HMM(Generic[Params]):
         return np.where(outputs.holds_symbols(symbols), codes, smoothed["mean"])
 
     def advance(
-        self, params: HMMParams[Params], state: FilterState | None, frame: Sequences
+        self, params: HMMParams[Params], state: FilterState | None, block: Sequences
     ) -> tuple[FilterState, Attributes]:
-        """Take one step of the forward algorithm.
+        """Go on with the forward algorithm.
 
-        The state holds the log filter, and the fields of a `Sequences` of one frame
-        with the latest values seen, on which a family with memory conditions the next
-        frame. With lags, there is one such frame for each.
+        The state holds the log filter and, for a family with memory, the fields of a
+        `Sequences` with what it reads of the past.
         """
-        (log_filtered, seen), n_lags = state or (None, None), n_lags_of(self.family)
-        if state and frame.covariates is not None and np.isnan(frame.covariates).any():
+        (log_filtered, seen), chain = state or (None, None), params.chain
+        if state and block.covariates is not None and np.isnan(block.covariates).any():
             raise ValueError("Only a first frame may have NaN in transition_columns.")
-        log_predicted = params.chain.predict(log_filtered)
-        window = frame if seen is None else Sequences(**seen).followed_by(frame)
-        log_joint = log_predicted + self.log_density(params, window)[:, -1]
-        log_total = logsumexp(log_joint)
-        log_filtered = log_joint - log_total if log_total > -np.inf else log_predicted
-        shares = outputs.filter_probabilities(params.chain, log_filtered[None], frame)
-        shares = np.tile(shares, (len(window.frames), 1))
-        result = outputs.describe(self.family, params.emission, window, shares)
-        # With lags, even a blank first frame tells where the opening ends.
-        if not np.isnan(frame.frames).all() or (seen is None and n_lags > 1):
-            rows = np.arange(len(window.frames))[-n_lags:]
-            seen = vars(window.gather(rows, np.array([len(rows)])))
-            before = window.frames[-2:][0]
-            np.copyto(seen["frames"][-1], before, where=np.isnan(frame.frames[0]))
-        latest = {name: values[-1] for name, values in result.items()}
-        return (log_filtered, seen), latest | {"log_density": log_total}
+        has_past, own = seen and self.family.has_memory, slice(-len(block.frames), None)
+        window = Sequences(**seen).followed_by(block) if has_past else block
+        log_density = np.ascontiguousarray(self.log_density(params, window)[:, own])
+        swept = sequential.forward(
+            chain, log_density, block.offsets, log_start=chain.predict(log_filtered)
+        )
+        shares = outputs.filter_probabilities(chain, swept.log_filtered, block)
+        if has_past:  # whose description is not used
+            shares = np.vstack([shares[[0] * len(seen["frames"])], shares])
+        described = outputs.describe(self.family, params.emission, window, shares)
+        result = {name: values[own] for name, values in described.items()}
+        seen = self._remembered(window) if self.family.has_memory else None
+        state = swept.log_filtered[-1].copy(), seen
+        return state, result | {"log_density": swept.log_frames}
+
+    def _remembered(self, window: Sequences) -> dict[str, object] | None:
+        """Return the latest frames with any entry, each at the latest values seen."""
+        is_seen, n_lags = ~np.isnan(window.frames), n_lags_of(self.family)
+        is_kept = is_seen.any(axis=1)
+        is_kept[0] |= n_lags > 1  # even a blank one tells where the opening ends
+        if not (rows := np.flatnonzero(is_kept)[-n_lags:]).size:
+            return None
+        latest = np.maximum.accumulate(is_seen * np.arange(len(is_seen))[:, None])
+        held = replace(window, frames=np.take_along_axis(window.frames, latest, 0))
+        return vars(held.gather(rows, np.array([len(rows)])))
 
     def sample(
         self, params: HMMParams[Params], blank: Sequences, rng: np.random.Generator
