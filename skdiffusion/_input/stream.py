@@ -149,8 +149,9 @@ class Stream(Stored, ABC, Generic[Answer]):
 def _cells(frames: ArrayLike) -> Array:
     """Return the values, with NaN for a missing one."""
     values = forms.as_cells(frames)
-    is_masked = isinstance(frames, np.ma.MaskedArray)
-    return np.where(np.ma.getmaskarray(frames), np.nan, values) if is_masked else values
+    if isinstance(frames, np.ma.MaskedArray):
+        return np.where(frames.mask, np.nan, values)
+    return values
 
 
 def _with_all_columns(schema: DataSchema, given: object, cells: Array) -> Array:

@@ -407,7 +407,7 @@ class HMM(Generic[Params]):
     def _remembered(self, window: Sequences) -> dict[str, object] | None:
         """Return the latest frames with any entry, each at the latest values seen."""
         is_seen, n_lags = ~np.isnan(window.frames), n_lags_of(self.family)
-        is_kept = is_seen.any(axis=1)
+        is_kept = is_seen.sum(axis=1) > 0
         is_kept[0] |= n_lags > 1  # even a blank one tells where the opening ends
         if not (rows := np.flatnonzero(is_kept)[-n_lags:]).size:
             return None

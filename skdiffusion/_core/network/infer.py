@@ -516,10 +516,9 @@ def _filter_to_end(
         moments = record.moments[new, 1:].swapaxes(0, 1)
     else:
         run = part.run(space.starting_at(*known[:2]) if known else space, moments=True)
-        covariances = kalman.filtered_covariances(run, new)
-        means, log_frames = run.filtered.means[new, :size], run.filtered.log_frames
-        law = means[-1].copy(), covariances[-1].copy()
-        moments = np.array([means, covariances.diagonal(axis1=1, axis2=2)])
+        log_frames, means, _, _, variances = run.filtered
+        law = means[-1, :size], kalman.filtered_covariances(run, slice(-1, None))[0]
+        moments = np.array([means[new], variances[new]])
     belief = Belief(*law, first + len(log_frames) - 1)
     return belief, part.in_units(log_frames)[new], moments[..., : settings.form.n_units]
 

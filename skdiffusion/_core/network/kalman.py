@@ -119,7 +119,7 @@ def blank_run(space: StateSpace, n_slots: int, *, moments: bool, keep: bool) -> 
     return Run(space, record, tree)
 
 
-def filtered_covariances(run: Run, rows: Array | slice) -> Array:
+def filtered_covariances(run: Run, rows: slice) -> Array:
     """Return the covariances of some frames, given themselves and their past."""
     space, _, tree = run
     is_seen = ~np.isnan(space.frames[rows])
