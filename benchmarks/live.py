@@ -1,77 +1,64 @@
-"""Accuracy while a sequence arrives, and the time of a frame."""
-
-import time
-from dataclasses import replace
+"""Accuracy and calibration while a sequence arrives, and the time of a frame."""
 
 import numpy as np
-from common import folds, load, parser, print_table, take
-from scipy.special import softmax
+from common import best_times, folds, load, parser, print_table, take
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
-from skdiffusion._bank import online
 
 SHARES = (0.25, 0.5, 1.0)
-N_CHECKED = 3  # sequences that go through `update`, to check the answers in bulk
 SETS = ["characters", "japanese_vowels", "pen_digits", "spoken_digits", "unistrokes"]
 
 
-def timed(function, *arguments):
-    start = time.process_time()
-    return function(*arguments), time.process_time() - start
-
-
-def follow(bank, x):
-    live = bank.online_filter()
-    return [live.update(frame).probabilities for frame in x]
-
-
-def in_bulk(bank, beginnings):
-    """Return the filter's answer after each beginning, in a small part of its time."""
-    if not bank.front_end_.aligned_:
-        return bank.predict_proba(beginnings)
-    fitted = bank._fitted()
-    size, members = fitted.block_size, fitted.causal
-    batch = fitted.read([x[: len(x) // size * size] for x in beginnings])
-    data = fitted.causal_frames(batch.data)
-    scores = members.log_densities(replace(batch, data=data))
-    scores *= online._SHARPNESS / members.plan.units(data)[:, None]
-    early = softmax(scores + np.log(bank.class_prior_), axis=1)
-    parts = np.split(data.frames, data.starts[1:])
-    clocks = [[f.clock[-1] for f in d.filter(parts)] for d in members.densities]
-    progress = np.interp(clocks, online._LATE_STATES, (0, 1))
-    usual = fitted.causal_summary.length * size
-    elapsed = np.array([len(x) for x in beginnings]) / usual
-    weight = np.maximum(
-        np.interp(elapsed, online._LATE_TIME, (0, 1)), (early * progress.T).sum(axis=1)
-    )[:, None]
-    return (1 - weight) * early + weight * bank.predict_proba(beginnings)
-
-
-def rows(folder, names, n_train, n_test):
+def accuracy(folder, names, n_train, n_test):
     for name in names:
         data = load(folder, name)
         train, test = next(folds(data))
         rng = np.random.default_rng(0)
         train, test = rng.permutation(train)[:n_train], rng.permutation(test)[:n_test]
+        groups = None if data.groups is None else data.groups[train]
+        bank = LikelihoodBankClassifier(random_state=0)
+        bank.fit(take(data.X, train), data.y[train], groups=groups)
         X, y = take(data.X, test), data.y[test]
-        known = take(data.X, train), data.y[train]
-        default = LikelihoodBankClassifier(random_state=0).fit(*known)
-        hmms = LikelihoodBankClassifier(HMMDensity(10), random_state=0).fit(*known)
-        # These HMMs have no exit, so their filter is `predict` on a beginning.
-        beginnings = [[x[: int(np.ceil(s * len(x)))] for x in X] for s in SHARES]
-        others = [hmms.score(part, y) for part in beginnings[:2]] + [
-            default.score(X, y)
-        ]
-        answers = [in_bulk(default, part) for part in beginnings]
-        for index in range(N_CHECKED):
-            live, seconds = timed(follow, default, X[index])
-            for part, answer in zip(beginnings, answers, strict=True):
-                assert np.allclose(
-                    live[len(part[index]) - 1], answer[index], atol=0.011
-                )
-        ours = (default.classes_[np.argmax(answers, axis=2)] == y).mean(axis=1)
-        pairs = [f"{100 * a:.1f} ({100 * b:.1f})" for a, b in np.c_[ours, others]]
-        yield name, *pairs, f"{1000 * seconds / len(live):.0f}"
+        answers = [bank.online_filter().extend(x) for x in X]
+        cells = []
+        for share in SHARES:
+            latest = [each[int(np.ceil(share * len(each))) - 1] for each in answers]
+            right = np.mean([answer.label for answer in latest] == y)
+            sure = np.mean([answer.probabilities.max() for answer in latest])
+            cells.append(f"{100 * right:.1f} ({100 * sure:.1f})")
+        yield name, *cells, f"{100 * bank.score(X, y):.1f}"
+
+
+def speed(folder):
+    """Time ten words of 50 frames, under banks of ten classes and 13 features."""
+    data = load(folder, "arabic_digits")
+    train, test = next(folds(data))
+    train = np.random.default_rng(0).permutation(train)[:1000]
+    words = [x[:50] for x in take(data.X, test) if len(x) >= 50][::30][:10]
+    for name, member in ("default", None), ("HMMs", HMMDensity(8)):
+        bank = LikelihoodBankClassifier(member, random_state=0)
+        bank.fit(take(data.X, train), data.y[train])
+
+        def by_blocks(size, bank=bank):
+            for word in words:
+                live = bank.online_filter()
+                for first in range(0, 50, size):
+                    live.extend(word[first : first + size])
+
+        def by_frames(bank=bank):
+            for word in words:
+                live = bank.online_filter()
+                for frame in word:
+                    live.update(frame)
+
+        predict, update, *blocks = best_times(
+            lambda bank=bank: [bank.predict([word]) for word in words],
+            by_frames,
+            lambda: by_blocks(10),
+            lambda: by_blocks(50),
+        )
+        ratios = (f"{each / predict:.2f}" for each in blocks)
+        yield name, f"{100 * predict:.2f}", f"{update / 50 / predict:.3f}", *ratios
 
 
 if __name__ == "__main__":
@@ -80,8 +67,9 @@ if __name__ == "__main__":
     arguments.add_argument("--train", type=int, default=1000)
     arguments.add_argument("--test", type=int, default=500)
     options = arguments.parse_args()
-    accuracies = ["a quarter (HMMs)", "half (HMMs)", "whole (`predict`)"]
+    header = "Bank", "`predict` (ms)", "one `update`", "blocks of 10", "one block"
+    print_table(header, speed(options.data))
     print_table(
-        ["Set", *accuracies, "ms a frame"],
-        rows(options.data, options.sets, options.train, options.test),
+        ["Set", "a quarter", "half", "whole", "`predict`"],
+        accuracy(options.data, options.sets, options.train, options.test),
     )

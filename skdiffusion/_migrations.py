@@ -338,6 +338,7 @@ def _from_format_2(cls: type, state: State) -> State:
         state["causal"] = False
     if "_views" in state:
         state["_views"] = _views(state["_views"], state.pop("_companions", None))
+        state["_pacing"] = {TAG: "pacing"}
         state["_weight_units"] = np.ones(len(state["classes_"]))
     if cls.__name__ in ("OnlineBankFilter", "OnlineLabelFilter"):
         state["_monitor"] = None
@@ -345,6 +346,7 @@ def _from_format_2(cls: type, state: State) -> State:
         state["_state"] = _network_filter(state["_estimator"], state["_state"])
     if cls.__name__ == "OnlineBankFilter":
         state["_believed"], state["_bank"] = state["_frames"], _bank_of_filter(state)
+        state["_clock"] = state["_times"][-1] if state["n_frames"] else -np.inf
         members = state["_bank"]["members"]["densities"]
         state["_states"] = {
             code: _network_filter(members[code], old)

@@ -35,6 +35,11 @@ _TOLERANCE = 1e-12  # so that the order of the sequences moves no digit that mat
 _CONTRAST = 2.0
 _FAR = 3.0  # a difference in a fact that gives a novelty of one
 
+BEGINNINGS = 0.1, 0.25, 0.5, 1.0
+"""Shares of the usual length, after which the members' sharpness is learned."""
+_EARLY_SHARPNESS = 5.0  # a priori
+_FEWEST_BETWEEN = 25  # frames between two verdicts, each of which costs about as much
+
 
 class Prior(NamedTuple):
     """Independent normal priors of `pool`. A deviation of zero leaves a term out.
@@ -151,6 +156,51 @@ class LogLinearPool:
         base = log(priors) + (self.weights.get(SHARES, 1.0) - 1) * log_shares
         terms = (self.weights.get(name, 1.0) * term for name, term in evidence.items())
         return sum(terms, start=base)
+
+
+@stored_as("pacing")
+@dataclass(frozen=True)
+class Pacing:
+    """How a bank answers while a sequence arrives. The defaults are those of format 2.
+
+    Attributes
+    ----------
+    lengths, sharpness : tuple of float
+        That of the recipe's members alone, after each of these numbers of blocks.
+    least_weight : float
+        The whole bank is asked once its posterior would weigh so much.
+    interval : float
+        The frames until it is asked again.
+    late_in_repeats : (float, float)
+        The usual lengths over which its weight rises, in a repeated movement.
+    """
+
+    lengths: tuple[float, ...] = (1.0,)
+    sharpness: tuple[float, ...] = (_EARLY_SHARPNESS,)
+    least_weight: float = 0.0
+    interval: float = 1.0
+    late_in_repeats: tuple[float, float] = (-1.0, 0.0)
+
+    @classmethod
+    def of_length(cls, n_frames: float) -> Self:
+        """Return the pacing for sequences that usually have so many frames."""
+        interval = max(n_frames / 4, _FEWEST_BETWEEN)
+        return cls(least_weight=0.5, interval=interval, late_in_repeats=(0.1, 0.5))
+
+    def calibrated(
+        self, beginnings: dict[int, Array], codes: Array, counts: Array, shares: Array
+    ) -> Self:
+        """Learn the sharpness from out-of-fold scores per `Plan.units`, by length."""
+        prior = LogLinearPool({"members": _EARLY_SHARPNESS})
+        sharpness = tuple(
+            prior.fitted({"members": scores}, codes, counts, shares).weights["members"]
+            for scores in beginnings.values()
+        )
+        return replace(self, lengths=tuple(beginnings), sharpness=sharpness)
+
+    def sharpness_at(self, n_blocks: Array) -> Array:
+        """Return the members' sharpness after each of some numbers of blocks."""
+        return np.interp(n_blocks, self.lengths, self.sharpness)
 
 
 @stored_as("novelty")

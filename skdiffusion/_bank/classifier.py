@@ -401,6 +401,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
             self._views,
             self._calibrator,
             self._novelty,
+            self._pacing,
         )
 
     def _keep(self, bank: FittedBank) -> None:
@@ -412,6 +413,6 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         self.front_end_, self.estimators_ = members.front_end, members.densities
         self._plan, self.sharpness_ = members.plan, members.sharpness
         self._views, self._calibrator = bank.views, bank.calibrator
-        self._cleaning = bank.cleaning
+        self._cleaning, self._pacing = bank.cleaning, bank.pacing
         self._has_learned_sharpness = bank.has_learned_sharpness
         self.n_iter_ = np.array([getattr(d, "n_iter_", 0) for d in members.densities])

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from skdiffusion._bank.calibration import LogLinearPool, Novelty
+from skdiffusion._bank.calibration import LogLinearPool, Novelty, Pacing
+from skdiffusion._bank.followers import Followers
 from skdiffusion._bank.views.base import AnyBatch, Batch, View
 from skdiffusion._bank.views.facts import FactsView
-from skdiffusion._bank.views.members import Companions, Members
+from skdiffusion._bank.views.members import Companions, Members, Plan
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import LENGTH, Cleaning
 from skdiffusion._core.features.ends import from_time_zero
@@ -35,6 +37,9 @@ MEMBERS = "members"
 
 Question = Callable[["FittedBank", Batch], Array]
 """Gives a row for each sequence of a cleaned batch."""
+
+# Each word gets a new filter, and to lay out its members takes as long as to follow it.
+_FOLLOWERS: WeakKeyDictionary[Plan, Followers] = WeakKeyDictionary()
 
 
 @stored_as("bank")
@@ -66,6 +71,7 @@ class FittedBank:
     views: dict[str, View] = field(default_factory=dict)
     calibrator: LogLinearPool = field(default_factory=LogLinearPool)
     novelty: Novelty = field(default_factory=Novelty)
+    pacing: Pacing = field(default_factory=Pacing)
 
     @property
     def shares(self) -> Array:
@@ -179,6 +185,15 @@ class FittedBank:
             for code, density in enumerate(self.causal.densities)
             if isinstance(density, BaseDensity) and self.priors[code] > 0
         }
+
+    @cached_property
+    def followers(self) -> Followers:
+        """The same, ready to follow a sequence."""
+        latest, handles = _FOLLOWERS.get(self.causal.plan), self.causal_handles
+        if latest is None or latest.handles != handles:
+            latest = Followers(handles, self.causal_features is not None)
+            _FOLLOWERS[self.causal.plan] = latest
+        return latest
 
     @property
     def causal_summary(self) -> Summary:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
-from skdiffusion._bank.calibration import SHARES, LogLinearPool, Novelty
+from skdiffusion._bank.calibration import SHARES, LogLinearPool, Novelty, Pacing
 from skdiffusion._bank.fitted import (
     MEMBERS,
     FittedBank,
@@ -266,7 +266,7 @@ def _fit_and_calibrate(
         lambda: _fit_views(choices, training),
         training.n_jobs,
     )
-    members, evidence = outcome
+    members, evidence, beginnings = outcome
     defaults = {name: choices.sources[name].weight for name in learned}
     if learned:
         defaults[SHARES] = _SHARES_WEIGHT
@@ -275,6 +275,8 @@ def _fit_and_calibrate(
     scores = {MEMBERS: evidence} | {name: x.out_of_fold for name, x in learned.items()}
     labels = training.codes, training.data.weights, training.shares
     pool = LogLinearPool(defaults).fitted(scores, *labels)
+
+    pacing = Pacing.of_length(np.average(training.data.lengths, weights=labels[1]))
 
     known = _log_ratios(pool, scores, training.shares)
     for name, residual in _fit_views(choices, replace(training, known=known)).items():
@@ -295,26 +297,28 @@ def _fit_and_calibrate(
         views={name: each.view for name, each in learned.items()},
         calibrator=LogLinearPool(weights),
         novelty=Novelty.learn(per_unit, scores.get("fisher"), described.weights),
+        pacing=pacing.calibrated(beginnings, *labels) if beginnings else pacing,
         has_learned_sharpness=choices.learns_sharpness,
     )
 
 
 def _fit_members(
     blank: Members, choices: Choices, training: TrainingSet, data: Sequences
-) -> tuple[Members, Array]:
-    """Return the members, and their out-of-fold evidence."""
+) -> tuple[Members, Array, dict[int, Array]]:
+    """Return the members, their out-of-fold evidence, and any on beginnings."""
     if is_recipe := blank.front_end is not None:
         n_jobs = workers.worthwhile(training.n_jobs, data, training.n_classes)
         training = replace(training, n_jobs=n_jobs)
     described = replace(training, data=data)
     members = blank.trained(described)
+    beginnings: dict[int, Array] = {}
     if is_recipe:
-        scores = members.cross_fitted(described)
+        scores, beginnings = members.cross_fitted(described)
     else:
         scores = members.refitted(described, discriminative=choices.discriminative)
     if choices.discriminative:
         members = members.discriminated(described, log(training.shares))
-    return members, members.tempered(scores, data)
+    return members, members.tempered(scores, data), beginnings
 
 
 def _fit_views(choices: Choices, training: TrainingSet) -> dict[str, Learned]:

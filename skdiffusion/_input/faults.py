@@ -93,6 +93,12 @@ class Monitor:
         warn_of_faults(schema, np.logical_or.reduceat(is_faulty, data.starts), data.ids)
         return data.without(is_faulty)
 
+    def would_report(self, frames: Array) -> bool:
+        """Tell whether the next frames show a fault that has had no warning."""
+        data = self.clocks.removed(Sequences.from_lengths(frames, [len(frames)]))
+        is_faulty, _ = self.sensors.scan(data, self.state.copy())
+        return bool((is_faulty & ~self.is_reported).any())
+
     def advanced(self, schema: DataSchema, rows: Array) -> tuple[Self, Array]:
         """Do the same for the next frames; also return the monitor that saw them."""
         frames = np.atleast_2d(rows)

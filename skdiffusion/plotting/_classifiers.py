@@ -17,10 +17,8 @@ from skdiffusion._densities.base.density import BaseDensity, state_of
 from skdiffusion._input.arguments import check_integer
 from skdiffusion._input.columns import column_indices
 from skdiffusion._input.containers import Labelled, is_pandas
-from skdiffusion._input.forms import stack
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._input.targets import Unlabelled, choose_unlabelled
-from skdiffusion._input.times import UNEVEN
 from skdiffusion.plotting._base import Display, Drawn, alone, pattern
 from skdiffusion.preprocessing import labels_to_intervals
 
@@ -309,12 +307,8 @@ def _split_steps(estimator: BaseEstimator) -> tuple[Pipeline | None, BaseEstimat
 def _filtered(bank: BaseEstimator, sequence: Labelled) -> Array:
     """Return what the bank's online filter says after each frame."""
     bank.predict_proba([sequence])  # refuses what the bank cannot read
-    frames = stack([sequence]).frames
-    is_timed = bank.front_end_.dt == "index" or bank._schema.spacing == UNEVEN
-    times = sequence.index if is_timed else [None] * len(frames)
-    live = bank.online_filter()
-    pairs = zip(frames, times, strict=True)
-    return np.array([live.update(x, time=time).probabilities for x, time in pairs])
+    answers = bank.online_filter().extend(sequence)
+    return np.array([answer.probabilities for answer in answers])
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

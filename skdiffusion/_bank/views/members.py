@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import has_fit_parameter
 
+from skdiffusion._bank.calibration import BEGINNINGS
 from skdiffusion._bank.views import mmi
 from skdiffusion._bank.views.base import AnyBatch, Batch, TrainingSet
 from skdiffusion._bank.views.mmi import Steps
@@ -21,7 +22,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock.model import Clock, WholeWord
 from skdiffusion._core.features.front_end import CausalFeatures
 from skdiffusion._core.features.profiles import content_ranks, even_sample
-from skdiffusion._core.hmm.model import Together
+from skdiffusion._core.hmm.together import Together
 from skdiffusion._core.model import Model, Params, Statistics, add
 from skdiffusion._core.numerics.tables import log
 from skdiffusion._core.sequences import Sequences
@@ -48,6 +49,7 @@ from skdiffusion.preprocessing._trajectory import TrajectoryFeatures, front_end_
 _N_FOLDS = 6
 _MOST_SCORES = 40_000  # sequences times classes, which would grow as a square
 _FEW = 30.5  # sequences of a class; among more, one has little say in the alignments
+_MOST_BEGUN = 200  # sequences; enough to fix how sharp their beginnings are
 _MOST_JUDGED = 2_000  # sequences; enough to fix a few weights
 
 Result = TypeVar("Result")
@@ -227,9 +229,10 @@ class Members:
             plan=replace(self.plan, displacements=steps),
         )
 
-    def cross_fitted(self, training: TrainingSet) -> Array:
+    def cross_fitted(self, training: TrainingSet) -> tuple[Array, dict[int, Array]]:
         """Return the out-of-fold scores of a sample, and NaN for the other sequences.
 
+        Also return, by length, those of a smaller sample's beginnings per `Plan.units`.
         A fold is held out without a refit, by maximising on the others' statistics.
         """
         data, codes, n_classes = training.data, training.codes, training.n_classes
@@ -240,8 +243,18 @@ class Members:
             for fold in np.unique(folds[judged])
         }
 
+        assert self.plan.summary is not None
+        usual = round(self.plan.summary.length)
+        lengths = np.unique(np.ceil(np.multiply(BEGINNINGS, usual)))
+        is_begun = judged & _spread(training, _MOST_BEGUN)
+        begun = {
+            fold: part.take(np.flatnonzero(is_begun[judged & (folds == fold)]))
+            for fold, part in parts.items()
+        }
+
         def column(code: int) -> Array:
-            scores = np.where(judged, -np.inf, np.nan)
+            scores = np.full((1 + len(lengths), len(codes)), np.nan)
+            scores[0, judged] = scores[1:, is_begun] = -np.inf
             if (member := self.densities[code]) is None:
                 return scores
             handle, own = fitted(member), np.flatnonzero(codes == code)
@@ -262,12 +275,17 @@ class Members:
                         # Their alignments still lean towards the fold.
                         params = model.maximise(params, expect(params, rest))
                     rows = judged & (folds == fold)
-                    scores[rows] = Problem(_of_words(model), part).score(params)
+                    scores[0, rows] = Problem(_of_words(model), part).score(params)
+                    if len(some := begun[fold]):
+                        each = model.score_frames(params, some)
+                        scores[1:, rows & is_begun] = _beginnings(each, some, lengths)
             return scores
 
         results = workers.each(column, range(n_classes), training.n_jobs)
         columns = collect(results, training.verbose, "held-out scores", n_classes)
-        return np.column_stack(columns)
+        whole, *early = np.stack(columns, axis=-1)
+        unit, sizes = np.sqrt(self.plan.n_varying), lengths.astype(int).tolist()
+        return whole, {n: each / unit for n, each in zip(sizes, early, strict=True)}
 
     def refitted(self, training: TrainingSet, *, discriminative: bool) -> Array:
         """Return out-of-fold scores for members of any kind, by fitting them again."""
@@ -347,6 +365,13 @@ def _spread(training: TrainingSet, most: int) -> Array:
     rank = content_ranks(training.data)
     keys, place = np.unique(training.codes * len(rank) + rank, return_inverse=True)
     return np.isin(place, even_sample(len(keys), max(most, 1)))
+
+
+def _beginnings(scores: Array, data: Sequences, lengths: Array) -> Array:
+    """Return the mean of the frames' scores up to each length, or NaN if it is over."""
+    is_early = data.positions < lengths[:, None]
+    means = data.sum(np.where(is_early, scores, 0.0).T).T / lengths[:, None]
+    return np.where(data.lengths >= lengths[:, None], means, np.nan)
 
 
 def _n_seen(data: Sequences) -> Array:

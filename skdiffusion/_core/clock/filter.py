@@ -40,6 +40,8 @@ MOST_CHANCE = 0.9
 """Of each trial in the binomial step of the clock."""
 MOST_DURATION = 2.0
 """Times the usual. A word that lasts longer had a pause, which is not its speed."""
+LONGEST_GAP = 4.0
+"""Passes of the clock; a longer gap counts as no more."""
 _IMPOSSIBLE = 1e-80  # a point that is less likely is dropped, and costs no more work
 _LEAST_LOG = -200.0  # of a likelihood ratio; products with a lesser one would underflow
 _NEGLIGIBLE = 1e-3  # a lesser posterior adds nothing to the statistics
@@ -174,24 +176,101 @@ class Sums(NamedTuple):
 @kernel
 def run(grid: Grid, frames: Frames, trace: Trace, sums: Sums, scores: Array) -> None:
     """Write each frame's log density, less the constants of its Student's t."""
-    d, n = grid.path.shape
-    # Room for a frame's errors and for each missing feature, plain and whitened.
-    vectors = zeros(2 * d * (d + 1) if frames.n_before[-1] else 2 * d)
-    flows = np.zeros((grid.n_trials + 1, grid.n_trials + n))
-    places, spare = np.arange(n) * 1.0, np.zeros(max(d, n))
+    n, room = grid.path.shape[1], _room(grid, frames)
     for i in range(len(frames.weights)):
         first, stop = frames.offsets[i], frames.offsets[i + 1]
         for row in range(first, stop):
-            t, gap = row - first, frames.gaps[row]
-            if gap > 0:
-                _leave(grid, trace, t, gap, frames.clock[row] - gap, places, flows)
-            _arrive(grid, trace, t, gap, flows, spare)
-            scores[row] = _observe(grid, frames, trace, t, row, vectors)
+            when = row - first, frames.gaps[row], frames.clock[row]
+            scores[row] = _step(grid, frames, trace, row, when, room)
         for j in range(n):
             trace.endings[i, j] = trace.filtered[_rows(trace, stop - first - 1)[1], j]
         if len(sums.posterior):
             _smooth(grid, trace, trace.endings[i], sums.posterior[first:stop])
-            _accumulate(grid, frames, trace, sums, i, spare)
+            _accumulate(grid, frames, trace, sums, i, room[-1])
+
+
+@kernel
+def run_each(
+    grids: Grid,
+    frames: Frames,
+    states: tuple[Array, Array, Array, Array],
+    scores: Array,
+    readings: Array,
+) -> None:
+    """Go on with one sequence under several classes, and update their `states`.
+
+    Those are the time so far, and the rows of a `Trace`'s ``filtered``, ``units`` and
+    ``variances``. They, the results and all that a class has of its own in `grids`
+    have the class as a first axis. The clocks' mean `readings` are added to zeros. The
+    last of the `frames` is a blank one, with which each class cuts its long gaps.
+    """
+    (_, d, n), (elapsed, filtered, units, variances) = grids.path.shape, states
+    for c in range(len(scores)):
+        most, speed = grids.n_trials[c], grids.speed[c]  # type: ignore[index]
+        grid = Grid(
+            grids.path[c], grids.factors[c], grids.log_peaks[c], grids.start,
+            grids.basis, grids.variances, grids.rates, speed, grids.steadiness,
+            grids.jitter, most, grids.is_cyclic,
+        )  # fmt: skip
+        rows, wide = np.zeros((4, 2, n)), np.zeros((2, 2, d, n))
+        trace = Trace(
+            rows[0], rows[1], rows[2], rows[3], np.zeros((2, most + 1, n)), wide[0],
+            wide[1], np.zeros((2, d + 1, most + n)), np.zeros((2, d)), np.zeros((2, d)),
+            np.zeros((frames.n_before[-1], d)), rows[0],
+        )  # fmt: skip
+        room, t, blank = _room(grid, frames), 0, len(frames.gaps) - 1
+        _copy(filtered[c : c + 1], trace.filtered[1:])
+        _copy(units[c], trace.units[1])
+        _copy(variances[c : c + 1], trace.variances[1:])
+        for row in range(blank):
+            gap = min(frames.gaps[row], LONGEST_GAP * n / speed)
+            n_steps = max(int(np.ceil(gap / max(most / (2 * speed), 1.0) - 1e-9)), 1)
+            for left in range(n_steps - 1, -1, -1):
+                elapsed[c] += gap / n_steps
+                when, own = (t, gap / n_steps, elapsed[c]), blank if left else row
+                scores[c, row] = _step(grid, frames, trace, own, when, room)
+                t += 1
+            for j in range(1, n):
+                readings[c, row] += trace.filtered[(t - 1) & 1, j] * j / (n - 1)
+        last = (t - 1) & 1
+        _copy(trace.filtered[last : last + 1], filtered[c : c + 1])
+        _copy(trace.units[last], units[c])
+        _copy(trace.variances[last : last + 1], variances[c : c + 1])
+
+
+@routine
+def _copy(source: Array, target: Array) -> None:
+    """Copy the columns that two matrices both have."""
+    for i in range(len(source)):
+        for j in range(min(source.shape[1], target.shape[1])):
+            target[i, j] = source[i, j]
+
+
+@kernel
+def _room(grid: Grid, frames: Frames) -> tuple[Array, Array, Array, Array]:
+    """Return the working arrays of `_step`."""
+    d, n = grid.path.shape
+    # Room for a frame's errors and for each missing feature, plain and whitened.
+    vectors = zeros(2 * d * (d + 1) if frames.n_before[-1] else 2 * d)
+    flows = np.zeros((grid.n_trials + 1, grid.n_trials + n))
+    return vectors, flows, np.arange(n) * 1.0, np.zeros(max(d, n))
+
+
+@routine
+def _step(
+    grid: Grid,
+    frames: Frames,
+    trace: Trace,
+    row: int,
+    when: tuple[int, float, float],
+    room: tuple[Array, Array, Array, Array],
+) -> float:
+    """Filter a frame, given its place, its gap and its time; return its log density."""
+    (t, gap, time), (vectors, flows, places, spare) = when, room
+    if gap > 0:
+        _leave(grid, trace, t, gap, time - gap, places, flows)
+    _arrive(grid, trace, t, gap, flows, spare)
+    return _observe(grid, frames, trace, t, row, vectors)
 
 
 @helper

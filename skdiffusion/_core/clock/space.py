@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -14,6 +15,7 @@ from scipy.stats import binom
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock.filter import (
     DEGREES,
+    LONGEST_GAP,
     MOST_CHANCE,
     MOST_DURATION,
     Frames,
@@ -21,6 +23,7 @@ from skdiffusion._core.clock.filter import (
     Sums,
     Trace,
     run,
+    run_each,
 )
 from skdiffusion._core.model import FilterState
 from skdiffusion._core.runtime.compiled import plain
@@ -30,7 +33,6 @@ from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Course, Summary, weighted_quantile
 
 _LATE_START = 30.0  # nats, were the clock to start at its end
-_LONGEST_GAP = 4.0  # passes of the clock; a longer gap counts as no more
 _CONSTANT_VARIANCE = 1e-6  # of a feature that never varied
 _FURTHEST = 1e100  # deviations; the square of an error must be finite
 
@@ -180,7 +182,7 @@ class Space:
         grid, clock = self.grid(params), self.steps(data)
         before, elapsed, *arrays = state or (clock[0], 0.0)
         gaps = data.changes(clock, clock[0] - before)
-        gaps = np.minimum(gaps, _LONGEST_GAP * self.n_points / grid.speed)
+        gaps = np.minimum(gaps, LONGEST_GAP * self.n_points / grid.speed)
         frames, given = self._frames(grid, data, gaps, elapsed)
         trace, sums = self._room(grid, frames, task, is_resumed=state is not None)
         for name, last in zip(_STATE, arrays, strict=False):
@@ -192,6 +194,36 @@ class Space:
         state = clock[-1], frames.clock[-1], *arrays
         scores = scores[given] + self._constants(data)
         return Run(scores, frames, given, trace, sums, state)
+
+    def grids(self, params: Sequence[ClockParams]) -> Grid:
+        """Lay out the parameters of several classes, for `run_each`."""
+        each = list(map(self.grid, params))
+        own = "path", "factors", "log_peaks", "speed", "n_trials"
+        stacked = {name: np.array([getattr(g, name) for g in each]) for name in own}
+        return Grid._make((each[0]._asdict() | stacked).values())
+
+    def run_each(
+        self, grids: Grid, state: FilterState | None, block: Sequences
+    ) -> tuple[FilterState, Array, Array]:
+        """Go on with one sequence under several classes, in a single call.
+
+        Returns the new state, the log densities, and the clocks' mean readings from 0
+        to 1. Both have the shape (n_classes, n_frames).
+        """
+        (n_classes, d, n), clock = grids.path.shape, self.steps(block)
+        if state is None:
+            shapes = (), (n,), (d + 1, np.max(grids.n_trials) + n), (d,)
+            state = clock[0], *(np.zeros((n_classes, *shape)) for shape in shapes)
+        before, *arrays = state
+        values = np.full((len(clock) + 1, d), np.nan)
+        values[:-1] = self.standardised(block.frames)
+        gaps = np.zeros(len(values))
+        gaps[:-1], gaps[0] = block.changes(clock), clock[0] - before
+        frames = self._coordinates(values, gaps, gaps, block.offsets, block.weights)
+        later = tuple(each.copy() for each in arrays)
+        scores, readings = np.zeros((2, n_classes, len(clock)))
+        run_each(grids, frames, later, scores, readings)
+        return (clock[-1], *later), scores + self._constants(block), readings
 
     def log_frames(self, params: ClockParams, data: Sequences) -> Array:
         """Return the log density of each frame at each point, were it a first frame."""
@@ -230,16 +262,18 @@ class Space:
             to_go = np.repeat(given, counts) - np.arange(n_rows)
             values, clock = blanks, np.repeat(clock, counts) - to_go * gaps
             offsets = np.append(0, given[data.lasts] + 1)
-        is_missing = np.isnan(values)
-        n_missing = np.zeros(len(values), dtype=np.int64)
+        return self._coordinates(values, gaps, clock, offsets, data.weights), given
+
+    def _coordinates(
+        self, values: Array, gaps: Array, clock: Array, offsets: Array, weights: Array
+    ) -> Frames:
+        """Take standardised values, which are used up, to the filter's coordinates."""
+        is_missing, n_before = np.isnan(values), np.zeros(len(values) + 1, np.int64)
         if is_missing.any():
             values[is_missing] = 0.0
-            n_missing = is_missing.sum(axis=1) % values.shape[1]
-        n_before, weights = np.append(0, n_missing.cumsum()), plain(data.weights)
-        values, gaps, clock = values @ self.course.basis, plain(gaps), plain(clock)
-        return Frames(
-            values, is_missing, gaps, clock, n_before, offsets, weights
-        ), given
+            np.cumsum(is_missing.sum(axis=1) % values.shape[1], out=n_before[1:])
+        values, times = values @ self.course.basis, (plain(gaps), plain(clock))
+        return Frames(values, is_missing, *times, n_before, offsets, plain(weights))
 
     def _room(
         self, grid: Grid, frames: Frames, task: Task, *, is_resumed: bool
