@@ -3,7 +3,8 @@
 Causal densities give ``q[c]``, the posterior of class ``c`` given the beginning so far,
 and ``w``, the chance that this beginning is nearly all of the sequence. With the whole
 bank's posterior ``v``, the answer is ``(1 - w) * q + w * v``. The whole bank takes as
-long as dozens of frames, so it is asked only now and then; `Pacing` says when.
+long as dozens of frames, so it is asked only now and then, as `Pacing` says. In
+between, ``v`` changes by the same factors as ``q``.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataclasses import replace
 from itertools import count
 
 import numpy as np
+from scipy.special import softmax
 from sklearn.utils import Bunch
 
 from skdiffusion._bank.fitted import FittedBank
@@ -25,6 +27,7 @@ from skdiffusion._input.stream import Stream
 _BUFFER = 4  # usual lengths; few sequences are longer
 _LATE_TIME = (0.7, 1.1)  # usual lengths, over which a sequence comes to count as whole
 _NEGLIGIBLE = 0.01  # a posterior of less weight is not worth its time
+_TINY = 1e-300  # keeps the logarithm of a probability finite
 _HURRY = 5  # so many times sooner is the bank asked again, if another class leads
 
 
@@ -43,7 +46,7 @@ class OnlineBankFilter(Stream[Bunch]):
         The number of frames so far.
     """
 
-    # The whole bank's latest posterior, the frame's number, and the class that led.
+    # Of the latest time that the bank was asked: log(v / q), the frame, and who led.
     _verdict: tuple[Array, int, int] | None = None
 
     def __init__(self, bank: FittedBank) -> None:
@@ -169,6 +172,7 @@ class OnlineBankFilter(Stream[Bunch]):
     ) -> Array:
         """Mix in the whole bank's latest posterior, and ask anew when that is due."""
         bank, pacing, result = self._bank, self._bank.pacing, early.copy()
+        log_early = np.log(early + _TINY)
         for row in np.flatnonzero(weights >= _NEGLIGIBLE).tolist():
             now, leader, weight = first + row, int(early[row].argmax()), weights[row]
             is_due = weight >= pacing.least_weight
@@ -182,7 +186,8 @@ class OnlineBankFilter(Stream[Bunch]):
             if is_due and not np.isnan(self._frames[recent]).all():
                 so_far = self._rows(self._frames, recent)
                 (whole,) = bank.classify_pieces(so_far, has_ended=False)
-                self._verdict = np.exp(whole), now, leader
+                self._verdict = whole - log_early[row], now, leader
             if self._verdict is not None:
-                result[row] += weight * (self._verdict[0] - early[row])
+                whole = softmax(self._verdict[0] + log_early[row])
+                result[row] += weight * (whole - early[row])
         return result

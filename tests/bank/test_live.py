@@ -17,6 +17,7 @@ from sklearn.exceptions import NotFittedError
 from stored.scenarios import SCENARIOS, Foreign
 
 from skdiffusion import DiffusionNetworkDensity, LikelihoodBankClassifier
+from skdiffusion._bank.fitted import FittedBank
 from skdiffusion.plotting import EvidenceDisplay
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -39,6 +40,10 @@ def follow(live, frames, times=None):
 
 def trace(bank, frames, times=None):
     return follow(bank.online_filter(), frames, times)
+
+
+def trace_of(bank, frames):
+    return [row.probabilities for row in bank.online_filter().extend(frames)]
 
 
 def with_gaps(x):
@@ -103,6 +108,64 @@ def test_an_early_answer_stays_open_while_two_classes_look_alike():
     for label in 0, 1:
         own = trace(bank, forks[label])[:, label]
         assert 0.1 < own[10] < 0.9 < own[-1]
+
+
+@pytest.mark.parametrize("name", ["default", "hmm", "switching", "diagonal", "network"])
+def test_blocks_give_what_single_frames_do(name):
+    bank, x = bank_of(name), with_gaps(np.vstack(X_new[:5]))
+    for cuts in [], [1, 1, 9, 30]:
+        live = bank.online_filter()
+        rows = [row for block in np.split(x, cuts) for row in live.extend(block)]
+        assert_allclose([row.probabilities for row in rows], trace(bank, x), 1e-6, 1e-9)
+
+
+def test_blocks_of_a_long_timed_sequence_whose_sensor_breaks():
+    long = timed(
+        [np.repeat(x, 8, axis=0) + 0.01 * np.sin(np.c_[: 8 * len(x)]) for x in X]
+    )
+    bank, x = LikelihoodBankClassifier(dt="index").fit(long, y), long[0].copy()
+    assert bank.front_end_.block_size_ > 2
+    x.iloc[40:, 0] = 1e6
+    with pytest.warns(UserWarning, match="count as missing") as caught:
+        expected, live = trace(bank, x.to_numpy(), x.index), bank.online_filter()
+        rows = live.extend(x.iloc[:7]) + live.extend(x.iloc[7:])
+    assert len(caught) == 2
+    assert_allclose([row.probabilities for row in rows], expected, 1e-6, 1e-9)
+
+
+@pytest.mark.parametrize("clock", [True, "cyclic"])
+def test_clocks_side_by_side_are_each_its_own_filter(clock):
+    member = DiffusionNetworkDensity(clock=clock, dt="index", random_state=0)
+    bank = LikelihoodBankClassifier(member).fit(timed(X), y)
+    (x,) = timed([with_gaps(X_new[0])])
+    x.index += 20.0 * (np.arange(len(x)) > 6)  # a gap that is cut into steps
+    expected = bayes(bank, x.to_numpy(), x.index)
+    assert_allclose(trace(bank, x.to_numpy(), x.index), expected, 1e-6, 1e-12)
+
+
+def test_early_probabilities_are_as_sure_as_they_are_right():
+    rng, t = np.random.default_rng(0), np.linspace(0, 1, 20)[:, None]
+    labels = np.arange(700) % 2
+    noise = rng.normal(0, 0.25, (700, 20, 2)).cumsum(axis=1)
+    words = noise + (2 * labels - 1)[:, None, None] * t * [1, -0.5] + np.sin(5 * t)
+    bank = LikelihoodBankClassifier().fit(words[:300], labels[:300])
+    found = np.array([trace_of(bank, word[:10]) for word in words[300:]])
+    for n_frames in 2, 5, 10:
+        proba = found[:, n_frames - 1]
+        right = np.mean(proba.argmax(axis=1) == labels[300:])
+        assert abs(proba.max(axis=1).mean() - right) < 3 * 0.5 / 400**0.5
+
+
+def test_the_whole_bank_is_asked_now_and_then(monkeypatch):
+    asked, classify = [], FittedBank.classify_pieces
+
+    def spy(bank, pieces, **options):
+        asked.append(len(pieces.frames))
+        return classify(bank, pieces, **options)
+
+    monkeypatch.setattr(FittedBank, "classify_pieces", spy)
+    trace(bank_of("default"), X_new[0])
+    assert len(asked) == 1 and asked[0] > len(X_new[0]) / 2
 
 
 def test_an_endless_stream_needs_bounded_room():
