@@ -14,6 +14,7 @@ import numpy as np
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.numerics.ties import UNTIED, Tie
+from skdiffusion._core.runtime.compiled import kernel
 
 _LEAST = 1e-300  # a warm start may bring zeros from a fit without a prior
 
@@ -90,3 +91,28 @@ class Table:
     @cached_property
     def _mask(self) -> Array:
         return self.allowed.astype(np.float64)
+
+
+@kernel
+def add_leaves(
+    points: Array,
+    roots: Array,
+    feature: Array,
+    threshold: Array,
+    children: Array,
+    values: Array,
+    columns: Array,
+    starts: Array,
+    totals: Array,
+) -> None:
+    """Add to each point's `totals` the rows of a sparse table that some trees choose.
+
+    The table has a row for each node, in CSR form. A leaf is its own child.
+    """
+    for root in roots:
+        for i in range(len(points)):
+            node = root
+            while children[node, 0] != node:
+                node = children[node, int(points[i, feature[node]] > threshold[node])]
+            for k in range(starts[node], starts[node + 1]):
+                totals[i, columns[k]] += values[k]
