@@ -213,8 +213,9 @@ class SequenceLabeler(StoredEstimator):
         OnlineLabelFilter
             Its ``update(frame)`` returns a Bunch of the `index`, the `label` and the
             `probabilities` of the frame `delay` frames back, or None while there is no
-            such frame. Its ``pending()`` lists those of the last `delay` frames. They
-            are the answers of ``predict([recording], delay)``.
+            such frame. ``extend(frames)`` lists those for a block, and ``pending()``
+            those of the last `delay` frames. They are the answers of
+            ``predict([recording], delay)``.
         """
         check_is_fitted(self)
         check_integer(delay, "delay", minimum=0)

@@ -7,11 +7,11 @@ of n scores every nth step, and repeats those scores until the next.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.utils import Bunch
 
 from skdiffusion._core.arrays import Array
@@ -21,9 +21,10 @@ from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.faults import Monitor
 from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.stream import Stream
 from skdiffusion._labeler.smoothing import Smoother
 from skdiffusion._labeler.windows import WindowClassifier
-from skdiffusion._persistence import Stored, stored_as
+from skdiffusion._persistence import stored_as
 
 _CHUNK_ENTRIES = 1 << 19  # of the windows that are scored at a time
 _CHUNK_WINDOWS = 2048
@@ -74,18 +75,26 @@ def evenly_spaced(data: Sequences) -> list[tuple[Array, Array]]:
     """Return each recording at whole times, and the place there of each given frame."""
     if data.times is None:
         return [(x, np.arange(len(x))) for x in data.split(data.frames)]
-    return list(map(_resampled, data.split(data.frames), data.split(data.times)))
+    pairs = zip(data.split(data.frames), data.split(data.times), strict=True)
+    return [_resampled(*pair)[:2] for pair in pairs]
 
 
-def _resampled(frames: Array, times: Array) -> tuple[Array, Array]:
-    """Interpolate; no place up to a frame's own depends on a later frame."""
+def _resampled(
+    frames: Array, times: Array, start: float = 0.0
+) -> tuple[Array, Array, float]:
+    """Interpolate; no place up to a frame's own depends on a later frame.
+
+    The first frame lies at `start` on the new scale. The last result is where the last
+    frame lies, from which a recording can go on.
+    """
     gaps = np.diff(times, prepend=times[0])
-    times = np.minimum(gaps, _LONGEST_GAP).cumsum().round(6)
-    grid = np.arange(int(times[-1]) + 1)
+    elapsed = start + np.minimum(gaps, _LONGEST_GAP).cumsum()
+    times = elapsed.round(6)
+    grid = np.arange(int(times[0]), int(times[-1]) + 1)
     values = np.column_stack([np.interp(grid, times, column) for column in frames.T])
     later = times.searchsorted(grid)
     values[(gaps[later] > _LONGEST_BRIDGE) & (times[later] > grid)] = np.nan
-    return values, times.astype(np.intp)
+    return values, times.astype(np.intp), float(elapsed[-1])
 
 
 def step_ends(n_frames: int, hop: int) -> Array:
@@ -122,10 +131,15 @@ def window_scores(
     return (result - result.mean(axis=1, keepdims=True))[places]
 
 
-class OnlineLabelFilter(Stored):
+class OnlineLabelFilter(Stream[Bunch | None]):
     """The running labels of one recording, at a constant cost a frame.
 
-    It is made by `SequenceLabeler.online_filter`.
+    It is made by `SequenceLabeler.online_filter`. Each answer is for the frame `delay`
+    frames back: a Bunch of its ``index``, its ``label`` and the ``probabilities`` of
+    the classes. It is None for the first `delay` frames.
+
+    After a fit on unevenly spaced dates, give the date of every frame or of none.
+    Frames without dates are taken to come at the usual gap.
 
     Attributes
     ----------
@@ -150,40 +164,14 @@ class OnlineLabelFilter(Stored):
         per_step = 3 * len(model.views) * len(classes)
         per_step += 2 * WIDTH * len(model.smoother.emitters)
         require_memory(_BUNCH_VALUES * delay + per_step * depth, f"delay={delay}")
-        self._frames: list[Array] = []
+        # The latest evenly spaced frames, and how many there have been.
+        self._frames, self._n_places = np.empty((0, schema.n_features)), 0
+        self._waiting = np.empty(0, np.intp)  # the places of frames without an answer
+        self._previous: tuple[Array, float] | None = None  # the last frame with a date
         # The scores of the latest steps, and the filter before them.
         self._scores = np.zeros((depth, len(model.views), len(classes)))
         self._log_filtered = log(model.smoother.chain.start)
         self._smoothed = np.zeros((depth + 1, len(classes)))
-
-    def update(self, frame: ArrayLike) -> Bunch | None:
-        """Take in the next frame, and answer for the one `delay` frames before it.
-
-        Parameters
-        ----------
-        frame : array-like of shape (n_features,)
-            With NaN, or a mask, where an entry is missing.
-
-        Returns
-        -------
-        Bunch or None
-            The `index` of that frame, its `label` and the `probabilities` of the
-            classes. None for the first `delay` frames.
-        """
-        row, monitor = self._schema.read_frame(frame)[0], self._monitor
-        if monitor is not None:
-            monitor, row = monitor.advanced(self._schema, row)
-        frames = [*self._frames, row]
-        latest, place = divmod(self.n_frames, self._model.hop)
-        if place == 0:
-            self._log_filtered, self._scores, self._smoothed = self._stepped(frames)
-        # Whole strides are dropped, so the rest count from a multiple of each.
-        period = self._model.hop * max(self._model.strides)
-        longest = max(length for length, _ in self._model.views)
-        self._frames = frames[max((len(frames) - longest) // period - 1, 0) * period :]
-        self.n_frames, self._monitor = self.n_frames + 1, monitor
-        index = self.n_frames - 1 - self.delay
-        return self._answer(index, latest, self._smoothed) if index >= 0 else None
 
     def pending(self) -> list[Bunch]:
         """Answer for the last `delay` frames, as if the recording ended here.
@@ -193,24 +181,92 @@ class OnlineLabelFilter(Stored):
         list of Bunch
             As from `update`. The filter does not change, and may go on.
         """
-        last, smoothed = self.n_frames - 1, self._smoothed
-        if last > 0 and last % self._model.hop:
-            smoothed = self._stepped(self._frames)[2]
-        latest = int(self._model.step_of(last))
-        waiting = range(max(self.n_frames - self.delay, 0), self.n_frames)
-        return [self._answer(index, latest, smoothed) for index in waiting]
+        model, last = self._model, self._n_places - 1
+        if not len(self._waiting):
+            return []
+        ends = np.array([last] if last % model.hop else [], np.intp)
+        latest = np.full(len(self._waiting), model.step_of(last))
+        found = copy(self)._stepped(last + 1, ends, self._waiting, latest)
+        return self._answers(self.n_frames, found)
 
-    def _stepped(self, frames: list[Array]) -> tuple[Array, Array, Array]:
-        """Return the filter, the scores and their probabilities one step later."""
-        smoother = self._model.smoother
-        new = self._model.scores(np.array(frames), np.array([len(frames) - 1]))
-        oldest = smoother.evidence(self._scores)[:1]
-        log_filtered = smoother.advance(self._log_filtered, oldest)
-        scores = np.vstack([self._scores[1:], new])
-        smoothed = smoother.smooth_tails(log_filtered, smoother.evidence(scores)[None])
-        return log_filtered[0], scores, smoothed[0]
+    def _reading(self) -> tuple[DataSchema, bool]:
+        return self._schema, False
 
-    def _answer(self, index: int, latest: int, smoothed: Array) -> Bunch:
-        probabilities = smoothed[self._model.step_of(index) - latest - 2].copy()
-        label = self._classes[probabilities.argmax()]
-        return Bunch(index=index, label=label, probabilities=probabilities)
+    def _read_times(
+        self,
+        schema: DataSchema,
+        is_timed: bool,
+        times: Sequence[object] | None,
+        origin: object,
+        n_frames: int,
+    ) -> Array:
+        if times is None and origin is None:
+            schema = replace(schema, spacing=None)
+        return super()._read_times(schema, is_timed, times, origin, n_frames)
+
+    def _advance(self, data: Sequences, cells: Array) -> list[Bunch | None]:
+        model, frames, n_before = self._model, data.frames, self._n_places
+        if self._monitor is not None:
+            self._monitor, frames = self._monitor.advanced(self._schema, frames)
+        frames, places = self._evenly_spaced(frames, data.clock)
+        self._frames = np.concatenate([self._frames, frames])
+        self._n_places += len(frames)
+        places = np.concatenate([self._waiting, places])
+        latest = places[self.delay :] // model.hop
+        due, self._waiting = places[: len(latest)], places[len(latest) :]
+        ends = np.arange(n_before + -n_before % model.hop, self._n_places, model.hop)
+        found = self._stepped(n_before, ends, due, latest)
+        # Whole strides are dropped, so the rest count from a multiple of each.
+        period = model.hop * max(model.strides)
+        n_spare = len(self._frames) - max(length for length, _ in model.views)
+        self._frames = self._frames[max(n_spare // period - 1, 0) * period :]
+        answers = self._answers(self.n_frames + len(cells) - self.delay, found)
+        return [*[None] * (len(cells) - len(answers)), *answers]
+
+    def _evenly_spaced(self, frames: Array, clock: Array) -> tuple[Array, Array]:
+        """Return what some frames add to the resampled recording, and their places."""
+        if self._origin is None:
+            return frames, clock.astype(np.intp)
+        start, n_old = 0.0, 0
+        if self._previous is not None:
+            (previous, start), n_old = self._previous, 1
+            frames, clock = np.vstack([previous, frames]), np.append(self._clock, clock)
+        values, places, elapsed = _resampled(frames, clock, start)
+        self._previous = frames[-1], elapsed
+        return values[n_old:], places[n_old:]
+
+    def _stepped(self, n_before: int, ends: Array, due: Array, latest: Array) -> Array:
+        """Take the steps with these `ends`, which follow the first `n_before` places.
+
+        Returns the class probabilities at the places that are `due`, each given the
+        steps up to its `latest`.
+        """
+        model, n_old = self._model, len(self._scores)
+        origin = model.step_of(n_before) - n_old  # the oldest step that is kept
+        steps, latest = model.step_of(due) - origin, latest - origin
+        is_new = latest >= n_old
+        known = self._smoothed[steps[~is_new]]
+        if not len(ends):
+            return np.asarray(known)
+        new = model.scores(self._frames, ends - self._n_places + len(self._frames))
+        scores = np.concatenate([self._scores, new])
+        # Until the next step, all answers come from the steps that are now kept.
+        waiting = model.step_of(self._waiting[:1]) - origin
+        first = min([len(scores) - len(model.smoother.weights), *waiting])
+        kept = np.arange(first, len(scores) + 1)
+        steps = np.append(steps[is_new], kept)
+        latest = np.append(latest[is_new], np.full(len(kept), len(scores) - 1))
+        found, log_filtered = model.smoother.smooth_from(
+            self._log_filtered, scores, steps, latest
+        )
+        self._scores, self._log_filtered = scores[first:], log_filtered[first]
+        self._smoothed = found[-len(kept) :]
+        return np.concatenate([known, found[: -len(kept)]])
+
+    def _answers(self, stop: int, probabilities: Array) -> list[Bunch]:
+        """Describe the frames just before number `stop`."""
+        labels = self._classes[probabilities.argmax(axis=1)]
+        return [
+            Bunch(index=stop - len(labels) + k, label=label, probabilities=row)
+            for k, (label, row) in enumerate(zip(labels, probabilities, strict=True))
+        ]

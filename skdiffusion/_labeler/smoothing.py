@@ -20,7 +20,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import softmax
 
 from skdiffusion._bank.calibration import Prior, pool
@@ -92,13 +91,41 @@ class Smoother:
         """Smooth several recordings' evidence, of shape (n, n_steps, n_classes)."""
         return self._posterior(self.chain, self._log_density(evidence), evidence)
 
-    def advance(self, log_filtered: Array, evidence: Array) -> Array:
-        """Return ``log P(state | steps so far)`` after each of some further steps."""
-        chain = replace(self.chain, start=np.exp(log_filtered) @ self.transitions)
-        log_density = self._log_density(evidence).T.copy()
-        return sequential.forward(chain, log_density, np.array([0, len(evidence)]))[0]
+    def smooth_until(self, scores: Array, steps: Array, latest: Array) -> Array:
+        """Return ``P(class at steps[i] | the steps up to latest[i])``; those ascend."""
+        n_lags, log_start = len(self.weights), log(self.chain.start)
+        scores = np.pad(scores, [(n_lags, 0), (0, 0), (0, 0)])
+        return self.smooth_from(log_start, scores, steps + n_lags, latest + n_lags)[0]
 
-    def smooth_tails(self, log_filtered: Array, evidence: Array) -> Array:
+    def smooth_from(
+        self, log_before: Array, scores: Array, steps: Array, latest: Array
+    ) -> tuple[Array, Array]:
+        """Do the same, given the filter before the first step.
+
+        `latest` begins at step ``n_lags - 1`` or after, and a step may be one past its
+        latest. The second result is ``log P(state | steps so far)`` before each step.
+        """
+        chain = replace(self.chain, start=np.exp(log_before) @ self.transitions)
+        log_density = self._log_density(self.evidence(scores)).T.copy()
+        after = sequential.forward(chain, log_density, np.array([0, len(scores)]))[0]
+        log_filtered = np.vstack([log_before, after])
+        # Each latest step has a *tail*: the steps that are asked for, and those whose
+        # evidence is still incomplete. Tails of one depth are smoothed together.
+        _, firsts, tails = np.unique(latest, return_index=True, return_inverse=True)
+        oldest = np.minimum.reduceat(steps, firsts)[tails]
+        depths = np.maximum(latest + 1 - oldest, len(self.weights))
+        result = np.empty((len(steps), scores.shape[-1]))
+        for depth in np.unique(depths):
+            rows = np.flatnonzero(depths == depth)
+            cuts = np.flatnonzero(np.diff(tails[rows] * depth // _CHUNK_STEPS)) + 1
+            for some in np.split(rows, cuts):
+                starts, which = np.unique(latest[some] + 1 - depth, return_inverse=True)
+                own = scores[starts[:, None] + np.arange(depth)]
+                smoothed = self._smooth_tails(log_filtered[starts], self.evidence(own))
+                result[some] = smoothed[which, steps[some] - starts[which]]
+        return result, log_filtered
+
+    def _smooth_tails(self, log_filtered: Array, evidence: Array) -> Array:
         """Smooth the latest steps, given the filter before them, and predict one more.
 
         The shapes are (n_tails, n_states) and (n_tails, depth, n_classes), and that of
@@ -108,24 +135,6 @@ class Smoother:
         log_density = self._log_density(evidence)
         log_density[:, 0] = log_filtered
         return self._posterior(self._open_chain, log_density, evidence)[:, 1:]
-
-    def smooth_until(self, scores: Array, steps: Array, latest: Array) -> Array:
-        """Return ``P(class at steps[i] | the steps up to latest[i])``; both ascend."""
-        depth = max(len(self.weights), int((latest - steps).max()) + 1)
-        scores = np.pad(scores, [(depth, 0), (0, 0), (0, 0)])
-        log_filtered = self.advance(log(self.chain.start), self.evidence(scores))
-        tails = np.moveaxis(sliding_window_view(scores[1:], depth, axis=0), -1, 1)
-        result = np.empty((len(steps), scores.shape[-1]))
-        size = max(_CHUNK_STEPS // depth, 1)
-        for first in range(latest[0], latest[-1] + 1, size):
-            chunk = slice(first, min(first + size, len(tails)))
-            smoothed = self.smooth_tails(
-                log_filtered[chunk], self.evidence(tails[chunk])
-            )
-            rows = slice(*np.searchsorted(latest, [first, first + size]))
-            places = depth - 1 + steps[rows] - latest[rows]
-            result[rows] = smoothed[latest[rows] - first, places]
-        return result
 
     @cached_property
     def _open_chain(self) -> Chain:

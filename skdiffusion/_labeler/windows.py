@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -22,7 +22,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.trajectories import as_sequences
 from skdiffusion._core.fisher.patches import PatchKind, PatchScores
 from skdiffusion._core.fisher.ridge import dual_without, whitener
-from skdiffusion._core.numerics.tables import indicators
+from skdiffusion._core.numerics.tables import add_leaves, indicators
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.forms import frames_first
 from skdiffusion._persistence import stored_as
@@ -213,22 +213,10 @@ class LevelForest:
     def scores(self, windows: Array) -> Array:
         """Return a score for each window and class."""
         design = _summaries(self.scale.standardise(windows))
-        rows = np.arange(len(design))[:, None]
-        nodes = np.tile(self.roots, (len(design), 1))
-        while True:
-            is_right = design[rows, self.feature[nodes]] > self.threshold[nodes]
-            nodes, parents = self.children[nodes, is_right.astype(np.intp)], nodes
-            if np.array_equal(nodes, parents):
-                break
-        votes = self._table[nodes.ravel()]
-        # The rows of one window's trees become one row, in which entries add up.
-        parts = votes.data, votes.indices, votes.indptr[:: len(self.roots)]
-        shares = csr_array(parts, (len(nodes), self.n_classes)).toarray()
+        trees = self.roots, self.feature, self.threshold, self.children
+        shares = np.zeros((len(design), self.n_classes), np.float32)
+        add_leaves(design, *trees, *self.shares, shares)
         return np.log(shares / len(self.roots) + _LEAST_PROBABILITY)
-
-    @cached_property
-    def _table(self) -> csr_array:
-        return csr_array(self.shares, (len(self.feature), self.n_classes))
 
 
 @stored_as("window fallback")

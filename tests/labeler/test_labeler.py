@@ -103,6 +103,21 @@ def test_the_online_filter_gives_the_same_answers(labeler, recording, delay, len
     assert sizes[-1] <= sizes[length // 2] + 16
 
 
+@pytest.mark.parametrize("delay", [0, 2, 50])
+def test_blocks_of_any_size_give_the_same_answers(labeler, recording, delay):
+    x, live, answers = recording.copy(), labeler.online_filter(delay), []
+    x[60:75, 0] = np.nan
+    for block in np.split(x, [0, 1, 3, 4, 61, 62, 70, 200]):
+        answers += live.extend(block)
+        with pytest.raises(ValueError, match="infinity"):
+            live.extend([[0, 0], [0, np.inf]])
+    assert answers[:delay] == [None] * delay
+    answers = answers[delay:] + live.pending()
+    assert [answer.index for answer in answers] == list(range(len(x)))
+    (expected,) = labeler.predict_proba([x], delay=delay)
+    assert_allclose([answer.probabilities for answer in answers], expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("emitters", [[0, 0, 1], [0, 1, 2]], ids=["plain", "hub"])
 def test_smoothing_against_every_path(emitters):
     rng, n_steps = np.random.default_rng(0), 5

@@ -1,6 +1,7 @@
 """The labeler's defaults on signed labels, brief events, lost features and dates."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -161,3 +162,19 @@ def test_uneven_dates_tell_a_pace_from_a_rate_of_sampling():
     labeler = SequenceLabeler().fit(X[:4], y[:4])
     assert labeler.score(X[4:], y[4:]) > 0.95
     assert labeler.score(X[4:], y[4:], delay=10) > 0.9
+
+    # Live, a long pause is as in a whole recording; without dates, gaps are as usual.
+    x = X[4][:150].copy()
+    x.index += pd.to_timedelta(100 * (np.arange(150) > 70), unit="s")
+    for delay in 0, 10:
+        live, answers = labeler.online_filter(delay), []
+        for start, stop in pairwise([0, *range(1, 9), 60, 71, 72, 75, 150]):
+            answers += live.extend(x[start:stop])
+        found = [answer.probabilities for answer in answers[delay:] + live.pending()]
+        assert_allclose(found, labeler.predict_proba([x], delay)[0], atol=1e-5)
+    with pytest.raises(ValueError, match="Pass `time`"):
+        live.update([0.0])
+    gap = labeler._schema.date_gap
+    x.index = pd.to_timedelta(gap * np.arange(150), unit="s")
+    found = live_answers(labeler, x.to_numpy(), 10)
+    assert_allclose(found, labeler.predict_proba([x], 10)[0], atol=1e-3)
