@@ -341,6 +341,11 @@ def _from_format_2(cls: type, state: State) -> State:
         state["_weight_units"] = np.ones(len(state["classes_"]))
     if cls.__name__ in ("OnlineBankFilter", "OnlineLabelFilter"):
         state["_monitor"] = None
+    if cls.__name__ == "OnlineLabelFilter":
+        n_frames, n_features = state["n_frames"], state["_schema"]["n_features"]
+        state["_frames"] = np.reshape(state["_frames"], (-1, n_features))
+        state["_waiting"] = np.arange(max(n_frames - state["delay"], 0), n_frames)
+        state |= {"_n_places": n_frames, "_previous": None}
     if cls.__name__ == "OnlineFilter" and state["_state"] is not None:
         state["_state"] = _network_filter(state["_estimator"], state["_state"])
     if cls.__name__ == "OnlineBankFilter":
