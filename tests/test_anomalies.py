@@ -23,7 +23,7 @@ from skdiffusion import (
 )
 from skdiffusion._anomalies import detector as detector_module
 from skdiffusion._anomalies import model
-from skdiffusion._core.anomalies import _errors, nearest
+from skdiffusion._core.anomalies import Known, _errors, nearest
 from skdiffusion.datasets import load_japanese_vowels
 from skdiffusion.preprocessing import SequenceScaler, labels_to_intervals
 
@@ -92,7 +92,8 @@ def test_the_nearest_patch_agrees_with_all_pairs():
             expected[row, i] = (
                 np.average(each**2, axis=1, weights=weights[i]).min() ** 0.5
             )
-    assert_allclose(nearest(patches, weights, known, excluded), expected, rtol=1e-4)
+    found = nearest(patches, weights, Known.of(known), excluded)
+    assert_allclose(found, expected, rtol=1e-4)
 
 
 def test_errors_are_those_of_a_regression_on_the_entries_that_are_seen():
@@ -247,7 +248,8 @@ def test_the_online_filter_gives_the_same_scores_late(detector):
     live = pickle.loads(pickle.dumps(live))
     with pytest.raises(ValueError, match="infinity"):
         live.update([np.inf, 0, 0])
-    answers += [live.update(frame) for frame in x[700:]]
+    for block in np.split(x[700:], [0, 1, 11, 12, 300, 333]):
+        answers += live.extend(block)
     assert answers[: live.delay] == [None] * live.delay
     answers = answers[live.delay :] + live.pending()
     assert [each.index for each in answers] == list(range(1200))
@@ -270,6 +272,10 @@ def test_frames_that_are_dropped_count_as_missing():
     live = detector.online_filter()
     answers = [live.update(x[t], time=t) for t in kept][live.delay :] + live.pending()
     assert_allclose([each.score for each in answers], scores, atol=1e-3)
+    live = detector.online_filter()
+    answers = live.extend(x[kept[:50]], times=kept[:50])
+    answers += live.extend(pd.DataFrame(x[kept[50:]], kept[50:])) + live.pending()
+    assert_allclose([each.score for each in answers[live.delay :]], scores, atol=1e-3)
 
 
 def test_partial_fit_follows_a_plant_that_drifts(detector):

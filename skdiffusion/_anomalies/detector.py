@@ -240,7 +240,7 @@ class SequenceAnomalyDetector(OutlierMixin, StoredEstimator):
         return [oddness @ columns for oddness in results]
 
     def online_filter(self) -> OnlineAnomalyFilter:
-        """Start to score a stream that arrives one frame at a time.
+        """Start to score a stream while it arrives, in frames or in blocks of them.
 
         Returns
         -------

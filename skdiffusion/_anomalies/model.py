@@ -31,6 +31,7 @@ from skdiffusion._core.runtime.threads import map_threads
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import gaps, summarise_robustly, weighted_quantile
 from skdiffusion._densities.base.density import BaseDensity, fitted
+from skdiffusion._densities.base.fitted import Handle
 from skdiffusion._persistence import stored_as
 
 stored_as("sequences")(Sequences)
@@ -96,6 +97,12 @@ class Judge:
         own = anomalies.reach(self.memory.blocks if self.memory else [])
         return -(-own // self.hop) * self.hop
 
+    @cached_property
+    def handle(self) -> Handle:
+        """The core of the density, which a live stream needs for every frame."""
+        assert self.density is not None
+        return fitted(self.density)
+
     def standardised(self, frames: Array) -> Array:
         """Return the features in deviations."""
         return np.asarray(
@@ -121,7 +128,7 @@ class Judge:
         inputs = None
         if self.density is not None:
             whole, parts = _log_densities(self.density, data, by_feature=explains)
-            data = fitted(self.density).separate(data)
+            data = self.handle.separate(data)
             inputs = self.surprise(whole, data.frames)
             if explains:
                 shares = np.nan_to_num(-parts - self.costs).clip(0, _FURTHEST) ** 2
@@ -132,10 +139,11 @@ class Judge:
         frames[rows] = self.standardised(data.frames)
         return replace(result, frames=frames, inputs=inputs), rows
 
-    def views(self, data: Sequences) -> list[View]:
-        """Measure each frame and feature."""
+    def views(self, data: Sequences, rows: slice = slice(None)) -> list[View]:
+        """Measure each frame and feature, or some `rows` of a single sequence."""
         if self.memory is not None:
-            return self.memory.views(data)
+            return self.memory.views(data, rows)
+        data = data if rows.stop is None else data.piece(rows.start, rows.stop)
         assert data.inputs is not None
         return anomalies.of_surprise(data, *np.hsplit(data.inputs, [1]))
 
@@ -321,21 +329,34 @@ class Detector:
 
     def oddness(self, prepared: Sequences) -> Array:
         """Return that of each frame and feature, in parts that need little room."""
-        judge, results = self.judge, list[Array]()
-        size = max(_CHUNK_VALUES // len(judge.scale) // judge.reach, 8) * judge.reach
-
-        def of(part: Sequences) -> Array:
-            return self.frame_scale.oddness(part, judge.views(part))
-
+        results, size = [], self._part_size
         for run in prepared.apart(prepared.lengths > size):
-            if len(run) > 1:
-                results += map(of, run.chunks(size))
+            if len(run) == 1:
+                results.append(self.of_stretch(run, 0, len(run.frames)))
                 continue
-            for start in range(0, len(run.frames), size):
-                first = max(start - judge.reach, 0)
-                stop = min(start + size + judge.reach, len(run.frames))
-                results.append(of(run.piece(first, stop))[start - first :][:size])
+            for part in run.chunks(size):
+                results.append(self.frame_scale.oddness(part, self.judge.views(part)))
         return np.vstack(results)
+
+    def of_stretch(self, run: Sequences, start: int, stop: int) -> Array:
+        """Return the oddness of the rows from `start` to `stop` of one sequence."""
+        judge, n_rows, results = self.judge, len(run.frames), []
+        margin = min(anomalies.MARGIN, judge.reach)
+        for first in range(start, stop, self._part_size):
+            last = min(first + self._part_size, stop)
+            # Only these rows are measured; the patches that cover them reach further.
+            low, high = max(first - margin, 0), min(last + margin, n_rows)
+            origin = max(first - judge.reach, 0) // judge.hop * judge.hop
+            whole = run.piece(origin, min(last + judge.reach, n_rows))
+            views = judge.views(whole, slice(low - origin, high - origin))
+            oddness = self.frame_scale.oddness(run.piece(low, high), views)
+            results.append(oddness[first - low : last - low])
+        return np.vstack(results)
+
+    @property
+    def _part_size(self) -> int:
+        reach = self.judge.reach
+        return max(_CHUNK_VALUES // len(self.judge.scale) // reach, 8) * reach
 
     def of_frames(self, data: Sequences, *, explains: bool = False) -> Array:
         """Return the oddness of each frame and feature of validated sequences."""
@@ -404,7 +425,7 @@ class Detector:
 def _blanked(judge: Judge, data: Sequences, seed: int) -> Sequences:
     is_blank = np.random.default_rng(seed).random(data.frames.shape) < BLANKED
     if judge.density is not None:
-        is_blank[:, fitted(judge.density).columns.inputs] = False
+        is_blank[:, judge.handle.columns.inputs] = False
     return data.without(is_blank)
 
 

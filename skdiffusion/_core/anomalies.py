@@ -43,6 +43,8 @@ _GLITCH = 10.0  # deviations; a larger value counts as no more in a covariance
 _INVERTED = 1 << 20  # entries of the covariances that are inverted at once
 
 _SMOOTHING = 24  # frames on either side, of each of two moving means of the oddness
+MARGIN = _FAR_AROUND + _AROUND + 2 * _SMOOTHING
+"""The frames on either side that have a say in a frame's oddness, but for patches."""
 BLANKED = 0.5
 """The share of the entries that is removed, to learn what gaps do to each measure."""
 _GAP_REACH = 8
@@ -71,6 +73,29 @@ class View(NamedTuple):
     is_decisive: bool = False
 
 
+class Known(NamedTuple):
+    """Training patches, as the search reads them.
+
+    Attributes
+    ----------
+    shapes : ndarray of shape (n_known, n_taps)
+        Each patch less its mean.
+    moments : ndarray of shape (n_known, 2)
+        That mean, and the mean square of the shape.
+    """
+
+    shapes: Array
+    moments: Array
+
+    @classmethod
+    def of(cls, patches: Array) -> Known:
+        """Centre patches of shape (n_known, n_taps)."""
+        patches = np.ascontiguousarray(patches, np.float32)
+        levels = patches.mean(axis=1)
+        shapes = patches - levels[:, None]
+        return cls(shapes, np.column_stack([levels, (shapes**2).mean(axis=1)]))
+
+
 @dataclass(frozen=True, eq=False)
 class Memory:
     """The training frames that new ones are compared with.
@@ -88,15 +113,21 @@ class Memory:
     blocks: list[int]
     wander: Array
 
-    def views(self, data: Sequences) -> list[View]:
-        """Measure each frame. Frames of the training data do not match themselves."""
-        sums, places, views = _sums(data, _bridged(data)), self._places(data), []
+    def views(self, whole: Sequences, rows: slice = slice(None)) -> list[View]:
+        """Measure each frame. Frames of the training data do not match themselves.
+
+        Of a single sequence, some `rows` may be chosen. Patches and spikes still read
+        all of it, and the other views only those rows.
+        """
+        sums, places, views = _sums(whole, _bridged(whole)), self._places(whole), []
+        data = whole if rows.stop is None else whole.piece(rows.start, rows.stop)
         has_level = np.isfinite(self.wander)
         level = 0.5 * has_level, 0.02 + 2 * np.where(has_level, self.wander, 0.0)
         for block in self.blocks:
-            shapes, levels = self._distances(data, sums, places, block)
+            shapes, levels = self._distances(whole, rows, sums, places, block)
             views += [View(shapes, 1.0, 0.02), View(levels, *level)]
-        views += [View(_peaks(data, self._spikes(data)), 2.0, 0.2), _stillness(data)]
+        spikes = _peaks(data, self._spikes(whole, rows))
+        views += [View(spikes, 2.0, 0.2), _stillness(data)]
         if data.n_features > 1:
             errors = _errors(self._levelled(data), self._covariance)
             views.append(
@@ -105,15 +136,18 @@ class Memory:
         return views
 
     def _distances(
-        self, data: Sequences, sums: Array, places: Array, block: int
+        self, data: Sequences, rows: slice, sums: Array, places: Array, block: int
     ) -> tuple[Array, Array]:
         """Return the least distance among the patches that have a frame well inside."""
         stride, span = max(block, 2), N_TAPS * block
         grid = data.with_lengths(-(-data.lengths // stride))
-        centres = grid.per_frame(data.starts) + stride * grid.positions
+        cells = (data.per_frame(grid.starts) + data.positions // stride)[rows]
+        reach = span // (4 * stride)
+        near = slice(max(cells[0] - reach, 0), cells[-1] + reach + 1)
+        centres = (grid.per_frame(data.starts) + stride * grid.positions)[near]
         edges = _edges(data, centres + stride // 2, centres, block)
         # Where in the training data these frames stand, if they are of it.
-        found = places[np.minimum(edges, grid.per_frame(data.lasts)[:, None])]
+        found = places[np.minimum(edges, grid.per_frame(data.lasts)[near, None])]
         own = np.where(found < 0, -np.inf, found - edges + centres[:, None]).max(axis=1)
         known_centres, known = self._known[block]
         excluded = np.searchsorted(known_centres, own[:, None] + [-span, span])
@@ -125,18 +159,23 @@ class Memory:
             mean = totals.sum(1, keepdims=True) / counts.sum(1, keepdims=True).clip(1)
             taps = np.where(counts > 0, totals / counts.clip(1), mean)
             result[..., feature] = nearest(taps, weights, patches, excluded)
-        least, reach = result.copy(), span // (4 * stride)
-        first, last = grid.per_frame(grid.starts), grid.per_frame(grid.lasts)
-        for shift in range(-reach, reach + 1):
-            rows = np.clip(np.arange(len(centres)) + shift, first, last)
-            np.fmin(least, result[:, rows], out=least)
-        rows = data.per_frame(grid.starts) + data.positions // stride
-        return least[0, rows], least[1, rows]
+        # The least of the centres within reach, but of the same sequence.
+        around = np.arange(-reach, reach + 1)[:, None] + np.arange(
+            cells[0], cells[-1] + 1
+        )
+        ends = (
+            grid.per_frame(each)[around[reach]] for each in (grid.starts, grid.lasts)
+        )
+        least = np.fmin.reduce(result[:, around.clip(*ends) - near.start], axis=1)
+        return least[0, cells - cells[0]], least[1, cells - cells[0]]
 
-    def _spikes(self, data: Sequences) -> Array:
+    def _spikes(self, data: Sequences, rows: slice) -> Array:
         columns = zip(data.frames.T, self._autocovariances, strict=True)
         return np.column_stack(
-            [np.abs(_errors(_around(data, x), own)[:, _AROUND]) for x, own in columns]
+            [
+                np.abs(_errors(_around(data, x, rows), own)[:, _AROUND])
+                for x, own in columns
+            ]
         )
 
     def _levelled(self, data: Sequences) -> Array:
@@ -158,7 +197,7 @@ class Memory:
         return np.append(keys[n == 1], np.inf), np.append(rows[n == 1], -1)
 
     @cached_property
-    def _known(self) -> dict[int, tuple[Array, list[Array]]]:
+    def _known(self) -> dict[int, tuple[Array, list[Known]]]:
         """For each scale, the centres of the known patches, and each feature's taps."""
         data, result = self.data, {}
         sums = _sums(data, np.nan_to_num(interpolated(data).frames))
@@ -176,7 +215,7 @@ class Memory:
             result[block] = (
                 centres,
                 [
-                    taps[: 2 if is_flat else None, :, feature].astype(np.float32)
+                    Known.of(taps[: 2 if is_flat else None, :, feature])
                     for feature, is_flat in enumerate(is_constant)
                 ],
             )
@@ -187,7 +226,7 @@ class Memory:
         data, result = self.data, []
         rows = even_sample(len(data.frames), 2 * _MOST_KNOWN)
         for column in np.nan_to_num(interpolated(data).frames).T:
-            windows = _around(data, column.clip(-_GLITCH, _GLITCH), pads=True)[rows]
+            windows = _around(data, column.clip(-_GLITCH, _GLITCH), rows, pads=True)
             result.append(_covariance(windows, _RIDGE[0]) + _ANY_LEVEL)
         return result
 
@@ -200,9 +239,10 @@ class Memory:
 
 def reach(blocks: list[int]) -> int:
     """Return how many frames on either side have a say in the oddness of a frame."""
-    patches = [(3 * N_TAPS // 4 + 2) * block + N_TAPS + _BRIEF_GAP for block in blocks]
-    others = _FAR_AROUND + _AROUND if blocks else _AROUND + 1
-    return max([others, *patches]) + 2 * _SMOOTHING
+    if not blocks:
+        return _AROUND + 1 + 2 * _SMOOTHING
+    patches = (3 * N_TAPS // 4 + 2) * max(blocks) + N_TAPS + _BRIEF_GAP
+    return max(patches + 2 * _SMOOTHING, MARGIN)
 
 
 def of_surprise(data: Sequences, surprise: Array, shares: Array) -> list[View]:
@@ -274,12 +314,18 @@ def _edges(data: Sequences, centres: Array, owners: Array, block: int) -> Array:
     return np.asarray(edges.clip(data.offsets[which - 1], data.offsets[which]))
 
 
-def _around(data: Sequences, column: Array, *, pads: bool = False) -> Array:
+def _around(
+    data: Sequences,
+    column: Array,
+    rows: Array | slice = slice(None),
+    *,
+    pads: bool = False,
+) -> Array:
     """Return each frame amid its neighbours; beyond an end, NaN or the last value."""
-    rows = _rows(data)[:, None] + np.arange(-_AROUND, _AROUND + 1)
-    ends = (data.per_frame(each)[:, None] for each in (data.starts, data.lasts))
-    inside = rows.clip(*ends)
-    return np.where((rows == inside) | pads, column[inside], np.nan)
+    near = _rows(data)[rows, None] + np.arange(-_AROUND, _AROUND + 1)
+    ends = (data.per_frame(each)[rows, None] for each in (data.starts, data.lasts))
+    inside = near.clip(*ends)
+    return np.where((near == inside) | pads, column[inside], np.nan)
 
 
 def _keys(data: Sequences) -> Array:
@@ -302,7 +348,8 @@ def _errors(values: Array, covariance: Array) -> Array:
     is_missing, values = np.isnan(values), np.nan_to_num(values)
     precision, rows = np.linalg.inv(covariance), np.flatnonzero(is_missing.any(axis=1))
     result = values @ (precision / np.sqrt(np.diag(precision)))
-    for some in np.array_split(rows, len(rows) * covariance.size // _INVERTED + 1):
+    size = _INVERTED // covariance.size + 1
+    for some in (rows[first : first + size] for first in range(0, len(rows), size)):
         packed = np.packbits(is_missing[some], axis=1)
         _, firsts, which = np.unique(
             packed, axis=0, return_index=True, return_inverse=True
@@ -391,17 +438,15 @@ def joined(components: list[Array], scales: list[tuple[float, float]]) -> Array:
     return np.asarray(np.maximum(scaled, _LEAST_COMPONENT).sum(axis=1))
 
 
-def nearest(
-    patches: Array, weights: Array, known: Array, excluded: Array | None = None
-) -> Array:
+def nearest(patches: Array, weights: Array, known: Known, excluded: Array) -> Array:
     """Return the root mean square distances to `known` patches: in shape, and in all.
 
     Parameters
     ----------
     patches, weights : ndarray of shape (n_patches, n_taps)
         A tap counts with its weight. A shape is a patch less its mean.
-    known : ndarray of shape (n_known, n_taps)
-    excluded : ndarray of shape (n_patches, 2), default=None
+    known : Known
+    excluded : ndarray of shape (n_patches, 2)
         For each patch, a range of the known ones that does not count.
 
     Returns
@@ -412,13 +457,11 @@ def nearest(
     totals = weights.sum(axis=1)
     shares = weights.T / np.where(totals > 0, totals, 1.0)
     # Single precision would lose a faint shape beside a high level, so those go apart.
-    levels, known_levels = (shares * patches.T).sum(axis=0), known.mean(axis=1)
-    shapes, known = patches.T - levels, known - known_levels[:, None]
+    levels = (shares * patches.T).sum(axis=0)
+    shapes = patches.T - levels
     is_partial = weights.min(axis=1) < weights.max(axis=1)
-    excluded = np.zeros((len(patches), 2)) if excluded is None else excluded
     own = [levels, (shares * shapes**2).sum(axis=0), is_partial, *(excluded.T - 0.5)]
-    others = np.column_stack([known_levels, (known**2).mean(axis=1)])
-    arrays = 2 * shares * shapes, shares, own, known, others
+    arrays = 2 * shares * shapes, shares, own, *known
     squares = np.empty((2, len(patches)), np.float32)
     _search(*(np.ascontiguousarray(x, np.float32) for x in arrays), squares)
     is_found = (squares < _FAR / 2) & (totals > 0)
