@@ -40,6 +40,7 @@ class SequenceTransformer(  # type: ignore[call-arg]
     """Adds the path of sequences, unwrapped: `set_output` would make them one table."""
 
     _schema: DataSchema
+    _live_advice = ""  # what to use in its place, if it needs the whole sequence
 
     def transform(self, X: SequencesLike) -> Items:
         """Transform each sequence.
@@ -80,6 +81,23 @@ class SequenceTransformer(  # type: ignore[call-arg]
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
         return tags
+
+    @property
+    def _reach(self) -> tuple[int, int] | None:
+        """How many frames before and after a frame it reads; None for all of them."""
+        return None
+
+    @property
+    def _is_timed(self) -> bool:
+        """Whether it reads times from any index."""
+        return False
+
+    def _transform(self, X: SequencesLike) -> Sequences:
+        return self._apply(self._schema.read(X))
+
+    def _apply(self, data: Sequences) -> Sequences:
+        """Return validated sequences with their new frames."""
+        raise NotImplementedError
 
     def _sequences(self, X: SequencesLike, data: Sequences) -> Items:
         return _like(X, data, self.get_feature_names_out)

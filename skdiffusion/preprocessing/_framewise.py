@@ -54,6 +54,8 @@ class SequenceScaler(SequenceTransformer):
     [array([-1., -1.,  1.]), array([1.])]
     """
 
+    _reach = 0, 0
+
     def fit(
         self, X: SequencesLike, y: object = None, sample_weight: ArrayLike | None = None
     ) -> Self:
@@ -86,8 +88,7 @@ class SequenceScaler(SequenceTransformer):
             X, self.n_features_in_, lambda frames: frames * self.scale_ + self.mean_
         )
 
-    def _transform(self, X: SequencesLike) -> Sequences:
-        data = self._schema.read(X)
+    def _apply(self, data: Sequences) -> Sequences:
         return replace(data, frames=(data.frames - self.mean_) / self.scale_)
 
 
@@ -128,6 +129,8 @@ class Framewise(MetaEstimatorMixin, SequenceTransformer):
     >>> [x.shape for x in Framewise(PCA(3)).fit_transform(X)[:2]]
     [(20, 3), (26, 3)]
     """
+
+    _reach = 0, 0
 
     def __init__(self, transformer: BaseEstimator) -> None:
         self.transformer = transformer
@@ -246,9 +249,8 @@ class Framewise(MetaEstimatorMixin, SequenceTransformer):
                 raise
             return fit(rows)
 
-    def _transform(self, X: SequencesLike) -> Sequences:
-        data, width = self._schema.read(X), self._n_features_out
-        frames = _map_frames(self._transform_frames, width, data.frames)
+    def _apply(self, data: Sequences) -> Sequences:
+        frames = _map_frames(self._transform_frames, self._n_features_out, data.frames)
         return replace(data, frames=frames)
 
     def _transform_frames(self, frames: Array) -> ArrayLike:

@@ -60,10 +60,14 @@ class _TimeFeatures(SequenceTransformer):
         check_dt(self.dt)
         return Traits.of_time(self.dt)
 
-    def _read(self, X: SequencesLike) -> Sequences:
+    @property
+    def _is_timed(self) -> bool:
+        return self._checked_traits().is_timed
+
+    def _transform(self, X: SequencesLike) -> Sequences:
         data = self._schema.read(X, self._checked_traits())
         self._check_data(data)
-        return data
+        return self._apply(data)
 
 
 @dataclass(repr=False, eq=False)
@@ -130,10 +134,18 @@ class DeltaFeatures(_TimeFeatures):
         if self.order > 2:
             raise ValueError(f"order must be 1 or 2, got {self.order}.")
 
-    def _transform(self, X: SequencesLike) -> Sequences:
-        data, dt = self._read(X), 1.0 if isinstance(self.dt, str) else float(self.dt)
-        window = (self.width, self.width) if self.method == "regression" else (1, 0)
-        return replace(data, frames=append_deltas(data, window, self.order, dt))
+    @property
+    def _window(self) -> tuple[int, int]:
+        return (self.width, self.width) if self.method == "regression" else (1, 0)
+
+    @property
+    def _reach(self) -> tuple[int, int]:
+        before, after = self._window
+        return self.order * before, self.order * after
+
+    def _apply(self, data: Sequences) -> Sequences:
+        dt = 1.0 if isinstance(self.dt, str) else float(self.dt)
+        return replace(data, frames=append_deltas(data, self._window, self.order, dt))
 
 
 @dataclass(repr=False, eq=False)
@@ -169,6 +181,11 @@ class ClockFeatures(_TimeFeatures):
     _: KW_ONLY
     dt: float | str = "auto"
 
+    _live_advice = (
+        "Leave it out, and let DiffusionNetworkDensity(clock=True) infer how far the "
+        "sequence has come."
+    )
+
     def get_feature_names_out(self, input_features: ArrayLike | None = None) -> Array:
         """Return the input's names, then "clock0", "clock1" and so on.
 
@@ -183,8 +200,7 @@ class ClockFeatures(_TimeFeatures):
     def _check_data(self, data: Sequences) -> None:
         require_memory(3.0 * len(data.frames) * self.n_bumps, f"n_bumps={self.n_bumps}")
 
-    def _transform(self, X: SequencesLike) -> Sequences:
-        data = self._read(X)
+    def _apply(self, data: Sequences) -> Sequences:
         place = progress(data)[:, None] * (self.n_bumps - 1)
         bumps = softmax(-2 * (place - np.arange(self.n_bumps)) ** 2, axis=1)
         return replace(data, frames=np.hstack([data.frames, bumps]))
@@ -243,6 +259,12 @@ class TrajectoryFeatures(_TimeFeatures):
     aligned_: bool
     block_size_: int
 
+    _live_advice = (
+        "Its cleaning does so even with causal=True. Leave it out and use the default "
+        "LikelihoodBankClassifier(), whose filter makes such features live, or use "
+        "SequenceScaler and DeltaFeatures."
+    )
+
     def __init__(self, *, dt: float | str = "auto", causal: bool = False) -> None:
         self.dt, self.causal = dt, causal
 
@@ -287,8 +309,8 @@ class TrajectoryFeatures(_TimeFeatures):
         has_clock = self.aligned_ and not self.causal
         return np.array(made + ["clock"] * has_clock, dtype=object)
 
-    def _transform(self, X: SequencesLike) -> Sequences:
-        front_end, data = front_end_of(self), self._read(X)
+    def _apply(self, data: Sequences) -> Sequences:
+        front_end = front_end_of(self)
         cleaned = clean(self._schema, front_end.cleaning, data)
         return front_end.apply(cleaned, is_causal=self.causal)
 
