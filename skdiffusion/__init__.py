@@ -20,6 +20,7 @@ from skdiffusion._densities.von_mises import VonMisesDensity
 from skdiffusion._fisher import FisherScores
 from skdiffusion._labeler.labeler import SequenceLabeler
 from skdiffusion._labeler.model import OnlineLabelFilter
+from skdiffusion._live import OnlinePipelineFilter, online_filter
 
 __version__ = "0.3.0"
 
@@ -38,12 +39,14 @@ __all__ = [
     "OnlineBankFilter",
     "OnlineFilter",
     "OnlineLabelFilter",
+    "OnlinePipelineFilter",
     "PoissonDensity",
     "SequenceAnomalyDetector",
     "SequenceLabeler",
     "SequenceMixture",
     "StudentTDensity",
     "VonMisesDensity",
+    "online_filter",
 ]
 
 _exports.publish(globals())

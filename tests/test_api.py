@@ -26,7 +26,7 @@ LAYERS = [
     "_densities",
     "_anomalies _clustering _fisher",
     "_bank",
-    "_labeler",
+    "_labeler _live",
     "__init__ datasets plotting testing",
 ]
 LAYER_OF = {name: n for n, layer in enumerate(LAYERS) for name in layer.split()}
