@@ -204,7 +204,7 @@ class OnlinePipelineFilter(Stream[Bunch | None]):
         self._schema = replace(schemas[0], spacing=spacing, date_gap=None)
         self._is_timed = any(are_timed)
         self._final_is_timed = are_timed[-1] or schemas[-1].spacing == UNEVEN
-        self._times: list[object] = []  # as given, of frames that it has yet to get
+        self._times: list[Any] = []  # as given, of frames that it has yet to get
 
     def pending(self) -> list[Bunch]:
         """Answer for the last `delay` frames, as if the sequence ended here.

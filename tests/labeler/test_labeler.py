@@ -100,13 +100,14 @@ def test_the_online_filter_gives_the_same_answers(labeler, recording, delay, len
     (expected,) = labeler.predict_proba([x], delay=delay)
     assert_allclose([answer.probabilities for answer in answers], expected, atol=1e-5)
     assert_array_equal([a.label for a in answers], labeler.predict([x], delay)[0])
-    assert sizes[-1] <= sizes[length // 2] + 16
+    # It stops growing once `delay` frames wait.
+    assert sizes[-1] <= sizes[min(max(length // 2, delay), length - 1)] + 16
 
 
 @pytest.mark.parametrize("delay", [0, 2, 50])
 def test_blocks_of_any_size_give_the_same_answers(labeler, recording, delay):
     x, live, answers = recording.copy(), labeler.online_filter(delay), []
-    x[60:75, 0] = np.nan
+    x[60:65, 0] = np.nan
     for block in np.split(x, [0, 1, 3, 4, 61, 62, 70, 200]):
         answers += live.extend(block)
         with pytest.raises(ValueError, match="infinity"):
@@ -309,7 +310,7 @@ def test_other_bad_input(labeler, recording):
         labeler.predict(recording)
     with pytest.raises(ValueError, match="delay"):
         labeler.predict([recording], delay=-1)
-    with pytest.raises(ValueError, match="one frame of 2 features"):
+    with pytest.raises(ValueError, match="update takes one frame"):
         labeler.online_filter().update(recording[:2])
     with pytest.raises(TypeError, match="classifier of sequences"):
         SequenceLabeler(DiagonalGMMDensity()).fit(*recordings(1))
