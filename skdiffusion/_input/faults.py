@@ -130,5 +130,5 @@ def warn_of_faults(
         "other units, or have the columns changed places? A sequence in which all "
         "features are too large or too small keeps its readings.",
         UserWarning,
-        stacklevel=5,
+        stacklevel=5 if ids is not None else 7,
     )

@@ -2,7 +2,7 @@
 
 `DataSchema.learn` validates the X of a fit, and notes its columns, its symbols and its
 unit of time. The schema's `read` validates every later X against those notes, and
-`read_frame` does so for an online filter. An estimator's `Traits` say what it takes.
+`stream` does so for an online filter. An estimator's `Traits` say what it takes.
 """
 
 from __future__ import annotations
@@ -175,51 +175,6 @@ class DataSchema:
             forms.refuse_or_warn(refuse=traits.is_of_time)
         return data
 
-    def read_frame(self, frame: ArrayLike) -> Array:
-        """Validate one frame of a stream, and return it as a row."""
-        cells = self.frame_cells(frame)
-        absent = self.absent(int(np.prod(np.shape(frame))))
-        names = [] if self.names is None else np.delete(self.names, absent).tolist()
-        if names and containers.feature_names(frame) not in ([], names):
-            raise ValueError(f"The feature names should be {names}, in that order.")
-        if cells.shape[1] != self.n_features:
-            raise ValueError(
-                f"frame has {cells.shape[1]} values, but the model expects "
-                f"{self.n_features} features."
-            )
-        if self.alphabets:
-            cells = encode(Sequences.from_lengths(cells, [1]), self.alphabets).frames
-        row = np.array(cells, np.float64)  # a copy, as the caller may reuse its buffer
-        if np.isinf(row).any():
-            raise ValueError("frame contains infinity; pass NaN for an unknown value.")
-        return row
-
-    def read_time(
-        self, time: object, origin: object, latest: float, *, timed: bool
-    ) -> float:
-        """Return a frame's time since `origin`, which must be past the `latest`.
-
-        Where there are no times, frames are counted.
-        """
-        needs_dates = self.spacing == times.UNEVEN
-        if (timed or needs_dates) == (time is None):
-            raise ValueError(
-                'Pass `time` if, and only if, the model has dt="index", or was fitted '
-                "on unevenly spaced dates."
-            )
-        if time is None:
-            return max(latest + 1, 0.0)
-        if needs_dates and not times.is_dated(time):
-            raise TypeError(
-                f"time must be a date or a timedelta, as in fit; got {time!r}."
-            )
-        elapsed = times.time_between(origin, time) / (self.date_gap or 1.0)
-        if not latest < elapsed < np.inf:
-            raise ValueError(
-                f"time {time!r} is not finite, or not later than the last frame's."
-            )
-        return elapsed
-
     def counted(self, data: Sequences, sample_weight: ArrayLike | None) -> Sequences:
         """Attach any weights, as counts; drop the sequences of weight zero."""
         if isinstance(data, Scattered):
@@ -242,22 +197,6 @@ class DataSchema:
     def cells(self, X: SequencesLike) -> Sequences:
         """Stack X and compare its columns, but leave its symbols as they are."""
         return _cells(self, X, sequences_in(X), symbols=True)
-
-    def frame_cells(self, frame: ArrayLike) -> Array:
-        """Return the values of one frame as a row, with NaN for a missing one."""
-        values = forms.as_cells(frame)
-        if values.size != np.atleast_1d(values).shape[-1]:
-            raise ValueError(
-                f"update takes one frame of {self.n_features} features, got "
-                f"shape {values.shape}."
-            )
-        if isinstance(frame, np.ma.MaskedArray):
-            values = np.where(frame.mask, np.nan, values)
-        row = values.reshape(1, -1)
-        if absent := self.absent(row.size):
-            row = row.astype(float if row.dtype.kind in "biuf" else object)
-            return np.insert(row, absent, np.nan, axis=1)
-        return row
 
     def decode(self, codes: Array, columns: Sequence[int] | None = None) -> Array:
         """Give back the symbols of frames that hold all columns, or these."""
