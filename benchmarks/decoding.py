@@ -1,5 +1,7 @@
 """Word error rates on strings of five test sequences, against those in isolation."""
 
+from functools import partial
+
 import numpy as np
 from common import folds, load, parser, print_table, take
 
@@ -46,12 +48,28 @@ def joined(words, pause, rng):
     return np.vstack(parts)
 
 
+def run_together(words, rng):
+    """Join words that lose up to 12% at each end, go up to 30% faster and overlap."""
+    result = words[0][:0]
+    for word in words:
+        first, last = (rng.uniform(0, 0.12, 2) * len(word)).astype(int)
+        length = int(np.ceil((len(word) - first - last) * rng.uniform(0.7, 1)))
+        part = word[
+            np.linspace(first, len(word) - 1 - last, length).round().astype(int)
+        ]
+        n = min(3, length // 4, len(result))
+        kept, faded = np.split(result, [len(result) - n])
+        share = np.arange(1, n + 1)[:, None] / (n + 1)
+        result = np.vstack([kept, faded + share * (part[:n] - faded), part[n:]])
+    return result
+
+
 def word_errors(bank, data, rows):
-    """Return the error rate on isolated words, and on strings with each pause."""
+    """Return the error rate on isolated words, and on each kind of string."""
     rng, words = np.random.default_rng(0), rows.ravel()
     rates = [1 - bank.score(take(data.X, words), data.y[words])]
-    for pause in PAUSES:
-        found = bank.decode([joined(take(data.X, row), pause, rng) for row in rows])
+    for join in *(partial(joined, pause=pause) for pause in PAUSES), run_together:
+        found = bank.decode([join(take(data.X, row), rng=rng) for row in rows])
         labels = [each.labels for each in found]
         rates.append(sum(map(edit_distance, labels, data.y[rows])) / rows.size)
     return 100 * np.array(rates)
@@ -83,6 +101,6 @@ if __name__ == "__main__":
     arguments.add_argument("--strings", type=int, default=120)
     options = arguments.parse_args()
     print_table(
-        ["Word error rate", "isolated", *PAUSES],
+        ["Word error rate", "isolated", *PAUSES, "run together"],
         decoding_rows(options.data, options.sets, options.strings),
     )

@@ -349,12 +349,18 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         codes = self.predict_log_proba(X).argmax(axis=1)
         return explanation.explain(bank, bank.read(X, self.n_jobs), codes)
 
-    def decode(self, X: SequencesLike) -> list[Bunch]:
+    def decode(
+        self, X: SequencesLike, word_penalty: float | str = "auto"
+    ) -> list[Bunch]:
         """Cut recordings of several classes in a row into labelled segments.
 
         This is connected-word decoding. Pauses need not have been seen in training.
 
         {takes_recordings}
+        word_penalty : float or "auto", default="auto"
+            What each word costs, in nats; more gives fewer words. "auto" is learned by
+            the recipe, from strings of held-out training sequences. For a given
+            `estimator`, it follows from the usual length and the number of features.
 
         Returns
         -------
@@ -364,11 +370,15 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
             no segment are pauses.
         """
         require_sequences(X)
+        penalty = None
+        if not (isinstance(word_penalty, str) and word_penalty == "auto"):
+            check_number(word_penalty, 'word_penalty, unless it is "auto",')
+            penalty = float(word_penalty)
         bank = self._fitted()
         return [
             Bunch(labels=self.classes_[codes], starts=starts, stops=stops)
-            for _, codes, starts, stops in decoding.decode(
-                bank, bank.read(X, self.n_jobs)
+            for codes, starts, stops, _ in decoding.decode(
+                bank, bank.read(X, self.n_jobs), penalty
             )
         ]
 

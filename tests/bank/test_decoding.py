@@ -10,7 +10,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles.words import best_cut
+from oracles.paths import enumerated
+from oracles.words import best_cover, best_cut
+from scipy import stats
 from sklearn.exceptions import NotFittedError
 from stored.scenarios import Foreign, named
 
@@ -84,10 +86,79 @@ def test_the_word_loop_finds_the_best_of_all_cuts(seed):
         for key, (start, arcs, exits) in words.items()
     }
     loop = decoding.WordLoop.join(chains, entries)
-    score, *found = loop.best(np.hstack(list(densities.values())).T)
-    best_score, best_words = best_cut(words, entries, densities)
-    assert_allclose(score, best_score)
-    assert_array_equal(np.transpose(found), best_words)
+    penalties = [0.0, 2.0, -3.0]
+    paths = loop.best(np.hstack(list(densities.values())).T, penalties)
+    for penalty, found in zip(penalties[: 1 + 2 * (seed < 2)], paths, strict=False):
+        less = {key: entry - penalty for key, entry in entries.items()}
+        best_score, best_words = best_cut(words, less, densities)
+        assert_allclose(found.net(penalty).sum(), best_score)
+        assert_array_equal(np.transpose(found[:3]), best_words)
+        # A segment has the same score on its own.
+        key, start, stop = best_words[0]
+        own = enumerated(*words[key], densities[key][start:stop]).best_score
+        assert_allclose(found.scores[0], entries[key] + own)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_route_is_the_best_of_all_in_the_lattice(seed):
+    rng = np.random.default_rng(seed)
+    cuts = [[0, *np.sort(rng.permutation(5)[:n] + 1), 6] for n in (1, 2, 3)]
+    starts, stops = np.hstack([[cut[:-1], cut[1:]] for cut in cuts])
+    gains = rng.normal(size=len(starts))
+    route = decoding.best_route(decoding.Segments(starts, starts, stops, gains), gains)
+    assert tuple(sorted(route)) == best_cover(starts, stops, gains)
+
+
+def test_durations_are_those_of_all_batches_at_the_tempo_of_the_recording():
+    (X, y), (slow, names) = isolated(), isolated([1], length=45)
+    bank = copy.deepcopy(default_bank()).partial_fit(slow, names, past_weight=0.5)
+    logs, labels = np.log(list(map(len, X + slow))), np.append(y, names)
+    weights = np.repeat([0.5, 1.0], [len(X), len(slow)])
+    shares = [weights * (labels == name) for name in NAMES[:3]]
+    means = np.array([np.average(logs, weights=each) for each in shares])
+    stds = np.sqrt([np.cov(logs, aweights=each, ddof=0) + 0.01 for each in shares])
+    lengths = np.array([20, 50, 12])
+    law = stats.t(4, means + np.median(np.log(lengths) - means), stds)
+    assert_allclose(
+        bank._views["words"].log_durations(np.arange(3), lengths),
+        law.logpdf(np.log(lengths)) - law.logpdf(law.mean()),
+        atol=1e-9,
+    )
+
+
+def test_the_penalty_is_learned_whatever_the_order_and_the_threads(monkeypatch):
+    """Classes that differ little lose words under the usual penalty."""
+    monkeypatch.setattr(decoding, "_JOINED_SHARE", 1.0)
+    rng, y = np.random.default_rng(0), np.arange(48) % 2
+    X = [x + 0.9 * rng.normal(size=x.shape) for x in (word(code, rng) for code in y)]
+    bank, order = LikelihoodBankClassifier().fit(X, y), rng.permutation(len(y))
+    decoder = decoding.Decoder(bank._fitted())
+    assert decoder.penalty < 0.7 * decoding._WORD_PENALTY * decoder.unit
+    other = LikelihoodBankClassifier(n_jobs=2).fit([X[i] for i in order], y[order])
+    assert_allclose(other._views["words"].penalty, decoder.penalty)
+
+
+@pytest.mark.parametrize("member", [None, HMMDensity(6, max_iter=5, random_state=0)])
+def test_a_number_overrides_the_penalty(member):
+    bank = (
+        LikelihoodBankClassifier(member).fit(*isolated()) if member else default_bank()
+    )
+    x, own = recording()[0], decoding.Decoder(bank._fitted()).penalty
+    assert_same(bank.decode([x])[0], bank.decode([x], word_penalty=own)[0])
+    assert len(bank.decode([x], word_penalty=1e6)[0].labels) <= 1
+
+
+@pytest.mark.parametrize("penalty", [-1.0, np.nan, np.inf, "high", None, [1.0]])
+def test_a_bad_penalty_is_refused(penalty):
+    with pytest.raises((TypeError, ValueError), match="word_penalty"):
+        default_bank().decode([recording()[0]], word_penalty=penalty)
+
+
+def test_words_that_lack_their_ends_and_are_fast_are_found():
+    rng = np.random.default_rng(2)
+    parts = [np.delete(word(code, rng)[3:-3], np.s_[::4], axis=0) for code in SPOKEN]
+    edges = np.cumsum([0, *map(len, parts)])
+    check(default_bank().decode([np.vstack(parts)])[0], edges[:-1], edges[1:])
 
 
 @pytest.mark.parametrize("is_forward", [True, False])

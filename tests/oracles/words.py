@@ -28,3 +28,15 @@ def best_cut(words, log_entries, log_densities):
         for edges in combinations(range(1, n_frames), n_edges)
     ]
     return max((sum(s for s, _ in cut), [word for _, word in cut]) for cut in cuts)
+
+
+def best_cover(starts, stops, gains):
+    """Return the subset of segments that tiles them all with the greatest gain."""
+    tilings = [
+        rows
+        for size in range(1, len(gains) + 1)
+        for rows in combinations(range(len(gains)), size)
+        if sorted(t for row in rows for t in range(starts[row], stops[row]))
+        == list(range(max(stops)))
+    ]
+    return max(tilings, key=lambda rows: sum(gains[row] for row in rows))

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -61,6 +61,20 @@ Outcome = tuple[BaseEstimator | None, bool]
 _JOINED: WeakKeyDictionary[Plan, tuple[list[Handle], Together[Any]]] = (
     WeakKeyDictionary()
 )
+
+
+class HeldOut(NamedTuple):
+    """The members without each fold.
+
+    Attributes
+    ----------
+    folds : ndarray of shape (n_sequences,)
+    params : dict of list
+        For each fold, those of each class; None for one that no other fold has.
+    """
+
+    folds: Array
+    params: dict[int, list[Any]]
 
 
 @stored_as("plan")
@@ -227,10 +241,11 @@ class Members:
             plan=replace(self.plan, displacements=steps),
         )
 
-    def cross_fitted(self, training: TrainingSet) -> Array:
+    def cross_fitted(self, training: TrainingSet) -> tuple[Array, HeldOut]:
         """Return the out-of-fold scores of a sample, and NaN for the other sequences.
 
         A fold is held out without a refit, by maximising on the others' statistics.
+        Those parameters are returned too.
         """
         data, codes, n_classes = training.data, training.codes, training.n_classes
         folds = training.folds(_N_FOLDS)
@@ -239,6 +254,8 @@ class Members:
             fold: data.take(np.flatnonzero(judged & (folds == fold))).fetched()
             for fold in np.unique(folds[judged])
         }
+
+        kept: dict[int, list[Any]] = {fold: [None] * n_classes for fold in parts}
 
         def column(code: int) -> Array:
             scores = np.where(judged, -np.inf, np.nan)
@@ -261,13 +278,13 @@ class Members:
                     if data.weights[rest].sum() < _FEW:
                         # Their alignments still lean towards the fold.
                         params = model.maximise(params, expect(params, rest))
-                    rows = judged & (folds == fold)
+                    rows, kept[fold][code] = judged & (folds == fold), params
                     scores[rows] = Problem(_of_words(model), part).score(params)
             return scores
 
         results = workers.each(column, range(n_classes), training.n_jobs)
         columns = collect(results, training.verbose, "held-out scores", n_classes)
-        return np.column_stack(columns)
+        return np.column_stack(columns), HeldOut(folds, kept)
 
     def refitted(self, training: TrainingSet, *, discriminative: bool) -> Array:
         """Return out-of-fold scores for members of any kind, by fitting them again."""

@@ -43,6 +43,8 @@ _NOISE_WIDTH = 0.03  # of the path; the points that are this near pool their noi
 _FLOOR = 1e-3  # frames; it keeps an unvisited point defined without any prior
 _ALL_OFFSETS = 5.0  # times the variance of the slow units, which take only a part
 _NO_EXIT = 1e-9  # what rounding leaves of a chance of zero
+_CLIPPED = 0.25  # of the points at each end, which a word among others may lack
+_CLIPPING_COST = 15.0  # nats, were it to lack them all
 _TEMPLATE_TURNS = 2  # over more, the tempo drifts
 
 
@@ -237,14 +239,19 @@ class Clock:
         return replace(self.space, course=course).log_frames(params, data).T
 
     def chain(self, params: ClockParams) -> Chain:
-        """Return the clock's steps. One that runs once has an exit past its end."""
+        """Return the clock's steps. One that runs once may skip its ends, and exits."""
         grid, n = self.space.grid(params), self.space.n_points
         chances = normalise(np.sqrt(self.space.step_chances(params)))
         ahead = np.arange(n) - np.arange(n)[:, None]
         ahead = ahead % n if grid.is_cyclic else ahead
         arcs = (ahead[..., None] == np.arange(len(chances))) @ chances
-        end = np.ones(n) if grid.is_cyclic else np.clip(1 - arcs.sum(axis=1), 0, 1)
-        return Chain.from_matrix(grid.start, arcs, end * (end > _NO_EXIT))
+        if grid.is_cyclic:
+            return Chain.from_matrix(grid.start, arcs, np.ones(n))
+        skipped = np.arange(n) / n
+        near = np.exp(-_CLIPPING_COST * skipped) * (skipped < _CLIPPED)
+        past_end = np.clip(1 - arcs.sum(axis=1), 0, 1)
+        end = np.maximum(past_end * (past_end > _NO_EXIT), past_end[-1] * near[::-1])
+        return Chain.from_matrix(normalise(near), arcs, end)
 
     @cached_property
     def _distances(self) -> Array:
