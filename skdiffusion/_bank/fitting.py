@@ -14,6 +14,7 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from skdiffusion._bank.calibration import SHARES, LogLinearPool, Novelty
+from skdiffusion._bank.decoding import learn_words
 from skdiffusion._bank.fitted import (
     MEMBERS,
     FittedBank,
@@ -34,7 +35,7 @@ from skdiffusion._bank.views.base import (
     blocks_of,
     with_new_classes,
 )
-from skdiffusion._bank.views.members import Members, Plan, describe
+from skdiffusion._bank.views.members import HeldOut, Members, Plan, describe
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.features.profiles import content_ranks
@@ -266,7 +267,7 @@ def _fit_and_calibrate(
         lambda: _fit_views(choices, training),
         training.n_jobs,
     )
-    members, evidence = outcome
+    members, evidence, held_out = outcome
     defaults = {name: choices.sources[name].weight for name in learned}
     if learned:
         defaults[SHARES] = _SHARES_WEIGHT
@@ -289,7 +290,7 @@ def _fit_and_calibrate(
     # The members' weight goes into their sharpness, where users can see it.
     sharpness = members.sharpness and members.sharpness * weights.pop(MEMBERS, 1.0)
     per_unit = evidence / (members.sharpness or members.plan.units(described)[:, None])
-    return replace(
+    bank = replace(
         bank,
         members=replace(members, sharpness=sharpness),
         views={name: each.view for name, each in learned.items()},
@@ -297,24 +298,28 @@ def _fit_and_calibrate(
         novelty=Novelty.learn(per_unit, scores.get("fisher"), described.weights),
         has_learned_sharpness=choices.learns_sharpness,
     )
+    if held_out is None:
+        return bank
+    words = learn_words(bank, training, described, held_out)
+    return replace(bank, views=bank.views | words)
 
 
 def _fit_members(
     blank: Members, choices: Choices, training: TrainingSet, data: Sequences
-) -> tuple[Members, Array]:
-    """Return the members, and their out-of-fold evidence."""
+) -> tuple[Members, Array, HeldOut | None]:
+    """Return the members, their out-of-fold evidence and, in the recipe, its source."""
     if is_recipe := blank.front_end is not None:
         n_jobs = workers.worthwhile(training.n_jobs, data, training.n_classes)
         training = replace(training, n_jobs=n_jobs)
     described = replace(training, data=data)
-    members = blank.trained(described)
+    members, held_out = blank.trained(described), None
     if is_recipe:
-        scores = members.cross_fitted(described)
+        scores, held_out = members.cross_fitted(described)
     else:
         scores = members.refitted(described, discriminative=choices.discriminative)
     if choices.discriminative:
         members = members.discriminated(described, log(training.shares))
-    return members, members.tempered(scores, data)
+    return members, members.tempered(scores, data), held_out
 
 
 def _fit_views(choices: Choices, training: TrainingSet) -> dict[str, Learned]:

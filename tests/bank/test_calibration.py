@@ -78,11 +78,11 @@ def test_evidence_without_refits_is_close_to_that_of_refits(monkeypatch):
     seen, cross_fitted = {}, Members.cross_fitted
 
     def spy(members, training):
-        quick = cross_fitted(members, training)
+        quick, held_out = cross_fitted(members, training)
         slow = members.refitted(training, discriminative=False)
         scores = {"quick": quick, "slow": slow, "seen": members.scores(training)}
         seen.update({k: members.tempered(x, training.data) for k, x in scores.items()})
-        return quick
+        return quick, held_out
 
     monkeypatch.setattr(Members, "cross_fitted", spy)
     X, y, who = subjects(6, 0)

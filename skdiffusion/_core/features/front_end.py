@@ -57,6 +57,11 @@ class CausalFeatures:
     has_texture: bool = False
     lags: tuple[int, ...] = ()
 
+    @property
+    def lagged(self) -> slice:
+        """The columns of `apply` that hold the changes over `lags`."""
+        return slice(2 * len(self.channels), (2 + len(self.lags)) * len(self.channels))
+
     def apply(self, data: Sequences) -> Sequences:
         """Return a frame for each block."""
         blocks = data.with_lengths(-(-data.lengths // self.block_size))
