@@ -13,6 +13,7 @@ class Default(LikelihoodBankClassifier):
         bank = self._fitted()
         batch = bank.cleaned(bank.read(X))
         views = {"members": bank.members, **bank.views}
+        views.pop("words", None)  # it has no evidence
         evidence = {name: view.evidence(batch) for name, view in views.items()}
         predictions = {}
         for name, scores in evidence.items():
