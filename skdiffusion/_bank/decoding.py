@@ -62,12 +62,12 @@ _MOST_TRIMMED = 0.12  # of a word, at each end
 _FASTEST = 0.7  # of a word's length; words in a row are said faster than on their own
 
 _ALTERNATIVES = (1.0, 0.15, 0.35, 0.6, 1.6, 2.5)  # times the penalty
-_KEPT_PENALTY = 0.5  # of it in the lattice, where the next two terms do the rest
-_TRUST = 0.15  # units for each nat of the bank's log posterior of the chain's class
-_DURATION_WEIGHT = 0.025  # and of the duration's log density
+_KEPT_PENALTY = 0.6  # of it in the lattice, where the next two terms do the rest
+_TRUST = 0.4  # units for each nat of the bank's log posterior of its label
+_DURATION_WEIGHT = 0.05  # and of the duration's log density
 _DURATION_DEGREES = 4  # of Student's t: some words go on for twice as long as others
 _TEMPO_STD = 0.1  # of a log duration, beyond what training showed
-_LINGERING = 3.0  # penalties, for a pause of a word's length that is like words' edges
+_LINGERING = 1.0  # penalties, for a pause of a word's length that is like words' edges
 
 _LIVELY = 0.75  # quantile of the windows' spreads: above pauses, and below jumps
 _STILL = 0.15  # of that spread, as a deviation; a window that varies less is still
@@ -357,9 +357,8 @@ class Decoder:
         found = found._replace(codes=log_posteriors.argmax(axis=1))
         if not self.words:
             return found
-        codes = lattice.codes[words]
-        durations = self.words.log_durations(codes, found.stops - found.starts)
-        beliefs = log_posteriors[np.arange(len(codes)), codes]
+        lengths, beliefs = found.stops - found.starts, log_posteriors.max(axis=1)
+        durations = self.words.log_durations(lattice.codes[words], lengths)
         gains[words] += self.unit * (_TRUST * beliefs + _DURATION_WEIGHT * durations)
         return found.take(np.isin(words, best_route(lattice, gains)))
 
@@ -371,13 +370,15 @@ class Decoder:
         pause, factors = np.full(len(data.frames), -np.inf), np.ones(1)
         if self.words and not is_short:
             # Words begin and end in whatever lay around them in training: in speech,
-            # the room's noise. More of that is a pause.
+            # the room's noise. More of that is a pause. It must resemble most of the
+            # edges, as any stretch of a word resembles one or another.
             cost = _LINGERING * self.penalty / self.bank.causal_summary.length
-            pause = log_density[self.edges].max(axis=0) - cost
+            pause = np.median(log_density[self.edges], axis=0) - cost
             factors = np.array(_ALTERNATIVES)
         if not next(iter(self.bank.causal_handles.values())).model.is_symbolic:
             # A code has no distance to be still in.
-            pause = _fitted_pause(self, log_density, data.frames, pause, penalty)
+            adapted = _fitted_pause(self, log_density, data.frames, penalty)
+            pause = np.maximum(pause, adapted)
         paths = self.paths(log_density, pause, list(penalty * factors))
         # No chain is passed very quickly, but the whole bank judges any length.
         if not is_short:
@@ -474,9 +475,9 @@ def _still_frames(levels: Array, width: int) -> Array:
 
 
 def _fitted_pause(
-    decoder: Decoder, log_density: Array, frames: Array, floor: Array, penalty: float
+    decoder: Decoder, log_density: Array, frames: Array, penalty: float
 ) -> Array:
-    """Return each frame's log density in a pause: adapted, and no less than `floor`.
+    """Return each frame's log density in a pause, adapted to the recording.
 
     A still frame fits a pause a little better than any word. Others have a Gaussian
     density, fitted to the stretch that best predicts what the words explain badly,
@@ -514,7 +515,6 @@ def _fitted_pause(
 
     def tried(pause: Array) -> tuple[float, Array, Array]:
         """Return the best score, the density, and the rows of pauses that move."""
-        pause = np.maximum(pause, floor)
         (found,) = decoder.paths(log_density, pause, [penalty])
         is_pause = np.repeat(found.codes == PAUSE, found.stops - found.starts)
         return found.net(penalty).sum(), pause, np.flatnonzero(is_pause & ~is_still)
