@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -63,6 +63,20 @@ Outcome = tuple[BaseEstimator | None, bool]
 _JOINED: WeakKeyDictionary[Plan, tuple[list[Handle], Together[Any]]] = (
     WeakKeyDictionary()
 )
+
+
+class HeldOut(NamedTuple):
+    """The members without each fold.
+
+    Attributes
+    ----------
+    folds : ndarray of shape (n_sequences,)
+    params : dict of list
+        For each fold, those of each class; None for one that no other fold has.
+    """
+
+    folds: Array
+    params: dict[int, list[Any]]
 
 
 @stored_as("plan")
@@ -229,11 +243,11 @@ class Members:
             plan=replace(self.plan, displacements=steps),
         )
 
-    def cross_fitted(self, training: TrainingSet) -> tuple[Array, dict[int, Array]]:
+    def cross_fitted(self, training: TrainingSet) -> tuple[Array, HeldOut]:
         """Return the out-of-fold scores of a sample, and NaN for the other sequences.
 
-        Also return, by length, those of a smaller sample's beginnings per `Plan.units`.
         A fold is held out without a refit, by maximising on the others' statistics.
+        Those parameters are returned too.
         """
         data, codes, n_classes = training.data, training.codes, training.n_classes
         folds = training.folds(_N_FOLDS)
@@ -243,18 +257,10 @@ class Members:
             for fold in np.unique(folds[judged])
         }
 
-        assert self.plan.summary is not None
-        usual = round(self.plan.summary.length)
-        lengths = np.unique(np.ceil(np.multiply(BEGINNINGS, usual)))
-        is_begun = judged & _spread(training, _MOST_BEGUN)
-        begun = {
-            fold: part.take(np.flatnonzero(is_begun[judged & (folds == fold)]))
-            for fold, part in parts.items()
-        }
+        kept: dict[int, list[Any]] = {fold: [None] * n_classes for fold in parts}
 
         def column(code: int) -> Array:
-            scores = np.full((1 + len(lengths), len(codes)), np.nan)
-            scores[0, judged] = scores[1:, is_begun] = -np.inf
+            scores = np.where(judged, -np.inf, np.nan)
             if (member := self.densities[code]) is None:
                 return scores
             handle, own = fitted(member), np.flatnonzero(codes == code)
@@ -274,18 +280,39 @@ class Members:
                     if data.weights[rest].sum() < _FEW:
                         # Their alignments still lean towards the fold.
                         params = model.maximise(params, expect(params, rest))
-                    rows = judged & (folds == fold)
-                    scores[0, rows] = Problem(_of_words(model), part).score(params)
-                    if len(some := begun[fold]):
-                        each = model.score_frames(params, some)
-                        scores[1:, rows & is_begun] = _beginnings(each, some, lengths)
+                    rows, kept[fold][code] = judged & (folds == fold), params
+                    scores[rows] = Problem(_of_words(model), part).score(params)
             return scores
 
         results = workers.each(column, range(n_classes), training.n_jobs)
         columns = collect(results, training.verbose, "held-out scores", n_classes)
-        whole, *early = np.stack(columns, axis=-1)
-        unit, sizes = np.sqrt(self.plan.n_varying), lengths.astype(int).tolist()
-        return whole, {n: each / unit for n, each in zip(sizes, early, strict=True)}
+        return np.column_stack(columns), HeldOut(folds, kept)
+
+    def beginnings(self, training: TrainingSet, held_out: HeldOut) -> dict[int, Array]:
+        """Return, by length, out-of-fold scores of beginnings per `Plan.units`.
+
+        They are NaN for a sequence that is shorter, or not in the sample.
+        """
+        assert self.plan.summary is not None
+        usual, model = round(self.plan.summary.length), self.handles[0].model
+        lengths = np.unique(np.ceil(np.multiply(BEGINNINGS, usual)).astype(int))
+        result = np.full((len(lengths), len(training.data), training.n_classes), np.nan)
+        sample = np.flatnonzero(_spread(training, _MOST_BEGUN))
+        chosen, folds = training.data.take(sample).fetched(), held_out.folds[sample]
+        for fold in held_out.params.keys() & set(folds):
+            data, rows = (
+                chosen.take(np.flatnonzero(folds == fold)),
+                sample[folds == fold],
+            )
+            is_early = data.positions[:, None] < lengths
+            result[:, rows] = -np.inf
+            for code, params in enumerate(held_out.params[fold]):
+                if params is not None:
+                    scores = model.score_frames(params, data)[:, None]
+                    result[:, rows, code] = data.sum(np.where(is_early, scores, 0.0)).T
+        result[training.data.lengths < lengths[:, None]] = np.nan
+        result /= lengths[:, None, None] * np.sqrt(self.plan.n_varying)
+        return dict(zip(lengths.tolist(), result, strict=True))
 
     def refitted(self, training: TrainingSet, *, discriminative: bool) -> Array:
         """Return out-of-fold scores for members of any kind, by fitting them again."""
@@ -365,13 +392,6 @@ def _spread(training: TrainingSet, most: int) -> Array:
     rank = content_ranks(training.data)
     keys, place = np.unique(training.codes * len(rank) + rank, return_inverse=True)
     return np.isin(place, even_sample(len(keys), max(most, 1)))
-
-
-def _beginnings(scores: Array, data: Sequences, lengths: Array) -> Array:
-    """Return the mean of the frames' scores up to each length, or NaN if it is over."""
-    is_early = data.positions < lengths[:, None]
-    means = data.sum(np.where(is_early, scores, 0.0).T).T / lengths[:, None]
-    return np.where(data.lengths >= lengths[:, None], means, np.nan)
 
 
 def _n_seen(data: Sequences) -> Array:
