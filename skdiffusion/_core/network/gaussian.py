@@ -15,9 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.network import algebra, kalman
+from skdiffusion._core.network import kalman
 from skdiffusion._core.network.kalman import FRAME, PARENT, SLOT, Filtered, Run, Tree
 from skdiffusion._core.network.state_space import StateSpace, noise_factors
+from skdiffusion._core.numerics import algebra
 from skdiffusion._core.numerics.gaussian import transpose
 from skdiffusion._core.runtime.compiled import kernel, plain
 from skdiffusion._core.runtime.memory import require_memory

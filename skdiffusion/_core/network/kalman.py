@@ -23,8 +23,8 @@ from typing import NamedTuple
 import numpy as np
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.network import algebra
 from skdiffusion._core.network.state_space import StateSpace
+from skdiffusion._core.numerics import algebra
 from skdiffusion._core.numerics.gaussian import diagonal_matrix, outer, transpose
 from skdiffusion._core.runtime.compiled import helper, kernel, plain, routine
 from skdiffusion._core.runtime.memory import require_memory
