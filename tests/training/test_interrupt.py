@@ -66,7 +66,7 @@ def test_an_interrupt_does_not_wait_for_the_loop_over_a_long_sequence():
 
 def test_the_thread_that_fills_the_gaps_of_a_long_sequence_stops(monkeypatch):
     model, steps = clone(ESTIMATORS["switching"]).fit(X), []
-    forward, is_interrupted = bridging._Smoother._forward, threading.Event()
+    forward, is_interrupted = bridging._forward, threading.Event()
 
     def counted(*args):
         steps.append(threading.current_thread())
@@ -75,7 +75,8 @@ def test_the_thread_that_fills_the_gaps_of_a_long_sequence_stops(monkeypatch):
             is_interrupted.wait(timeout=60)
         return forward(*args)
 
-    monkeypatch.setattr(bridging._Smoother, "_forward", counted)
+    monkeypatch.setattr(bridging, "_forward", counted)
+    monkeypatch.setattr(bridging, "_CALL_WORK", 0)  # one frame in each call
     with pytest.raises(KeyboardInterrupt):
         model.impute([np.tile(X[0], (6000 // len(X[0]), 1))])
     is_interrupted.set()

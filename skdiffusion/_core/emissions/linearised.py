@@ -3,6 +3,8 @@
 A linear network takes it to a Gaussian, and a logistic one is linearised; see
 `sde.transitions`. Values are standardised by the data's `Summary`. With lags, a frame
 stands for itself and the earlier ones, side by side: the companion form.
+
+A *Gaussian* of `size` entries is one matrix: its covariance, then its mean as a row.
 """
 
 from __future__ import annotations
@@ -17,24 +19,38 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.composite import Heterogeneous
 from skdiffusion._core.emissions.switching import DiffusionParams, Diffusions
 from skdiffusion._core.model import Family, stack
-from skdiffusion._core.numerics.gaussian import outer, transpose
-from skdiffusion._core.runtime.compiled import plain
-from skdiffusion._core.sde.step import StepParams, in_steps
-from skdiffusion._core.sde.transitions import linearise_each, linearising_room, tabulate
+from skdiffusion._core.numerics import algebra
+from skdiffusion._core.numerics.gaussian import outer
+from skdiffusion._core.runtime.compiled import helper, plain
+from skdiffusion._core.sde.step import in_steps
+from skdiffusion._core.sde.transitions import linearise, tabulate
+from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Summary
 
 _COPY_VARIANCE = 1e-10  # keeps the covariance of copies of known entries invertible
 
 
-class Gaussians(NamedTuple):
-    """Means of shape (..., n_features), and their covariance matrices."""
+class Steps(NamedTuple):
+    """Each state's step into some frames, as in `sde.transitions`.
 
-    mean: Array
-    covariance: Array
+    Attributes
+    ----------
+    kinds : ndarray of shape (n_frames,)
+        Frames of one kind have the same gap, and the same place in any opening.
+    drives : ndarray of shape (n_states, n_frames, size)
+    matrices, noises, weights : ndarray of shape (n_states, n_kinds, size, size)
+    projections : ndarray of shape (n_states, size, size)
+    thresholds : ndarray of shape (n_states, size)
+        Both are zero for a linear network.
+    """
 
-    def at(self, *index: Array | slice) -> Gaussians:
-        """Index the leading axes."""
-        return Gaussians(self.mean[index], self.covariance[index])
+    kinds: Array
+    drives: Array
+    matrices: Array
+    noises: Array
+    weights: Array
+    projections: Array
+    thresholds: Array
 
 
 @dataclass(frozen=True)
@@ -64,98 +80,93 @@ class Linearised:
         """The most frames that any state reads."""
         return max(family.n_lags for family, _ in self.parts)
 
-    def first(self) -> Gaussians:
-        """Return each state's Gaussian of first frames."""
-        states = [s for family, own in self.parts for s in family.to_attributes(own)]
-        mean, covariance = (
-            stack(states, "initial_mean"),
-            stack(states, "initial_covariance"),
-        )
-        d, size = mean.shape[1], len(self.summary.scale)
-        center, scale = self.summary.center[:d], self.summary.scale[:d]
-        first = Gaussians(
-            np.zeros((len(mean), size)), np.tile(np.eye(size), (len(mean), 1, 1))
-        )
-        first.mean[:, :d] = (mean - center) / scale
-        first.covariance[:, :d, :d] = covariance / outer(scale, scale)
-        return first
+    def steps(self, data: Sequences, rows: Array) -> Steps:
+        """Tabulate the steps into some rows of the data."""
+        gaps = in_steps(data.changes(data.clock, 1.0)[rows], self.summary.step)
+        places = np.minimum(data.positions[rows], self.n_lags)
+        keys = np.where(places < self.n_lags, -places, gaps)
+        _, examples, kinds = np.unique(keys, return_index=True, return_inverse=True)
+        inputs = None if data.inputs is None else data.inputs[rows - 1]
+        when = gaps[examples], places[examples], kinds
+        parts = (self._tables(*part, *when, inputs) for part in self.parts)
+        tables = (plain(np.concatenate(each)) for each in zip(*parts, strict=True))
+        return Steps(kinds, *tables)
 
-    def step(
+    def _tables(
         self,
-        states: Array,
-        before: Gaussians,
+        family: Diffusions,
+        params: DiffusionParams,
+        gaps: Array,
+        places: Array,
+        kinds: Array,
         inputs: Array | None,
-        elapsed: Array,
-        positions: Array,
-    ) -> tuple[Gaussians, Array]:
-        """Return the next frame, and its covariance with the frame before.
+    ) -> tuple[Array, ...]:
+        """Return one family's part of `Steps`, from each kind's gap and place."""
+        form, summary = family.settings.form, self.summary
+        center, scale = summary.center, summary.scale
+        d, size = form.n_units, len(scale)
+        matrices, noises, weights, currents, _ = tabulate(form, params.step, gaps, size)
+        if form.is_linear:
+            weights = np.zeros(matrices.shape)
+        # From the network's own units, which differ if it does not standardise.
+        shift = np.resize(form.standardise(center[:d]), size)
+        unit = np.resize(scale[:d] / form.scale, size)
+        currents[..., -1] += matrices @ shift - shift
+        matrices, noises = matrices * unit, noises / outer(unit, unit)
+        for table in matrices, weights, currents:
+            table /= unit[:, None]
+        noises[..., d:, d:] += _COPY_VARIANCE * np.eye(size - d)
 
-        The means have the shape (n, len(states), n_features); `inputs`, `elapsed` and
-        the `positions` of the next frames have n rows.
-        """
-        mean, covariance = map(np.empty_like, before)
-        cross, first = np.empty_like(covariance), 0
-        for family, params in self.parts:
-            own = (first <= states) & (states < first + family.n_states)
-            (mean[:, own], covariance[:, own]), cross[:, own] = _step(
-                params,
-                states[own] - first,
-                before.at(slice(None), own),
-                inputs,
-                elapsed,
-            )
-            if family.n_lags > 1 and (positions < family.n_lags).any():
-                d, opening = family.settings.form.n_units, self.first().at(states[own])
-                rows, columns = np.ix_(positions < family.n_lags, own)
-                mean[rows, columns, :d] = opening.mean[:, :d]
-                cross[rows, columns, :d] = 0.0
-                covariance[rows, columns, d:, :d] = 0.0
-                covariance[rows, columns, :d] = opening.covariance[:, :d]
-            first += family.n_states
-        return Gaussians(mean, covariance), cross
+        # A frame of the opening is a first frame that still shifts the copies along.
+        states, opens = family.to_attributes(params), places < family.n_lags
+        mean = (stack(states, "initial_mean") - center[:d]) / scale[:d]
+        covariance = stack(states, "initial_covariance") / outer(scale[:d], scale[:d])
+        for table in matrices, weights, currents:
+            table[:, opens, :d] = table[:, places == 0] = 0.0
+        noises[:, places == 0] = np.eye(size)
+        noises[:, opens, :d, :d] = covariance[:, None]
+        currents[..., -1][:, opens, :d] = mean[:, None]
 
-
-def _step(
-    params: DiffusionParams,
-    states: Array,
-    before: Gaussians,
-    inputs: Array | None,
-    elapsed: Array,
-) -> tuple[Gaussians, Array]:
-    """Step the networks of one family; the results have its `states` as second axis."""
-    form, summary = params.settings.form, params.settings.summary
-    n, size = form.n_units, before.mean.shape[-1]
-    # To the network's own units, which differ if it does not standardise.
-    shift = np.resize(form.standardise(summary.center), size)
-    unit = np.resize(summary.scale / form.scale, size)
-    x, covariance = shift + unit * before.mean, before.covariance * outer(unit, unit)
-
-    chosen = StepParams(*(values[states] for values in params.step))
-    *tables, projections = tabulate(form, chosen, in_steps(elapsed, summary.step), size)
-    matrices, noises, weights, currents = (plain(t.swapaxes(0, 1)) for t in tables)
-    drives = plain(apply(currents, form.standardise_inputs(inputs, len(x))[:, None]))
-    if not form.is_linear:
-        linearise_each(
-            _flat(weights),
-            projections,
-            np.zeros(_flat(x).shape),
-            (_flat(x), _flat(covariance)),
-            (_flat(matrices), _flat(drives), _flat(noises)),
-            linearising_room(projections),
-        )
-    cross = matrices @ covariance
-    covariance = cross @ transpose(matrices) + noises
-    covariance[..., n:, n:] += _COPY_VARIANCE * np.diag(unit[n:] ** 2)
-    mean = apply(matrices, x) + drives
-    after = Gaussians((mean - shift) / unit, covariance / outer(unit, unit))
-    return after, cross / outer(unit, unit)
+        read = form.standardise_inputs(inputs, len(kinds))
+        drives = np.einsum("ktij,tj->kti", currents.take(kinds, axis=1), read)
+        is_curved = np.full((len(states), 1), not form.is_linear)
+        arguments = is_curved[..., None] * np.diag(unit), is_curved * shift
+        return drives, matrices, noises, weights, *arguments
 
 
-def _flat(values: Array) -> Array:
-    """Join the first two axes; of a contiguous array, the result is a view."""
-    return plain(values).reshape(-1, *values.shape[2:])
+@helper
+def predict(
+    steps: Steps,
+    state: int,
+    row: int,
+    before: Array,
+    units: tuple[Array, Array],
+    work: Array,
+    room: Array,
+) -> None:
+    """Take a state's step into one row of `steps`, from the Gaussian `before`.
 
-
-def apply(matrices: Array, vectors: Array) -> Array:
-    """Multiply stacked matrices and vectors."""
-    return (matrices @ vectors[..., None])[..., 0]
+    `units` lists all entries, and those of `before` that have any variance. `work` gets
+    the next frame's Gaussian, and the latter's rows of ``Cov(before, next frame)``; two
+    more matrices are working space. `room` is that of `linearise`.
+    """
+    (every, unknown), n, kind = units, before.shape[1], steps.kinds[row]
+    after, cross, columns = work[0], work[1], work[2]
+    for i in range(n):
+        after[n, i] = steps.drives[state, row, i]
+        for j in range(n):
+            after[i, j] = steps.noises[state, kind, i, j]
+            columns[j, i] = steps.matrices[state, kind, i, j]
+    if steps.projections[state, 0, 0]:
+        linearise(
+            steps.weights[state, kind], steps.projections[state],
+            steps.thresholds[state], (before[n], before),
+            (columns.T, after[n][:n], after), room,
+        )  # fmt: skip
+    for j in range(n):
+        for i in range(n):
+            after[n, i] += before[n, j] * columns[j, i]
+    if len(unknown):
+        algebra.multiply(before, columns, cross, unknown, unknown)
+        algebra.multiply(columns.T, cross, work[3], every, unknown)
+        algebra.add_rows(work[3], 1.0, after, every)

@@ -166,7 +166,7 @@ def _forward(
                     value, is_plain = -np.inf, False
                     for arc in range(singly.edges[j], singly.edges[j + 1]):
                         before = log_filtered[t - 1, singly.other[arc]]
-                        value = _log_add(value, before + singly.value[arc])
+                        value = log_add(value, before + singly.value[arc])
                 log_predicted[t, j], joint[j] = value, value + logs[j]
                 top = max(top, joint[j])
             # Update. If plain numbers will do, the next frame waits for no logarithm.
@@ -278,7 +278,7 @@ def _trace(
             if len(uniforms):
                 # Invert the cumulated odds. Rounding never picks an impossible state.
                 for i in range(n):
-                    total = _log_add(total, odds[i])
+                    total = log_add(total, odds[i])
                 remaining = uniforms[t]
                 for i in range(n):
                     if remaining >= 0.0 and odds[i] > -np.inf:
@@ -314,7 +314,7 @@ def _best_flow(log_arcs: Arcs, state: int, logs: Array, t: int) -> Lanes:
 
 
 @helper
-def _log_add(a: float, b: float) -> float:
+def log_add(a: float, b: float) -> float:
     """Return ``log(exp(a) + exp(b))``."""
     high, low = max(a, b), min(a, b)
     return high + np.log1p(np.exp(low - high)) if low > high - _LOG_ROUNDING else high

@@ -35,6 +35,7 @@ from skdiffusion._core.runtime.simd import (
 
 _SETTLED = 1e-13  # a recursion that changes by a smaller share has reached its limit
 _LEAST_PIVOT = 1e-15  # of a variance; what is left below this is rounding
+_MOST_ROUNDS = 30  # of Jacobi's method, which takes fewer than ten
 
 
 def padded(n_units: int) -> int:
@@ -142,6 +143,51 @@ def sweep(matrix: Array, frame: Array, noise: Array, scratch: Array) -> float:
             matrix[k, i] = matrix[i, k] = root * row[i]
         matrix[k, k] = -1 / pivot
     return log_peak
+
+
+@routine
+def square_root(covariance: Array, result: Array, matrix: Array, axes: Array) -> None:
+    """Write the symmetric square root, which a singular matrix has too.
+
+    Jacobi's rotations make a copy, in `matrix`, diagonal, and `axes` its eigenvectors.
+    """
+    n = len(covariance)
+    for i in range(n):
+        for j in range(n):
+            matrix[i, j], axes[i, j], result[i, j] = covariance[i, j], i == j, 0.0
+    for _ in range(_MOST_ROUNDS):
+        is_diagonal = True
+        for i in range(n):
+            for j in range(i):
+                a, b, both = matrix[i, i], matrix[j, j], matrix[i, j]
+                if both**2 > _LEAST_PIVOT**2 * abs(a * b):
+                    # The tangent of the smaller angle that leaves a zero at (i, j).
+                    half, is_diagonal = (a - b) / 2, False
+                    length = np.sqrt(half**2 + both**2)
+                    tangent = both / (half + (length if half > 0 else -length))
+                    cosine = 1 / np.sqrt(1 + tangent**2)
+                    _rotate(axes, i, j, cosine, tangent * cosine)
+                    _rotate(matrix, i, j, cosine, tangent * cosine)
+                    for k in range(n):
+                        matrix[k, i], matrix[k, j] = matrix[i, k], matrix[j, k]
+                    matrix[i, i], matrix[j, j] = a + tangent * both, b - tangent * both
+                    matrix[i, j] = matrix[j, i] = 0.0
+        if is_diagonal:
+            break
+    for k in range(n):
+        root = np.sqrt(max(matrix[k, k], 0.0))
+        for i in range(n if root else 0):
+            for j in range(n):
+                result[i, j] += root * axes[k, i] * axes[k, j]
+
+
+@helper
+def _rotate(matrix: Array, i: int, j: int, cosine: float, sine: float) -> None:
+    """Turn two rows in their plane."""
+    for k in range(0, matrix.shape[1], WIDTH):
+        x, y = load(matrix, (i, k)), load(matrix, (j, k))
+        store(matrix, (i, k), cosine * x + sine * y)
+        store(matrix, (j, k), cosine * y - sine * x)
 
 
 @routine
