@@ -90,9 +90,15 @@ def log_likelihood(chain: Chain, log_density: Array, offsets: Array) -> Array:
 
 
 def posterior(
-    chain: Chain, log_density: Array, offsets: Array, weights: Array
+    chain: Chain, log_density: Array, offsets: Array, weights: Array | None = None
 ) -> Posterior:
-    """Run the forward-backward algorithm, which is the E-step of Baum-Welch."""
+    """Run the forward-backward algorithm, which is the E-step of Baum-Welch.
+
+    Without `weights`, each sequence counts once, and the arcs mean nothing: to count
+    them takes as long as the rest of the backward pass.
+    """
+    counts = weights is not None
+    weights = np.ones(len(offsets) - 1) if weights is None else plain(weights)
     if chain.is_trivial:
         lengths = offsets[1:] - offsets[:-1]
         return Posterior(
@@ -101,10 +107,11 @@ def posterior(
             np.array([weights @ (lengths - 1)]),
         )
     scores, states = np.empty(len(weights)), np.empty(log_density.shape)
-    outgoing, weights = chain.for_batches[-1], plain(weights)
+    outgoing = chain.for_batches[-1]
     batches = log_density, offsets, _longest_first(offsets)
     taken = np.zeros((len(outgoing.value), WIDTH))
-    sum_paths(*chain.for_batches, *batches, weights, scores, states, taken)
+    results = scores, states, taken if counts else taken[:0]
+    sum_paths(*chain.for_batches, *batches, weights, *results)
     arcs = outgoing.counts(taken.sum(axis=1))
     (again,) = np.isnan(scores).nonzero()
     if again.size:
@@ -119,7 +126,7 @@ def best_paths(chain: Chain, log_density: Array, offsets: Array) -> tuple[Array,
     scores, path = np.empty(len(offsets) - 1), np.empty(offsets[-1], dtype=np.int64)
     log_start, *_, log_end = chain.in_logs
     batches = log_density, offsets, _longest_first(offsets)
-    _best_paths(log_start, log_end, chain.log_incoming, *batches, scores, path)
+    _best_paths(log_start, log_end, chain.log_incoming_pairs, *batches, scores, path)
     return scores, path
 
 
@@ -455,18 +462,38 @@ def extend(
     n, length = len(best) // 2, load(lengths, 0)
     edges, sources, log_chances, _ = incoming
     for t in range(first, stop):
-        for j in range(n):
-            top, source = splat(-np.inf), splat(0.0)
-            for arc in range(np.uint64(edges[j]), np.uint64(edges[j + 1])):
-                score = load(best, (sources[arc], 0)) + log_chances[arc]
-                source = if_above(score, top, sources[arc], source)
-                top = maximum(score, top)
-            # A lane whose sequence has ended keeps its scores.
-            top += load(trellis, (t * n + j, 0))
-            store(best, (n + j, 0), if_above(length, t, top, load(best, (j, 0))))
-            store(trellis, (t * n + j, 0), source)
+        for pair in range(len(edges) - 1):
+            # Two states share each load, and neither waits for the other.
+            a = b = splat(-np.inf)
+            from_a = from_b = splat(0.0)
+            for row in range(np.uint64(edges[pair]), np.uint64(edges[pair + 1])):
+                x, source = load(best, (sources[row], 0)), splat(sources[row])
+                to_a = x + log_chances[np.uint64(2 * row)]
+                to_b = x + log_chances[np.uint64(2 * row + 1)]
+                from_a, a = if_above(to_a, a, source, from_a), maximum(to_a, a)
+                from_b, b = if_above(to_b, b, source, from_b), maximum(to_b, b)
+            _arrive(trellis, t, 2 * pair, a, from_a, length, best)
+            if 2 * pair + 1 < n:
+                _arrive(trellis, t, 2 * pair + 1, b, from_b, length, best)
         for j in range(n):
             store(best, (j, 0), load(best, (n + j, 0)))
+
+
+@helper
+def _arrive(
+    trellis: Array,
+    t: int,
+    j: int,
+    top: Lanes,
+    source: Lanes,
+    length: Lanes,
+    best: Array,
+) -> None:
+    """Write state j's new score and its back-pointer; an ended lane keeps its score."""
+    n = len(best) // 2
+    top += load(trellis, (t * n + j, 0))
+    store(best, (n + j, 0), if_above(length, t, top, load(best, (j, 0))))
+    store(trellis, (t * n + j, 0), source)
 
 
 @kernel

@@ -197,6 +197,12 @@ class Chain:
         return self._grouped(self.in_logs[3], 1)
 
     @cached_property
+    def log_incoming_pairs(self) -> Arcs:
+        """Those into each pair of states."""
+        arcs = self._grouped(self.probability, 2)
+        return arcs._replace(value=log(arcs.value))
+
+    @cached_property
     def incoming_vectors(self) -> Arcs:
         """The arcs into each SIMD vector of states."""
         return self._grouped(self.probability, WIDTH)

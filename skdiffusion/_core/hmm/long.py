@@ -128,7 +128,7 @@ class _Blocks:
     def best_path(self, path: Array) -> _Guess | None:
         """Run Viterbi's algorithm, and write the path to a guessed last state."""
         n, length, marks = self.n, self.stop + self.margin, []
-        best, incoming = zeros(2 * n), self.chain.log_incoming
+        best, incoming = zeros(2 * n), self.chain.log_incoming_pairs
         best[:n] = self.trellis[:n]
         for ends in pairwise([1, self.margin, self.stop, length]):
             batched.extend(incoming, self.lengths, self.trellis, best, *ends)

@@ -351,7 +351,7 @@ class HMM(Generic[Params]):
             require_possible(score, data)
             return long.describe(describe, shares)
         chain, log_density = params.chain, self.log_density(params, data)
-        found = batched.posterior(chain, log_density, data.offsets, np.ones(len(data)))
+        found = batched.posterior(chain, log_density, data.offsets)
         require_possible(found.log_likelihood, data)
         shares = chain.collapse(found.states).T
         if networks is None:
@@ -516,7 +516,7 @@ class HMM(Generic[Params]):
 
 def summable(log_density: Array) -> Array:
     """Put minus infinity for what has overflowed, or would in a sum."""
-    if abs(log_density.sum()) < _OVERFLOW:
+    if abs(np.einsum("kt->", log_density)) < _OVERFLOW:  # twice as fast as `sum`
         return log_density
     return np.where(np.abs(log_density) < _OVERFLOW, log_density, -np.inf)
 
