@@ -143,6 +143,11 @@ class Sequences:
 
     def split(self, values: Array) -> list[Array]:
         """Cut one value a frame into a list with one entry a sequence."""
+        lengths = self.lengths
+        if len(lengths) > _BATCH_SEQUENCES and (lengths == lengths[0]).all():
+            return list(
+                values.reshape(len(self), lengths[0], *values.shape[1:])
+            )  # faster
         return [values[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
     def id_of_frame(self, row: int) -> int:

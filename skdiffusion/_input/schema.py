@@ -39,6 +39,7 @@ from skdiffusion._persistence import stored_as
 
 _PLAIN = Traits()
 _FEWEST_GAPS = 10  # fewer say little about the unit of time
+_CHECKED = 1 << 20  # entries that are searched for infinity at once
 _SUSPICIOUS_RATIO = 8.0  # units of time differ by 24 or more, and most rates by less
 
 
@@ -400,8 +401,8 @@ def _encoded(
     schema: DataSchema, cells: Sequences, items: Items | None, *, timed: bool
 ) -> Sequences:
     """Put codes in place of symbols, refuse infinity, and attach any times."""
-    data = encode(cells, schema.alphabets)
-    if any(data.map(lambda chunk: np.isinf(chunk.frames).any())):
+    data, width = encode(cells, schema.alphabets), cells.n_features + 1
+    if any(np.isinf(chunk.frames).any() for chunk in data.chunks(_CHECKED // width)):
         row = int(np.isinf(data.frames).any(axis=1).argmax())
         raise ValueError(
             f"Sequence {data.id_of_frame(row)} contains infinity. Replace it, with "

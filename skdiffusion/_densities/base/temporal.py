@@ -158,9 +158,7 @@ class TemporalDensity(BaseDensity):
         require_memory(n_rows * future.frames.size, "This many samples and quantiles")
         results = [
             Bunch(**{name: values[-horizon:] for name, values in bunch.items()})
-            for bunch in _bunches(
-                whole, handle.map(handle.model.forecast, whole, horizon)
-            )
+            for bunch in _bunches(handle, handle.model.forecast, whole, horizon)
         ]
         _add_symbols(handle, results)
         seed = int(handle.rng(random_state).integers(2**63)) if n_samples else 0
@@ -375,22 +373,27 @@ def _tracked(
 ) -> list[Bunch]:
     """Describe each frame of X by a method of the model."""
     data = handle.read(X)
-    bunches, schema = _bunches(data, handle.map(method, data)), handle.state.schema
+    bunches, schema = _bunches(handle, method, data), handle.state.schema
     if schema.alphabets:
         pairs = zip(bunches, data.split(schema.cells(X).frames), strict=True)
         bunches = [Bunch(**_in_symbols(handle, own, given)) for own, given in pairs]
     return labelled(handle, X, bunches)
 
 
-def _bunches(data: Sequences, chunks: list[Attributes]) -> list[Bunch]:
-    whole = chunks[0]
-    if len(chunks) > 1:
-        whole = {name: np.concatenate([c[name] for c in chunks]) for name in whole}
-    columns = {name: data.split(values) for name, values in whole.items()}
-    return [
-        Bunch(**dict(zip(columns, row, strict=True)))
-        for row in zip(*columns.values(), strict=True)
-    ]
+def _bunches(
+    handle: Handle, method: Callable[..., Attributes], data: Sequences, *args: object
+) -> list[Bunch]:
+    """Apply a method of the model, and cut its arrays into a Bunch a sequence."""
+
+    def describe(params: object, chunk: Sequences) -> list[Bunch]:
+        # Made as pickle makes them: `__init__` would take as long as the smoother.
+        bunches = [Bunch.__new__(Bunch) for _ in range(len(chunk))]
+        for name, values in method(params, chunk, *args).items():
+            for bunch, own in zip(bunches, chunk.split(values), strict=True):
+                bunch[name] = own
+        return bunches
+
+    return [bunch for bunches in handle.map(describe, data) for bunch in bunches]
 
 
 def _in_symbols(handle: Handle, result: Attributes, given: Array) -> Attributes:
