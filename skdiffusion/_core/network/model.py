@@ -169,11 +169,11 @@ class Network:
         return np.where(np.isnan(data.frames), mean, data.frames)
 
     def advance(
-        self, params: NetworkParams, state: FilterState | None, frame: Sequences
+        self, params: NetworkParams, state: FilterState | None, block: Sequences
     ) -> tuple[FilterState, Attributes]:
-        """Filter one frame, by an engine that will serve whatever frames follow."""
-        state, log_density, moments = infer.advance(params, state, frame)
-        result = self._describe(moments, frame.frames[0])
+        """Filter the next frames, by an engine that will serve whatever follows."""
+        state, log_density, moments = infer.advance(params, state, block)
+        result = self._describe(moments, block.frames)
         return state, result | {"log_density": log_density}
 
     def sample(

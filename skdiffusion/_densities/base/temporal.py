@@ -33,6 +33,8 @@ from skdiffusion._densities.base.labelled import labelled
 from skdiffusion._input.arguments import Seed, check_integer, check_values
 from skdiffusion._input.containers import column_labels, is_missing, unwrapped
 from skdiffusion._input.forms import SequencesLike
+from skdiffusion._input.schema import DataSchema
+from skdiffusion._input.stream import Stream
 from skdiffusion._input.times import (
     BUSINESS,
     continued,
@@ -184,11 +186,12 @@ class TemporalDensity(BaseDensity):
         return OnlineFilter(self)
 
 
-class OnlineFilter(Stored):
+class OnlineFilter(Stream[Bunch]):
     """The running filter of one sequence, at a constant cost a frame.
 
     It is made by the ``online_filter`` method of a fitted HMM or network, and gives
-    the same results as that model's ``filter``.
+    the same results as that model's ``filter``. Each answer is one row of those,
+    with the frame's ``log_density`` given those before it.
 
     Parameters
     ----------
@@ -211,36 +214,20 @@ class OnlineFilter(Stored):
         estimator.callback = None  # which may be neither copied nor stored
         self._estimator = copy.deepcopy(estimator)
         self._state: object = None
-        self._origin: object = None
-        self._clock = -np.inf
-        self.n_frames = 0
-        self.log_likelihood = 0.0
+        self.n_frames, self.log_likelihood = 0, 0.0
 
-    def update(self, frame: ArrayLike, *, time: object = None) -> Bunch:
-        """Take in the next frame.
+    def _reading(self) -> tuple[DataSchema, bool]:
+        return self._handle.state.schema, self._handle.traits.is_timed
 
-        {takes_frame_and_time}
-
-        Returns
-        -------
-        Bunch
-            One row of what ``filter`` returns, and the frame's ``log_density`` given
-            those before it.
-        """
-        origin = time if self.n_frames == 0 else self._origin
+    def _advance(self, data: Sequences, cells: Array) -> list[Bunch]:
         handle = self._handle
-        schema, timed = handle.state.schema, handle.traits.is_timed
-        clock = schema.read_time(time, origin, self._clock, timed=timed)
-        row = schema.read_frame(frame)
-        data = Sequences.from_lengths(row, [1], np.array([clock]))
         self._state, result = handle.model.advance(
             handle.params, self._state, handle.separate(data)
         )
-        self._origin, self._clock = origin, clock
-        self.n_frames += 1
-        self.log_likelihood += float(result["log_density"])
-        given = schema.frame_cells(frame) if schema.alphabets else row
-        return Bunch(**_in_symbols(handle, result, given[0]))
+        self.log_likelihood += float(result["log_density"].sum())
+        result = _in_symbols(handle, result, cells)
+        rows = zip(*result.values(), strict=True)
+        return [Bunch(**dict(zip(result, row, strict=True))) for row in rows]
 
     def __getstate__(self) -> dict[str, object]:
         state = copy.copy(self)
