@@ -28,11 +28,12 @@ from skdiffusion._core.numerics import algebra
 from skdiffusion._core.numerics.gaussian import diagonal_matrix, outer, transpose
 from skdiffusion._core.runtime.compiled import helper, kernel, plain, routine
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.runtime.simd import WIDTH, lane_sum, load, splat, store
+from skdiffusion._core.runtime.simd import WIDTH, empty, lane_sum, load, splat, store
 
 FRAME, PARENT, SLOT, IS_STEADY = range(4)  # the columns of `Tree.nodes`
 # The matrices that `_step_back` leaves, and those that it works in.
 CURVATURE, CROSS, BEFORE, _PASSED, _FILTERED, _LEFT, _RIGHT = range(7)
+_TURNS = 4  # sequences whose means are worked on together
 _MATRICES_PER_KIND = 10.0  # in a `Spread`, and the products that its users make
 
 
@@ -90,7 +91,7 @@ def run_filter(
 ) -> Run:
     """Filter. Only with `keep` does the tree hold the covariances beyond its trunk."""
     lengths = np.diff(space.offsets)
-    is_complete = ~np.isnan(np.einsum("ti->t", space.frames[:, : space.n_observed]))
+    is_complete = ~np.isnan(space.frames.T[: space.n_observed], order="C").any(axis=0)
     depth = int(np.sort(lengths)[-2]) if share and len(lengths) > 1 else 0
     n_slots = len(space.frames) if keep else depth + 2
     if keep and share and np.count_nonzero(space.gaps) <= 1 and is_complete.all():
@@ -165,8 +166,28 @@ def _filter(
                 if on_trunk:
                     trunk[place], n_trunk = node, n_trunk + 1
             tree.node_of[t] = node
-            update(space, columns, tree, t, record, vectors)
+            if not keep:  # the slot may soon be used again
+                update(space, columns, tree, t, record, vectors)
+    for t in _in_turn(space.offsets if keep else space.offsets[:1]):
+        update(space, columns, tree, t, record, vectors)
     return n_nodes
+
+
+@kernel
+def _in_turn(offsets: Array) -> Array:
+    """List the frames so that a few sequences take turns, and each keeps its order.
+
+    A frame's mean must wait for that of the one before, and others fill that time.
+    """
+    rows, n_rows, n_sequences = empty(offsets[-1], np.int64), 0, len(offsets) - 1
+    for first in range(0, n_sequences, _TURNS):
+        stop, place = min(first + _TURNS, n_sequences), 0
+        while n_rows < offsets[stop]:
+            for sequence in range(first, stop):
+                if offsets[sequence] + place < offsets[sequence + 1]:
+                    rows[n_rows], n_rows = offsets[sequence] + place, n_rows + 1
+            place += 1
+    return rows
 
 
 @routine
@@ -270,7 +291,8 @@ def smooth_covariances(run: Run, weights: Array, *, variances: bool) -> Spread:
     )
     parents = tree.nodes[:, PARENT]
     # A fork has a child that does not come right after it.
-    forks = np.unique(parents[(parents >= 0) & (parents != np.arange(n_nodes) - 1)])
+    forks = parents[(parents >= 0) & (parents != np.arange(n_nodes) - 1)]
+    forks = np.bincount(forks).nonzero()[0]
     fork_of = np.full(n_nodes, -1)
     fork_of[forks] = np.arange(len(forks))
     spread = Spread(
@@ -287,7 +309,7 @@ def _smooth_means(space: StateSpace, tree: Tree, means: Array, adjoints: Array) 
     """Turn filtered means and corrections into smoothed means and adjoints."""
     frames, noises = space.frames, space.measurement
     (n_frames, n), gradients = frames.shape, np.zeros((1, means.shape[1]))
-    for t in range(n_frames - 1, -1, -1):
+    for t in _in_turn(space.offsets)[::-1]:
         k = space.kinds[t + 1] if t + 1 < n_frames else 0
         slot = tree.nodes[tree.node_of[t], SLOT]
         for j in range(0, n, WIDTH):
