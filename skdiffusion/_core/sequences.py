@@ -120,7 +120,7 @@ class Sequences:
 
     def has_missing(self) -> bool:
         """Tell whether any entry is NaN."""
-        return any(self.map(lambda chunk: np.isnan(chunk.frames.min())))
+        return any(self.map_parts(lambda part: np.isnan(part.frames.min())))
 
     def is_regular(self) -> bool:
         """Tell whether the frames are complete and carry no times."""

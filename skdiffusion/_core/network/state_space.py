@@ -158,7 +158,7 @@ def state_space(
         weights, projections = form.gain * fast, plain(params.projections[:, :n])
         thresholds = inputs @ params.projections[:, n:].T
     if len(gaps) == _STEP + 1:
-        drives = inputs @ currents[_STEP].T
+        drives = np.dot(inputs, currents[_STEP].T)  # `@` is slow for one column
     else:
         drives = np.einsum("tij,tj->ti", currents[kinds], inputs)
     # A frame of the opening is a first frame that still shifts the copies along.
