@@ -15,7 +15,7 @@ from numba.core.typing import Context
 from numba.np.arrayobj import populate_array
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.runtime.compiled import helper, kernel, routine
+from skdiffusion._core.runtime.compiled import kernel, routine
 from skdiffusion._core.runtime.simd.lanes import (
     INT,
     Call,
@@ -171,15 +171,9 @@ def pick(
 
 @intrinsic
 def transpose(
-    typing: Context,
-    source: types.Array,
-    target: types.Array,
-    strides: types.Type | None = None,
+    typing: Context, source: types.Array, target: types.Array
 ) -> Lowering[None] | None:
-    """Transpose the square at the top of a matrix that is one vector wide.
-
-    With two `strides`, its rows are that far apart in the source, and in the target.
-    """
+    """Transpose the square at the top of a matrix that is one vector wide."""
     kind = kind_of(source, target)
     n = kind.width // 2
     half, pattern = ir.VectorType(kind.vector.element, n), ir.VectorType(INT, n)
@@ -193,11 +187,9 @@ def transpose(
         halves = [
             builder.bitcast(call.array(k).data, half.as_pointer()) for k in (0, 1)
         ]
-        steps = call.integers(2) if strides else [cgutils.intp_t(1)] * 2
 
         def at(which: int, row: int, side: int) -> ir.Value:
-            first = builder.mul(steps[which], cgutils.intp_t(2 * row))
-            return builder.gep(halves[which], [builder.add(first, first.type(side))])
+            return builder.gep(halves[which], [INT(2 * row + side)])
 
         # Each n by n quarter fits the registers. It is transposed there by log2(n)
         # rounds of interleaving row k with row k + n / 2, and goes to the mirror place.
@@ -216,8 +208,7 @@ def transpose(
         return call.context.get_dummy_value()
 
     is_legal = _is_plain(source) and _is_plain(target)
-    signature = types.void(source, target, strides or types.none)
-    return emitted(signature, emit) if is_legal else None
+    return emitted(types.void(source, target), emit) if is_legal else None
 
 
 @routine
@@ -233,9 +224,6 @@ def to_lanes(
         for lane in range(len(starts)):
             place = min(starts[lane] + first, len(source) - 1)
             store(block, (lane, 0), load(source, place))
-        if _has_square(target, first, n, block):
-            transpose(block, target[first * stride :], (1, stride))
-            continue
         transpose(block, block[width(block) :])
         for k in range(min(width(block), n - first)):
             store(target, ((first + k) * stride, 0), load(block, (width(block) + k, 0)))
@@ -248,23 +236,14 @@ def from_lanes(
     """Undo `to_lanes`, up to each lane's stop. No lane is longer than the first."""
     n = stops[0] - starts[0]
     for first in range(0, n, width(block)):
-        if _has_square(source, first, n, block):
-            transpose(source[first * stride :], block[width(block) :], (stride, 1))
-        else:
-            for k in range(min(width(block), n - first)):
-                store(block, (k, 0), load(source, ((first + k) * stride, 0)))
-            transpose(block, block[width(block) :])
+        for k in range(min(width(block), n - first)):
+            store(block, (k, 0), load(source, ((first + k) * stride, 0)))
+        transpose(block, block[width(block) :])
         for lane in range(len(starts)):
             if starts[lane] + first < stops[lane]:
                 # The slice ends the store, before it reaches the next lane's entries.
                 head = target[: stops[lane]]
                 store(head, starts[lane] + first, load(block, (width(block) + lane, 0)))
-
-
-@helper
-def _has_square(matrix: Array, first: int, n: int, block: Array) -> bool:
-    """Tell whether the rows `first` to `n` hold a whole square, which needs no copy."""
-    return first + width(block) <= n and matrix.shape[1] == width(block)
 
 
 def _n_axes(shape: types.Type) -> int:
