@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import multivariate_normal, norm
 
 from skdiffusion._core.emissions.components import DiagonalComponents
-from skdiffusion._core.numerics import gaussian, products
+from skdiffusion._core.numerics import algebra, gaussian, products
 from skdiffusion._core.runtime import simd
 from skdiffusion._core.runtime.simd import WIDTH
 
@@ -19,6 +19,11 @@ SIZES = [1, WIDTH - 1, WIDTH, 2 * WIDTH + 3]
 def exponentials(x, result):
     for first in range(0, len(x), WIDTH):
         simd.store(result, first, simd.exp(simd.load(x, first)))
+
+
+@njit
+def square_root(covariance, work):
+    algebra.square_root(covariance, work[0], work[1], work[2])
 
 
 @njit
@@ -193,3 +198,14 @@ def test_a_kernel_makes_and_reshapes_arrays_as_numpy_does():
 def test_an_array_that_no_memory_holds_is_an_error():
     with pytest.raises(MemoryError):
         simd.aligned(2**29, 2**29)
+
+
+@pytest.mark.parametrize("n", SIZES)
+def test_square_roots_of_regular_and_singular_matrices(n):
+    rng = np.random.default_rng(n)
+    for rank in 0, n // 2, n:
+        factor, work = rng.normal(size=(n, rank)), np.zeros((3, n, algebra.padded(n)))
+        root = factor @ factor.T
+        square_root(root @ root, work)
+        # Rounding leaves a singular matrix eigenvalues of 1e-16, whose roots are 1e-8.
+        assert_allclose(work[0, :, :n], root, atol=1e-7 * np.abs(root).max())

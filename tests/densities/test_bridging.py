@@ -8,6 +8,7 @@ from oracles import bridges
 from test_switching import known_model, switching, timed
 
 from skdiffusion import DiffusionNetworkDensity, HMMDensity
+from skdiffusion._core.hmm import bridging
 
 HOLES = {
     "frames": np.s_[2:5],
@@ -92,6 +93,26 @@ def test_results_depend_neither_on_the_batch_nor_on_units():
         for name in alone:
             assert_allclose(result[name], alone[name], atol=1e-10)
         assert_allclose(other.mean / scale - 100, alone.mean, atol=1e-6)
+
+
+def test_the_cuts_into_groups_and_calls_change_nothing(monkeypatch):
+    model = known_model()
+    X = list(holed(model.sample(3, n_frames=7, random_state=0), HOLES["scattered"]))
+    X.insert(1, np.ones((5, 2)))
+    expected = model.smooth(X)
+    monkeypatch.setattr(bridging, "_GROUP_VALUES", 0)
+    monkeypatch.setattr(bridging, "_CALL_WORK", 0)
+    for result, whole in zip(model.smooth(X), expected, strict=True):
+        for name in whole:
+            assert_array_equal(result[name], whole[name])
+
+
+def test_many_sequences_of_one_length_keep_their_own_results():
+    model = known_model()
+    X = holed(model.sample(70, n_frames=7, random_state=0), HOLES["entries"])
+    together, (alone,) = model.smooth(X), model.smooth(X[-1:])
+    for name in alone:
+        assert_allclose(together[-1][name], alone[name], rtol=1e-12)
 
 
 def test_a_list_of_networks_looks_both_ways_too():

@@ -82,7 +82,8 @@ class Linearised:
 
     def steps(self, data: Sequences, rows: Array) -> Steps:
         """Tabulate the steps into some rows of the data."""
-        gaps = in_steps(data.changes(data.clock, 1.0)[rows], self.summary.step)
+        step = self.summary.step
+        gaps = in_steps(data.changes(data.clock, step)[rows], step)
         places = np.minimum(data.positions[rows], self.n_lags)
         keys = np.where(places < self.n_lags, -places, gaps)
         _, examples, kinds = np.unique(keys, return_index=True, return_inverse=True)

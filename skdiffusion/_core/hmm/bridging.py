@@ -46,6 +46,8 @@ from skdiffusion._core.sequences import Sequences
 _POINTS = 64  # that stand for a Gaussian when it is shared out; more gain nothing
 _GROUP_VALUES = 1 << 22  # working values of the sequences that are smoothed together
 _CALL_WORK = 1 << 26  # products in one call of a kernel, which Ctrl-C cannot end
+# About how many a slot takes for each state; with times, it has a step of its own.
+_MATRICES, _TIMED_MATRICES = 2.0, 6.0
 _WIDEST = 1e4  # standard deviations; unstable states would overflow in a long gap
 _LOG_NEGLIGIBLE = -200.0  # lesser odds would underflow in products, which is slow
 
@@ -157,13 +159,13 @@ def bridge(
         "std": np.zeros(data.frames.shape),
         "probabilities": probabilities.copy(),
     }
-    is_holed = data.sum(np.isnan(data.frames)).any(axis=1)
+    is_holed = data.sum(np.isnan(data.frames)).sum(axis=1) > 0
     if networks.n_lags > 1:
         center = networks.summary.center[: data.n_features]
         earlier = lags.earlier(data.frames, data, networks.n_lags, center)
         data = replace(data, frames=np.hstack([data.frames, earlier]))
-    rows, a_frame = np.flatnonzero(data.per_frame(is_holed)), data.n_features**2
-    size = max(_GROUP_VALUES // (len(chain.start) * a_frame), 1)
+    rows = np.flatnonzero(data.per_frame(is_holed))
+    size = max(_GROUP_VALUES // (len(chain.start) * data.n_features**2), 1)
     for group in data.take(np.flatnonzero(is_holed)).chunks(size):
         own, rows = np.split(rows, [len(group.frames)])
         logs = log_density.take(own, axis=1).T, log_factors.take(own, axis=1).T
@@ -187,33 +189,36 @@ def _smooth(
     is_open = lacks | (np.roll(lacks, 1) & (positions > 0))
     has_slot = is_open | np.roll(is_open, -1)
     rows, slots = np.flatnonzero(has_slot), has_slot.cumsum() - 1
-    n_values = 4.0 * len(rows) * n_states * (size + 1) * size
+    n_matrices = _MATRICES if data.times is None else _TIMED_MATRICES
+    n_values = n_matrices * len(rows) * n_states * (size + 1) * size
     require_memory(n_values, "Smoothing over this many missing frames")
     gaussians = np.zeros((len(rows), n_states, size + 1, size))
     gaussians[:, :, size] = np.where(missing[rows], 0.0, frames[rows])[:, None]
     is_seen = ~missing[:, : size // networks.n_lags].all(axis=1)
     last = np.maximum.reduceat(np.where(is_seen, positions, -1), data.starts)
-    logs = np.where(
-        is_open[:, None] & (log_density > -np.inf), log_factors, log_density
-    )
+    is_due = is_open[:, None] & (log_density > -np.inf)
+    logs = np.where(is_due, log_factors, log_density)
+    log_arrivals, log_filtered, smoothed = np.zeros((3, n_frames, n_states))
     track = _Track(
         plain(frames), positions == 0, is_open, positions <= data.per_frame(last),
-        slots, plain(logs), *np.zeros((3, n_frames, n_states)), gaussians,
+        slots, plain(logs), log_arrivals, log_filtered, smoothed, gaussians,
     )  # fmt: skip
 
     log_start, *_, log_end = chain.in_logs
     steps, emitters = networks.steps(data, rows), chain.emitters_of(np.arange(n_states))
     model = _Model(steps, emitters, log_start, chain.log_incoming, _points(size))
     room = _Room.blank(n_states, *model.points.shape)
-    n_a_call = _CALL_WORK // (len(chain.source) * size * model.points.size + 1) + 1
-    calls = [(t, min(t + n_a_call, n_frames)) for t in range(0, n_frames, n_a_call)]
+    span = _CALL_WORK // (len(chain.source) * size * model.points.size + 1) + 1
+    calls = [(t, min(t + span, n_frames)) for t in range(0, n_frames, span)]
     for ends in interruptible(calls):
         _forward(model, track, room, *ends)
-    track.smoothed[data.lasts] = softmax(track.log_filtered[data.lasts] + log_end, 1)
+    smoothed[data.lasts] = softmax(log_filtered[data.lasts] + log_end, axis=1)
     for ends in interruptible(calls[::-1]):
         _backward(model, track, room, *ends)
 
-    shares, means = track.smoothed[lacks], gaussians[slots[lacks], :, size]
+    # Normalising undoes the rounding that has added up over a long sequence.
+    smoothed /= np.einsum("tk->t", smoothed)[:, None]
+    shares, means = smoothed[lacks], gaussians[slots[lacks], :, size]
     mean = np.einsum("tk,tki->ti", shares, means)
     squares = diagonal(gaussians[:, :, :size])[slots[lacks]]
     squares += (means - mean[:, None]) ** 2
@@ -221,7 +226,7 @@ def _smooth(
     filled, std = data.frames.copy(), np.zeros(data.frames.shape)
     filled[missing] = (summary.center + summary.scale * mean)[missing[lacks]]
     std[missing] = (summary.scale * np.sqrt(variance))[missing[lacks]]
-    probabilities = chain.collapse(track.smoothed.T).T
+    probabilities = chain.collapse(smoothed.T).T
     return {"mean": filled, "std": std, "probabilities": probabilities}
 
 

@@ -92,7 +92,7 @@ def add_rows(matrix: Array, factor: float, result: Array, rows: Array) -> None:
     """Add ``factor * matrix[rows]`` to those rows of `result`."""
     for i in rows:
         for j in range(0, matrix.shape[1], WIDTH):
-            store(result, (i, j), load(result, (i, j)) + factor * load(matrix, (i, j)))
+            store(result, (i, j), factor * load(matrix, (i, j)) + load(result, (i, j)))
 
 
 @routine
