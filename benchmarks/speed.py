@@ -78,7 +78,7 @@ def one_prediction(X):
     )
 
 
-def hmm_shapes(folder):
+def hmm_shapes(folder, only):
     X, long = standard_load(folder), standard_load(folder, 300_000).reshape(1, -1, 13)
     wide = np.dstack([np.roll(X, shift, axis=0) for shift in range(5)])[..., :62]
     # pomegranate loops over time in Python, which rules it out on a long sequence.
@@ -100,6 +100,8 @@ def hmm_shapes(folder):
         "62 features": (wide.copy(), 8, every, 2, (6, 1)),
     }
     for name, (data, n_states, kinds, *options) in shapes.items():
+        if not is_chosen(name, only):
+            continue
         names = [kind.name for kind in kinds]
         rows = [row("", t, names) for t in hmm_times(data, n_states, kinds, *options)]
         yield name, *(f"{ratio} {peer[0]}, {own} ms" for _, own, peer, _, ratio in rows)
@@ -140,13 +142,42 @@ def network_jobs(X, n_iter):
     yield row("the same: training iteration", times, ["JAX"])
 
 
+def imputations(folder):
+    """Time switching diffusions on one recording that lacks a tenth of its entries."""
+    frames, rng = np.vstack(standard_load(folder)), np.random.default_rng(0)
+    state = DiffusionNetworkDensity(0, activation="linear", covariance_type="full")
+    for n_features in 1, 3:
+        x = frames[:, :n_features]
+        model = ergodic(3).set_params(emission=state).fit([x[:5000]])
+        scattered = rng.random(x.shape) < 0.1
+        dropouts = np.repeat(rng.random((len(x) // 50, 1)) < 0.1, 50, axis=0)
+        calls = [
+            partial(model.impute, [np.where(lost, np.nan, x)])
+            for lost in (scattered, dropouts)
+        ]
+        yield n_features, *map(figure, 1000 * best_times(*calls, repeats=3))
+
+
+def is_chosen(name, only):
+    return only is None or name.startswith(tuple(only))
+
+
 def main():
-    folder = parser(__doc__).parse_args().data
+    options = parser(__doc__)
+    options.add_argument(
+        "--only", nargs="+", help='"jobs", "impute", or the beginnings of shapes'
+    )
+    arguments = options.parse_args()
+    folder, only = arguments.data, arguments.only
     warnings.simplefilter("ignore", ConvergenceWarning)
-    header = "Job", "Ours (ms)", "Fastest peer", "Peer (ms)", "Ratio"
-    print_table(header, other_jobs(folder))
+    if is_chosen("jobs", only):
+        header = "Job", "Ours (ms)", "Fastest peer", "Peer (ms)", "Ratio"
+        print_table(header, other_jobs(folder))
+    if is_chosen("impute", only):
+        header = "Features of 100,000 frames", "Scattered (ms)", "Dropouts of 50 (ms)"
+        print_table(header, imputations(folder))
     header = "Shape", "EM iteration", "Score", "Decode", "Smooth"
-    print_table(header, hmm_shapes(folder))
+    print_table(header, hmm_shapes(folder, only))
 
 
 if __name__ == "__main__":
