@@ -11,10 +11,10 @@ PYTEST := -n 2 --dist loadfile --no-loadscope-reorder
 test_files = $(foreach name,$(1),$(or \
 	$(wildcard tests/test_$(name).py tests/*/test_$(name).py),$(error no test_$(name).py)))
 KERNEL_TESTS := simd patches markov network_batched summary properties network_tracking \
-	network_gradients network_kalman preprocessing online hmm_long clock
+	network_gradients network_kalman preprocessing online hmm_long clock bridging
 # These run every kernel that uses SIMD vectors, and open models stored at one width.
 SIMD_TESTS := simd patches markov hmm_long network_batched network_kalman summary storage \
-	clock
+	clock bridging
 
 .PHONY: test test-bounds test-widths test-oldest test-install dist lint demo doc \
 	accuracy benchmark

@@ -143,7 +143,6 @@ class Smoother:
             chain,
             log_density.reshape(-1, n_states).T.copy(),
             length * np.arange(n_sequences + 1),
-            np.ones(n_sequences),
         ).states
         firsts = np.flatnonzero(np.diff(self.emitters, prepend=-1))
         shares = np.add.reduceat(states, firsts).T.reshape(n_sequences, length, -1)
