@@ -97,7 +97,7 @@ def _step_grams(
     is_step, lattice = space.gaps > 0, params.learner.step.lattice
     gaps = np.where(is_step, space.gaps, 1.0)
     # Where there are activations, every frame but a first one has a kind of its own.
-    frames = np.append(0, np.flatnonzero(kinds > 0))
+    frames = np.append(0, np.flatnonzero(kinds))
     activations, grams = np.zeros(space.thresholds.shape), Statistics()
     for start in range(0, len(gaps), _KINDS):
         own = slice(start, start + _KINDS)
@@ -300,14 +300,18 @@ def _sum_blocks(
     """Return what covariances, in blocks by kind, add to the Gram matrices of rows."""
     is_step, gaps = gaps > 0, np.where(gaps > 0, gaps, 1.0)
     columns, grams = _columns(space, np.arange(len(space.measurement))), Statistics()
-    whole = np.hstack([np.dstack(row) for row in blocks])
-    # A row's increments are divided by its gap's root, and the rest multiplied.
-    signs = np.where(columns < len(space.measurement), -0.5, 0.5)
-    roots = is_step[:, None] * gaps[:, None] ** signs
-    whole *= outer(roots, roots)
     for node, members, shares in share_among_nodes(gaps, lattice):
+        # A row's increments are divided by its gap's root, and the rest multiplied.
+        factors = shares * is_step[members] * gaps[members] ** np.c_[[-1, 0, 1]]
+        sums = [
+            [
+                np.tensordot(factors[(i > 0) + (j > 0)], block[members], 1)
+                for j, block in enumerate(row)
+            ]
+            for i, row in enumerate(blocks)
+        ]
         gram = np.zeros((columns[-1] + 1, columns[-1] + 1))
-        gram[columns[:, None], columns] = np.tensordot(shares, whole[members], 1)
+        gram[columns[:, None], columns] = np.block(sums)
         grams[node] = (gram + gram.T)[None] / 2
     return grams
 
@@ -344,6 +348,6 @@ def _select(form: StandardForm, space: StateSpace, grams: Statistics) -> Statist
     one = size + m + space.inputs.shape[1] - 1
     activations, values = np.arange(size, size + m), one + 1 + np.arange(size)
     read, fast = (values, activations) if form.is_linear else (activations, values[:0])
-    parts = range(n), read[:n], range(size + m, one), fast, read[n:], [one], values[:n]
-    columns = np.array([column for part in parts for column in part][: form.row_size])
+    columns = np.r_[:n, read[:n], size + m : one, fast, read[n:], one, values[:n]]
+    columns = columns[: form.row_size]
     return {node: leaf(grams, node)[:, columns[:, None], columns] for node in grams}
