@@ -340,8 +340,9 @@ def _encoded(
     schema: DataSchema, cells: Sequences, items: Items | None, *, timed: bool
 ) -> Sequences:
     """Put codes in place of symbols, refuse infinity, and attach any times."""
-    data, width = encode(cells, schema.alphabets), cells.n_features + 1
-    if any(np.isinf(chunk.frames).any() for chunk in data.chunks(_CHECKED // width)):
+    data = encode(cells, schema.alphabets)
+    chunks = data.chunks(_CHECKED // (data.n_features + 1) + 1)
+    if any(np.isinf(chunk.frames).any() for chunk in chunks):
         row = int(np.isinf(data.frames).any(axis=1).argmax())
         raise ValueError(
             f"Sequence {data.id_of_frame(row)} contains infinity. Replace it, with "

@@ -44,7 +44,7 @@ Surrogate = Callable[[NetworkParams], tuple[Array, Callable[[Array], Statistics]
 # looking ahead, which cuts that tenfold, is worth several times their cost.
 _BLIND_INFORMATION = 0.25
 _CHUNK_FRAMES = 1 << 13  # enough to hide the cost of a call, and of shared covariances
-_FEW_UNITS = 32
+_FEW_UNITS = 32  # the frames of fewer cost so little that a chunk needs more of them
 _CHUNK_COVARIANCES = 1 << 20  # values, where each frame has a covariance of its own
 _CHUNK_PARTICLES = 1 << 17  # particles times hidden units times frames, for the cache
 _LARGE_CHUNKS = 16  # times that, where few frames are kept or each has many particles
@@ -192,7 +192,6 @@ def chunks(
     engine = choose(settings, task, has_times=has_times, has_holes=has_holes)
     form, is_regular = settings.form, not (has_times or has_holes)
     if engine is Engine.KALMAN and is_regular and task != "smooth":
-        # The frames of few units cost so little that it takes more to hide the calls.
         return data.chunks(_CHUNK_FRAMES * max(_FEW_UNITS // form.n_units, 1))
     n_apart = _CHUNK_COVARIANCES // (form.n_units + form.n_lagged) ** 2
     n_apart = min(n_apart, _CHUNK_FRAMES)
