@@ -144,6 +144,8 @@ def _filter(
     vectors, trunk = np.zeros((2, width)), np.empty(depth, dtype=np.int64)
     for i in range(n):
         units[0, i] = i
+    # The means can wait if all slots stay, and are few enough to stay in the cache.
+    is_shared = keep and len(tree.swept) < len(space.frames)
     nodes, n_nodes, n_slots, n_trunk = tree.nodes, 0, 0, 0
     for sequence in range(len(space.offsets) - 1):
         start, stop = space.offsets[sequence], space.offsets[sequence + 1]
@@ -166,9 +168,9 @@ def _filter(
                 if on_trunk:
                     trunk[place], n_trunk = node, n_trunk + 1
             tree.node_of[t] = node
-            if not keep:  # the slot may soon be used again
+            if not is_shared:
                 update(space, columns, tree, t, record, vectors)
-    for t in _in_turn(space.offsets if keep else space.offsets[:1]):
+    for t in _in_turn(space.offsets if is_shared else space.offsets[:1]):
         update(space, columns, tree, t, record, vectors)
     return n_nodes
 
