@@ -120,7 +120,7 @@ class Sequences:
 
     def has_missing(self) -> bool:
         """Tell whether any entry is NaN."""
-        return any(self.map(lambda chunk: np.isnan(chunk.frames.min())))
+        return any(self.map_parts(lambda part: np.isnan(part.frames.min())))
 
     def is_regular(self) -> bool:
         """Tell whether the frames are complete and carry no times."""
@@ -143,6 +143,10 @@ class Sequences:
 
     def split(self, values: Array) -> list[Array]:
         """Cut one value a frame into a list with one entry a sequence."""
+        lengths = self.lengths
+        if len(lengths) > _BATCH_SEQUENCES and (lengths == lengths[0]).all():
+            shape = len(self), lengths[0], *values.shape[1:]
+            return list(values.reshape(shape))  # three times as fast as slices
         return [values[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
     def id_of_frame(self, row: int) -> int:
