@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -15,7 +15,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock.model import Clock
 from skdiffusion._core.clock.space import ClockParams, Space
 from skdiffusion._core.emissions.switching import Diffusions
-from skdiffusion._core.model import Attributes, Statistics
+from skdiffusion._core.model import Attributes, Statistics, leaf
 from skdiffusion._core.network.dispersion import N_KNOTS
 from skdiffusion._core.network.model import Network
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
@@ -562,9 +562,20 @@ default=None
             clock = "cyclic" if course.is_cyclic else True
             self._set_choices(Choices("linear", False, course.n_units, clock=clock))
             self.__dict__.update(clock_attributes(self, model.space, params))
+            # A bank has many of these matrices, and their prior outweighs the rounding.
+            if model.space.summary.is_shared and model.alpha >= _CLOCK_ALPHA:
+                self.clock_noise_ = _in_float32(params.noise)
+                statistics = dict(self._state.statistics)
+                statistics["scatter"] = _in_float32(leaf(statistics, "scatter"))
+                self._state = replace(self._state, statistics=statistics)
             return
         settings = params.settings
         activation = "linear" if settings.is_linear else "logistic"
         sizes = settings.n_hidden, settings.n_fast_units, settings.horizon
         self._set_choices(Choices(activation, settings.has_measurement_noise, *sizes))
         self._set_parameters(params.learner.to_attributes(params))
+
+
+def _in_float32(matrices: Array) -> Array:
+    """Round matrices, and make them so symmetric that only half of each is stored."""
+    return ((matrices + matrices.swapaxes(1, 2)) / 2).astype(np.float32, order="C")
