@@ -13,6 +13,8 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import logit
 
+from skdiffusion._core.fisher.ridge import Coded
+
 State = dict[str, Any]
 
 TAG = "__record__"
@@ -170,6 +172,19 @@ def _patch_mixture(old: State) -> State:
     return old | {"grid": {TAG: "grid", **grid}, "slices": bumps / bumps.sum(axis=0)}
 
 
+def _ridge(old: State) -> State:
+    """Code the coefficients in as many bits as float32 has."""
+    coded = Coded.of(old.pop("coefficients"), 24)
+    return old | {"coded": {TAG: "coded", **coded._asdict()}}
+
+
+def _ridge_memory(old: State) -> State:
+    """Keep the bytes, which have one unit a row."""
+    table = old.pop("codes") * old.pop("units")[:, None]
+    coded = Coded.of(table, 8, table.shape[1])
+    return old | {"scores": {TAG: "coded", **coded._asdict()}}
+
+
 def _static_view(old: State) -> State:
     """Return the view of facts that keeps no examples, and so is only naive Bayes."""
     none = np.zeros(0, dtype=int)
@@ -311,6 +326,8 @@ _RECORDS_OF_FORMAT_2: dict[str, Callable[[State], State]] = {
     "log-linear": lambda old: old | {"weights": _by_new_names(old["weights"])},
     "patch mixture": _patch_mixture,
     "patch scores": lambda old: old | {"least_std": 1e-6},
+    "ridge": _ridge,
+    "ridge memory": _ridge_memory,
     "static": _static_view,
     "stillness": lambda old: (
         old | {"longest": 2 * old["longest"], "tolerances": np.array([0.0, 0.2])}

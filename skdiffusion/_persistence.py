@@ -6,8 +6,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from sklearn.base import BaseEstimator
 
+from skdiffusion._core.arrays import Array
 from skdiffusion._migrations import MIGRATIONS, TAG, State
 
 FORMAT = len(MIGRATIONS) + 1
@@ -15,7 +17,7 @@ FORMAT = len(MIGRATIONS) + 1
 
 Class = TypeVar("Class", bound=type)
 
-_CLASSES: dict[str, type] = {}
+_CLASSES: dict[str, Callable[..., object]] = {}
 _NAMES: dict[type, str] = {}
 
 
@@ -44,7 +46,7 @@ class Stored:
     def __getstate__(self) -> State:
         # The format, not scikit-learn's version, decides whether a model opens.
         own = {k: value for k, value in vars(self).items() if not _is_passing(value)}
-        return _of_private(_to_plain, own) | {"_format": FORMAT}
+        return _of_fitted(_to_plain, own) | {"_format": FORMAT}
 
     def __setstate__(self, state: State) -> None:
         state = dict(state)
@@ -56,7 +58,7 @@ class Stored:
             )
         for migrate in MIGRATIONS[stored - 1 :]:
             state = migrate(type(self), state)
-        self.__dict__.update(_of_private(_from_plain, state))
+        self.__dict__.update(_of_fitted(_from_plain, state))
 
 
 class StoredEstimator(Stored, BaseEstimator):
@@ -79,15 +81,36 @@ def _is_passing(value: object) -> bool:
     return type(value).__name__ == "CallbackContext"
 
 
-def _of_private(convert: Callable[[object], object], state: State) -> State:
-    """Convert the private attributes; arguments and public ones are plain already."""
+def _of_fitted(convert: Callable[[object], object], state: State) -> State:
+    """Convert the private and the fitted attributes; arguments stay as they are."""
     return {
-        name: convert(value) if name.startswith("_") else value
+        name: convert(value) if "_" in (name[0], name[-1]) else value
         for name, value in state.items()
     }
 
 
+def _is_symmetric(value: object) -> bool:
+    """Tell whether it is a stack of matrices that their triangles give back exactly."""
+    if type(value) is not np.ndarray or value.ndim != 3 or value.dtype.kind != "f":
+        return False
+    return value.flags.c_contiguous and np.array_equal(value, value.swapaxes(1, 2))
+
+
+def _from_triangles(triangles: Array, size: int) -> Array:
+    rows, columns = np.tril_indices(size)
+    matrices = np.empty((len(triangles), size, size), triangles.dtype)
+    matrices[:, rows, columns] = matrices[:, columns, rows] = triangles
+    return matrices
+
+
+_CLASSES["symmetric"] = _from_triangles
+
+
 def _to_plain(value: Any) -> object:
+    if _is_symmetric(value):
+        size = value.shape[1]
+        triangles = value[:, *np.tril_indices(size)]
+        return {TAG: "symmetric", "triangles": triangles, "size": size}
     if type(value) not in _NAMES:
         return _within(_to_plain, value)
     if dataclasses.is_dataclass(value):

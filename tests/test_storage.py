@@ -105,6 +105,22 @@ def test_every_tool_gives_the_model_back_whole(name):
         assert_array_equal(results(copy, data), expected)
 
 
+def test_a_default_bank_of_ten_words_is_small_and_goes_on_as_it_would():
+    words = np.random.default_rng(0).normal(size=(10, 40, 13)).cumsum(axis=1)
+    labels = np.arange(50) % 10
+    data = words[labels] + np.random.default_rng(1).normal(size=(50, 40, 13))
+    bank = LikelihoodBankClassifier().fit(data, labels)
+    stored = pickle.dumps(bank)
+    assert len(stored) < 4e6
+    answers = [
+        each.partial_fit(data[:2] + 1, labels[:2])
+        .add_classes(data[:3, ::-1], [10] * 3)
+        .predict_log_proba(data[:5])
+        for each in (bank, pickle.loads(stored))
+    ]
+    assert_array_equal(*answers)
+
+
 def note(model):
     """A callback that can be imported."""
 

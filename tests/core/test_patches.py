@@ -179,7 +179,7 @@ def test_the_memory_holds_the_leading_singular_vectors_and_measures_the_rest():
     scores = (rng.normal(size=(300, 200)) / np.arange(1, 201)).astype(np.float32)
     kernel = (scores @ scores.T).astype(float)
     rows = ridge.Rows(scores, np.zeros(300))
-    memory = ridge.Memory.of(rows, kernel, np.ones(300), 20, 0.0)
+    memory = ridge.Memory.empty(20, 200).of(rows, kernel, np.ones(300), 20, 0.0)
     left, values, _ = np.linalg.svd(scores)
     assert_allclose(np.linalg.norm(memory.rows().scores, axis=1), values[19::-1], 2e-3)
     tail = left[:, 20:200] * values[20:] ** 2 @ left[:, 20:200].T
@@ -210,9 +210,8 @@ def solved(data, n_parts, n_jobs=1, is_blind=False):
     start = ridge.Ridge.start(SIZES, WEIGHTS, 0.1, MEAN)
     start = start.sketched(parts[0], data.counts.sum())
     if is_blind:
-        start = replace(
-            start, memory=start.memory._replace(codes=0 * start.memory.codes)
-        )
+        blank = start.memory.scores.alike(0 * start.memory.rows().scores)
+        start = replace(start, memory=start.memory._replace(scores=blank))
     result = ridge.solve(start, lambda f: passes.append(f) or map(f, parts), n_jobs)
     return *result, len(passes)
 
@@ -358,3 +357,20 @@ def test_a_bank_solves_one_ridge_and_holds_out_whole_groups(monkeypatch):
     assert_allclose(model.predict(scores), fitted_on(...), atol=1e-3)
     for out in groups == np.arange(4)[:, None]:
         assert_allclose(out_of_fold[out], fitted_on(~out)[out], atol=1e-3)
+
+
+@pytest.mark.parametrize(("n_bits", "error"), [(2, 0.36), (8, 8e-3), (12, 5e-4)])
+def test_a_coded_table_is_near_at_any_scale_and_survives_being_coded_again(
+    n_bits, error
+):
+    # For two bits, no four levels do better on a Gaussian than 0.343 deviations.
+    scales = np.repeat([1e-3, 1.0, 0.0, 50.0], 256)[:-3]
+    table = np.random.default_rng(0).normal(size=(20, len(scales))) * scales
+    coded = ridge.Coded.of(table, n_bits)
+    assert coded.planes.nbytes == 20 * 128 * n_bits
+    first = coded.table()
+    assert not first[:, scales == 0].any()
+    assert ((first - table)[:, scales > 0] / scales[scales > 0]).std() < error
+    for _ in range(20):
+        coded = coded.alike(coded.table())
+    assert_allclose(coded.table(), first, rtol=1e-5)

@@ -22,6 +22,7 @@ from skdiffusion._core.fisher.kernels import Grid
 from skdiffusion._core.fisher.patches import PatchMixture, PatchScores
 from skdiffusion._core.fisher.ridge import (
     N_FOLDS,
+    Coded,
     Memory,
     Ridge,
     Sample,
@@ -37,6 +38,7 @@ from skdiffusion._training import workers
 
 Result = TypeVar("Result")
 
+stored_as("coded")(Coded)
 stored_as("grid")(Grid)
 stored_as("patch mixture")(PatchMixture)
 stored_as("patch scores")(PatchScores)
@@ -81,11 +83,8 @@ class FisherView:
 
     def widened(self, is_known: Array) -> Self:
         """Make room for new classes, whose indicators were zero on all past rows."""
-        ridge = replace(
-            self.ridge,
-            coefficients=with_new_classes(self.ridge.coefficients, is_known),
-            intercepts=with_new_classes(self.ridge.intercepts, is_known),
-        )
+        parts = self.ridge.coefficients, self.ridge.intercepts
+        ridge = self.ridge.with_map(*(with_new_classes(x, is_known) for x in parts))
         return replace(self, ridge=ridge)
 
     def _predict(self, paths: Sequences) -> Array:

@@ -170,8 +170,8 @@ class PatchMixture:
     @cached_property
     def terms(self) -> Terms:
         """The mixture, as `kernels.write_scores` takes it."""
-        means, variances, projection = self.means, self.variances, self.projection
-        n_taps = self.grid.n_taps
+        means, variances, n_taps = self.means, self.variances, self.grid.n_taps
+        projection = self.projection.astype(np.float64)
         n_features = (projection.shape[1] - 2) // (n_taps + 1)
         n_axes, n_shape = len(projection) - n_features - 1, n_features * n_taps
         axes = projection[:n_axes, :n_shape].reshape(n_axes, n_features, n_taps)
@@ -287,7 +287,11 @@ class PatchScores:
         most = min(room // n_whole - 1, int(length) // _SLICE_FRAMES, _MOST_SLICES)
         slices = _slices(max(most // 4 * 4, _N_SLICES))
         for _, own in mixtures:
-            own[:] = [replace(mixture, slices=slices) for mixture in own]
+            # The projections are large, and the kernel reads them no more finely.
+            own[:] = [
+                replace(m, slices=slices, projection=m.projection.astype(_PRECISION))
+                for m in own
+            ]
         draft = replace(draft, units=units, mixtures=mixtures)
         sums: Iterator[Array] = map_threads(
             lambda x: x.weights.astype(_PRECISION) @ draft.roots(x),

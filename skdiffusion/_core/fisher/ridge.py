@@ -33,7 +33,7 @@ from scipy.linalg import cholesky, lapack
 from scipy.optimize import minimize
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.runtime.threads import map_threads
+from skdiffusion._core.runtime.threads import map_threads, side_by_side
 
 RIDGE = 0.03
 """Where the search starts, for group weights that sum to one."""
@@ -46,6 +46,15 @@ _LEAST_NOISE = 5e-5  # on a Gram matrix's diagonal; above the rounding of float3
 _SPARE_ROWS = 32  # of memory, beside one for each target
 _ENOUGH_ROWS = 50  # of a new target, for `Memory.rest` to hold them back in full
 _N_POWERS = 4  # of a Gram matrix, that bring out its leading vectors
+
+# The coefficients and the memory are most of a stored bank. Each has so many bytes, as
+# far as its least and most bits allow. Twelve bits move a prediction by less than 1e-4.
+# The memory only says in which directions an update must be careful, and what it
+# leaves out is far more than two bits lose.
+_COEFFICIENT_BITS = 1_000_000, 12, 24
+_MEMORY_BITS = 750_000, 2, 8
+_BLOCK_SIZE = 256  # columns that share a unit; the groups of scores differ in scale
+_BYTE = 8
 
 N_FOLDS = 4
 """A row is in the fold ``block % N_FOLDS``."""
@@ -83,28 +92,92 @@ class Rows(NamedTuple):
     constants: Array
 
 
+class Coded(NamedTuple):
+    """A table of floats, in a few bits an entry.
+
+    An entry is ``(code - middle) * unit``, where the code is a whole number.
+
+    Attributes
+    ----------
+    planes : ndarray of uint8, of shape (n_bits, n_rows, ceil(n_columns / 8))
+        Each bit of the codes, from the lowest, packed along the rows.
+    units : ndarray of shape (n_rows, n_blocks)
+        Of each block of `block_size` consecutive columns.
+    """
+
+    planes: Array
+    units: Array
+    middle: float
+    block_size: int
+    n_columns: int
+
+    @classmethod
+    def of(cls, table: Array, n_bits: int, block_size: int = _BLOCK_SIZE) -> Self:
+        """Round a table to evenly spaced levels."""
+        n_rows, n_columns = table.shape
+        starts = np.arange(0, n_columns, block_size)
+        sizes, is_coarse = np.diff(starts, append=n_columns), n_bits < _BYTE
+        # Few levels can spare none for zero, or for the largest entries.
+        middle = 2.0 ** (n_bits - 1) - (0.5 if is_coarse else 1.0)
+        planes = np.empty((n_bits, n_rows, -(-n_columns // _BYTE)), np.uint8)
+        units = np.empty((n_rows, len(starts)), np.float32)
+
+        def deviations(values: Array) -> Array:
+            return np.sqrt(np.add.reduceat(values**2, starts) / sizes)
+
+        for row, values in enumerate(each.astype(np.float64) for each in table):
+            reach = np.maximum.reduceat(np.abs(values), starts)
+            if is_coarse:  # about the best range for a Gaussian
+                reach = np.minimum(reach, (1 + n_bits) / 2 * deviations(values))
+            units[row] = reach / middle
+            levels = values / np.where(units[row] > 0, units[row], 1).repeat(sizes)
+            codes = np.rint(levels + middle).clip(0, 2 * middle).astype(np.int32)
+            if is_coarse:  # or a table would shrink each time that it is coded again
+                units[row] = deviations(values) / deviations(codes - middle)
+            for bit in range(n_bits):
+                planes[bit, row] = np.packbits(codes & (1 << bit) > 0)
+        return cls(planes, units, middle, block_size, n_columns)
+
+    def alike(self, table: Array) -> Self:
+        """Round another table as finely as this one."""
+        return self.of(table, len(self.planes), self.block_size)
+
+    def table(self) -> Array:
+        """Return the entries, in float32."""
+        table = np.full((len(self.units), self.n_columns), -self.middle, np.float32)
+        for bit, plane in enumerate(self.planes):
+            table += np.unpackbits(plane, 1, self.n_columns) * np.float32(2**bit)
+        return table * self.units.repeat(self.block_size, axis=1)[:, : self.n_columns]
+
+
 class Memory(NamedTuple):
     """The curvature of the squared error on past rows, in little room.
 
     Attributes
     ----------
-    codes, units, constants : ndarray of shape (n_rows, n_scores), (n_rows,), (n_rows,)
-        `Rows` that are the past's leading singular vectors times their values, with
-        the scores as bytes.
+    scores, constants : Coded of shape (n_rows, n_scores), ndarray of shape (n_rows,)
+        `Rows` that are the past's leading singular vectors times their values.
     rest : float
         The curvature that all other singular vectors give in a new row's direction.
     """
 
-    codes: Array
-    units: Array
+    scores: Coded
     constants: Array
     rest: float
 
     @classmethod
+    def empty(cls, n_rows: int, n_scores: int) -> Self:
+        """Return the memory of nothing, with the bits that so many rows can have."""
+        n_bits = _n_bits(n_rows * n_scores, *_MEMORY_BITS)
+        block_size = n_scores if n_bits == _BYTE else _BLOCK_SIZE
+        return cls(
+            Coded.of(np.zeros((0, n_scores)), n_bits, block_size), np.zeros(0), 0
+        )
+
     def of(
-        cls, rows: Rows, kernel: Array, counts: Array, n_rows: int, rest: float
+        self, rows: Rows, kernel: Array, counts: Array, n_rows: int, rest: float
     ) -> Self:
-        """Compress rows to at most `n_rows`; `kernel` is their Gram matrix."""
+        """Compress other rows to at most `n_rows`; `kernel` is their Gram matrix."""
         roots, n = np.sqrt(counts), len(counts)
         kernel = kernel * np.outer(roots, roots)
         values, vectors = _leading(kernel, n_rows)
@@ -115,16 +188,13 @@ class Memory(NamedTuple):
             overlap = np.vdot(kernel, kernel) - values @ values - diagonal @ diagonal
             rest += float(max(overlap, 0) / max(diagonal.sum(), _LEAST_NOISE))
         mixes = vectors.T * roots
-        scores = mixes.astype(np.float32) @ rows.scores
-        units = np.abs(scores).max(axis=1) / 127 + np.finfo(np.float32).tiny
-        codes = np.rint(scores / units[:, None]).astype(np.int8)
-        return cls(codes, units, mixes @ rows.constants, rest)
+        scores = self.scores.alike(mixes.astype(np.float32) @ rows.scores)
+        return type(self)(scores, mixes @ rows.constants, rest)
 
     def rows(self, weight: float = 1.0) -> Rows:
         """Return rows that stand for the past, if that counts `weight` times."""
         root = weight**0.5
-        units = (root * self.units).astype(np.float32)
-        return Rows(self.codes * units[:, None], root * self.constants)
+        return Rows(np.float32(root) * self.scores.table(), root * self.constants)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,23 +205,35 @@ class Ridge:
     ----------
     sizes, weights : ndarray of shape (n_groups,)
         The number of scores in each group, and its weight in the kernel.
-    coefficients : ndarray of shape (n_targets, n_scores)
+    coded : Coded of shape (n_targets, n_scores)
+        The coefficients.
     intercepts : ndarray of shape (n_targets,)
     """
 
     sizes: Array
     weights: Array
     ridge: float
-    coefficients: Array
+    coded: Coded
     intercepts: Array
     memory: Memory
 
     @classmethod
     def start(cls, sizes: Array, weights: Array, ridge: float, mean: Array) -> Self:
         """Return the map that has seen no data, and always gives `mean`."""
-        coefficients, none = np.zeros((len(mean), sizes.sum()), np.float32), np.zeros(0)
-        memory = Memory(np.zeros((0, sizes.sum()), dtype=np.int8), none, none, 0.0)
-        return cls(sizes, weights, ridge, coefficients, mean, memory)
+        zeros = np.zeros((len(mean), sizes.sum()), np.float32)
+        coded = Coded.of(zeros, _n_bits(zeros.size, *_COEFFICIENT_BITS))
+        memory = Memory.empty(len(mean) + _SPARE_ROWS, int(sizes.sum()))
+        return cls(sizes, weights, ridge, coded, mean, memory)
+
+    @property
+    def coefficients(self) -> Array:
+        """A row of float32 for each target."""
+        return self.coded.table()
+
+    def with_map(self, coefficients: Array, intercepts: Array) -> Self:
+        """Return the ridge with other coefficients, which are rounded."""
+        coded = self.coded.alike(coefficients)
+        return replace(self, coded=coded, intercepts=intercepts)
 
     def predict(self, scores: Array) -> Array:
         """Return the targets; float64 keeps a row's place in the batch from showing."""
@@ -174,25 +256,29 @@ class Ridge:
         rows = _stacked(Rows(sample.scores, np.ones(n)), past)
         counts = np.append(sample.counts, np.ones(len(past.scores)))
         kernel, rest = self._kernel(rows, n_jobs, grams), past_weight * self.memory.rest
-        restraint = np.append(self._restraint(sample), np.ones(len(past.scores)))
-        white = whitener(kernel, (self.ridge + rest * restraint) / counts)
-        predicted = sample.scores @ self.coefficients.T + self.intercepts
-        dual = white.T @ (white[:, :n] @ (sample.targets - predicted))
-        change = dual.T.astype(np.float32) @ rows.scores
-        change *= np.repeat(self.weights, self.sizes)
-        result = replace(
-            self,
-            coefficients=self.coefficients + change,
-            intercepts=self.intercepts + rows.constants @ dual,
-            memory=Memory.of(rows, kernel, counts, self._n_rows, rest),
-        )
-        return result, sample.targets - _block_inverse(white, sample.blocks) @ dual[:n]
+
+        def solved() -> tuple[Self, Array]:
+            restraint = np.append(self._restraint(sample), np.ones(len(past.scores)))
+            white = whitener(kernel, (self.ridge + rest * restraint) / counts)
+            coefficients = self.coefficients
+            predicted = sample.scores @ coefficients.T + self.intercepts
+            dual = white.T @ (white[:, :n] @ (sample.targets - predicted))
+            change = dual.T.astype(np.float32) @ rows.scores
+            change *= np.repeat(self.weights, self.sizes)
+            intercepts = self.intercepts + rows.constants @ dual
+            errors = _block_inverse(white, sample.blocks) @ dual[:n]
+            return self.with_map(coefficients + change, intercepts), errors
+
+        remembered = partial(self.memory.of, rows, kernel, counts, self._n_rows, rest)
+        (result, errors), memory = side_by_side(solved, remembered, n_jobs)
+        return replace(result, memory=memory), sample.targets - errors
 
     def sketched(self, sample: Sample, total: float, n_jobs: int | None = 1) -> Self:
         """Estimate the memory of rows that count `total`, from a sample of them."""
         rows = Rows(sample.scores, np.ones(len(sample.scores)))
         counts = sample.counts * total / sample.counts.sum()
-        memory = Memory.of(rows, self._kernel(rows, n_jobs), counts, self._n_rows, 0.0)
+        kernel = self._kernel(rows, n_jobs)
+        memory = self.memory.of(rows, kernel, counts, self._n_rows, 0.0)
         return replace(self, memory=memory)
 
     @property
@@ -209,7 +295,7 @@ class Ridge:
         That curvature was measured on rows like the past ones. In full, it would keep
         the map from fitting a target that it first meets in a few rows.
         """
-        is_new = ~self.coefficients.any(axis=1)
+        is_new = ~self.coded.units.any(axis=1)
         sizes = sample.counts @ sample.targets
         relief = is_new * np.maximum(1 - sizes / _ENOUGH_ROWS, 0)
         return 1 - sample.targets @ relief
@@ -309,8 +395,7 @@ def solve(
         if step * size <= _TOLERANCE * fallen:
             break
     fit, constants = np.hsplit(solution[-len(mean) :], [-1])
-    result = replace(start, coefficients=fit.copy(), intercepts=mean + constants[:, 0])
-    return result, out_of_fold
+    return start.with_map(fit, mean + constants[:, 0]), out_of_fold
 
 
 def _products(
@@ -345,6 +430,10 @@ def _total(parts: Iterable[Products]) -> Products:
         total = total + product
         values.append(own)
     return total, np.vstack(values)
+
+
+def _n_bits(n_entries: int, n_bytes: int, least: int, most: int) -> int:
+    return min(max(_BYTE * n_bytes // n_entries, least), most)
 
 
 def _stacked(first: Rows, second: Rows) -> Rows:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from joblib import cpu_count, effective_n_jobs
 from joblib.parallel import (
@@ -148,6 +148,15 @@ def map_threads(
         finally:
             pool.is_dismissed = True
             pool.executor.shutdown(wait=False, cancel_futures=True)
+
+
+def side_by_side(
+    first: Callable[[], Item], second: Callable[[], Result], n_jobs: int | None
+) -> tuple[Item, Result]:
+    """Run two tasks at once, and let each use the threads that the other leaves."""
+    tasks: list[Callable[[], Any]] = [first, second]
+    one, other = map_threads(lambda task: task(), tasks, n_jobs)
+    return one, other
 
 
 def interruptible(items: Sequence[Item]) -> Iterator[Item]:
