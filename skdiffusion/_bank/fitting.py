@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
 
 from skdiffusion._bank.calibration import SHARES, LogLinearPool, Novelty
@@ -46,6 +47,7 @@ from skdiffusion._densities.base.density import (
     widened,
     widened_summary,
 )
+from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._input import bags
 from skdiffusion._input.arguments import draw_seed
 from skdiffusion._input.columns import Traits
@@ -66,6 +68,7 @@ from skdiffusion.preprocessing._trajectory import (
 _KINDS = dict.fromkeys("OU", "text") | dict.fromkeys("iuf", "numbers") | {"b": "bools"}
 _MEMBERS_WEIGHT = 0.25  # beside other views, which see much of the same
 _SHARES_WEIGHT = 0.5  # a ridge's evidence has the shares in it, and the members' not
+_CLOCK_COST = 10.0  # it filters each frame at up to 32 points
 _CERTAIN = 20.0  # log odds; no view is believed beyond them
 
 
@@ -97,22 +100,35 @@ def start(
     with stage(args.verbose, "preparation"):
         front_end, training = _prepared(args, choices, schema, training)
         described = describe(front_end, training)
-        plan = _plan(args, schema, front_end, described)
-    members = Members(front_end, [None] * len(classes), plan, choices.sharpness)
-    bank = FittedBank(
-        schema, classes, priors, totals, units, members, training.cleaning
+        template, shared = _template(args, schema, front_end, described.data)
+
+    def blank() -> Members:
+        plan = Plan.measure(template, shared, described.data, described.codes)
+        return Members(front_end, [None] * len(classes), plan, choices.sharpness)
+
+    bank_of = partial(
+        FittedBank, schema, classes, priors, totals, units, cleaning=training.cleaning
     )
     if choices.sources or choices.learns_sharpness:
         # Without a seed the recipe has that of its member, so a fit repeats itself.
-        seed = draw_seed(getattr(plan.template, "random_state", args.random_state))
+        seed = draw_seed(getattr(template, "random_state", args.random_state))
         blocks = blocks_of(training.without_clocks, training.codes, groups)
         training = replace(training, blocks=blocks, seed=seed)
-        bank = _fit_and_calibrate(bank, choices, training, described.data)
+        # The members hold the interpreter's lock for much of their time, and the other
+        # views for little of theirs. Those need not wait for the members' plan.
+        (members, evidence), learned = workers.both(
+            lambda: _fit_members(blank(), choices, training, described.data),
+            lambda: _fit_views(choices, training),
+            training.n_jobs,
+        )
+        bank = _calibrated(
+            bank_of(members), choices, training, described.data, evidence, learned
+        )
     else:
-        members = members.trained(described)
+        members = blank().trained(described)
         if choices.discriminative:
             members = members.discriminated(described, log(priors))
-        bank = replace(bank, members=members)
+        bank = bank_of(members)
     _warn_if_exhausted(bank, stacklevel=4)
     return bank
 
@@ -233,40 +249,37 @@ def _prepared(
     return front_end, replace(training, cleaning_result=cleaned, cleaning=cleaning)
 
 
-def _plan(
+def _template(
     args: Arguments,
     schema: DataSchema,
     front_end: TrajectoryFeatures | None,
-    described: TrainingSet,
-) -> Plan:
-    """Set up the density that each member starts as."""
+    described: Sequences,
+) -> tuple[BaseEstimator, DataSchema]:
+    """Return the density that each member starts as, and its schema."""
     if front_end is None:
         template = clone(args.estimator, safe=False)
     else:
-        template = sized_member(described.data, front_end, args.n_states)
+        template = sized_member(described, front_end, args.n_states)
         check(template)
-        schema = DataSchema("", described.data.n_features, None, [], schema.is_table)
+        schema = DataSchema("", described.n_features, None, [], schema.is_table)
     if args.alpha is not None:
         template.alpha = args.alpha
     if hasattr(template, "random_state"):
         seed = template.random_state if args.random_state is None else args.random_state
         template.random_state = draw_seed(seed)
-    schema = replace(schema, owner=type(template).__name__)
-    return Plan.measure(template, schema, described.data, described.codes)
+    return template, replace(schema, owner=type(template).__name__)
 
 
-def _fit_and_calibrate(
-    bank: FittedBank, choices: Choices, training: TrainingSet, described: Sequences
+def _calibrated(
+    bank: FittedBank,
+    choices: Choices,
+    training: TrainingSet,
+    described: Sequences,
+    evidence: Array,
+    learned: dict[str, Learned],
 ) -> FittedBank:
-    """Fit the members and the other views, and weigh them by out-of-fold evidence."""
-    # The members hold the interpreter's lock for most of their time, and the other
-    # views for little of theirs.
-    outcome, learned = workers.both(
-        lambda: _fit_members(bank.members, choices, training, described),
-        lambda: _fit_views(choices, training),
-        training.n_jobs,
-    )
-    members, evidence = outcome
+    """Add the other views, and weigh all by their out-of-fold evidence."""
+    members = bank.members
     defaults = {name: choices.sources[name].weight for name in learned}
     if learned:
         defaults[SHARES] = _SHARES_WEIGHT
@@ -304,7 +317,8 @@ def _fit_members(
 ) -> tuple[Members, Array]:
     """Return the members, and their out-of-fold evidence."""
     if is_recipe := blank.front_end is not None:
-        n_jobs = workers.worthwhile(training.n_jobs, data, training.n_classes)
+        cost = 1.0 if isinstance(blank.plan.template, HMMDensity) else _CLOCK_COST
+        n_jobs = workers.worthwhile(training.n_jobs, data, training.n_classes, cost)
         training = replace(training, n_jobs=n_jobs)
     described = replace(training, data=data)
     members = blank.trained(described)

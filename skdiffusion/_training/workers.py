@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from joblib import effective_n_jobs
@@ -13,7 +13,7 @@ from sklearn import config_context, get_config
 from sklearn.utils.parallel import Parallel, delayed
 
 from skdiffusion._core.arrays import Array
-from skdiffusion._core.runtime.threads import map_threads, n_threads
+from skdiffusion._core.runtime.threads import map_threads, n_threads, side_by_side
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._input.bags import Scattered
 
@@ -30,13 +30,7 @@ def each(
     """Map on threads, which get the caller's configuration of scikit-learn."""
     if n_threads(n_jobs) == 1:
         return map(function, items)
-    config = get_config()
-
-    def configured(item: Item) -> Result:
-        with config_context(**config):
-            return function(item)
-
-    return map_threads(configured, items, n_jobs)
+    return map_threads(_configured(function), items, n_jobs)
 
 
 def both(
@@ -49,14 +43,17 @@ def both(
     """
     if not _uses_threads():
         return first(), second()
-    tasks: list[Callable[[], Any]] = [first, second]
-    one, other = each(lambda task: task(), tasks, n_jobs)
-    return one, other
+    return side_by_side(_configured(first), _configured(second), n_jobs)
 
 
-def worthwhile(n_jobs: int | None, data: Sequences, n_tasks: int) -> int | None:
-    """Return one, if HMMs on equal parts of the data would only slow threads down."""
-    is_light = data.offsets[-1] * data.n_features < n_tasks * _TASK_VALUES
+def worthwhile(
+    n_jobs: int | None, data: Sequences, n_tasks: int, cost: float = 1.0
+) -> int | None:
+    """Return one, if tasks on equal parts of the data would only slow threads down.
+
+    `cost` is the compiled work on a value, over that of an HMM.
+    """
+    is_light = cost * data.offsets[-1] * data.n_features < n_tasks * _TASK_VALUES
     return 1 if is_light and _uses_threads() else n_jobs
 
 
@@ -110,6 +107,17 @@ def by_rows(
     n_tasks = min(-(-len(data) // _TASK_SEQUENCES), 2 * effective_n_jobs(n_jobs))
     subsets = np.array_split(np.arange(len(data)), n_tasks)
     return np.concatenate(list(on_subsets(lambda _: function, data, subsets, n_jobs)))
+
+
+def _configured(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Bind a function to this thread's configuration of scikit-learn."""
+    config = get_config()
+
+    def configured(*args: object) -> Result:
+        with config_context(**config):
+            return function(*args)
+
+    return configured
 
 
 def _uses_threads() -> bool:
