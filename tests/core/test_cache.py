@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from llvmlite import binding
 
 import skdiffusion
 from skdiffusion._core.runtime.cache import KEPT_KEYS
@@ -116,6 +117,20 @@ def test_one_cache_serves_each_width(install):
     assert "must be 8 or 16" in install.run(code, SKDIFFUSION_SIMD_WIDTH="5")
 
 
+def test_code_for_a_named_processor_serves_another_machine(install):
+    elsewhere = f"""{LEAN}
+from llvmlite import binding
+binding.get_host_cpu_name = lambda: "another"
+from numba.core import codegen
+codegen.get_host_cpu_features = lambda: ""
+from skdiffusion._core.kernels import *
+{ANSWER}
+"""
+    named = {"NUMBA_CPU_NAME": binding.get_host_cpu_name(), "NUMBA_CPU_FEATURES": ""}
+    assert install.run(ANSWER, **named) == "5.0 False"
+    assert python(elsewhere, install.folder, **named) == "5.0 True"
+
+
 def test_unchecked_code_is_not_taken_for_checked(install):
     code = "import numpy as np; print(second(np.ones(2)[:1]))"
     assert install.run(code) == "1.0"
@@ -126,7 +141,8 @@ def test_unchecked_code_is_not_taken_for_checked(install):
 @pytest.mark.parametrize("room", [0, 3000], ids=["for nothing", "for a part"])
 def test_a_full_disk_costs_only_the_cache(install, room):
     limit = f"import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({room}, {room}))"
-    assert install.run(f"{limit}\n{ANSWER}") == "5.0 False"
+    unsaved = "from skdiffusion._core.runtime.cache import UNSAVED; print(UNSAVED)"
+    assert install.run(f"{limit}\n{ANSWER}\n{unsaved}") == "5.0 False\n{'answer'}"
     assert not list(install.cache.iterdir())
     assert install.run(ANSWER) == "5.0 False"
 

@@ -67,6 +67,9 @@ def _key() -> str:
 
 KEY = _key()
 
+UNSAVED: set[str] = set()
+"""The kernels that this process has compiled, and that the next must compile again."""
+
 
 @cache
 def _announce_compiling() -> None:
@@ -103,15 +106,15 @@ class _KeyedCache(NullCache):
 
     def save_overload(self, sig: Signature, data: Any) -> None:
         """Store the code in the first folder that takes it."""
-        if data.library.has_dynamic_globals:  # addresses within this process
-            return
-        pickled = dumps((sig, data._reduce()))
-        for file in self._files(sig):
+        # Such globals are addresses within this process.
+        for file in [] if data.library.has_dynamic_globals else self._files(sig):
+            pickled = dumps((sig, data._reduce()))
             with suppress(OSError):
                 _delete_old_keys(file.parent)
             with suppress(OSError):
                 _write_at_once(file, sha256(pickled).digest() + pickled)
                 return
+        UNSAVED.add(self._function.__qualname__)
 
     def _files(self, sig: Signature) -> list[Path]:
         function = self._function
