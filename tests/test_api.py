@@ -27,7 +27,7 @@ LAYERS = [
     "_anomalies _clustering _fisher",
     "_bank",
     "_labeler",
-    "__init__ datasets plotting testing",
+    "__init__ compile datasets plotting testing",
 ]
 LAYER_OF = {name: n for n, layer in enumerate(LAYERS) for name in layer.split()}
 CORE_LAYERS = [
