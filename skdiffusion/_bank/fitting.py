@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
 
-from skdiffusion._bank.calibration import SHARES, LogLinearPool, Novelty
+from skdiffusion._bank.calibration import SHARES, LogLinearPool, Novelty, Pacing
 from skdiffusion._bank.fitted import (
     MEMBERS,
     FittedBank,
@@ -116,13 +116,19 @@ def start(
         training = replace(training, blocks=blocks, seed=seed)
         # The members hold the interpreter's lock for much of their time, and the other
         # views for little of theirs. Those need not wait for the members' plan.
-        (members, evidence), learned = workers.both(
+        (members, evidence, beginnings), learned = workers.both(
             lambda: _fit_members(blank(), choices, training, described.data),
             lambda: _fit_views(choices, training),
             training.n_jobs,
         )
         bank = _calibrated(
-            bank_of(members), choices, training, described.data, evidence, learned
+            bank_of(members),
+            choices,
+            training,
+            described.data,
+            learned,
+            evidence,
+            beginnings,
         )
     else:
         members = blank().trained(described)
@@ -275,8 +281,9 @@ def _calibrated(
     choices: Choices,
     training: TrainingSet,
     described: Sequences,
-    evidence: Array,
     learned: dict[str, Learned],
+    evidence: Array,
+    beginnings: dict[int, Array],
 ) -> FittedBank:
     """Add the other views, and weigh all by their out-of-fold evidence."""
     members = bank.members
@@ -288,6 +295,8 @@ def _calibrated(
     scores = {MEMBERS: evidence} | {name: x.out_of_fold for name, x in learned.items()}
     labels = training.codes, training.data.weights, training.shares
     pool = LogLinearPool(defaults).fitted(scores, *labels)
+
+    pacing = Pacing.of_length(np.average(training.data.lengths, weights=labels[1]))
 
     known = _log_ratios(pool, scores, training.shares)
     for name, residual in _fit_views(choices, replace(training, known=known)).items():
@@ -308,27 +317,29 @@ def _calibrated(
         views={name: each.view for name, each in learned.items()},
         calibrator=LogLinearPool(weights),
         novelty=Novelty.learn(per_unit, scores.get("fisher"), described.weights),
+        pacing=pacing.calibrated(beginnings, *labels) if beginnings else pacing,
         has_learned_sharpness=choices.learns_sharpness,
     )
 
 
 def _fit_members(
     blank: Members, choices: Choices, training: TrainingSet, data: Sequences
-) -> tuple[Members, Array]:
-    """Return the members, and their out-of-fold evidence."""
+) -> tuple[Members, Array, dict[int, Array]]:
+    """Return the members, their out-of-fold evidence, and any on beginnings."""
     if is_recipe := blank.front_end is not None:
         cost = 1.0 if isinstance(blank.plan.template, HMMDensity) else _CLOCK_COST
         n_jobs = workers.worthwhile(training.n_jobs, data, training.n_classes, cost)
         training = replace(training, n_jobs=n_jobs)
     described = replace(training, data=data)
     members = blank.trained(described)
+    beginnings: dict[int, Array] = {}
     if is_recipe:
-        scores = members.cross_fitted(described)
+        scores, beginnings = members.cross_fitted(described)
     else:
         scores = members.refitted(described, discriminative=choices.discriminative)
     if choices.discriminative:
         members = members.discriminated(described, log(training.shares))
-    return members, members.tempered(scores, data)
+    return members, members.tempered(scores, data), beginnings
 
 
 def _fit_views(choices: Choices, training: TrainingSet) -> dict[str, Learned]:

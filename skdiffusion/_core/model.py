@@ -143,9 +143,12 @@ class Model(Learnable[Params], Protocol[Params]):
         """Return the frames with their missing entries filled in."""
 
     def advance(
-        self, params: Params, state: FilterState | None, frame: Sequences
+        self, params: Params, state: FilterState | None, block: Sequences
     ) -> tuple[FilterState, Attributes]:
-        """Filter one more frame; return the new state: plain data, at first None."""
+        """Filter the next frames of a sequence, and add each one's ``log_density``.
+
+        Also return the new state, which is plain data, and at first None.
+        """
 
     def sample(
         self, params: Params, blank: Sequences, rng: np.random.Generator

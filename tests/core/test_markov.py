@@ -255,7 +255,7 @@ def test_another_strategy_for_the_transitions_equals_enumeration():
     for t, expected in enumerate(model.filter(params, data)["probabilities"]):
         frame = Sequences.from_lengths(data.frames[t : t + 1], [1])
         state, latest = model.advance(params, state, frame)
-        assert_allclose(latest["probabilities"], expected, atol=1e-12)
+        assert_allclose(latest["probabilities"][0], expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("n_states", [1, 4, 7, WIDTH + 1, 2 * WIDTH + 3])

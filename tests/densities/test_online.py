@@ -1,6 +1,7 @@
 """The online filter gives what `filter` gives, one frame at a time."""
 
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -28,6 +29,17 @@ def assert_same_as_batch(model, x):
     for name, values in expected.items():
         assert_allclose([row[name] for row in rows], values, atol=1e-8, err_msg=name)
     assert online.n_frames == len(x)
+    for cuts in [], [1, 2, 2, 7], [3, 4]:
+        online, blocks = model.online_filter(), pairwise([0, *cuts, len(x)])
+        rows = [
+            row
+            for a, b in blocks
+            for row in online.extend(
+                x[a:b] if isinstance(x, np.ndarray) else x.iloc[a:b]
+            )
+        ]
+        for name, values in expected.items():
+            assert_allclose([row[name] for row in rows], values, atol=1e-8)
     assert_allclose(online.log_likelihood, model.score_samples([x])[0], atol=1e-8)
 
 
@@ -39,6 +51,10 @@ def assert_same_as_batch(model, x):
         {"n_hidden": 2, "activation": "linear", "dt": "index", "n_inputs": 1},
         {"n_hidden": 2, "activation": "linear", "inference": "particles"},
         {"n_hidden": 2, "hidden_dispersion_init": 0.0, "resample": False},
+        {"n_hidden": 1, "n_lags": 3},
+        {"n_hidden": 1, "n_lags": 3, "activation": "linear"},
+        {"n_hidden": 1, "step": "exact", "dt": "index"},
+        {"n_hidden": 1, "activation": "linear", "measurement_noise": True},
     ],
 )
 @pytest.mark.parametrize("missing", [0.0, 0.4])
@@ -55,7 +71,9 @@ def test_a_current_that_is_a_function_of_time_is_followed():
     assert_same_as_batch(net.fit(X), X[0])
 
 
-@pytest.mark.parametrize("emission", [None, DiffusionNetworkDensity(0)])
+@pytest.mark.parametrize(
+    "emission", [None, DiffusionNetworkDensity(0), DiffusionNetworkDensity(0, n_lags=3)]
+)
 def test_an_hmm_online_is_its_filter(emission):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((4, 20, 2)).cumsum(axis=1)
@@ -78,6 +96,23 @@ def test_datetimes_and_timedeltas_count_in_seconds(origin):
     for frame, time in zip(x.to_numpy(), x.index.to_numpy(), strict=True):
         online.update(frame, time=time)
     assert_allclose(online.log_likelihood, seconds[0], atol=1e-8)
+
+
+def test_a_bad_block_leaves_the_filter_whole():
+    net = random_network(1, dt="index", activation="linear")
+    x, _ = draw(net, np.random.default_rng(0), 6)
+    online, values = net.online_filter(), x.to_numpy()
+    online.extend(values[:3], times=x.index[:3])
+    for block, times, message in [
+        (values[3:], None, "Pass `time`"),
+        (values[3:], x.index[4:], "one entry for each"),
+        (values[3:], x.index[[3, 5, 4]], "not later"),
+        (values[3], x.index[3:4], "single frame to update"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            online.extend(block, times=times)
+    online.extend(x.iloc[3:])
+    assert_allclose(online.log_likelihood, net.score([x]))
 
 
 def test_the_filter_owns_its_state():

@@ -201,13 +201,12 @@ class Clock:
         return (data.frames - np.vstack(each)) * (data.positions > 0)[:, None]
 
     def advance(
-        self, params: ClockParams, state: FilterState | None, frame: Sequences
+        self, params: ClockParams, state: FilterState | None, block: Sequences
     ) -> tuple[FilterState, Attributes]:
-        """Filter one more frame."""
-        run = self.space.run(params, frame, "history", state)
-        result = paths.described(self.space, params, frame, run, smooths=False)
-        result |= {"log_density": run.scores}
-        return run.state, {name: values[0] for name, values in result.items()}
+        """Filter the next frames."""
+        run = self.space.run(params, block, "history", state)
+        result = paths.described(self.space, params, block, run, smooths=False)
+        return run.state, result | {"log_density": run.scores}
 
     def sample(
         self, params: ClockParams, blank: Sequences, rng: np.random.Generator

@@ -17,11 +17,9 @@ from functools import cached_property, partial
 from typing import Generic
 
 import numpy as np
-from scipy.special import logsumexp
 
 from skdiffusion._core.arrays import Array
 from skdiffusion._core.emissions.linearised import Linearised
-from skdiffusion._core.emissions.mixture import MixtureParams, Mixtures
 from skdiffusion._core.emissions.residuals import from_tails, mixed
 from skdiffusion._core.hmm import batched, bridging, outputs, sequential, starts
 from skdiffusion._core.hmm.chain import Chain, Counts
@@ -39,7 +37,6 @@ from skdiffusion._core.model import (
 )
 from skdiffusion._core.numerics.tables import indicators
 from skdiffusion._core.runtime.memory import require_memory
-from skdiffusion._core.runtime.simd import WIDTH
 from skdiffusion._core.runtime.threads import LONG
 from skdiffusion._core.sde.lags import n_lags_of
 from skdiffusion._core.sequences import Sequences
@@ -380,33 +377,41 @@ class HMM(Generic[Params]):
         return np.where(outputs.holds_symbols(symbols), codes, smoothed["mean"])
 
     def advance(
-        self, params: HMMParams[Params], state: FilterState | None, frame: Sequences
+        self, params: HMMParams[Params], state: FilterState | None, block: Sequences
     ) -> tuple[FilterState, Attributes]:
-        """Take one step of the forward algorithm.
+        """Go on with the forward algorithm.
 
-        The state holds the log filter, and the fields of a `Sequences` of one frame
-        with the latest values seen, on which a family with memory conditions the next
-        frame. With lags, there is one such frame for each.
+        The state holds the log filter and, for a family with memory, the fields of a
+        `Sequences` with what it reads of the past.
         """
-        (log_filtered, seen), n_lags = state or (None, None), n_lags_of(self.family)
-        if state and frame.covariates is not None and np.isnan(frame.covariates).any():
+        (log_filtered, seen), chain = state or (None, None), params.chain
+        if state and block.covariates is not None and np.isnan(block.covariates).any():
             raise ValueError("Only a first frame may have NaN in transition_columns.")
-        log_predicted = params.chain.predict(log_filtered)
-        window = frame if seen is None else Sequences(**seen).followed_by(frame)
-        log_joint = log_predicted + self.log_density(params, window)[:, -1]
-        log_total = logsumexp(log_joint)
-        log_filtered = log_joint - log_total if log_total > -np.inf else log_predicted
-        shares = outputs.filter_probabilities(params.chain, log_filtered[None], frame)
-        shares = np.tile(shares, (len(window.frames), 1))
-        result = outputs.describe(self.family, params.emission, window, shares)
-        # With lags, even a blank first frame tells where the opening ends.
-        if not np.isnan(frame.frames).all() or (seen is None and n_lags > 1):
-            rows = np.arange(len(window.frames))[-n_lags:]
-            seen = vars(window.gather(rows, np.array([len(rows)])))
-            before = window.frames[-2:][0]
-            np.copyto(seen["frames"][-1], before, where=np.isnan(frame.frames[0]))
-        latest = {name: values[-1] for name, values in result.items()}
-        return (log_filtered, seen), latest | {"log_density": log_total}
+        has_past, own = seen and self.family.has_memory, slice(-len(block.frames), None)
+        window = Sequences(**seen).followed_by(block) if has_past else block
+        log_density = np.ascontiguousarray(self.log_density(params, window)[:, own])
+        swept = sequential.forward(
+            chain, log_density, block.offsets, log_start=chain.predict(log_filtered)
+        )
+        shares = outputs.filter_probabilities(chain, swept.log_filtered, block)
+        if has_past:  # whose description is not used
+            shares = np.vstack([shares[[0] * len(seen["frames"])], shares])
+        described = outputs.describe(self.family, params.emission, window, shares)
+        result = {name: values[own] for name, values in described.items()}
+        seen = self._remembered(window) if self.family.has_memory else None
+        state = swept.log_filtered[-1].copy(), seen
+        return state, result | {"log_density": swept.log_frames}
+
+    def _remembered(self, window: Sequences) -> dict[str, object] | None:
+        """Return the latest frames with any entry, each at the latest values seen."""
+        is_seen, n_lags = ~np.isnan(window.frames), n_lags_of(self.family)
+        is_kept = is_seen.sum(axis=1) > 0
+        is_kept[0] |= n_lags > 1  # even a blank one tells where the opening ends
+        if not (rows := np.flatnonzero(is_kept)[-n_lags:]).size:
+            return None
+        latest = np.maximum.accumulate(is_seen * np.arange(len(is_seen))[:, None])
+        held = replace(window, frames=np.take_along_axis(window.frames, latest, 0))
+        return vars(held.gather(rows, np.array([len(rows)])))
 
     def sample(
         self, params: HMMParams[Params], blank: Sequences, rng: np.random.Generator
@@ -529,47 +534,3 @@ def require_possible(scores: Array, data: Sequences) -> None:
             "no path fits its length, its known states and its frames. Allow more "
             "arcs or exits, lower any min_duration, or raise alpha."
         )
-
-
-class Together(Generic[Params]):
-    """Several HMMs on one short sequence, which alone would fill only one SIMD lane."""
-
-    def __init__(self, hmms: Sequence[tuple[HMM[Params], HMMParams[Params]]]) -> None:
-        self.hmms, chains = hmms, [params.chain for _, params in hmms]
-        slices = [slice(first, first + WIDTH) for first in range(0, len(hmms), WIDTH)]
-        self.groups = [(some, batched.SideBySide(chains[some])) for some in slices]
-        self.widest = max((model for model, _ in hmms), key=lambda model: model.width)
-        self.mixtures = _as_one_family(hmms)
-
-    def score(self, data: Sequences) -> Array:
-        """Return the sequence's log density under each."""
-        parts = self._log_densities(data)
-        scores = [group.log_likelihoods(parts[some]) for some, group in self.groups]
-        return np.concatenate(scores)
-
-    def _log_densities(self, data: Sequences) -> list[Array]:
-        if self.mixtures is None or data.states is not None:
-            return [model.log_density(params, data) for model, params in self.hmms]
-        family, emission = self.mixtures
-        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-            rows = summable(family.evaluate(emission, data, False).log_density)
-        return list(rows.reshape(len(self.hmms), -1, len(data.frames)))
-
-
-def _as_one_family(
-    hmms: Sequence[tuple[HMM[Params], HMMParams[Params]]],
-) -> tuple[Mixtures, MixtureParams] | None:
-    """Join the states of all, if they are Gaussian mixtures of one form."""
-    given: list[object] = [model.family for model, _ in hmms]
-    families = [family for family in given if isinstance(family, Mixtures)]
-    forms = {(f.n_states, f.n_components, f.covariance_type) for f in families}
-    waits = any(params.chain.emitters is not None for _, params in hmms)
-    if len(families) < len(hmms) or len(forms) > 1 or waits:
-        return None
-    states = [
-        state
-        for model, params in hmms
-        for state in model.family.to_attributes(params.emission)
-    ]
-    joined = replace(families[0], n_states=len(states))
-    return joined, joined.from_attributes(states)
