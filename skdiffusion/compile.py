@@ -27,6 +27,7 @@ from sklearn.pipeline import Pipeline
 from skdiffusion._core.runtime import cache
 from skdiffusion._core.runtime.target import CPU_NAME, NUMBA_SETTINGS, WIDTH
 from skdiffusion._core.runtime.threads import LONG
+from skdiffusion._live import online_filter
 
 # Other methods, such as `predict_proba` and `explain`, run the same loops as these.
 _METHODS = (
@@ -109,23 +110,19 @@ def _questions(model: Any) -> Iterator[tuple[str, Callable[[Any], object]]]:
             yield name, getattr(model, name)
     if hasattr(model, "forecast"):
         yield "forecast", partial(model.forecast, n_frames=2, quantiles=[0.5])
-    if hasattr(model, "online_filter"):
+    if hasattr(model, "online_filter") or isinstance(model, Pipeline):
         yield "online_filter", partial(_follow, model)
     if hasattr(model, "partial_fit"):
         yield "partial_fit", partial(_adapt, model)
 
 
 def _follow(model: Any, X: list[Any]) -> None:
-    """Give a filter the frames of the first sequence, with times if it needs them."""
-    frames = np.asarray(X[0])[:_N_LIVE]
-    try:
-        online = model.online_filter()
-        for frame in frames:
-            online.update(frame)
-    except ValueError:
-        online = model.online_filter()
-        for frame, time in zip(frames, X[0].index, strict=False):
-            online.update(frame, time=time)
+    """Give a filter the first sequence: two single frames, and the rest as a block."""
+    live = online_filter(model)
+    for rows in slice(1), slice(1, 2), slice(2, _N_LIVE):
+        live.extend(X[0][rows])
+    if hasattr(live, "pending"):
+        live.pending()
 
 
 def _adapt(model: Any, X: list[Any]) -> None:

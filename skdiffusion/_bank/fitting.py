@@ -116,20 +116,13 @@ def start(
         training = replace(training, blocks=blocks, seed=seed)
         # The members hold the interpreter's lock for much of their time, and the other
         # views for little of theirs. Those need not wait for the members' plan.
-        (members, evidence, beginnings), learned = workers.both(
+        outcome, learned = workers.both(
             lambda: _fit_members(blank(), choices, training, described.data),
             lambda: _fit_views(choices, training),
             training.n_jobs,
         )
-        bank = _calibrated(
-            bank_of(members),
-            choices,
-            training,
-            described.data,
-            learned,
-            evidence,
-            beginnings,
-        )
+        bank, held_out = bank_of(outcome[0]), outcome[1:]
+        bank = _calibrated(bank, choices, training, described.data, learned, *held_out)
     else:
         members = blank().trained(described)
         if choices.discriminative:
