@@ -27,6 +27,7 @@ from sklearn.pipeline import Pipeline
 from skdiffusion._core.runtime import cache
 from skdiffusion._core.runtime.target import CPU_NAME, NUMBA_SETTINGS, WIDTH
 from skdiffusion._core.runtime.threads import LONG
+from skdiffusion._densities.hmm import HMMDensity
 from skdiffusion._live import online_filter
 
 # Other methods, such as `predict_proba` and `explain`, run the same loops as these.
@@ -46,6 +47,7 @@ _METHODS = (
 _REFUSALS = ValueError, TypeError, AttributeError, NotImplementedError
 _N_TOGETHER = 20  # more than a SIMD vector has lanes
 _N_LIVE = 300  # frames; a bank asks its other views only late in a word
+_VERY_LONG = 500_000  # frames
 _OUTLIER = 1e9  # times a value, so that probabilities underflow
 
 
@@ -62,6 +64,7 @@ def _main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the faults that the copies were given
         answered = _exercise(_load(files.model), _load(files.examples))
+        _exercise_rare_routes()
     if cache.UNSAVED:
         sys.exit(
             f"{len(cache.UNSAVED)} compiled loops could not be stored. Set "
@@ -104,6 +107,20 @@ def _exercise(model: Any, X: Any) -> list[str]:
     return sorted(answered)
 
 
+def _exercise_rare_routes() -> None:
+    """Take a chain of states where no examples can be relied on to take it.
+
+    An underflow calls for exact recursions, and a very long sequence is cut into
+    pieces. All models share the code of both.
+    """
+    steps = np.repeat([0.0, 1.0], 500)[:, None]
+    cases = {"left-to-right": steps[::-1], "ergodic": np.resize(steps, (_VERY_LONG, 1))}
+    for topology, x in cases.items():
+        hmm = HMMDensity(2, topology=topology, max_iter=1).fit([steps])
+        for ask in hmm.score_samples, hmm.decode, hmm.smooth, hmm.partial_fit:
+            ask([x])
+
+
 def _questions(model: Any) -> Iterator[tuple[str, Callable[[Any], object]]]:
     for name in _METHODS:
         if hasattr(model, name):
@@ -140,8 +157,7 @@ def _batches(X: list[Any]) -> Iterator[list[Any]]:
             yield own * -(-_N_TOGETHER // len(own))
             yield own[:1]
             yield [own[0][:1]]
-            if spoil is None:
-                yield [np.resize(np.concatenate(X), (LONG, *np.shape(X[0])[1:]))]
+            yield [np.concatenate(own)]
 
 
 def _gaps(shape: tuple[int, ...]) -> np.ndarray:
