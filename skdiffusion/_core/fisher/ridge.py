@@ -270,7 +270,8 @@ class Ridge:
             return self.with_map(coefficients + change, intercepts), errors
 
         remembered = partial(self.memory.of, rows, kernel, counts, self._n_rows, rest)
-        (result, errors), memory = side_by_side(solved, remembered, n_jobs)
+        solution, memory = side_by_side(solved, remembered, n_jobs)
+        result, errors = solution
         return replace(result, memory=memory), sample.targets - errors
 
     def sketched(self, sample: Sample, total: float, n_jobs: int | None = 1) -> Self:
