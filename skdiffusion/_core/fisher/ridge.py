@@ -25,7 +25,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
@@ -257,7 +257,7 @@ class Ridge:
         counts = np.append(sample.counts, np.ones(len(past.scores)))
         kernel, rest = self._kernel(rows, n_jobs, grams), past_weight * self.memory.rest
 
-        def solved() -> tuple[Self, Array]:
+        def solved() -> tuple[Any, Array]:
             restraint = np.append(self._restraint(sample), np.ones(len(past.scores)))
             white = whitener(kernel, (self.ridge + rest * restraint) / counts)
             coefficients = self.coefficients
