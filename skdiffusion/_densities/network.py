@@ -73,6 +73,7 @@ _OF_EVERY_DRIFT = (
     *("hidden_mean", "hidden_std", "activation_center", "activation_scale"),
 )
 _CLOCK_ALPHA = 1.0
+_MOST_SCATTER, _MOST_CONDITION = 1e6, 1e4  # that the digits of float32 can bear
 _TIED = (
     "weights",
     "lag_weights",
@@ -562,11 +563,14 @@ default=None
             clock = "cyclic" if course.is_cyclic else True
             self._set_choices(Choices("linear", False, course.n_units, clock=clock))
             self.__dict__.update(clock_attributes(self, model.space, params))
-            # A bank has many of these matrices, and their prior outweighs the rounding.
-            if model.space.summary.is_shared and model.alpha >= _CLOCK_ALPHA:
-                self.clock_noise_ = _in_float32(params.noise)
-                statistics = dict(self._state.statistics)
-                statistics["scatter"] = _in_float32(leaf(statistics, "scatter"))
+            statistics = dict(self._state.statistics)
+            noise, scatter = params.noise, leaf(statistics, "scatter")
+            # A bank has many of these matrices. Rounding must leave them definite.
+            is_safe = model.alpha >= _CLOCK_ALPHA and scatter.max() < _MOST_SCATTER
+            is_safe = is_safe and np.linalg.cond(noise).max() < _MOST_CONDITION
+            if model.space.summary.is_shared and is_safe:
+                self.clock_noise_ = _in_float32(noise)
+                statistics["scatter"] = _in_float32(scatter)
                 self._state = replace(self._state, statistics=statistics)
             return
         settings = params.settings
