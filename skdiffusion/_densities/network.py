@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -15,7 +15,7 @@ from skdiffusion._core.arrays import Array
 from skdiffusion._core.clock.model import Clock
 from skdiffusion._core.clock.space import ClockParams, Space
 from skdiffusion._core.emissions.switching import Diffusions
-from skdiffusion._core.model import Attributes, Statistics
+from skdiffusion._core.model import Attributes, Statistics, leaf
 from skdiffusion._core.network.dispersion import N_KNOTS
 from skdiffusion._core.network.model import Network
 from skdiffusion._core.network.params import NetworkLearner, NetworkParams
@@ -73,6 +73,7 @@ _OF_EVERY_DRIFT = (
     *("hidden_mean", "hidden_std", "activation_center", "activation_scale"),
 )
 _CLOCK_ALPHA = 1.0
+_MOST_SCATTER, _MOST_CONDITION = 1e6, 1e4  # that the digits of float32 can bear
 _TIED = (
     "weights",
     "lag_weights",
@@ -562,9 +563,23 @@ default=None
             clock = "cyclic" if course.is_cyclic else True
             self._set_choices(Choices("linear", False, course.n_units, clock=clock))
             self.__dict__.update(clock_attributes(self, model.space, params))
+            statistics = dict(self._state.statistics)
+            noise, scatter = params.noise, leaf(statistics, "scatter")
+            # A bank has many of these matrices. Rounding must leave them definite.
+            is_safe = model.alpha >= _CLOCK_ALPHA and scatter.max() < _MOST_SCATTER
+            is_safe = is_safe and np.linalg.cond(noise).max() < _MOST_CONDITION
+            if model.space.summary.is_shared and is_safe:
+                self.clock_noise_ = _in_float32(noise)
+                statistics["scatter"] = _in_float32(scatter)
+                self._state = replace(self._state, statistics=statistics)
             return
         settings = params.settings
         activation = "linear" if settings.is_linear else "logistic"
         sizes = settings.n_hidden, settings.n_fast_units, settings.horizon
         self._set_choices(Choices(activation, settings.has_measurement_noise, *sizes))
         self._set_parameters(params.learner.to_attributes(params))
+
+
+def _in_float32(matrices: Array) -> Array:
+    """Round matrices, and make them so symmetric that only half of each is stored."""
+    return ((matrices + matrices.swapaxes(1, 2)) / 2).astype(np.float32, order="C")
