@@ -1,9 +1,3 @@
-import re
-from pathlib import Path
-from unittest import mock
-
-import matplotlib.pyplot as plt
-
 import skdiffusion
 
 project = "skdiffusion"
@@ -17,6 +11,7 @@ extensions = [
     "sphinx.ext.autosummary",
     "sphinx_gallery.gen_gallery",
 ]
+root_doc = "contents"
 templates_path = ["_templates"]
 exclude_patterns = ["_templates"]
 default_role = "literal"
@@ -43,26 +38,5 @@ def is_from_scikit_learn(app, what, name, member, skip, options):
     return True if is_foreign or name.endswith(("_request", "set_params")) else None
 
 
-def add_pictures(app, page, source):
-    """Run the code of a page that shows figures, and put each below its block."""
-    if "plt.show()" not in source[0] or page.startswith("gallery"):
-        return
-    namespace = {}
-    style = {"figure.figsize": (7.5, 3.2), "figure.constrained_layout.use": True}
-
-    def with_picture(block):
-        exec(block[1], namespace)
-        if not plt.get_fignums():
-            return block[0]
-        name = f"generated/{page}-{block.start()}.png"
-        plt.savefig(Path(app.srcdir, name))
-        plt.close("all")
-        return f"{block[0]}\n\n![The figure that this code draws]({name})"
-
-    with plt.rc_context(style), mock.patch.object(plt, "show"):
-        source[0] = re.sub(r"(?ms)^```python\n(.*?)^```", with_picture, source[0])
-
-
 def setup(app):
-    app.connect("source-read", add_pictures)
     app.connect("autodoc-skip-member", is_from_scikit_learn)

@@ -1,7 +1,7 @@
-"""Five jobs on the bundled data, each on held-out recordings and beside a baseline.
+"""Six jobs on the bundled data, each on held-out recordings and beside a baseline.
 
-Nothing is tuned here. The defaults were developed on these two sets among others, so
-expect a smaller lead elsewhere; doc/accuracy.md has stronger rivals.
+Only the second job tunes anything. The defaults were developed on these two sets
+among others, so expect a smaller lead elsewhere; doc/accuracy.md has stronger rivals.
 """
 
 from pathlib import Path
@@ -11,7 +11,12 @@ from matplotlib.figure import Figure
 from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import ConfusionMatrixDisplay, roc_auc_score
-from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    PredefinedSplit,
+    cross_val_predict,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
@@ -22,10 +27,12 @@ from skdiffusion import (
 )
 from skdiffusion.datasets import load_japanese_vowels, load_shoulder_exercises
 from skdiffusion.plotting import SegmentDisplay
+from skdiffusion.preprocessing import DeltaFeatures, SequenceScaler
 
 watch, vowels = load_shoulder_exercises(), load_japanese_vowels()
 exercises = watch.target_names[watch.target]
 is_unseen = watch.fold == 0  # two of the ten subjects
+ALPHAS = [0.1, 1, 10]
 
 
 def summaries(X):
@@ -51,6 +58,22 @@ def classify(ax):
         exercises, ours, cmap="Blues", colorbar=False, ax=ax
     )
     return np.mean(ours == exercises), np.mean(plain == exercises), "random forest"
+
+
+def tune_networks(ax):
+    """The same by diffusion networks alone, tuned by subject: % right."""
+    bank = LikelihoodBankClassifier(DiffusionNetworkDensity())
+    search = GridSearchCV(
+        make_pipeline(DeltaFeatures(), SequenceScaler(), bank),
+        {"likelihoodbankclassifier__estimator__alpha": ALPHAS},
+        cv=GroupKFold(3),
+    )
+    known, unseen = part(watch, ~is_unseen), part(watch, is_unseen)
+    search.fit(*known, groups=watch.groups[~is_unseen])
+    ax.semilogx(ALPHAS, search.cv_results_["mean_test_score"], "o-")
+    ax.set(xlabel="alpha", ylabel="accuracy on held-out subjects")
+    plain = clone(forest).fit(*known)
+    return search.score(*unseen), plain.score(*unseen), "random forest"
 
 
 def label_a_stream(ax):
@@ -141,8 +164,15 @@ def fill_a_gap(ax):
 
 def main():
     figure = Figure(figsize=(15, 8), layout="constrained")
-    axes = figure.subplot_mosaic("abb;cde").values()
-    jobs = classify, label_a_stream, decide_live, notice_novelty, fill_a_gap
+    axes = figure.subplot_mosaic("abc;def").values()
+    jobs = (
+        classify,
+        tune_networks,
+        label_a_stream,
+        decide_live,
+        notice_novelty,
+        fill_a_gap,
+    )
     print(f"{'Job':<67}{'skdiffusion':>11}{'Baseline':>10}")
     for job, ax in zip(jobs, axes, strict=True):
         ours, plain, baseline = job(ax)

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib import pyplot as plt
-from sklearn.metrics import adjusted_rand_score
 from sklearn.utils import Bunch
 
 import skdiffusion
@@ -60,38 +59,32 @@ def few_exercises():
     return Bunch(data=data, target=whole.target[rows], groups=whole.groups[rows])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page != "index.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_page(page, run, monkeypatch):
-    if page == "README.md":  # it fits 21 banks; the first page has the whole data
+    if page == "README.md":  # it fits 15 banks; `make demo` has the whole data
         monkeypatch.setattr(datasets, "load_shoulder_exercises", few_exercises)
     run(page)
     assert any("skdiffusion" in block for block in PAGES[page])
 
 
-def test_the_first_page_does_its_jobs(run):
-    page = run("index.md")
-    assert np.mean(page.guesses == page.y) > 0.8
-    assert page.labeler.score(page.streams[8:], page.labels[8:]) > 0.8
-    assert page.found.labels.tolist() == page.speakers[page.turns].tolist()
-    assert adjusted_rand_score(page.speakers[:270], page.clusters) > 0.9
-    alarms = np.flatnonzero(page.anomalies.scores < page.anomalies.offset)
-    assert {*range(260, 290)} <= {*alarms} <= {*range(200, 350)}
-    truth = page.truth[:, 0]
-    assert np.std(page.filled[30:50, 0] - truth[30:50]) < 0.5 * truth.std()
-    assert np.std(page.forecast.mean - truth[80:]) < 0.7 * truth.std()
-    assert adjusted_rand_score(page.is_stormy, page.regimes.states) > 0.9
+def anchors_of(page):
+    text = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    titles = re.findall(r"(?m)^#+ (.*)", text)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
 @pytest.mark.parametrize(
     "page",
-    [ROOT / "README.md", *sorted(ROOT.glob("doc/*.md"))],
+    [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("doc/*.md"))],
     ids=lambda page: page.name,
 )
-def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
-        if match := re.fullmatch(r"gallery/(plot_\w+)\.rst", target):
-            target = f"../examples/{match[1]}.py"
-        assert (page.parent / target).exists(), target
+def test_links_lead_somewhere_in_the_unbuilt_manual(page):
+    links = re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+    assert "```{" not in page.read_text()
 
 
 @pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)

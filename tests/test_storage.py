@@ -28,7 +28,7 @@ from numpy.testing import assert_array_equal
 from ragged import ESTIMATORS, TRANSFORMERS, densities, outputs, strokes
 from sklearn.base import clone
 from stored import filters
-from stored.scenarios import SCENARIOS
+from stored.scenarios import RETIRED, SCENARIOS
 
 from skdiffusion import (
     DiagonalGMMDensity,
@@ -319,7 +319,8 @@ def test_a_newer_format_is_refused(monkeypatch):
 def write_models(path):
     stored = {}
     # scikit-learn and pandas make no promise about their own pickles.
-    for name in sorted(EVERY.keys() - {"framewise"}):
+    # The other two are large, and the scenarios have their like.
+    for name in sorted(EVERY.keys() - {"framewise", "clusters", "long bank"}):
         data = data_for(name)
         model = clone(EVERY[name]).fit(data, y)
         expected = results(pickle.loads(pickle.dumps(model)), data)
@@ -335,14 +336,19 @@ def write_scenarios(path):
     frames, labels, _ = strokes(48)
     frames = [x + 3.0 * rng.standard_normal(x.shape) for x in frames]
     files = {"data": pickle.dumps((frames, labels), protocol=4)}
-    for name, (form, make, ask) in SCENARIOS.items():
+    for name in sorted(SCENARIOS.keys() - RETIRED):
+        form, make, ask = SCENARIOS[name]
         model = make(form(frames), labels)
         files[f"{name}.pickle"] = pickle.dumps(model, protocol=4)
         files[f"{name}.skops"] = skops.io.dumps(model)
         answers = dict(ask(model, form(frames), labels))
         files[f"{name}.answers"] = pickle.dumps(answers, protocol=4)
     stored = b"".join(files.values())
-    missing = [tag for tag in _persistence._CLASSES if tag.encode() not in stored]
+    tags = _persistence._CLASSES.keys() - {
+        "companions",
+        "causal-features",
+    }  # format 2's
+    missing = [tag for tag in tags if tag.encode() not in stored]
     assert not missing, f"Add scenarios that store {missing}."
     path.write_bytes(lzma.compress(pickle.dumps(files, protocol=4)))
 

@@ -19,13 +19,17 @@ from skdiffusion import (
     DiffusionNetworkDensity,
     FisherScores,
     FrameDensity,
+    GammaDensity,
     GMMDensity,
     HMMDensity,
     LikelihoodBankClassifier,
     PoissonDensity,
+    SequenceAnomalyDetector,
     SequenceLabeler,
     SequenceMixture,
     StudentTDensity,
+    VonMisesDensity,
+    online_filter,
 )
 from skdiffusion.preprocessing import DeltaFeatures, SequenceScaler
 
@@ -295,6 +299,60 @@ def ask_pipeline(pipeline, X, y):
         yield "priors", clone(pipeline).fit(X, y, trust=3.0 - y)[-1].class_prior_
 
 
+def tracks(X):
+    """Return a length, an angle and a covariate in each frame."""
+    return [
+        np.column_stack([np.abs(a).round(1), np.angle(np.exp(1j * b)), np.roll(a, 1)])
+        for a, b in (x.T for x in X)
+    ]
+
+
+def walk():
+    parts = [("step", GammaDensity(), 0), ("turn", VonMisesDensity(), 1)]
+    return HMMDensity(
+        2,
+        emission=ColumnDensity(parts),
+        topology="ergodic",
+        transition_columns=2,
+        **SHORT,
+    )
+
+
+def words(X):
+    """Give the sequences a common course, so that they have a beginning and an end."""
+    return [x + 9 * np.cos(np.linspace(0, [3, 6], len(x))) for x in X]
+
+
+def few(X):
+    return X[:12]
+
+
+def running_pipeline(X, y):
+    bank = LikelihoodBankClassifier(DiffusionNetworkDensity(clock=True, **SHORT))
+    online = online_filter(
+        make_pipeline(DeltaFeatures(), SequenceScaler(), bank).fit(X, y)
+    )
+    online.extend(X[0][:FRAMES_SO_FAR])
+    return online
+
+
+def running_detector(X, y):
+    online = SequenceAnomalyDetector(random_state=0).fit(X).online_filter()
+    online.extend(X[0])
+    return online
+
+
+def ask_running_detector(online, X, y):
+    rows = online.extend(np.vstack(X[1:4])) + online.pending()
+    yield "online scores", np.array([row.score for row in rows if row is not None])
+
+
+def ask_detector(detector, X, y):
+    new = [x[::-1] for x in X[:4]]
+    yield "scores", detector.score_samples(new)
+    yield "frames", np.concatenate(detector.score_frames(new))
+
+
 # For each: the form of its data, how it is made from them, and what it is asked.
 SCENARIOS = {
     "moved bank": (list, moved_bank(), ask_bank),
@@ -385,4 +443,39 @@ SCENARIOS = {
     "linear, lags": (with_gaps, fitted(linear(n_lags=2)), ask_tracker),
     "state dispersion": (list, fitted(network(0, state_dispersion=True)), ask_density),
     "filter, linear": (with_gaps, running(linear(measurement_noise=True)), ask_filter),
+    "words, all jobs": (words, fitted(LikelihoodBankClassifier()), ask_default_bank),
+    "filter, words": (
+        words,
+        running_classifier(fitted(LikelihoodBankClassifier())),
+        ask_running_classifier,
+    ),
+    "hmm, covariates": (tracks, fitted(walk()), ask_tracker),
+    "default drift": (
+        with_input,
+        fitted(
+            DiffusionNetworkDensity(
+                1, n_fast_units=2, horizon=2, input_columns=2, **SHORT
+            )
+        ),
+        ask_tracker,
+    ),
+    "clock": (
+        with_gaps,
+        fitted(DiffusionNetworkDensity(clock=True, **SHORT)),
+        ask_tracker,
+    ),
+    "detector": (few, fitted(SequenceAnomalyDetector(random_state=0)), ask_detector),
+    "filter, detector": (few, running_detector, ask_running_detector),
+    "filter, pipeline": (list, running_pipeline, ask_running_classifier),
+}
+# Later formats store none of these. Default banks are large, so "words" stand for the
+# last three, and their members do not take the step that the first four are about.
+RETIRED = {
+    "moved bank",
+    "moved bank, continued",
+    "moved bank, timed",
+    "moved bank, gaps",
+    "bank without a class",
+    "default bank, all jobs",
+    "filter, bank",
 }
