@@ -12,7 +12,7 @@
    which is better where groups overlap. The normalised cuts of the two decide.
 
 The constants serve `learn` and `score` alone: a record holds all that its other answers
-depend on. `doc/clustering.md` says how they were chosen.
+depend on. `doc/accuracy.md` says how they were chosen.
 """
 
 from __future__ import annotations
