@@ -110,7 +110,7 @@ class DiffusionNetworkDensity(NetworkArguments, NetworkDiagnostics, Emission):
 
     Where sequences have a beginning and an end, as words and gestures do, the network
     has a hidden clock in place of that drift. A frame is then the point of a mean path
-    that the clock has reached, plus slow hidden units, plus noise; see :doc:`/clock`.
+    that the clock has reached, plus slow hidden units, plus noise; see :doc:`/network`.
 
     Parameters
     ----------
