@@ -1,4 +1,4 @@
-"""Every cell of the table in doc/scikit-learn.md."""
+"""Every cell of the table in doc/classifier.md."""
 
 import re
 from functools import cache
@@ -203,7 +203,8 @@ TOOLS = {
 
 
 def cells():
-    page = (Path(__file__).parents[1] / "doc" / "scikit-learn.md").read_text()
+    page = (Path(__file__).parents[1] / "doc" / "classifier.md").read_text()
+    page = page.split("## scikit-learn's tools")[1]
     head, _, *rows = (
         [cell.strip() for cell in line.split("|")[1:-1]]
         for line in re.findall(r"^\|.*", page, re.M)

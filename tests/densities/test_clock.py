@@ -389,3 +389,13 @@ def test_a_bank_of_networks_beats_one_of_hmms(load, clock, topology):
         errors.append(1 - folds["test_score"].mean())
     assert {each.clock_ for each in folds["estimator"][0].estimators_} == {clock}
     assert errors[1] < errors[0]
+
+
+@pytest.mark.parametrize("exercise", ["ER", "IR"])
+def test_a_cyclic_clock_counts_the_repetitions_of_several_people(exercise):
+    data = load_shoulder_exercises()
+    X = [
+        data.data[i] for i in np.flatnonzero(data.target_names[data.target] == exercise)
+    ]
+    smoothed = DiffusionNetworkDensity(clock="cyclic").fit(X).smooth(X)
+    assert_allclose([each.clock[-1] for each in smoothed], 20, atol=3.5)

@@ -18,7 +18,7 @@ from skdiffusion._core.clock.space import (
 )
 from skdiffusion._core.features.ends import openings
 from skdiffusion._core.features.profiles import class_samples
-from skdiffusion._core.features.trajectories import agreement
+from skdiffusion._core.features.trajectories import agreement, block_means
 from skdiffusion._core.sequences import Sequences
 from skdiffusion._core.summary import Course, Summary, weighted_quantile
 
@@ -71,6 +71,10 @@ def learn_course(
     """Align each class to a path of its own, and measure what is left over."""
     data, d = Sequences.joined(classes), summary.varies.sum() or len(summary.varies)
     duration, steadiness = _tempo(data, summary, is_cyclic=is_cyclic)
+    # On its own a cyclic clock is there to count. It must not stall, nor leave the
+    # movement to its slow units and use its points to tell subjects apart.
+    counts = is_cyclic and not summary.is_shared
+    steadiness = _STEADINESS[1] if counts else steadiness
     n_points = int(np.clip(np.rint(duration), LEAST_PERIOD, _MOST_POINTS))
     course = Course(
         basis=np.eye(d) / np.sqrt(_NOISE_SCALE / 2),
@@ -94,7 +98,7 @@ def learn_course(
     if not summary.is_shared:
         # Slow units that take up any error leave EM little to align the sequences by.
         path, left = _aligned(Clock(Space(summary, course), 1.0), data, _OWN_STEPS)
-        course = _with_slow_units(course, left, is_bank=False)
+        course = _with_slow_units(course, left, is_bank=counts)
         return course._replace(path=path @ course.basis)
     if is_cyclic or len(classes) == 1:  # the phases of two classes do not correspond
         return course
@@ -120,12 +124,16 @@ def _tempo(
 
 def _aligned(clock: Clock, data: Sequences, n_steps: int) -> tuple[Array, Sequences]:
     """Return the standardised mean path after some steps of EM, and the residuals."""
-    space, params = clock.space, clock.initialise(data)
+    space, given = clock.space, data
+    if space.course.is_cyclic and not space.summary.is_shared:  # each at its own level
+        levels = data.per_frame(block_means(data, data.frames)) - space.summary.center
+        data = replace(data, frames=data.frames - levels)
+    params = clock.initialise(data)
     for _ in range(n_steps):
         run = space.run(params, data, "statistics")
         params = clock.maximise(params, statistics_of(params, run.sums))
     path = params.path @ np.linalg.inv(space.course.basis)
-    residuals = space.standardised(data.frames) - run.sums.posterior[run.given] @ path
+    residuals = space.standardised(given.frames) - run.sums.posterior[run.given] @ path
     return path, replace(data, frames=residuals)
 
 

@@ -50,8 +50,8 @@ class FitState:
     parameter_names : list of str
         The fitted attributes of an emission that are its parameters.
     holds_gaps : bool
-        Whether switching diffusions smooth by the zero-order hold. Those that release 1
-        stored do, so that they answer as they did until they are fitted afresh.
+        Whether switching diffusions smooth by the zero-order hold. Those stored in
+        format 1 do, so that they answer as they did until they are fitted afresh.
     arguments : dict
         The record of the arguments that the parameters were fitted with.
     """
