@@ -64,17 +64,14 @@ demo: $(VENV)/.installed-plot
 	$(RUN) examples/demo.py
 
 # These two need DATA, the folder of the benchmark sets; see doc/accuracy.md.
-# OPTIONS go to the script, as in OPTIONS="--only archive --jobs 2".
-accuracy: $(VENV)/.installed-benchmark
-	$(ONE_THREAD) $(RUN) benchmarks/accuracy.py $(DATA) $(OPTIONS)
-
-benchmark: $(VENV)/.installed-benchmark
-	$(ONE_THREAD) $(RUN) benchmarks/speed.py $(DATA)
-	$(ONE_THREAD) $(RUN) benchmarks/kernels.py $(DATA)
-	$(ONE_THREAD) $(RUN) benchmarks/kalman.py $(DATA)
-	$(ONE_THREAD) $(RUN) benchmarks/classifier_speed.py $(DATA)
-	$(ONE_THREAD) $(RUN) benchmarks/scaling.py $(DATA)
-	$(ONE_THREAD) $(RUN) benchmarks/cluster.py $(DATA)
+# TABLES picks others, and OPTIONS go to each, as in TABLES=archives OPTIONS="--jobs 2".
+accuracy: TABLES = archives large eight-sets ablation calibration five-a-class lost-frames
+benchmark: TABLES = hmm-speed other-speed impute-speed kernels kalman-speed fisher-speed \
+	live-speed regime-speed start-up two-cores default-two-cores growth default-growth dask
+accuracy benchmark: $(VENV)/.installed-benchmark
+	for table in $(TABLES); do \
+		$(ONE_THREAD) $(RUN) benchmarks/run.py $$table $(DATA) $(OPTIONS) || exit 1; \
+	done
 
 # Only the default folder is emptied first: any other may hold things that are not ours.
 $(VENV)/.created: pyproject.toml

@@ -1,12 +1,14 @@
-"""The anomaly detector, with no argument, on streams and on whole recordings.
-
-Prints the tables of doc/anomalies.md.
-"""
+"""The anomaly detector, with no argument, on streams and on whole recordings."""
 
 import time
 
 import numpy as np
-from common import folds, load, parser, print_table, take
+from common import (
+    folds,
+    load,
+    print_table,
+    take,
+)
 from scipy.signal import argrelmax, correlate
 from sklearn.metrics import f1_score, roc_auc_score
 
@@ -28,10 +30,8 @@ N_THRESHOLDS, NEAR = 250, 100
 
 def streams(folder, name):
     """Yield the labels, training length, first feature, oddness and alarms of each."""
-    file = np.load(folder / "anomalies" / f"{name}.npz")
-    edges = file["lengths"].cumsum()[:-1]
-    X, Y = (np.split(file[key], edges) for key in ("frames", "frame_labels"))
-    for x, y, n_train in zip(X, Y, file["n_train"], strict=True):
+    data = load(folder / "anomalies", name)
+    for x, y, n_train in zip(data.X, data.y, data.n_train, strict=True):
         detector = SequenceAnomalyDetector().fit([x[:n_train]])
         (scores,) = detector.score_frames([x])
         yield y > 0, n_train, x[:, 0], -scores, scores < detector.frame_offset_
@@ -113,12 +113,10 @@ def recording_rows(folder):
     yield "mean", *(f"{x:.3f}" for x in np.mean(results, axis=0))
 
 
-if __name__ == "__main__":
-    options = parser(__doc__)
-    options.add_argument("--only", choices=["streams", "recordings"])
-    args = options.parse_args()
-    if args.only != "recordings":
-        print_table(["Streams", "Measured"], stream_rows(args.data))
-    if args.only != "streams":
-        header = "Whole recordings", "AUC", "False alarms over `contamination`"
-        print_table(header, recording_rows(args.data))
+def odd_frames_table(folder):
+    print_table(["Streams", "Measured"], stream_rows(folder))
+
+
+def odd_recordings_table(folder):
+    header = "Whole recordings", "AUC", "False alarms over `contamination`"
+    print_table(header, recording_rows(folder))

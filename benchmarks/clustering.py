@@ -1,10 +1,16 @@
-"""The adjusted Rand index of SequenceMixture on the archive, beside k-means."""
+"""The adjusted Rand index of SequenceMixture on the archives, beside k-means."""
 
 import time
 
 import numpy as np
 import pandas as pd
-from common import folds, load, parser, print_table, take
+from common import (
+    chosen,
+    folds,
+    load,
+    print_table,
+    take,
+)
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
@@ -37,15 +43,16 @@ def measure(folder, name, part):
 
 def rows(folder, part):
     names, results = [path.stem for path in sorted(folder.glob("*.npz"))], []
+    if not names:
+        raise SystemExit(f"{folder} holds no sets.")
     for name in names:
         results.append(measure(folder, name, part))
         yield name, *np.round(results[-1], 3)
     yield f"mean of {len(names)} sets", *np.mean(results, axis=0).round(3)
 
 
-if __name__ == "__main__":
-    arguments = parser(__doc__)
-    arguments.add_argument("--part", choices=["train", "test", "both"], default="test")
-    options = arguments.parse_args()
+def clusters_table(folder, part="test"):
+    """--part says which sequences are clustered: train, test or both."""
+    chosen([part], ["train", "test", "both"])
     header = ["Set", "SequenceMixture", "k-means", "CPU seconds"]
-    print_table(header, rows(options.data / "archive", options.part))
+    print_table(header, rows(folder / "archive", part))

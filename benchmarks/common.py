@@ -1,31 +1,50 @@
-"""What the benchmarks share: the data sets, their folds, and timing."""
+"""What the benchmarks share: the data sets, their folds, timing and printing."""
 
-import argparse
 import time
+import warnings
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Bunch
 
+# Many fits have a fixed number of iterations. Worker processes import this module too.
+warnings.simplefilter("ignore", ConvergenceWarning)
 
-def parser(description):
-    result = argparse.ArgumentParser(description=description)
-    result.add_argument("data", type=Path, help="folder of the benchmark sets (.npz)")
-    return result
+EIGHT_SETS = {
+    "arabic_digits": "Arabic",
+    "characters": "chars",
+    "japanese_vowels": "vowels",
+    "lip_letters": "lips",
+    "pen_digits": "pen",
+    "shoulder_exercises": "shoulder",
+    "spoken_digits": "spoken",
+    "unistrokes": "unistr.",
+}
+
+
+def chosen(names, known):
+    """Return the names that an option gave, or exit if one is not known."""
+    if unknown := [name for name in names if name not in known]:
+        raise SystemExit(
+            f"Unknown: {', '.join(unknown)}. Choose from {', '.join(known)}."
+        )
+    return names
 
 
 def load(folder, name):
-    """Return a set as a Bunch of X, y, fold and, where known, groups and times."""
+    """Return a set's arrays as a Bunch, with X, y and times cut into sequences."""
     with np.load(folder / f"{name}.npz") as file:
-        edges = np.cumsum(file["lengths"])[:-1]
-        return Bunch(
-            X=np.split(file["frames"].astype(np.float64), edges),
-            y=file["labels"],
-            fold=file["fold"],
-            groups=file.get("groups"),
-            times=np.split(file["times"], edges) if "times" in file else None,
-        )
+        data = Bunch(**file)
+    edges = np.cumsum(data.lengths)[:-1]
+
+    def cut(key):
+        return np.split(data[key], edges) if key in data else None
+
+    data.frames = data.frames.astype(np.float64)
+    y = data.get("labels", cut("frame_labels"))
+    data.update(X=cut("frames"), y=y, times=cut("times"), groups=data.get("groups"))
+    return data
 
 
 def folds(data):
@@ -38,9 +57,19 @@ def take(X, indices):
     return [X[index] for index in indices]
 
 
+def first_fold(data):
+    """Return X and y of the first fold's training part, and then of its test part."""
+    train, test = next(folds(data))
+    return take(data.X, train), data.y[train], take(data.X, test), data.y[test]
+
+
+def spaced(rows, most=1000):
+    return rows[:: -(-len(rows) // most)]
+
+
 def standard_load(folder, n_frames=100_000):
     """Return sequences of 100 frames and 13 features, cut from the Arabic digits."""
-    frames = np.vstack(load(folder, "arabic_digits").X)
+    frames = load(folder, "arabic_digits").frames
     return np.resize(frames, (n_frames // 100, 100, 13))
 
 

@@ -1,20 +1,23 @@
 """Forecasts and filled gaps on real recordings, against a VAR(4).
 
-Prints the table of doc/forecasts.md. A task is one class of one set: 60 sequences train
-a model, which then forecasts and fills a gap in other sequences. A figure is the root
-mean squared error on standardised features over that of the VAR, as a geometric mean
-over the tasks. Choose settings with --split development, which has other classes.
+A task is one class of one set: 60 sequences train a model, which then forecasts and
+fills a gap in other sequences. A figure is the root mean squared error on standardised
+features over that of the VAR, as a geometric mean over the tasks.
 """
 
 import ast
 import time
-import warnings
 from functools import cache
 
 import numpy as np
-from common import folds, load, parser, print_table, take
+from common import (
+    chosen,
+    folds,
+    load,
+    print_table,
+    take,
+)
 from scipy.stats import gmean, norm
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import RidgeCV
 from sklearn.utils import Bunch
 
@@ -140,9 +143,7 @@ def evaluate(model, task):
     """Fit a model; return its two error ratios, two coverages and the CPU seconds."""
     peer, _ = errors(VAR().fit(task.train), task)
     start = time.process_time()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        rmse, coverage = errors(model.fit(task.train), task)
+    rmse, coverage = errors(model.fit(task.train), task)
     return np.array([*(rmse / peer), *coverage, time.process_time() - start])
 
 
@@ -155,34 +156,36 @@ def summary(results):
     ]
 
 
-def rows(args):
-    changes = dict(change.split("=") for change in args.set)
-    changes = {name: ast.literal_eval(value) for name, value in changes.items()}
-    for label in args.models:
+def forecast_rows(folder, models, sets, ranks, changes):
+    for label in models:
         model = VAR()
         if label != "var":
             model = MODELS[label].set_params(random_state=0, **changes)
         results = []
-        for name in args.sets:
-            ranks = SPLITS[args.split][: args.classes]
-            results += [evaluate(model, task(args.data, name, rank)) for rank in ranks]
+        for name in sets:
+            results += [evaluate(model, task(folder, name, rank)) for rank in ranks]
             yield label, name, *summary(results[-len(ranks) :])
         yield label, "**all**", *summary(results)
 
 
-def main():
-    options = parser(__doc__)
-    models = ["var", *MODELS]
-    options.add_argument("--models", nargs="+", choices=models, default=models)
-    options.add_argument("--sets", nargs="+", choices=HORIZONS, default=HORIZONS)
-    options.add_argument("--split", choices=SPLITS, default="reported")
-    options.add_argument("--classes", type=int, choices=(1, 2, 3), default=3)
-    options.add_argument(
-        "--set", nargs="+", default=[], metavar="NAME=VALUE", help="models' arguments"
-    )
+def forecasts_table(
+    folder,
+    models=("var", *MODELS),
+    sets=tuple(HORIZONS),
+    split="reported",
+    classes=3,
+    arguments=(),
+):
+    """--arguments go to the models, each as NAME=VALUE.
+
+    Choose them with --split development, which has other classes than the reported
+    ones. --classes takes up to three of each set.
+    """
+    chosen(models, ["var", *MODELS])
+    chosen(sets, HORIZONS)
+    chosen([split], SPLITS)
+    pairs = (argument.split("=") for argument in arguments)
+    changes = {name: ast.literal_eval(value) for name, value in pairs}
+    rows = forecast_rows(folder, models, sets, SPLITS[split][:classes], changes)
     header = ["Model", "Set", "Forecast", "Gap", "Forecast covered", "Gap covered"]
-    print_table([*header, "CPU seconds a task"], rows(options.parse_args()))
-
-
-if __name__ == "__main__":
-    main()
+    print_table([*header, "CPU seconds a task"], rows)

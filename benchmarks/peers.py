@@ -1,18 +1,18 @@
-"""The two peers, as classifiers of ragged sequences."""
+"""hmmlearn and MiniRocket, as classifiers of ragged sequences.
+
+Each imports its library when it is fitted, so the recorded figures need neither.
+"""
 
 import logging
-from importlib.metadata import version
 
 import numpy as np
 import pandas as pd
-from aeon.classification.convolution_based import MiniRocketClassifier
-from hmmlearn.hmm import GaussianHMM
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.preprocessing import StandardScaler
 
 logging.getLogger("hmmlearn").setLevel(logging.ERROR)
 
-# Percent wrong, as `accuracy.py --peers` measured it with hmmlearn 0.3.3 and aeon 1.6.
+# Percent wrong, as the option `--peers` measured it with hmmlearn 0.3.3 and aeon 1.6.
 # That is slow, and nothing in this library can change it.
 RECORDED = {
     ("hmmlearn", "all"): [1.95, 2.47, 1.62, 74.74, 3.66, 11.43, 13.63, 1.74],
@@ -27,7 +27,7 @@ RECORDED = {
 class HmmlearnBank(ClassifierMixin, BaseEstimator):
     """One GaussianHMM a class, on standardised features and central differences."""
 
-    version = version("hmmlearn")
+    package = "hmmlearn"
 
     def __init__(self, n_states=10, covariance_type="full", ergodic=False):
         self.n_states = n_states
@@ -47,6 +47,8 @@ class HmmlearnBank(ClassifierMixin, BaseEstimator):
         return self
 
     def fit_class(self, X):
+        from hmmlearn.hmm import GaussianHMM
+
         frames, n = np.vstack(X), self.n_states
         identity, is_full = np.eye(frames.shape[1]), self.covariance_type == "full"
         model = GaussianHMM(
@@ -80,9 +82,11 @@ class HmmlearnBank(ClassifierMixin, BaseEstimator):
 class MiniRocket(ClassifierMixin, BaseEstimator):
     """aeon's classifier, on standardised sequences resampled to the median length."""
 
-    version = version("aeon")
+    package = "aeon"
 
     def fit(self, X, y):
+        from aeon.classification.convolution_based import MiniRocketClassifier
+
         self.length_ = max(int(np.median([len(x) for x in X])), 16)
         self.scaler_ = StandardScaler().fit(np.vstack(X))
         self.model_ = MiniRocketClassifier(random_state=0).fit(self.resampled(X), y)

@@ -1,24 +1,45 @@
 """The ways in which a classifier is tested, and the folder that keeps the results."""
 
 import hashlib
-import inspect
 import time
-import warnings
 from dataclasses import dataclass
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import joblib
 import numpy as np
 import pandas as pd
-from common import folds, load, take
+from common import (
+    folds,
+    load,
+    take,
+)
 from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Bunch
 
 import skdiffusion
+from skdiffusion import LikelihoodBankClassifier
 
 N_FEW, N_DRAWS = 5, 3
+
+
+class Default(LikelihoodBankClassifier):
+    """Also predicts without each of its views, which needs no second fit."""
+
+    def predict_ablated(self, X):
+        """Silence one view at a time; the others keep the weights that they learned."""
+        bank = self._fitted()
+        batch = bank.cleaned(bank.read(X))
+        views = {"members": bank.members, **bank.views}
+        views.pop("words", None)  # it has no evidence
+        evidence = {name: view.evidence(batch) for name, view in views.items()}
+        predictions = {}
+        for name, scores in evidence.items():
+            rest = evidence | {name: np.zeros_like(scores)}
+            logits = bank.calibrator.logits(rest, self.class_prior_, bank.shares)
+            predictions[f"without {name}"] = self.classes_[logits.argmax(axis=1)]
+        return predictions
 
 
 @dataclass
@@ -42,16 +63,16 @@ class Results:
 
     def path(self, model, name, protocol):
         """Hash the set, the configuration, and a peer's version or else our source."""
-        version = getattr(model, "version", None) or source_hash(type(model))
+        code = version(model.package) if hasattr(model, "package") else source_hash()
         data = content_hash(self.folder / f"{name}.npz")
-        key = joblib.hash(repr((data, protocol, model.get_params(), version)))
+        key = joblib.hash(repr((data, protocol, model.get_params(), code)))
         return self.output / f"{name}-{type(model).__name__}-{key[:12]}.npz"
 
 
 @cache
-def source_hash(cls):
+def source_hash():
     files = sorted(Path(skdiffusion.__file__).parent.rglob("*.py"))
-    return content_hash(*files, Path(inspect.getfile(cls)), Path(__file__))
+    return content_hash(*files, Path(__file__))
 
 
 def content_hash(*files):
@@ -68,7 +89,6 @@ def keep(path, *arguments):
 
 def evaluate(model, folder, name, protocol="all"):
     """Return the labels, predictions, confidences and CPU times of all test folds."""
-    warnings.simplefilter("ignore", ConvergenceWarning)
     data, rng = load(folder, name), np.random.default_rng(0)
     X, splits = data.X, list(folds(data))
     if protocol == "few":

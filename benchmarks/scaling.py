@@ -1,20 +1,27 @@
-"""Measure the start-up, the gain from a second core, and growth in time and memory."""
+"""The start-up, the gain from a second core, growth, and fits on a Dask cluster."""
 
 import os
 import pickle
 import resource
+import signal
 import sys
 import tempfile
 import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from multiprocessing import get_context
 
 import numpy as np
-from common import best_times, parser, print_table, standard_load
+from common import (
+    best_times,
+    folds,
+    load,
+    print_table,
+    spaced,
+    standard_load,
+    take,
+)
 from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GroupKFold, cross_val_score
 
 from skdiffusion import (
@@ -26,8 +33,6 @@ from skdiffusion import (
     LikelihoodBankClassifier,
 )
 from skdiffusion.datasets import load_shoulder_exercises
-
-warnings.simplefilter("ignore", ConvergenceWarning)
 
 FIXED = {"max_iter": 2, "tol": 0, "random_state": 0}
 DENSITIES = {
@@ -150,15 +155,175 @@ def growth_of_default():
         yield name, *(f"{figure:.1f}" for figure in figures)
 
 
-def main():
-    folder = parser(__doc__).parse_args().data
+CLASSIFIED = "arabic_digits", "pen_digits", "shoulder_exercises", "archive/CricketX"
+
+
+def default_on_two_cores(folder, name):
+    data = load(folder, name)
+    train, test = map(spaced, next(folds(data)))
+    X, y, new = take(data.X, train), data.y[train], take(data.X, test)
+    banks = [LikelihoodBankClassifier(n_jobs=n_jobs) for n_jobs in (1, 2)]
+    fits = best_times(*(partial(bank.fit, X, y) for bank in banks), repeats=2)
+    predictions = [partial(bank.predict_proba, new) for bank in banks]
+    np.testing.assert_array_equal(*(predict() for predict in predictions))
+    cells = [name.split("/")[-1], len(X)]
+    for one, two in fits, best_times(*predictions, repeats=3):
+        cells += [f"{one:.2f} s", f"{one / two:.2f}"]
+    return cells
+
+
+def start_up_table(folder):
     print_table(("First fit", "Compiling (s)", "Later processes (s)"), start_up(folder))
+
+
+def two_cores_table(folder):
     print_table(("Fit", "One core (s)", "Two (s)", "Ratio"), two_cores(folder))
+
+
+def default_two_cores_table(folder):
+    header = "Set", "Sequences", "`fit`", "Gain of two cores", "`predict_proba`", "Gain"
+    print_table(header, (default_on_two_cores(folder, name) for name in CLASSIFIED))
+
+
+def growth_table(folder):
     header = "Density", "10 times the sequences", "10 times as long", "Peak memory"
     print_table(header, growth(folder))
+
+
+def default_growth_table():
     header = "Default bank", "Fit (s)", "Ratio", "Peak memory (GB)", "Stored (MB)"
     print_table(header, growth_of_default())
 
 
-if __name__ == "__main__":
-    main()
+# The default bank on a Dask bag: its accuracy, the client's memory, a lost worker.
+# The workers cut windows from the recordings of phones, and the client holds a sample.
+# Each fit has a fresh process, so that its peak of memory is its own.
+
+
+N_FRAMES = 8
+COLUMNS = [0, 1, 2]  # the accelerometer
+N_TEST = 10_000
+PARTITION = 10_000
+LOOPBACK = "127.0.0.1"
+
+
+@cache
+def recordings(folder, is_test):
+    """Return all frames, their labels, and where a window of one label can start."""
+    with np.load(folder / "streams" / "phone_activities.npz") as file:
+        frames, labels = file["frames"][:, COLUMNS], file["frame_labels"]
+        lengths, fold = file["lengths"], file["fold"]
+    recording = np.repeat(np.arange(len(lengths)), lengths)
+    stretch = np.diff([labels, recording], prepend=0).any(axis=0).cumsum()
+    is_used = (labels >= 0) & ((fold[recording] == 0) == is_test)
+    starts = np.flatnonzero(stretch[: 1 - N_FRAMES] == stretch[N_FRAMES - 1 :])
+    return frames, labels, starts[is_used[starts]]
+
+
+def windows(partition, folder, size, is_test):
+    """Return a partition of `size` evenly spaced windows, each with its label."""
+    frames, labels, starts = recordings(folder, is_test)
+    starts = starts[np.arange(size) * len(starts) // size]
+    starts = starts[partition * PARTITION :][:PARTITION]
+    return [(frames[t : t + N_FRAMES], labels[t]) for t in starts]
+
+
+def bags(folder, size, is_test=False):
+    """Return X and y, in the order of the recordings."""
+    import dask.bag
+
+    partitions = dask.bag.from_sequence(range(-(-size // PARTITION)), partition_size=1)
+    pairs = partitions.map(windows, folder, size, is_test).flatten()
+    return pairs.pluck(0), pairs.pluck(1)
+
+
+def lists(folder, size, is_test=False):
+    return [bag.compute(scheduler="sync") for bag in bags(folder, size, is_test)]
+
+
+def fit(X, y, test):
+    """Return the predictions for the test part, and the fit's peak of memory."""
+    bank = LikelihoodBankClassifier().fit(X, y)
+    peak = peak_bytes() / 1e6
+    return bank.predict(test), peak
+
+
+def on_cluster(folder, size, address):
+    from distributed import Client
+
+    with Client(address):
+        return fit(*bags(folder, size), bags(folder, N_TEST, is_test=True)[0])
+
+
+def on_one_machine(folder, size):
+    X, y = lists(folder, size)
+    test = lists(folder, N_TEST, is_test=True)[0]
+    return fit(X, y, test)
+
+
+def kill_a_worker(client, job):
+    """Kill a worker while it solves one of the ridge's parts."""
+    while not job.done():
+        if address := client.run_on_scheduler(holder_of_a_part):
+            os.kill(client.run(os.getpid, workers=[address])[address], signal.SIGKILL)
+            return
+        time.sleep(0.2)
+    raise RuntimeError("The fit ended before a worker could be killed.")
+
+
+def holder_of_a_part(dask_scheduler):
+    tasks = dask_scheduler.tasks.values()
+    parts = [task for task in tasks if task.prefix.name.endswith("gathered")]
+    running = [task.processing_on for task in parts if task.processing_on]
+    return running[0].address if len(parts) > 2 and running else None
+
+
+def compile_loops(folder):
+    """Fill the cache, since compiling would count in the peak of the first fit."""
+    X, y = lists(folder, 300)
+    LikelihoodBankClassifier().fit(X, y).predict(X)
+
+
+def dask_rows(folder, sizes, most_listed, client):
+    truth = np.array(bags(folder, N_TEST, is_test=True)[1].compute())
+    fresh = {"mp_context": get_context("spawn"), "max_tasks_per_child": 1}
+    with ProcessPoolExecutor(1, **fresh) as pool:
+        pool.submit(compile_loops, folder).result()
+        for size in sizes:
+            job = pool.submit(on_cluster, folder, size, client.scheduler.address)
+            if is_struck := size == max(sizes):
+                kill_a_worker(client, job)
+            got, peak = job.result()
+            name = "a bag, and a worker killed" if is_struck else "a bag"
+            yield f"{size:,}", name, agreement(got, truth), "", round(peak)
+            if size > most_listed:
+                continue
+            own, peak = pool.submit(on_one_machine, folder, size).result()
+            figures = agreement(own, truth), agreement(own, got), round(peak)
+            yield f"{size:,}", "a list, in one process", *figures
+
+
+def agreement(labels, others):
+    return f"{100 * np.mean(labels == others):.1f}"
+
+
+def dask_table(folder, sizes=(10_000, 100_000), most_listed=10_000):
+    """--most-listed is the largest of --sizes that is also fitted in one process."""
+    import dask
+    from distributed import Client, LocalCluster
+
+    with (
+        # On a busy machine the cluster would give up on a worker that is restarting.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "10 minutes"}),
+        LocalCluster(
+            n_workers=2,
+            threads_per_worker=1,
+            processes=True,
+            host=LOOPBACK,
+            dashboard_address=f"{LOOPBACK}:0",
+            worker_dashboard_address=f"{LOOPBACK}:0",
+        ) as cluster,
+        Client(cluster) as client,
+    ):
+        header = ["Sequences", "Fitted on", "Right", "As the bag's", "Peak MB"]
+        print_table(header, dask_rows(folder.resolve(), sizes, most_listed, client))

@@ -1,19 +1,47 @@
-"""A fifth of the classes is left out of training: are they told, and then learned?
+"""A fitted classifier goes on learning: from a new speaker, and new classes."""
 
-Each set gives its first fold, cut to a random sample. Draws leave out other classes.
-"""
-
-import warnings
 from copy import deepcopy
 
 import numpy as np
-from accuracy import SETS
-from common import folds, load, parser, print_table, take
+from common import EIGHT_SETS, chosen, folds, load, print_table, take
 from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
 
 from skdiffusion import HMMDensity, LikelihoodBankClassifier
+from skdiffusion.preprocessing import DeltaFeatures, SequenceScaler
+
+N_ADAPTING = 2  # utterances of each digit
+PAST_WEIGHTS = (1.0, 0.1, 0.02)
+
+
+def adapted_hits(bank, X, y):
+    """Adapt to the first utterances of each digit, and classify the others."""
+    own = np.concatenate([np.flatnonzero(y == c)[:N_ADAPTING] for c in bank.classes_])
+    others = np.setdiff1d(np.arange(len(y)), own)
+    banks = [bank] + [
+        deepcopy(bank).partial_fit(take(X, own), y[own], past_weight=weight)
+        for weight in PAST_WEIGHTS
+    ]
+    return np.array([one.predict(take(X, others)) == y[others] for one in banks])
+
+
+def adapting_table(folder):
+    data, adapted = load(folder, "spoken_digits"), []
+    for train, test in folds(data):
+        bank = LikelihoodBankClassifier(HMMDensity(10, max_iter=20), random_state=0)
+        model = make_pipeline(SequenceScaler(), DeltaFeatures(), bank)
+        model.fit(take(data.X, train), data.y[train])
+        X, y = model[:-1].transform(take(data.X, test)), data.y[test]
+        adapted.append(adapted_hits(bank, X, y))
+    errors = (f"{100 * (1 - hits.mean()):.1f}" for hits in np.hstack(adapted))
+    print_table(
+        ["`past_weight`", "not adapted", *PAST_WEIGHTS], [["Errors (%)", *errors]]
+    )
+
+
+# A fifth of the classes is left out of training: are they told, and then learned?
+
 
 N_TRAIN, N_TEST, N_FEW = 500, 400, 5
 BANKS = {
@@ -60,18 +88,15 @@ def measure(model, data, n_draws):
     return 100 * np.mean(results, axis=0)
 
 
-def rows(model, folder, n_draws):
+def new_class_rows(model, folder, n_draws):
     results = []
-    for name in sorted(SETS.keys() - {"lip_letters"}):
+    for name in sorted(EIGHT_SETS.keys() - {"lip_letters"}):
         results.append(measure(model, load(folder, name), n_draws))
-        yield [SETS[name], *results[-1].round(1)]
+        yield [EIGHT_SETS[name], *results[-1].round(1)]
     yield ["mean", *np.mean(results, axis=0).round(1)]
 
 
-if __name__ == "__main__":
-    options = parser(__doc__)
-    options.add_argument("--bank", choices=BANKS, default="default")
-    options.add_argument("--draws", type=int, default=5, help="each leaves out a fifth")
-    args = options.parse_args()
-    warnings.simplefilter("ignore", ConvergenceWarning)
-    print_table(["Set", *COLUMNS], rows(BANKS[args.bank], args.data, args.draws))
+def new_classes_table(folder, bank="default", draws=5):
+    """--bank is default, hmm or mmi. Each of the --draws leaves out other classes."""
+    chosen([bank], BANKS)
+    print_table(["Set", *COLUMNS], new_class_rows(BANKS[bank], folder, draws))

@@ -1,18 +1,17 @@
-"""Regime models beside statsmodels: the time of a fit with errors, and coverage."""
+"""Estimates of HMMs: regime models beside statsmodels, and the solvers beside EM."""
 
+import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import statsmodels.api as sm
-from common import best_times, print_table
+from common import best_times, folds, load, print_table, take
 from scipy.special import expit
-from statsmodels.tsa import regime_switching
+from sklearn.base import clone
 
-from skdiffusion import DiffusionNetworkDensity, HMMDensity
+from skdiffusion import DiagonalGMMDensity, DiffusionNetworkDensity, HMMDensity
 
-N_SERIES = 200
 # For each state: the intercept, the coefficient, the noise, and the logit of leaving.
 TRUTH = {
     "intercept": [-0.5, 1.0],
@@ -34,6 +33,8 @@ def simulate(n_frames, seed):
 
 
 def filardo():
+    from statsmodels.tsa import regime_switching
+
     path = Path(regime_switching.__file__).parent / "tests/results/mar_filardo.csv"
     data = pd.read_csv(path)
     return pd.DataFrame({"y": data.dlip[1:].to_numpy(), "z": data.dmdlleading[:-1]})
@@ -53,6 +54,8 @@ def ours(table, n_lags=1, tied=()):
 
 
 def theirs(table, n_lags=1, tied=()):
+    import statsmodels.api as sm
+
     lags = np.column_stack([table.y.shift(k)[n_lags:] for k in range(1, n_lags + 1)])
     fit = sm.tsa.MarkovRegression(
         table.y.to_numpy()[n_lags:],
@@ -65,7 +68,7 @@ def theirs(table, n_lags=1, tied=()):
     return fit.llf, fit.bse
 
 
-def speed():
+def speed_rows():
     jobs = {f"simulated, {n} frames": (simulate(n, 0),) for n in (500, 2000, 10_000)}
     jobs["Filardo, 518 frames"] = filardo(), 4, ("weights", "dispersion")
     for name, job in jobs.items():
@@ -75,9 +78,9 @@ def speed():
         yield name, *scores, f"{own:.2f}", f"{peer / own:.1f}"
 
 
-def coverage():
+def coverage_rows(n_series):
     hits = []
-    for seed in range(N_SERIES):
+    for seed in range(n_series):
         table = ours(simulate(1000, seed)).to_frame()
         is_logit = table.index.get_level_values("part").str.startswith("log-odds")
         table = pd.concat(
@@ -94,8 +97,68 @@ def coverage():
         yield name, *(f"{share:.1f}" for share in shares)
 
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
+def regime_speed_table():
+    warnings.simplefilter("ignore")  # Filardo's likelihood has no maximum
     header = "Series", "Our log-likelihood", "statsmodels'", "Ours (s)", "Times as fast"
-    print_table(header, speed())
-    print_table(["Parameter", "State 0, % covered", "State 1"], coverage())
+    print_table(header, speed_rows())
+
+
+def regimes_table(series=200):
+    print_table(["Parameter", "State 0, % covered", "State 1"], coverage_rows(series))
+
+
+# How much of EM's gain over a single Gaussian do the other solvers reach? Scores are
+# log-likelihoods per frame, summed over all paths whatever the solver.
+
+
+MODELS = {
+    "HMM, 10 states": HMMDensity(10),
+    "HMM, 5 states of 4 Gaussians": HMMDensity(5, emission=DiagonalGMMDensity(4)),
+    "mixture of 16": DiagonalGMMDensity(16),
+}
+RUNS = {
+    "em": {"solver": "em"},
+    "viterbi": {"solver": "viterbi"},
+    "gradient": {"solver": "gradient"},
+    "start": {"max_iter": 0},
+}
+
+
+def evaluate(template, splits):
+    """Return the training and test scores, the mean iterations, and CPU seconds."""
+    totals, n_frames, n_iter, seconds = np.zeros(2), np.zeros(2), [], 0.0
+    for split in splits:
+        start = time.process_time()
+        model = clone(template).set_params(tol=1e-3, random_state=0).fit(split[0])
+        seconds += time.process_time() - start
+        n_iter.append(model.n_iter_)
+        totals += [model.score_samples(X).sum() for X in split]
+        n_frames += [sum(map(len, X)) for X in split]
+    return totals / n_frames, np.mean(n_iter), seconds
+
+
+def solver_rows(splits, base):
+    for name, template in MODELS.items():
+        for run, settings in RUNS.items():
+            model = clone(template).set_params(**settings)
+            scores, n_iter, seconds = evaluate(model, splits)
+            if run == "em":
+                gain = scores - base
+            cells = [f"{score:.3f}" for score in scores]
+            cells += [f"{share:.1%}" for share in (scores - base) / gain]
+            yield name, run, *cells, f"{n_iter:.0f}", f"{seconds:.1f}"
+
+
+def solvers_table(folder):
+    data = load(folder, "arabic_digits")
+    (fold,) = folds(data)
+    splits = [
+        [take(data.X, rows[data.y[rows] == digit]) for rows in fold]
+        for digit in np.unique(data.y)
+    ]
+    for solver in "em", "viterbi":  # loads the compiled kernels
+        HMMDensity(solver=solver).fit(splits[0][0][:10])
+    base, _, _ = evaluate(DiagonalGMMDensity(), splits)
+    print(f"One Gaussian: {base[0]:.3f} on the training set, {base[1]:.3f} on test\n")
+    header = ["Model", "Solver", "Train", "Test", "Share, train", "Share, test"]
+    print_table([*header, "Mean iterations", "CPU seconds"], solver_rows(splits, base))

@@ -1,6 +1,6 @@
-"""The peers of the speed benchmark, each in the fastest mode that we found.
+"""The peers of the tables of times, each in the fastest mode that we found.
 
-A rival's `fit(n_iter)` starts from given parameters, so it pays for no initialisation.
+A peer's `fit(n_iter)` starts from given parameters, so it pays for no initialisation.
 """
 
 import logging
@@ -9,15 +9,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
-from dynamax.hidden_markov_model import DiagonalGaussianHMM
 from hmmlearn.hmm import GaussianHMM
-from pomegranate.distributions import Normal
-from pomegranate.hmm import DenseHMM
 from sklearn.mixture import GaussianMixture
 
 logging.getLogger("hmmlearn").setLevel(logging.ERROR)
-torch.set_num_threads(1)
 
 
 def spread_means(frames, n_states):
@@ -40,6 +35,7 @@ class Hmmlearn:
         model.means_ = spread_means(self.frames, n)
         model.covars_ = np.tile(self.variances, (n, 1))
         model.fit(self.frames, self.lengths)
+        assert model.monitor_.iter == n_iter, "a fit that stops early cannot be timed"
 
     def score(self):
         return self.model.score(self.frames, self.lengths)
@@ -55,10 +51,17 @@ class Pomegranate:
     name = "pomegranate"
 
     def __init__(self, X, n_states):
+        import torch
+
+        torch.set_num_threads(1)
         self.X, self.n_states = torch.tensor(X, dtype=torch.float32), n_states
         self.means = spread_means(np.vstack(X), n_states).astype(np.float32)
 
     def fit(self, n_iter):
+        import torch
+        from pomegranate.distributions import Normal
+        from pomegranate.hmm import DenseHMM
+
         n, variances = self.n_states, self.X.var(dim=(0, 1))
         states = [
             Normal(mean.copy(), variances.clone(), "diag", check_data=False)
@@ -85,6 +88,8 @@ class Dynamax:
     name = "dynamax"
 
     def __init__(self, X, n_states):
+        from dynamax.hidden_markov_model import DiagonalGaussianHMM
+
         self.X, hmm = jnp.asarray(X), DiagonalGaussianHMM(n_states, X.shape[-1])
         self.start, properties = hmm.initialize(
             emission_means=jnp.asarray(spread_means(np.vstack(X), n_states)),

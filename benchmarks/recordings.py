@@ -1,15 +1,25 @@
-"""The default bank on recordings with faults, and its cleaning on clean ones."""
+"""The default classifier on recordings with faults, and on sparse series."""
 
+import time
 import warnings
 
 import numpy as np
 import pandas as pd
-from common import folds, load, parser, print_table, take
+from common import (
+    first_fold,
+    folds,
+    load,
+    print_table,
+    take,
+)
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import log_loss, roc_auc_score
 
 from skdiffusion import LikelihoodBankClassifier
 from skdiffusion._core.features.cleaning import Cleaning
 from skdiffusion._core.sequences import Sequences
 
+SETS = "japanese_vowels", "characters"
 EPOCH = 1.7e9  # seconds since 1970
 
 
@@ -93,11 +103,6 @@ def fitted(X, y, **arguments):
     return LikelihoodBankClassifier(**({"random_state": 0} | arguments)).fit(X, y)
 
 
-def first_fold(data):
-    train, test = next(folds(data))
-    return take(data.X, train), data.y[train], take(data.X, test), data.y[test]
-
-
 def faults(folder, names):
     """Yield the percent right under each fault, and whether there was a warning."""
     sets = [first_fold(load(folder, name)) for name in names]
@@ -176,26 +181,69 @@ def harm(folder):
             yield path.stem, f"{cut:.2%}", n_glitches, len(cleaning.static), n_warnings
 
 
-def main():
-    arguments = parser(__doc__)
-    tables = ["faults", "static", "invariances", "harm"]
-    arguments.add_argument("--tables", nargs="+", choices=tables, default=tables)
-    arguments.add_argument(
-        "--sets", nargs="+", default=["japanese_vowels", "characters"]
+def faults_table(folder, sets=SETS):
+    print_table(["Fault", *sets], faults(folder, sets))
+
+
+def static_columns_table(folder):
+    print_table(["Static columns", "shoulder_exercises"], static_columns(folder))
+
+
+def invariances_table(folder, sets=SETS):
+    header = ["Set", "times since 1970", "columns reversed", "another seed"]
+    print_table(header, invariances(folder, sets))
+
+
+def clean_data_table(folder):
+    header = ["Set", "frames cut", "glitches", "static columns", "faulty"]
+    print_table(header, harm(folder))
+
+
+# Death in hospital, predicted from two days of intensive care
+
+
+SUMMARIES = ["count", "first", "last", "min", "max", "mean", "std"]
+
+
+def stays(folder):
+    """Return the set. X has a table for each stay, with its static values repeated."""
+    data = load(folder, "irregular/intensive_care")
+    data.X = [
+        pd.DataFrame(np.hstack([frames, np.tile(static, (len(frames), 1))]), times)
+        for frames, static, times in zip(data.X, data.static, data.times, strict=True)
+    ]
+    return data
+
+
+def bank(data, train, test):
+    model = fitted(take(data.X, train), data.y[train], dt="index")
+    return model.predict_proba(take(data.X, test))[:, 1]
+
+
+def boosting(data, train, test):
+    """Slow, shallow trees: the defaults overfit a few thousand noisy labels."""
+    table = pd.concat(data.X, keys=range(len(data.X))).iloc[:, : -data.static.shape[1]]
+    table = np.hstack([table.groupby(level=0).agg(SUMMARIES), data.static])
+    model = HistGradientBoostingClassifier(
+        learning_rate=0.03, max_iter=250, max_depth=4, max_features=0.3, random_state=0
     )
-    options = arguments.parse_args()
-    folder, names = options.data, options.sets
-    if "faults" in options.tables:
-        print_table(["Fault", *names], faults(folder, names))
-    if "static" in options.tables:
-        print_table(["Static columns", "shoulder_exercises"], static_columns(folder))
-    if "invariances" in options.tables:
-        header = ["Set", "times since 1970", "columns reversed", "another seed"]
-        print_table(header, invariances(folder, names))
-    if "harm" in options.tables:
-        header = ["Set", "frames cut", "glitches", "static columns", "faulty"]
-        print_table(header, harm(folder))
+    return model.fit(table[train], data.y[train]).predict_proba(table[test])[:, 1]
 
 
-if __name__ == "__main__":
-    main()
+def risk_row(method, data, test_folds):
+    areas, losses, start = [], [], time.process_time()
+    for train, test in take(list(folds(data)), test_folds):
+        risk = method(data, train, test)
+        areas.append(roc_auc_score(data.y[test], risk))
+        losses.append(log_loss(data.y[test], risk))
+    seconds = (time.process_time() - start) / len(areas)
+    figures = [*areas, np.mean(areas), np.mean(losses)]
+    return [method.__name__, *(f"{figure:.4f}" for figure in figures), f"{seconds:.0f}"]
+
+
+def intensive_care_table(folder, test_folds=(0, 1, 2, 3, 4)):
+    data = stays(folder)
+    print_table(
+        ["Method", *test_folds, "Mean AUC", "Log loss", "CPU seconds a fold"],
+        (risk_row(method, data, test_folds) for method in (boosting, bank)),
+    )
