@@ -97,6 +97,9 @@ def new_class_rows(model, folder, n_draws):
 
 
 def new_classes_table(folder, bank="default", draws=5):
-    """--bank is default, hmm or mmi. Each of the --draws leaves out other classes."""
+    """--bank is default, hmm or mmi. Each of the --draws leaves out other classes.
+
+    Only the default's novelty has a threshold at 1; for the others, read the AUC.
+    """
     chosen([bank], BANKS)
     print_table(["Set", *COLUMNS], new_class_rows(BANKS[bank], folder, draws))
