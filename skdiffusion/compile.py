@@ -137,9 +137,14 @@ def _follow(model: Any, X: list[Any]) -> None:
     """Give a filter the first sequence: two single frames, and the rest as a block."""
     live = online_filter(model)
     for rows in slice(1), slice(1, 2), slice(2, _N_LIVE):
-        live.extend(X[0][rows])
+        live.extend(_rows(X[0], rows))
     if hasattr(live, "pending"):
         live.pending()
+
+
+def _rows(sequence: Any, rows: slice) -> Any:
+    """Slice by position; pandas before 3 would slice an index of floats by label."""
+    return getattr(sequence, "iloc", sequence)[rows]
 
 
 def _adapt(model: Any, X: list[Any]) -> None:
@@ -150,13 +155,13 @@ def _adapt(model: Any, X: list[Any]) -> None:
 def _batches(X: list[Any]) -> Iterator[list[Any]]:
     """Yield the examples and spoiled copies, together and alone, short and long."""
     yield X
-    X = [x[:LONG] for x in X]
+    X = [_rows(x, slice(LONG)) for x in X]
     for spoil in None, _gaps, _dead_feature, _outlier, _overload:
         with suppress(*_REFUSALS):  # text cannot be multiplied
             own = [x * spoil(np.shape(x)) if spoil else x for x in X]
             yield own * -(-_N_TOGETHER // len(own))
             yield own[:1]
-            yield [own[0][:1]]
+            yield [_rows(own[0], slice(1))]
             yield [np.concatenate(own)]
 
 

@@ -35,8 +35,8 @@ _TOLERANCE = 1e-12  # so that the order of the sequences moves no digit that mat
 _CONTRAST = 2.0
 _FAR = 3.0  # a difference in a fact that gives a novelty of one
 
-BEGINNINGS = 0.1, 0.25, 0.5, 1.0
-"""Shares of the usual length, after which the members' sharpness is learned."""
+BEGINNINGS = 0.001, 0.04, 0.1, 0.25, 0.5, 1.0
+"""Shares of the usual length, from one frame on, after which sharpness is learned."""
 _EARLY_SHARPNESS = 5.0  # a priori
 _FEWEST_BETWEEN = 25  # frames between two verdicts, each of which costs about as much
 

@@ -68,6 +68,7 @@ class OnlineBankFilter(Stream[Bunch]):
 
     def _restart(self) -> None:
         self._states: States | None = None
+        self._verdict = None
         self._scores = np.full(len(self.classes_), -np.inf)
         self._scores[self._bank.followers.codes] = 0.0
         self._progress, self._n_scored = np.zeros(len(self.classes_)), 0

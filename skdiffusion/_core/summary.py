@@ -150,11 +150,8 @@ class Summary(NamedTuple):
     n_sequences: float = np.inf
 
     @property
-    def holds_first_frame(self) -> bool:
-        """Whether first frames are so few that a Gaussian of them would collapse.
-
-        A diffusion then gives them the moments of all frames, and no parameters.
-        """
+    def has_few_sequences(self) -> bool:
+        """Whether first frames are so few that a Gaussian of them would collapse."""
         return self.n_sequences < 3
 
     def of_features(self, features: list[int]) -> Summary:

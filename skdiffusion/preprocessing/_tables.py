@@ -341,7 +341,13 @@ def intervals_to_labels(
     for index, (start, stop, code) in enumerate(zip(starts, stops, codes, strict=True)):
         if not start <= stop:
             raise ValueError(f"Interval {index} runs from {start} to {stop}.")
-        inside = found[bisect_left(times, start) : bisect_left(times, stop)]
+        try:
+            inside = found[bisect_left(times, start) : bisect_left(times, stop)]
+        except TypeError as error:
+            raise TypeError(
+                f"Interval {index} starts at {start!r}, and the frames' times are like "
+                f"{times[0]!r}. Give both as numbers, or both as dates, not as text."
+            ) from error
         if code < 0:
             continue
         if ((inside >= 0) & (inside != code)).any():

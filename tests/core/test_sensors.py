@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -102,11 +103,15 @@ def test_it_is_novel_and_explains_nothing(bank):
 
 
 @pytest.mark.parametrize("fault", ["dead", "in other units", "shifted", "lost"])
-def test_decoding_and_the_online_filter_do_without_it(bank, fault):
+def test_decoding_and_the_online_filter_do_without_it(bank, fault, monkeypatch):
     words = broken(FAULTS[fault])[:3]
     with warns():
         (found,) = bank.decode([pd.concat(words, ignore_index=True)])
     assert_array_equal(found.labels, y_TEST[:3])
+    with warns():
+        assert last_update(bank.online_filter(), words[1]).label == y_TEST[1]
+    # Where the whole bank is asked at every frame, the two streams can be compared.
+    monkeypatch.setattr(bank, "_pacing", replace(bank._pacing, interval=1))
     online = bank.online_filter()
     with warns() as caught:
         result = last_update(online, words[1])

@@ -399,3 +399,13 @@ def test_a_cyclic_clock_counts_the_repetitions_of_several_people(exercise):
     ]
     smoothed = DiffusionNetworkDensity(clock="cyclic").fit(X).smooth(X)
     assert_allclose([each.clock[-1] for each in smoothed], 20, atol=3.5)
+
+
+def test_classes_that_differ_in_pace_get_no_cyclic_clock():
+    rng, y = np.random.default_rng(0), np.arange(24) % 2
+    angles = np.outer(0.3 + 0.6 * y, np.arange(120)) + rng.uniform(0, 6.3, (24, 1))
+    X = np.sin(angles)[..., None] + 0.2 * rng.normal(size=(24, 120, 1))
+    member = DiffusionNetworkDensity(max_iter=3, random_state=0)
+    bank = LikelihoodBankClassifier(member).fit(X[:12], y[:12])
+    assert bank.estimators_[0].clock_ is False
+    assert bank.score(X[12:], y[12:]) == 1

@@ -245,6 +245,7 @@ def test_a_large_bag_never_comes_here_and_keeps_a_rare_class(client, monkeypatch
     for name, size in {
         "_input.bags._SAMPLE_SEQUENCES": 20,
         "_bank.views.members._MOST_SCORES": 90,
+        "_bank.views.members._MOST_BEGUN": 20,
         "_core.fisher.patches._N_SEQUENCES": 20,
         "_core.hmm.model._START_FRAMES": 100,
     }.items():

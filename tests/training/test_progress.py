@@ -82,6 +82,7 @@ def test_new_classes_have_bars(capsys):
         ("members", "4/4"),
         ("fisher view", "1/1"),
         ("facts view", "1/1"),
+        ("words view", "1/1"),
     ]
 
 

@@ -33,6 +33,7 @@ _MOST_POINTS = 32
 _MOST_CORRELATED = 32  # coordinates; time and size grow as the square of their number
 _STEADINESS = 12.0, 200.0  # the least and the most; speeds vary by 29 to 7%
 _JITTER = 0.1  # a word is said at an even pace; between repetitions there are pauses
+_MOST_PACES = 2.0  # the ratio of two classes' periods; people differ about so much
 _OWN_STEPS = 8  # of EM
 _DIAGONAL_SHARE = {True: 0.4, False: 0.02}  # of the residuals' covariance
 _NOISE_SCALE = 0.7  # of that covariance: what is left for the scale of Student's t
@@ -60,8 +61,12 @@ def suitable_clock(classes: list[Sequences], summary: Summary) -> bool | str:
         return True
     if not is_bank:
         return False
-    if weighted_quantile(periods(data, summary)[1], data.weights) > _LEAST_REGULARITY:
-        return "cyclic"
+    lengths, strengths = periods(data, summary)
+    if weighted_quantile(strengths, data.weights) > _LEAST_REGULARITY:
+        # A clock takes any speed, so it would hide the pace that tells classes apart.
+        edges = np.cumsum([len(each) for each in classes])[:-1]
+        usual = [np.median(own) for own in np.split(lengths, edges)]
+        return "cyclic" if max(usual) <= _MOST_PACES * min(usual) else False
     return bool(not n_pairs and summary.length <= _LONGEST_WORD)
 
 

@@ -117,7 +117,7 @@ class Diffusions:
         statistics = self.evaluate(params, data, False).accumulate(weights)
         for _ in range(_START_SWEEPS):
             step = m_step.maximise(settings.unknown, step, branch(statistics, "step"))
-        if settings.summary.holds_first_frame:
+        if _holds_first(settings, self.n_states):
             first = params.first
         elif self._shares_first:
             unknown = replace(self._first, frozen=frozenset())
@@ -378,7 +378,7 @@ def first_frame_family(settings: NetworkSettings, n_states: int) -> Mixtures:
         if is_full
         else {"variances": variances[None]}
     )
-    is_held = summary.holds_first_frame
+    is_held = _holds_first(settings, n_states)
     is_frozen = is_held or "initial" in settings.frozen
     return Mixtures(
         n_states,
@@ -393,6 +393,16 @@ def first_frame_family(settings: NetworkSettings, n_states: int) -> Mixtures:
         within=summary.within,
         reach=summary.reach,
     )
+
+
+def _holds_first(settings: NetworkSettings, n_states: int) -> bool:
+    """Tell whether a first frame has the moments of all frames, and no parameters.
+
+    That suits the models whose estimates are reported and compared by `bic`. Other
+    networks are there to run freely, from where the training sequences began.
+    """
+    is_reported = n_states > 1 or (settings.is_linear and settings.search is None)
+    return is_reported and settings.summary.has_few_sequences
 
 
 def first_frame_to_attributes(state: Attributes) -> Attributes:

@@ -261,6 +261,8 @@ class UnitProblem:
         values, drives = self._profile(rates, at_bound)
         # At a bound, the self-weight can imitate the best leak. That tie is the leak's.
         values -= _TIE * np.abs(values) * at_bound
+        # Near the top, rounding would choose among the trials. Newton's step is best.
+        values[:, 1:2] += _TIE / 2 * np.abs(values[:, 1:2])
         best = np.arange(len(rates)), values.argmax(axis=1)
         return rates[best], drives[best]
 

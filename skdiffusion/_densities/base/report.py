@@ -327,7 +327,7 @@ def _tabulate(handle: Handle, data: Sequences, rows: Lister) -> Report:
     n_parameters, fit = handle.model.n_parameters(handle.params), {}
     parts = {"all frames": weights}
     n_opening = _n_opening(handle.model)
-    if n_opening and handle.state.summary.holds_first_frame:
+    if n_opening and handle.state.summary.has_few_sequences:
         name = "the first frame" if n_opening == 1 else f"the first {n_opening} frames"
         parts[f"given {name}"] = weights * (data.positions >= n_opening)
     for name, own in parts.items():
