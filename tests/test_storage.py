@@ -319,8 +319,10 @@ def test_a_newer_format_is_refused(monkeypatch):
 def write_models(path):
     stored = {}
     # scikit-learn and pandas make no promise about their own pickles.
-    # The other two are large, and the scenarios have their like.
-    for name in sorted(EVERY.keys() - {"framewise", "clusters", "long bank"}):
+    # The others are large, and the scenarios have their like.
+    for name in sorted(
+        EVERY.keys() - {"framewise", "clusters", "fisher", "long bank", "default bank"}
+    ):
         data = data_for(name)
         model = clone(EVERY[name]).fit(data, y)
         expected = results(pickle.loads(pickle.dumps(model)), data)
@@ -350,7 +352,7 @@ def write_scenarios(path):
     }  # format 2's
     missing = [tag for tag in tags if tag.encode() not in stored]
     assert not missing, f"Add scenarios that store {missing}."
-    path.write_bytes(lzma.compress(pickle.dumps(files, protocol=4)))
+    path.write_bytes(lzma.compress(pickle.dumps(files, protocol=4), preset=9))
 
 
 if __name__ == "__main__":

@@ -444,11 +444,6 @@ SCENARIOS = {
     "state dispersion": (list, fitted(network(0, state_dispersion=True)), ask_density),
     "filter, linear": (with_gaps, running(linear(measurement_noise=True)), ask_filter),
     "words, all jobs": (words, fitted(LikelihoodBankClassifier()), ask_default_bank),
-    "filter, words": (
-        words,
-        running_classifier(fitted(LikelihoodBankClassifier())),
-        ask_running_classifier,
-    ),
     "hmm, covariates": (tracks, fitted(walk()), ask_tracker),
     "default drift": (
         with_input,
@@ -468,14 +463,15 @@ SCENARIOS = {
     "filter, detector": (few, running_detector, ask_running_detector),
     "filter, pipeline": (list, running_pipeline, ask_running_classifier),
 }
-# Later formats store none of these. Default banks are large, so "words" stand for the
-# last three, and their members do not take the step that the first four are about.
+# Later formats store none of these. Default banks are large, so others stand for the
+# last four, and their members do not take the step that the first four are about.
 RETIRED = {
     "moved bank",
     "moved bank, continued",
     "moved bank, timed",
     "moved bank, gaps",
     "bank without a class",
+    "bank, static column",
     "default bank, all jobs",
     "filter, bank",
 }
