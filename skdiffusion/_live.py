@@ -25,7 +25,7 @@ from skdiffusion._input.stream import Stream
 from skdiffusion._input.times import UNEVEN, is_dated, steps
 from skdiffusion._persistence import stored_as
 from skdiffusion.preprocessing import ChannelsFirst
-from skdiffusion.preprocessing._base import SequenceTransformer
+from skdiffusion.preprocessing._base import SequenceTransformer, live_form
 
 
 def online_filter(pipeline: BaseEstimator, **params: object) -> OnlinePipelineFilter:
@@ -123,20 +123,20 @@ class _Stage(NamedTuple):
                 "keep ChannelsFirst as the first step."
             )
         check_is_fitted(step)
-        if step._reach is None:
+        reach, advice, (schema, _), _ = live_form(step)
+        if reach is None:
             raise ValueError(
                 f"{_described(name, step)} cannot run live, since it needs the whole "
-                f"sequence. {step._live_advice}"
+                f"sequence. {advice}"
             )
-        return cls(
-            name, copy(step), np.empty((0, step._schema.n_features)), np.empty(0)
-        )
+        return cls(name, copy(step), np.empty((0, schema.n_features)), np.empty(0))
 
     @property
     def reach(self) -> tuple[int, int]:
         """How many frames before and after a frame the step reads."""
-        assert self.step._reach is not None
-        return self.step._reach
+        reach = live_form(self.step).reach
+        assert reach is not None
+        return reach
 
     def advanced(
         self, frames: Array, clock: Array, *, in_seconds: bool, has_ended: bool
@@ -157,12 +157,13 @@ class _Stage(NamedTuple):
         )
         if stop == first:
             return stage, frames[:0], clock[:0]
-        schema, times = self.step._schema, clock if self.step._is_timed else None
+        _, _, (schema, is_timed), apply = live_form(self.step)
+        times = clock if is_timed else None
         if in_seconds and schema.date_gap:
             gaps = np.diff(clock, prepend=clock[0])
             times = steps(gaps, schema.spacing, schema.date_gap).cumsum()
         window = Sequences.from_lengths(frames, [len(frames)], times)
-        result = self.step._apply(window).frames[first:stop]
+        result = apply(window).frames[first:stop]
         if np.isinf(result).any():
             raise ValueError(
                 f"{_described(self.name, self.step)} turns a frame into infinity."
@@ -197,7 +198,7 @@ class OnlinePipelineFilter(Stream[Bunch | None]):
         self._stages, self.final_filter, self.n_frames = stages, final_filter, 0
         ahead = sum(stage.reach[1] for stage in stages)
         self.delay = int(ahead + getattr(final_filter, "delay", 0))
-        readings = [(stage.step._schema, stage.step._is_timed) for stage in stages]
+        readings = [live_form(stage.step).reading for stage in stages]
         schemas, are_timed = zip(*readings, final_filter._reading(), strict=True)
         # Times are checked on the way in, and left in seconds for each step to scale.
         spacing = UNEVEN if any(each.spacing == UNEVEN for each in schemas) else None
@@ -215,9 +216,9 @@ class OnlinePipelineFilter(Stream[Bunch | None]):
             What `update` has yet to give, in order. The filter does not change, and
             may go on.
         """
-        draft = copy(self)
-        draft.final_filter = final = copy(self.final_filter)
-        answers = draft._passed_on(np.empty(0), np.empty(0), has_ended=True)
+        _, frames = self._transformed(np.empty(0), np.empty(0), has_ended=True)
+        final = copy(self.final_filter)
+        answers = final.extend(frames, times=self._times[: len(frames)] or None)
         answers += final.pending() if hasattr(final, "pending") else []
         return [answer for answer in answers if answer is not None]
 
@@ -236,20 +237,21 @@ class OnlinePipelineFilter(Stream[Bunch | None]):
 
     def _advance(self, data: Sequences, cells: Array) -> list[Bunch | None]:
         # Without a transformer, the cells may be symbols.
-        answers = self._passed_on(data.frames if self._stages else cells, data.clock)
+        frames = data.frames if self._stages else cells
+        self._stages, frames = self._transformed(frames, data.clock, has_ended=False)
+        times, self._times = self._times[: len(frames)], self._times[len(frames) :]
+        # This comes last, since it is not undone if anything fails after it.
+        answers = self.final_filter.extend(frames, times=times or None)
         return [None] * (len(cells) - len(answers)) + answers
 
-    def _passed_on(
-        self, frames: Array, clock: Array, *, has_ended: bool = False
-    ) -> list[Bunch | None]:
-        """Return the last filter's answers for the frames that now reach it."""
+    def _transformed(
+        self, frames: Array, clock: Array, *, has_ended: bool
+    ) -> tuple[list[_Stage], Array]:
+        """Return the stages after more frames, and what now reaches the last step."""
         stages, in_seconds = [], self._origin is not None and is_dated(self._origin)
         for stage in self._stages:
             later, frames, clock = stage.advanced(
                 frames, clock, in_seconds=in_seconds, has_ended=has_ended
             )
             stages.append(later)
-        times, self._times = self._times[: len(frames)], self._times[len(frames) :]
-        self._stages = stages
-        # This comes last, since it is not undone if anything fails after it.
-        return self.final_filter.extend(frames, times=times or None)
+        return stages, frames

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
@@ -21,6 +22,27 @@ from skdiffusion._input.forms import (
 )
 from skdiffusion._input.schema import DataSchema
 from skdiffusion._persistence import StoredEstimator
+
+
+class Live(NamedTuple):
+    """What an online filter needs of a fitted transformer.
+
+    Attributes
+    ----------
+    reach : (int, int) or None
+        How many frames before and after a frame it reads; None for the whole sequence.
+    advice : str
+        What to use in its place, in that case.
+    reading : (DataSchema, bool)
+        The schema of the fit, and whether any index holds times.
+    apply : callable
+        Transforms validated sequences.
+    """
+
+    reach: tuple[int, int] | None
+    advice: str
+    reading: tuple[DataSchema, bool]
+    apply: Callable[[Sequences], Sequences]
 
 
 class _TableTransformer(OneToOneFeatureMixin, TransformerMixin, StoredEstimator):
@@ -95,6 +117,10 @@ class SequenceTransformer(  # type: ignore[call-arg]
     def _transform(self, X: SequencesLike) -> Sequences:
         return self._apply(self._schema.read(X))
 
+    def _live(self) -> Live:
+        reading = self._schema, self._is_timed
+        return Live(self._reach, self._live_advice, reading, self._apply)
+
     def _apply(self, data: Sequences) -> Sequences:
         """Return validated sequences with their new frames."""
         raise NotImplementedError
@@ -114,6 +140,11 @@ class SequenceTransformer(  # type: ignore[call-arg]
             )
         data = replace(data, frames=function(data.frames))
         return _like(X, data, super().get_feature_names_out)
+
+
+def live_form(transformer: SequenceTransformer) -> Live:
+    """Return what an online filter needs of a fitted transformer."""
+    return transformer._live()
 
 
 def _like(X: SequencesLike, data: Sequences, names: Callable[[], Array]) -> Items:
