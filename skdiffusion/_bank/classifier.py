@@ -390,7 +390,7 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         OnlineBankFilter
             It holds all the state; the bank does not change.
         """
-        return OnlineBankFilter(self._fitted())
+        return OnlineBankFilter(self._fitted().snapshot())
 
     def __sklearn_tags__(self) -> Tags:
         return inherit_tags(super().__sklearn_tags__(), [self.estimator])

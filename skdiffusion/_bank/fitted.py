@@ -191,9 +191,21 @@ class FittedBank:
         """The same, ready to follow a sequence."""
         latest, handles = _FOLLOWERS.get(self.causal.plan), self.causal_handles
         if latest is None or latest.handles != handles:
-            latest = Followers(handles, self.causal_features is not None)
+            has_features = self.causal_features is not None
+            latest = Followers(handles, self.causal.densities, has_features)
             _FOLLOWERS[self.causal.plan] = latest
         return latest
+
+    def snapshot(self) -> FittedBank:
+        """Return the bank for an online filter, apart from what a user can edit."""
+        is_own = self.causal is self.members
+        densities = self.followers.densities if is_own else self.members.densities
+        members = replace(self.members, densities=list(densities))
+        result = replace(self, priors=self.priors.copy(), members=members)
+        vars(result).update(
+            causal_handles=self.causal_handles, followers=self.followers
+        )
+        return result
 
     @property
     def causal_summary(self) -> Summary:

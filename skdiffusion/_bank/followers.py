@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,24 +21,31 @@ _LATE_STATES = (0.7, 0.9)  # along a chain or a clock, where a sequence counts a
 
 
 class Followers:
-    """Clocks, and HMMs with the same arcs, advance in one call; others one by one.
+    """Clocks in one space, and HMMs with the same arcs, advance in one call.
+
+    Others, such as members that a user has fitted apart, advance one by one.
 
     Parameters
     ----------
     handles : dict
         The densities, by the codes of their classes.
+    densities : list
+        All the members, which are kept as copies that no later fit reaches.
     have_an_end : bool
         Whether their states or points run from the beginning of a sequence to its end.
     """
 
-    def __init__(self, handles: dict[int, Handle], have_an_end: bool) -> None:
+    def __init__(
+        self, handles: dict[int, Handle], densities: list[Any], have_an_end: bool
+    ) -> None:
+        self.densities = list(map(copy, densities))
         self.handles, self.codes, self.have_an_end = handles, list(handles), have_an_end
         pairs = [(each.model, each.params) for each in handles.values()]
         self._model, self._advance = pairs[0][0], self._one_by_one
-        if isinstance(self._model, Clock):
+        if all(_share_a_space(self._model, model) for model, _ in pairs):
             self._grids = self._model.space.grids([params for _, params in pairs])
             self._advance = self._as_clocks
-        elif isinstance(self._model, HMM):
+        elif all(isinstance(model, HMM) for model, _ in pairs):
             self._together = Together(pairs)
             if self._together.share_arcs:
                 self._advance = self._as_hmms
@@ -77,9 +85,24 @@ class Followers:
             after[code], result = handle.model.advance(handle.params, before, block)
             results.append(result)
         scores = np.array([result["log_density"] for result in results])
-        if not (self.have_an_end and isinstance(self._model, HMM)):
-            return after, scores, np.zeros(scores.shape)
-        return after, scores, _lateness(np.array([r["probabilities"] for r in results]))
+        places = np.zeros(scores.shape)
+        for own, result in zip(places, results, strict=True):
+            if "clock" in result:
+                own[:] = np.interp(result["clock"], _LATE_STATES, (0, 1))
+            elif "probabilities" in result:
+                own[:] = _lateness(result["probabilities"])
+        return after, scores, places
+
+
+def _share_a_space(first: object, second: object) -> bool:
+    """Tell whether two models are clocks with the same coordinates and slow units."""
+    if not (isinstance(first, Clock) and isinstance(second, Clock)):
+        return False
+    parts: list[Any] = [
+        (*space.course, space.summary.center, space.summary.scale, space.summary.step)
+        for space in (first.space, second.space)
+    ]
+    return all(map(np.array_equal, *parts))
 
 
 def _lateness(probabilities: Array) -> Array:

@@ -9,6 +9,7 @@ between, ``v`` changes by the same factors as ``q``.
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from itertools import count
 
@@ -143,6 +144,13 @@ class OnlineBankFilter(Stream[Bunch]):
             scores[1:, codes] += gains.T.cumsum(axis=0)
             progress[1:, codes] = places.T
             n_scored[1:] += np.cumsum(~np.isnan(data.frames).all(axis=1))
+            if scores[-1].max() == -np.inf < scores[0].max():
+                warnings.warn(
+                    "The frames so far have probability zero under every class, so "
+                    "the filter gives the priors from here on. Raise alpha.",
+                    UserWarning,
+                    stacklevel=6,
+                )
             self._scores, self._progress = scores[-1], progress[-1]
             self._n_scored = int(n_scored[-1])
         latest = np.arange(first + 1, stop + 1) // size - begun

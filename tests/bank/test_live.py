@@ -13,10 +13,15 @@ import skops.io
 from numpy.testing import assert_allclose, assert_array_equal
 from ragged import densities, strokes
 from scipy.special import softmax
+from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from stored.scenarios import SCENARIOS, Foreign
 
-from skdiffusion import DiffusionNetworkDensity, LikelihoodBankClassifier
+from skdiffusion import (
+    CategoricalDensity,
+    DiffusionNetworkDensity,
+    LikelihoodBankClassifier,
+)
 from skdiffusion._bank.fitted import FittedBank
 from skdiffusion.plotting import EvidenceDisplay
 
@@ -166,6 +171,32 @@ def test_the_whole_bank_is_asked_now_and_then(monkeypatch):
     monkeypatch.setattr(FittedBank, "classify_pieces", spy)
     trace(bank_of("default"), X_new[0])
     assert len(asked) == 1 and asked[0] > len(X_new[0]) / 2
+
+
+@pytest.mark.parametrize("other", ["refitted", "hmm"])
+def test_a_member_that_was_fitted_apart_is_followed_in_its_own_terms(other):
+    bank = LikelihoodBankClassifier(DiffusionNetworkDensity(clock=True)).fit(X, y)
+    x, live = X_new[1], bank.online_filter()
+    before = trace(bank, x)
+    follow(live, x[:3])
+    if other == "hmm":
+        bank.estimators_[1] = clone(densities()["hmm"])
+    bank.estimators_[1].fit([X[i] for i in np.flatnonzero(y == 1)])
+    assert_allclose(trace(bank, x), bayes(bank, x), 1e-6, 1e-12)
+    bank.class_prior_[:] = 0.5, 0.0, 0.5
+    for running in pickle.loads(pickle.dumps(live)), live:
+        assert_array_equal(follow(running, x[3:]), before[3:])
+
+
+def test_a_stream_that_no_class_can_give_is_warned_of_once():
+    member = CategoricalDensity(alpha=0)
+    bank = LikelihoodBankClassifier(member).fit(
+        [[["a"], ["b"]], [["c"], ["d"]]], [0, 1]
+    )
+    with pytest.warns(UserWarning, match="probability zero") as caught:
+        found = trace(bank, [["a"], ["c"], ["a"]])
+    assert len(caught) == 1
+    assert_allclose(found, [[1, 0], [0.5, 0.5], [0.5, 0.5]])
 
 
 def test_an_endless_stream_needs_bounded_room():
