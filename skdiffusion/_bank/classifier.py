@@ -372,7 +372,9 @@ class LikelihoodBankClassifier(ClassifierMixin, MetaEstimatorMixin, Arguments):
         require_sequences(X)
         penalty = None
         if not (isinstance(word_penalty, str) and word_penalty == "auto"):
-            check_number(word_penalty, 'word_penalty, unless it is "auto",')
+            check_number(
+                word_penalty, 'word_penalty, unless it is "auto",', below=1e300
+            )
             penalty = float(word_penalty)
         bank = self._fitted()
         return [

@@ -148,7 +148,7 @@ def test_a_number_overrides_the_penalty(member):
     assert len(bank.decode([x], word_penalty=1e6)[0].labels) <= 1
 
 
-@pytest.mark.parametrize("penalty", [-1.0, np.nan, np.inf, "high", None, [1.0]])
+@pytest.mark.parametrize("penalty", [-1.0, np.nan, np.inf, 1e308, "high", None, [1.0]])
 def test_a_bad_penalty_is_refused(penalty):
     with pytest.raises((TypeError, ValueError), match="word_penalty"):
         default_bank().decode([recording()[0]], word_penalty=penalty)
