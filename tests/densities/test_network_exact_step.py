@@ -174,6 +174,7 @@ def test_given_values_start_the_fit_and_frozen_ones_stay(frozen):
         frozen=tuple(given) * frozen,
         max_iter=3 * frozen,
         tol=0,
+        random_state=0,
     ).fit(X)
     for name, values in given.items():
         assert_allclose(getattr(net, f"{name}_")[: len(values)], values, atol=1e-12)
