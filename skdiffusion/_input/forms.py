@@ -261,7 +261,7 @@ def as_cells(item: object) -> Array:
     array = np.asarray(item)
     if array.dtype.kind in "fiu":
         is_large = (np.abs(array, dtype=np.float64) >= LARGEST_EXACT).any()
-        if not (is_large or _has_categories(item)):
+        if not (is_large or categorical_columns(item)):
             return array
     elif array.dtype.kind not in "bOSTU":
         return as_numbers(array, "X")
@@ -270,13 +270,15 @@ def as_cells(item: object) -> Array:
     return without_na(cells)
 
 
-def _has_categories(item: object) -> bool:
+def categorical_columns(item: object) -> list[int]:
+    """Return the positions of the columns that pandas holds as categories."""
     if not is_pandas(item):
-        return False
-    return any(
-        dtype == "category" or str(dtype).startswith("dictionary")
-        for dtype in (item.dtypes if item.ndim > 1 else [item.dtype])
-    )
+        return []
+    return [
+        column
+        for column, dtype in enumerate(item.dtypes if item.ndim > 1 else [item.dtype])
+        if dtype == "category" or str(dtype).startswith("dictionary")
+    ]
 
 
 def _as_frames(item: Any, name: str, symbols: bool) -> Array:

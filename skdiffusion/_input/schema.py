@@ -155,6 +155,9 @@ class DataSchema:
         if traits.timing is None and items is not None:
             schema = _with_spacing(schema, times.date_gaps(items))
         data = _encoded(schema, cells, items, timed=traits.is_timed)
+        if items is not None and (categorical := forms.categorical_columns(items[0])):
+            inputs = traits.columns(schema.column_names).inputs
+            _refuse_slopes(schema, data, [i for i in inputs if i in categorical])
         is_ours = isinstance(X, forms.SequenceList | forms.FramesFirst)
         if names is None and not (is_ours or items is None or estimator is None):
             forms.refuse_channels_first(data)
@@ -355,6 +358,18 @@ def _encoded(
     if schema.date_gap and schema.spacing in (times.EVEN, times.UNEVEN):
         return times.with_dates(data, items, schema.spacing, schema.date_gap)
     return data
+
+
+def _refuse_slopes(schema: DataSchema, data: Sequences, columns: list[int]) -> None:
+    """Refuse categorical inputs, unless one slope can tell their categories apart."""
+    for column in columns:
+        values = data.frames[:, column]
+        if len(np.unique(values[~np.isnan(values)])) > 2:
+            raise ValueError(
+                f"Column {schema.name(column)} is categorical, but inputs and "
+                "covariates are taken as amounts. Encode it with "
+                "pd.get_dummies(drop_first=True), or convert it with .astype(float)."
+            )
 
 
 def _absent(schema: DataSchema, X: SequencesLike, items: Items | None) -> list[int]:

@@ -200,6 +200,25 @@ def test_a_bank_tells_classes_apart_by_their_covariates_alone():
         bank.decode(X[:1])
 
 
+@pytest.mark.parametrize("role", ["covariate", "current"])
+@pytest.mark.parametrize("in_bank", [False, True])
+def test_numbered_categories_are_not_taken_as_amounts(role, in_bank):
+    model = two_states(transition_columns="site")
+    if role == "current":
+        model = DiffusionNetworkDensity(0, input_columns="site", random_state=0)
+    model = LikelihoodBankClassifier(model) if in_bank else model
+
+    def scores(n_sites, dtype):
+        sites = pd.Series(np.arange(60) % n_sites, dtype=dtype)
+        X = [pd.DataFrame({"x": driven(60, i)[0][:, 0], "site": sites}) for i in (0, 1)]
+        model.fit(X, [0, 1] if in_bank else None)
+        return model.predict_log_proba(X) if in_bank else model.score_samples(X)
+
+    with pytest.raises(ValueError, match="'site' is categorical"):
+        scores(3, "category")
+    assert_allclose(scores(2, "category"), scores(2, float))
+
+
 def test_unknown_covariates_are_refused(hmm):
     x = driven(5)[0]
     with pytest.raises(ValueError, match="inputs"):
