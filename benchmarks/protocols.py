@@ -64,6 +64,8 @@ class Results:
     def path(self, model, name, protocol):
         """Hash the set, the configuration, and a peer's version or else our source."""
         code = version(model.package) if hasattr(model, "package") else source_hash()
+        if protocol == "timed":  # a peer is timed again whenever we are
+            code += source_hash()
         data = content_hash(self.folder / f"{name}.npz")
         key = joblib.hash(repr((data, protocol, model.get_params(), code)))
         return self.output / f"{name}-{type(model).__name__}-{key[:12]}.npz"
