@@ -95,21 +95,23 @@ class Monitor:
 
     def would_report(self, frames: Array) -> bool:
         """Tell whether the next frames show a fault that has had no warning."""
-        data = self.clocks.removed(Sequences.from_lengths(frames, [len(frames)]))
-        is_faulty, _ = self.sensors.scan(data, self.state.copy())
+        _, is_faulty, _ = self._scanned(frames)
         return bool((is_faulty & ~self.is_reported).any())
 
     def advanced(self, schema: DataSchema, rows: Array) -> tuple[Self, Array]:
-        """Do the same for the next frames; also return the monitor that saw them."""
-        frames = np.atleast_2d(rows)
-        data = self.clocks.removed(Sequences.from_lengths(frames, [len(frames)]))
-        state = self.state.copy()
-        is_faulty, _ = self.sensors.scan(data, state)
+        """Return the monitor that saw the next frames, and those without faults."""
+        data, is_faulty, state = self._scanned(np.atleast_2d(rows))
         warn_of_faults(schema, is_faulty & ~self.is_reported)
         monitor = replace(
             self, state=state, is_reported=self.is_reported | is_faulty.any(axis=0)
         )
         return monitor, data.without(is_faulty).frames.reshape(rows.shape)
+
+    def _scanned(self, frames: Array) -> tuple[Sequences, Array, Array]:
+        """Return the frames without clocks, their faults, and the state after them."""
+        data = self.clocks.removed(Sequences.from_lengths(frames, [len(frames)]))
+        state = self.state.copy()
+        return data, self.sensors.scan(data, state)[0], state
 
 
 def warn_of_faults(
